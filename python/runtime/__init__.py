@@ -1,0 +1,1 @@
+"""Fast inference for large mixture-of-experts models on CPU servers."""

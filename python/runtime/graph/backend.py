@@ -1,0 +1,28 @@
+"""What the engine needs from anything that runs a graph."""
+
+from typing import Protocol
+
+from runtime.graph.batch import Batch
+from runtime.graph.weight import Floats
+
+
+class Backend(Protocol):
+    """Calls must not overlap, though they may come from any thread."""
+
+    vocab_size: int
+    chunk: int  # most rows in one batch
+    context: int  # most tokens in one sequence
+    page_size: int
+    page_count: int  # ceil(context / page_size); low pages first keeps resident memory small
+
+    def step(self, batch: Batch) -> Floats:
+        """Caches the batch's tokens and returns new `[len(batch.outputs), vocab_size]` logits."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copies one cache page in every layer, for sequences that diverge inside it."""
+
+    def describe(self) -> str:
+        """One line: instruction set, threads, nodes, context and memory."""
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads."""

@@ -1,0 +1,262 @@
+"""The ops that models are wired from. An op stands for its result: one row of floats per token.
+
+Constructors check shapes, so a file whose tensors disagree is refused before any is read.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal
+
+from runtime.errors import ModelError
+from runtime.graph.weight import Weight
+
+
+def _expect_shape(weight: Weight, *shape: int) -> None:
+    if weight.shape != shape:
+        raise ModelError(f"tensor {weight.name} has shape {weight.shape}, expected {shape}")
+
+
+def _expect(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ModelError(f"the model's shapes disagree: {problem}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    @cached_property
+    def width(self) -> int:
+        """Floats in each row of the result."""
+        return self.inputs[0].width
+
+    @property
+    def inputs(self) -> list[Op]:
+        return [value for f in fields(self) if isinstance(value := getattr(self, f.name), Op)]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [value for f in fields(self) if isinstance(value := getattr(self, f.name), Weight)]
+
+    def __add__(self, other: Op) -> Op:
+        return Add(self, other)
+
+    def __mul__(self, factor: float) -> Op:
+        return self if factor == 1 else Scale(self, factor)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embed(Op):
+    table: Weight  # [vocabulary, width]
+
+    def __post_init__(self) -> None:
+        _expect_shape(self.table, self.table.rows, self.table.columns)
+
+    @property
+    def width(self) -> int:
+        return self.table.columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Op):
+    left: Op
+    right: Op
+
+    def __post_init__(self) -> None:
+        _expect(self.left.width == self.right.width, "a branch is not as wide as the residual")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Op):
+    x: Op
+    factor: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OutputRows(Op):
+    """Keeps only the rows that need logits."""
+
+    x: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RmsNorm(Op):
+    """A weight narrower than `x` normalises each head on its own."""
+
+    x: Op
+    weight: Weight
+    eps: float
+
+    def __post_init__(self) -> None:
+        if len(self.weight.shape) != 1 or self.x.width % self.weight.columns:
+            _expect_shape(self.weight, self.x.width)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear(Op):
+    x: Op
+    weight: Weight  # [out, in]
+    bias: Weight | None = None
+
+    def __post_init__(self) -> None:
+        _expect_shape(self.weight, self.width, self.x.width)
+        if self.bias:
+            _expect_shape(self.bias, self.width)
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GatedActivation(Op):
+    """silu(gate · x) * (up · x), the first half of an MLP."""
+
+    x: Op
+    gate: Weight
+    up: Weight
+    gate_bias: Weight | None = None
+    up_bias: Weight | None = None
+
+    def __post_init__(self) -> None:
+        for weight, bias in ((self.gate, self.gate_bias), (self.up, self.up_bias)):
+            _expect_shape(weight, self.width, self.x.width)
+            if bias:
+                _expect_shape(bias, self.width)
+
+    @property
+    def width(self) -> int:
+        return self.gate.shape[0]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pair `i` turns by `position * frequencies[i]`; cosine and sine are scaled by `magnitude`."""
+
+    frequencies: tuple[float, ...]
+    pairing: Literal["adjacent", "half"]  # (2i, 2i + 1) or (i, i + width / 2)
+    magnitude: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Op):
+    """Causal grouped-query attention. `rope` turns the leading values of each query and key."""
+
+    query: Op
+    key: Op
+    value: Op
+    heads: int
+    kv_heads: int
+    scale: float
+    rope: Rope | None
+
+    def __post_init__(self) -> None:
+        heads, kv_heads = self.heads, self.kv_heads
+        _expect(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads}/{kv_heads} heads")
+        _expect(self.query.width == heads * self.key_width, "queries and keys differ in width")
+        _expect(self.key.width % kv_heads == 0, "the keys do not divide into heads")
+        _expect(self.value.width % kv_heads == 0, "the values do not divide into heads")
+        _expect(not self.rope or self.rope.width <= self.key_width, "RoPE is wider than a head")
+
+    @property
+    def key_width(self) -> int:
+        return self.key.width // self.kv_heads
+
+    @property
+    def value_width(self) -> int:
+        return self.value.width // self.kv_heads
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LatentAttention(Op):
+    """Causal multi-head latent attention; the cache holds `latent` and the rotated key alone.
+
+    Each query head is [plain, rotated]. The key up-projection comes in both orientations, since
+    quantized blocks run along a matrix's input: one serves short chunks and the other long ones.
+    """
+
+    query: Op
+    latent: Op  # already normalised
+    rotary_key: Op  # shared by all heads, not yet rotated
+    query_to_latent: Weight  # [heads, latent, plain]
+    latent_to_key: Weight  # [heads, plain, latent]
+    latent_to_value: Weight  # [heads, value, latent]
+    scale: float
+    rope: Rope
+
+    def __post_init__(self) -> None:
+        heads, plain, latent = self.heads, self.plain_width, self.latent.width
+        _expect_shape(self.query_to_latent, heads, latent, plain)
+        _expect_shape(self.latent_to_key, heads, plain, latent)
+        _expect_shape(self.latent_to_value, heads, self.value_width, latent)
+        _expect(self.rotary_key.width == self.rope.width, "the shared key is not as wide as RoPE")
+        _expect(self.query.width == heads * (plain + self.rope.width), "queries and keys differ")
+
+    @property
+    def heads(self) -> int:
+        return self.query_to_latent.shape[0]
+
+    @property
+    def plain_width(self) -> int:
+        return self.query_to_latent.columns
+
+    @property
+    def value_width(self) -> int:
+        return self.latent_to_value.rows // self.heads
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(Op):
+    """Picks `used` experts for each token. Only `Experts` reads the result.
+
+    Selection is on score + bias, within the `groups_used` best of `groups` contiguous groups, a
+    group being ranked by the sum of its `group_rank` best. Weights are the unbiased scores.
+    """
+
+    logits: Op
+    used: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    bias: Weight | None = None
+    groups: int = 1
+    groups_used: int = 1
+    group_rank: Literal[1, 2] = 2
+
+    def __post_init__(self) -> None:
+        experts, groups = self.logits.width, self.groups
+        _expect(0 < self.groups_used <= groups, f"{self.groups_used} of {groups} expert groups")
+        _expect(experts % groups == 0, f"{experts} experts in {groups} groups")
+        candidates = experts // groups * self.groups_used
+        _expect(0 < self.used <= candidates, f"{self.used} experts used of {candidates}")
+        if self.bias:
+            _expect_shape(self.bias, experts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Op):
+    """The weighted sum of the gated MLPs that `route` picked."""
+
+    x: Op
+    route: Route
+    gate: Weight  # [experts, inner, width]
+    up: Weight
+    down: Weight  # [experts, width, inner]
+
+    def __post_init__(self) -> None:
+        experts, inner = self.route.logits.width, self.down.columns
+        _expect_shape(self.gate, experts, inner, self.width)
+        _expect_shape(self.up, experts, inner, self.width)
+        _expect_shape(self.down, experts, self.width, inner)
