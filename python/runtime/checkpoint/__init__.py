@@ -1,0 +1,6 @@
+"""Finding, reading and writing model files."""
+
+from runtime.checkpoint.checkpoint import Checkpoint
+from runtime.checkpoint.opening import open_checkpoint
+
+__all__ = ["Checkpoint", "open_checkpoint"]

@@ -1,0 +1,145 @@
+"""The header of one GGUF file. Every count is checked before anything is allocated for it."""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from runtime.checkpoint.settings import Settings
+from runtime.checkpoint.stored import WeightFile
+from runtime.errors import ModelError
+from runtime.graph import Weight
+
+MAX_HEADER_BYTES = 256 << 20
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 18
+MAX_ARRAY_VALUES = 1 << 22  # in all arrays together; the largest vocabularies have 1.3 million
+MAX_NESTING = 4
+MAX_DIMENSIONS = 4
+
+_STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
+# Value type -> format letter, which `struct` and numpy read alike.
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+_DECODABLE = {"F32", "F16"} | (set(_TYPE_NAMES.values()) & set(vars(gguf.quants)))
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: dict[str, Weight]
+    spare_bytes: int  # after the last tensor and its padding
+
+
+def read_header(path: Path) -> Header:
+    file = WeightFile(path)
+    cursor = _Cursor(file)
+    _check_signature(cursor)
+    tensor_count = cursor.count("tensors", MAX_TENSORS)
+    metadata: dict[str, Any] = {}
+    for _ in range(cursor.count("metadata keys", MAX_KEYS)):
+        key = cursor.string()
+        if key in metadata:
+            raise ModelError(f"the key {key} appears twice")
+        metadata[key] = cursor.value(cursor.scalar("I"))
+    entries = [_read_entry(cursor) for _ in range(tensor_count)]
+
+    alignment = Settings(metadata).integer("general.alignment", 32, least=1)
+    data_start = end = cursor.position + -cursor.position % alignment
+    tensors: dict[str, Weight] = {}
+    for name, shape, type_name, offset in sorted(entries, key=lambda entry: entry[3]):
+        if name in tensors:
+            raise ModelError(f"tensor {name} appears twice")
+        if offset % alignment or data_start + offset < end:
+            raise ModelError(f"the header is damaged: tensor {name} is misaligned or overlaps")
+        tensors[name] = file.weight(name, shape, type_name, data_start + offset)
+        end = data_start + offset + tensors[name].nbytes
+    if tensors:
+        file.expect_size(end)
+    return Header(metadata, tensors, max(0, file.size - end - -end % alignment))
+
+
+class _Cursor:
+    def __init__(self, file: WeightFile) -> None:
+        self._file = file
+        self._data = file.read(0, min(file.size, MAX_HEADER_BYTES), populate=False).data
+        self._array_values = 0
+        self.position = 0
+
+    def take(self, length: int) -> memoryview:
+        start, self.position = self.position, self.position + length
+        if self.position > len(self._data):
+            if self.position > MAX_HEADER_BYTES:
+                raise ModelError(f"the header is damaged or over {MAX_HEADER_BYTES >> 20} MiB")
+            self._file.expect_size(self.position)
+        return self._data[start : self.position]
+
+    def scalar(self, letter: str) -> Any:
+        return struct.unpack("<" + letter, self.take(struct.calcsize("<" + letter)))[0]
+
+    def count(self, what: str, limit: int, letter: str = "Q") -> int:
+        count: int = self.scalar(letter)
+        if count > limit:
+            raise ModelError(f"the header claims {count:,} {what}; the limit is {limit:,}")
+        return count
+
+    def string(self) -> str:
+        return str(self.take(self.scalar("Q")), "utf-8", "replace")
+
+    def _strings(self, count: int) -> list[str]:
+        """`string`, inlined: a vocabulary has some 300,000, and start-up waits for them."""
+        data, end, strings = self._data, self.position, []
+        size, read_length = len(data), struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            start = end + 8
+            if start > size or (end := start + read_length(data, end)[0]) > size:
+                end = max(start, end)
+                break
+            strings.append(str(data[start:end], "utf-8", "replace"))
+        self.take(end - self.position)
+        return strings
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind == _ARRAY:
+            return self._array(depth + 1)
+        if kind not in _SCALARS:
+            raise ModelError(f"the header is damaged: unknown value type {kind}")
+        return self.scalar(_SCALARS[kind])
+
+    def _array(self, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise ModelError(f"the header nests arrays more than {MAX_NESTING} deep")
+        kind = self.scalar("I")
+        count = self.count("more array values", MAX_ARRAY_VALUES - self._array_values)
+        self._array_values += count
+        if kind == _STRING:
+            return self._strings(count)
+        if kind not in _SCALARS:
+            return [self.value(kind, depth) for _ in range(count)]
+        dtype = np.dtype("<" + _SCALARS[kind])
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+
+
+def _check_signature(cursor: _Cursor) -> None:
+    if (magic := bytes(cursor.take(4))) != b"GGUF":
+        raise ModelError(f"not a GGUF file: it starts with {magic!r}")
+    version = cursor.scalar("I")
+    if version and not version & 0xFFFF:
+        raise ModelError("big-endian GGUF files are not supported")
+    if version not in (2, 3):
+        raise ModelError(f"GGUF version {version} is not supported, only 2 and 3")
+
+
+def _read_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], str, int]:
+    name = cursor.string()
+    rank = cursor.count(f"dimensions for tensor {name}", MAX_DIMENSIONS, "I")
+    *dimensions, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
+    type_name = _TYPE_NAMES.get(type_id, f"number {type_id}")
+    if type_name not in _DECODABLE:
+        raise ModelError(f"tensor {name} has the unsupported type {type_name}")
+    return name, tuple(reversed(dimensions)) or (1,), type_name, offset

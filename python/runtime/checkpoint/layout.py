@@ -1,0 +1,138 @@
+"""Undoes the ways in which files fuse, scatter and pad out tensors, so that wiring sees one form.
+
+In that form Q, K and V are separate, experts are stacked with gate and up apart, and latent
+attention has llama.cpp's split layout plus `KEY_UP_BY_ROWS`.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from runtime.checkpoint import views
+from runtime.checkpoint.checkpoint import Checkpoint
+from runtime.checkpoint.settings import Settings
+from runtime.checkpoint.transpose import transposed
+from runtime.errors import ModelError
+from runtime.graph import Weight
+
+# `attn_k_b` with each head transposed, [heads, plain, latent]. No file has this name.
+KEY_UP_BY_ROWS = "attn_k_b_t"
+
+Tensors = dict[str, Weight]
+
+_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
+_ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,9})\.weight")
+# Vision and audio towers, stored rotary tables, and scales for other engines' FP8 caches.
+_HARMLESS = re.compile(r"(v|a|mm)\..*|.*\.(attn_rot_embd(\.weight)?|inv_freq|[kv]_scale|kv_scale)")
+
+
+def normalized(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.tensors:
+        return checkpoint
+    metadata = dict(checkpoint.metadata)
+    settings = replace(checkpoint.settings, values=metadata)
+    tensors = _without_extras(dict(checkpoint.tensors), settings, metadata)
+    _stack_experts(tensors)
+    for name in list(tensors):
+        if match := _IN_LAYER.fullmatch(name):
+            _unfuse(tensors, match[2], f"blk.{match[1]}.", settings.at_layer(int(match[1])))
+    if any(KEY_UP_BY_ROWS in name for name in tensors):
+        metadata |= _split_latent_keys(settings)
+    return replace(checkpoint, metadata=metadata, tensors=tensors)
+
+
+def _without_extras(tensors: Tensors, settings: Settings, metadata: dict[str, Any]) -> Tensors:
+    """The last `nextn_predict_layers` blocks only draft tokens, and may be absent."""
+    drafting = range(0)
+    if extra := settings.integer("nextn_predict_layers", 0):
+        blocks = settings.integer("block_count", least=extra + 1)
+        drafting = range(blocks - extra, blocks)
+        metadata[settings.prefix + "block_count"] = drafting.start
+        del metadata[settings.prefix + "nextn_predict_layers"]
+
+    def is_extra(name: str) -> bool:
+        match = _IN_LAYER.fullmatch(name)
+        return bool(_HARMLESS.fullmatch(name) or (match and int(match[1]) in drafting))
+
+    return {name: weight for name, weight in tensors.items() if not is_extra(name)}
+
+
+def _add(tensors: Tensors, new: Tensors) -> None:
+    if repeated := tensors.keys() & new.keys():
+        raise ModelError(f"tensor {min(repeated)} is stored in two forms")
+    tensors |= new
+
+
+def _stack_experts(tensors: Tensors) -> None:
+    stacks: dict[str, dict[int, Weight]] = defaultdict(dict)
+    for name in list(tensors):
+        if match := _ONE_EXPERT.fullmatch(name):
+            stacks[match[1]][int(match[2])] = tensors.pop(name)
+    for stem, experts in stacks.items():
+        if missing := [index for index in range(len(experts)) if index not in experts]:
+            raise ModelError(f"tensor {stem}.{missing[0]}.weight is missing")
+        name = f"{stem}_exps.weight"
+        _add(tensors, {name: views.stacked(name, [experts[i] for i in range(len(experts))])})
+
+
+def _unfuse(tensors: Tensors, role: str, layer: str, settings: Settings) -> None:
+    stem, _, suffix = role.partition(".")
+    if stem == "attn_qkv" and suffix in ("weight", "bias"):
+        sizes = _qkv_sizes(settings)
+    elif role in ("ffn_gate_up_exps.weight", "ffn_gate_up_shexp.weight"):
+        half = tensors[layer + role].shape[-2:][0] // 2
+        sizes = {stem.replace("gate_up", part): half for part in ("gate", "up")}
+    else:
+        if role == "attn_kv_a_mqa.weight":
+            _arrange_up_projections(tensors, layer, settings)
+        return
+    named = {f"{layer}{part}.{suffix}": size for part, size in sizes.items()}
+    _add(tensors, views.split(tensors.pop(layer + role), named))
+
+
+def _qkv_sizes(settings: Settings) -> dict[str, int]:
+    heads = settings.integer("attention.head_count", least=1)
+    kv_heads = settings.integer("attention.head_count_kv", heads)
+    key = settings.integer("attention.key_length", settings.integer("embedding_length") // heads)
+    value = settings.integer("attention.value_length", key)
+    return {"attn_q": heads * key, "attn_k": kv_heads * key, "attn_v": kv_heads * value}
+
+
+def _latent_head_widths(settings: Settings) -> tuple[int, int]:
+    """A head's key and value widths, which the two layouts keep under different keys."""
+    suffix = "_mla" if settings.integer("attention.key_length_mla", 0) else ""
+    key = settings.integer(f"attention.key_length{suffix}")
+    return key, settings.integer(f"attention.value_length{suffix}")
+
+
+def _arrange_up_projections(tensors: Tensors, layer: str, settings: Settings) -> None:
+    """Keeps each orientation that the file has, and derives the other. Some files have both."""
+    fused, key_up, value_up, by_rows = (
+        f"{layer}{role}.weight" for role in ("attn_kv_b", "attn_k_b", "attn_v_b", KEY_UP_BY_ROWS)
+    )
+    heads = settings.integer("attention.head_count", least=1)
+    key, value = _latent_head_widths(settings)
+    if key_up in tensors:
+        latent = settings.integer("attention.kv_lora_rank")
+        tensors[key_up] = views.reshaped(tensors[key_up], heads, latent)
+    if fused in tensors:
+        plain = key - settings.integer("rope.dimension_count")
+        per_head = views.reshaped(tensors.pop(fused), heads, plain + value)
+        tensors |= views.split(per_head, {by_rows: plain, value_up: value})
+        tensors.setdefault(key_up, transposed(key_up, tensors[by_rows]))
+    elif key_up in tensors:
+        tensors[by_rows] = transposed(by_rows, tensors[key_up])
+
+
+def _split_latent_keys(settings: Settings) -> dict[str, int]:
+    key, value = _latent_head_widths(settings)
+    latent = settings.integer("attention.kv_lora_rank")
+    keys = {
+        "head_count_kv": 1,
+        "key_length": latent + settings.integer("rope.dimension_count"),
+        "value_length": latent,
+        "key_length_mla": key,
+        "value_length_mla": value,
+    }
+    return {f"{settings.prefix}attention.{name}": size for name, size in keys.items()}

@@ -1,0 +1,71 @@
+"""Typed access to a model's hyperparameters, which come from a file and may be anything."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runtime.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A key that is absent or null gives the default, or an error if there is none."""
+
+    values: Mapping[str, Any]
+    prefix: str = ""
+    layer: int | None = None  # picks from per-layer arrays
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(self.prefix + key) is not None
+
+    def at_layer(self, layer: int) -> Settings:
+        return replace(self, layer=layer)
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 0) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or not least <= value < 2**31:
+            raise self._wrong(key, value, f"a whole number from {least} to {2**31 - 1}")
+        return value
+
+    def number(self, key: str, default: float | None = None, *, above: float = -math.inf) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not (abs(value) < 1e38 and value > above):
+            bound = f" above {above:g}" if math.isfinite(above) else ""
+            raise self._wrong(key, value, f"a finite number{bound}")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            raise self._wrong(key, value, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            raise self._wrong(key, value, "a string")
+        return value
+
+    def section(self, key: str) -> Settings:
+        """A nested object; empty if absent."""
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self._wrong(key, value, "an object")
+        return Settings(value)
+
+    def _get(self, key: str, default: Any) -> Any:
+        value = self.values[self.prefix + key] if key in self else default
+        if value is None:
+            raise ModelError(f"the setting {self.prefix}{key} is missing")
+        if isinstance(value, list) and self.layer is not None and self.layer < len(value):
+            return value[self.layer]
+        return value
+
+    def _wrong(self, key: str, value: Any, expected: str) -> ModelError:
+        return ModelError(
+            f"the setting {self.prefix}{key} is {reprlib.repr(value)}, not {expected}"
+        )

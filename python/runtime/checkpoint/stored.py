@@ -1,0 +1,79 @@
+"""Tensors that lie in a file, read a range of rows at a time."""
+
+import mmap
+import os
+import stat
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from runtime.checkpoint.checkpoint import blaming
+from runtime.errors import ModelError
+from runtime.graph.weight import Bytes, Weight, block_size
+
+# A mapping holds a file descriptor while it lives, so small ranges are copied instead.
+_SMALLEST_MAPPING = 1 << 20
+
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"<!doctype": "a web page; download the raw file instead",
+    b"<html": "a web page; download the raw file instead",
+    b"<?xml": "a web page; download the raw file instead",
+    b"pk\x03\x04": "a zip archive or a PyTorch pickle; only GGUF and safetensors are read",
+}
+
+
+class WeightFile:
+    """Keeps no descriptor open, as a model may have hundreds of shards."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError("not a regular file")
+        self.size = status.st_size
+        self._identity = (status.st_ino, status.st_size)
+        if not self.size:
+            raise ModelError("the file is empty")
+        start = self.read(0, min(self.size, 256)).tobytes()
+        for mark, what in _IMPOSTORS.items():
+            if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(mark):
+                raise ModelError(f"the file is {what}")
+
+    def read(self, offset: int, length: int, *, populate: bool = True) -> Bytes:
+        """A read-only array; a large one is a mapping that lasts as long as the array."""
+        with blaming(self.path), self.path.open("rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if (status.st_ino, status.st_size) != self._identity:
+                raise ModelError("the file changed while it was being loaded")
+            if length < _SMALLEST_MAPPING:
+                return np.frombuffer(os.pread(file.fileno(), length, offset), np.uint8, length)
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+            mapping = mmap.mmap(
+                file.fileno(), lead + length, flags, mmap.PROT_READ, offset=offset - lead
+            )
+        return np.frombuffer(mapping, np.uint8, length, lead)
+
+    def expect_size(self, needed: int) -> None:
+        if needed > self.size:
+            raise ModelError(
+                f"the file is cut off: it has {self.size:,} bytes and needs at least {needed:,};"
+                " download it again"
+            )
+
+    def weight(self, name: str, shape: tuple[int, ...], type_name: str, offset: int) -> Weight:
+        """The tensor at `offset`. The caller checks that the file is long enough."""
+        if not shape or min(shape) < 1 or shape[-1] % block_size(type_name)[0]:
+            raise ModelError(f"tensor {name} has the impossible shape {shape} for {type_name}")
+        layout = Weight(name, shape, type_name, self.read)
+        rows, row_bytes = layout.rows, layout.row_bytes
+
+        def read_rows(start: int, stop: int) -> Bytes:
+            if not 0 <= start <= stop <= rows:
+                raise IndexError(f"rows {start}:{stop} are outside {name}, which has {rows}")
+            data = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
+            return data.reshape(stop - start, row_bytes)
+
+        return replace(layout, read=read_rows)

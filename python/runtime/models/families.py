@@ -1,0 +1,51 @@
+"""From a checkpoint to the graph of its family."""
+
+from collections.abc import Callable
+
+from runtime.checkpoint.checkpoint import Checkpoint, blaming
+from runtime.checkpoint.settings import Settings
+from runtime.errors import ModelError
+from runtime.graph import Graph
+from runtime.graph.ops import Op
+from runtime.models.deepseek2 import deepseek2
+from runtime.models.granite import granite
+from runtime.models.llama import llama
+from runtime.models.qwen3 import qwen3
+from runtime.models.scope import Scope
+
+FAMILIES: dict[str, Callable[[Scope], Op]] = {
+    "deepseek2": deepseek2,
+    "granite": granite,
+    "granitemoe": granite,
+    "llama": llama,
+    "qwen3": qwen3,
+    "qwen3moe": qwen3,
+}
+
+
+def build_graph(checkpoint: Checkpoint) -> Graph:
+    """Wires the model from its headers. A tensor with no place in it is an error."""
+    with blaming(checkpoint.path):
+        if not (family := FAMILIES.get(checkpoint.architecture)):
+            raise ModelError(
+                f"the architecture {checkpoint.architecture!r} is not supported;"
+                f" these are: {', '.join(FAMILIES)}"
+            )
+        if not checkpoint.tensors:
+            raise ModelError("the file holds a vocabulary or metadata, but no weights")
+        model = Scope(checkpoint.settings, checkpoint.tensors)
+        logits = family(model)
+        if leftover := [w.name for name, w in checkpoint.tensors.items() if name not in model.used]:
+            others = f", nor have {len(leftover) - 1} more" if len(leftover) > 1 else ""
+            raise ModelError(
+                f"tensor {leftover[0]} has no place in a {checkpoint.architecture} model{others}"
+            )
+        return Graph(logits, _exact_context(checkpoint.settings))
+
+
+def _exact_context(settings: Settings) -> int:
+    """A sliding window or a position-dependent temperature changes nothing within its length."""
+    limits = [
+        settings.integer(f"attention.{k}", 0) for k in ("sliding_window", "temperature_length")
+    ]
+    return min(filter(None, [settings.integer("context_length", least=1), *limits]))

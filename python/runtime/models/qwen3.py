@@ -1,0 +1,13 @@
+"""Qwen3 and Qwen3-MoE: Llama with each head's query and key normalised before RoPE."""
+
+from functools import partial
+
+from runtime.graph.ops import Op
+from runtime.models.blocks import attention, decoder, mlp_or_experts
+from runtime.models.rope import read_rope
+from runtime.models.scope import Scope
+
+
+def qwen3(model: Scope) -> Op:
+    attend = partial(attention, rope=read_rope(model, "half"), head_norms=True)
+    return decoder(model, attend, mlp_or_experts)

@@ -1,0 +1,88 @@
+"""RoPE's frequencies, with linear, Llama-3 and YaRN scaling."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.checkpoint.settings import Settings
+from runtime.errors import ModelError
+from runtime.graph.ops import Rope
+from runtime.models.scope import Scope
+
+_MAX_WIDTH = 1 << 14
+
+
+def read_rope(model: Scope, pairing: Literal["adjacent", "half"]) -> Rope:
+    settings = model.settings
+    width = _rotated_width(settings)
+    base = settings.number("rope.freq_base", 10000.0, above=1)
+    frequencies = base ** (-np.arange(0, width, 2) / width)
+    if "rope_freqs" in model:
+        frequencies /= _stored_divisors(model, len(frequencies))
+
+    kind, factor = _scaling(settings)
+    magnitude = 1.0
+    if kind == "yarn":
+        slowed = _yarn_ramp(settings, width, base)
+        frequencies *= 1 - slowed + slowed / factor
+        magnitude = _yarn_magnitude(settings, factor)
+    else:
+        frequencies /= factor
+    return Rope(tuple(frequencies.tolist()), pairing, magnitude)
+
+
+def yarn_score_factor(settings: Settings) -> float:
+    """DeepSeek's YaRN sharpens whole scores, where ordinary YaRN scales only the rotated part."""
+    kind, factor = _scaling(settings)
+    slope = settings.number("rope.scaling.yarn_log_multiplier", 0.0) if kind == "yarn" else 0.0
+    return (1 + slope * math.log(max(factor, 1))) ** 2
+
+
+def _rotated_width(settings: Settings) -> int:
+    head = settings.integer("embedding_length") // settings.integer("attention.head_count", least=1)
+    width = settings.integer("rope.dimension_count", settings.integer("attention.key_length", head))
+    if width % 2 or not 0 < width <= _MAX_WIDTH:
+        raise ModelError(f"RoPE cannot turn {width} values of a head")
+    return width
+
+
+def _stored_divisors(model: Scope, pairs: int) -> NDArray[np.float32]:
+    stored = model.weight("rope_freqs")
+    if stored.shape != (pairs,) or not np.all((divisors := stored.floats()) > 0):
+        raise ModelError(f"tensor {stored.name} does not hold {pairs} positive numbers")
+    return divisors
+
+
+def _scaling(settings: Settings) -> tuple[str, float]:
+    kind = settings.text("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise ModelError(f"the RoPE scaling {kind!r} is not supported")
+    key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
+    if kind == "none" or settings.number(key, 0.0) == 0:
+        return "none", 1.0
+    return kind, settings.number(key, above=0)
+
+
+def _yarn_ramp(settings: Settings, width: int, base: float) -> NDArray[np.float64]:
+    """0 for pairs that turn often within the trained context, 1 for those that hardly do."""
+    context = settings.integer("context_length", least=1)
+    trained = settings.integer("rope.scaling.original_context_length", context, least=1)
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = settings.number(f"rope.scaling.yarn_beta_{key}", default, above=1e-9)
+        return width * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(base))
+
+    low, high = pair_that_turns("fast", 32.0), pair_that_turns("slow", 1.0)
+    if settings.flag("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return np.clip((np.arange(width // 2) - low) / max(high - low, 0.001), 0, 1)
+
+
+def _yarn_magnitude(settings: Settings, factor: float) -> float:
+    in_scores = settings.number("rope.scaling.yarn_log_multiplier", 0.0) != 0
+    usual = 1.0 if in_scores else 1 + 0.1 * math.log(max(factor, 1))
+    magnitude = settings.number("rope.scaling.yarn_attn_factor", usual, above=0)
+    return magnitude * settings.number("rope.scaling.attn_factor", 1.0, above=0)
