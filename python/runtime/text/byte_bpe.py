@@ -1,0 +1,61 @@
+"""Byte-level BPE (GGUF's `gpt2` model), through the `tokenizers` library."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import pre_tokenizers
+
+from runtime.errors import ModelError
+from runtime.text.pretokenizers import PRE_TOKENIZERS
+from runtime.text.vocabulary import Vocabulary, read_key, read_list
+
+# Tokens spell each byte as one visible character: itself, or else the next one from U+0100.
+_VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_TO_CHARACTER = {byte: 0x100 + index for index, byte in enumerate(_HIDDEN)}
+_CHARACTER_TO_BYTE = {character: byte for byte, character in _BYTE_TO_CHARACTER.items()}
+
+
+def spell_bytes(data: bytes) -> str:
+    return data.decode("latin-1").translate(_BYTE_TO_CHARACTER)
+
+
+def split_steps(patterns: Iterable[str]) -> list[Any]:
+    return [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+
+
+class ByteBpe:
+    def __init__(self, metadata: Mapping[str, Any], vocabulary: Vocabulary) -> None:
+        name = read_key(metadata, "pre", str, "default")
+        if (rules := PRE_TOKENIZERS.get(name)) is None:
+            known = ", ".join(sorted(PRE_TOKENIZERS))
+            raise ModelError(f"unsupported pre-tokenizer {name!r}; supported: {known}")
+        self.add_bos = rules.add_bos
+
+        ids = {text: token for token, text in enumerate(vocabulary.tokens)}
+        merges = [merge.partition(" ")[::2] for merge in read_list(metadata, "merges", str)]
+        try:
+            model = tokenizers.models.BPE(ids, merges, ignore_merges=rules.ignore_merges)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"the tokenizer's merges are damaged: {error!r}") from None
+        self._encoder = tokenizers.Tokenizer(model)
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._encoder.pre_tokenizer = pre_tokenizers.Sequence(
+            [*split_steps(rules.splits), to_bytes]
+        )
+        if read_key(metadata, "normalizer.nfc", bool, False):
+            self._encoder.normalizer = tokenizers.normalizers.NFC()
+
+    def adds_space(self, at_start: bool) -> bool:
+        return False
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def piece_bytes(self, piece: str, kind: int) -> bytes:
+        try:
+            return piece.translate(_CHARACTER_TO_BYTE).encode("latin-1")
+        except UnicodeEncodeError:  # an added token that the file types as normal
+            return piece.encode(errors="replace")

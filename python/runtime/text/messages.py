@@ -1,0 +1,119 @@
+"""Checks chat messages and tool definitions, and puts them into one plain form."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Json = dict[str, Any]
+
+MAX_DEPTH = 64
+TOOL_NAME = r"[^\s<>\[\]{}`\"\\]*"
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def plain_data(value: Any, what: str, depth: int = 0) -> Any:
+    """A copy made of JSON's types alone."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if depth == MAX_DEPTH:
+        raise ValueError(f"{what}: nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        return {str(key): plain_data(item, what, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item, what, depth + 1) for item in value]
+    raise ValueError(f"{what}: a value of type {type(value).__name__} is not JSON data")
+
+
+def read_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
+    """Content becomes one string, a call's arguments an object; null fields are dropped."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError("messages must be a list with at least one message")
+    return [_read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Json]:
+    """In OpenAI's shape, `{"type": "function", "function": {...}}`; a bare function is wrapped."""
+    if not isinstance(tools, list | tuple | None):
+        raise ValueError("tools must be a list")
+    result = []
+    for index, entry in enumerate(tools or ()):
+        tool = _wrapped(plain_data(entry, "tools"), f"tools[{index}]")
+        function = {key: value for key, value in tool["function"].items() if value is not None}
+        if not re.fullmatch(TOOL_NAME, function["name"]):
+            raise ValueError(f"tools[{index}]: a name may hold no spaces, brackets or quotes")
+        if not isinstance(function.get("parameters", {}), dict):
+            raise ValueError(f"tools[{index}]: parameters must be a JSON schema object")
+        result.append({**tool, "function": function})
+    return result
+
+
+def tool_schemas(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Json]:
+    functions = [tool["function"] for tool in read_tools(tools)]
+    return {function["name"]: function.get("parameters", {}) for function in functions}
+
+
+def _wrapped(entry: Any, where: str) -> Json:
+    if isinstance(entry, dict) and "function" not in entry:
+        entry = {"type": "function", "function": entry}
+    match entry:
+        case {"function": {"name": str(name)}} if name:
+            return {**entry, "type": entry.get("type") or "function"}
+    raise ValueError(f"{where} must be a function with a name")
+
+
+def _read_message(given: Any, where: str) -> Json:
+    if not isinstance(given, Mapping):
+        raise ValueError(f"{where} must be an object with a role and content")
+    message = {key: value for key, value in plain_data(given, where).items() if value is not None}
+    if message.get("role") not in _ROLES:
+        raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}")
+    message["content"] = _read_content(message.get("content", ""), f"{where}.content")
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if isinstance(reasoning := message.get(key), str):  # templates differ in which they read
+            message |= {"reasoning_content": reasoning, "thinking": reasoning}
+            break
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list) or (calls and message["role"] != "assistant"):
+        raise ValueError(f"{where}.tool_calls must be a list, in an assistant message")
+    if calls:
+        message["tool_calls"] = [
+            _read_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)
+        ]
+    return message
+
+
+def _read_content(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError(f"{where} must be a string, a list of parts or null")
+    texts = []
+    for part in content:
+        match part:
+            case str(text):
+                texts.append(text)
+            case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
+                texts.append(text)
+            case {"type": str(kind)} if kind not in _TEXT_PARTS:
+                raise ValueError(
+                    f"{where} has a part of type {kind!r}, but the model reads only text"
+                )
+            case _:
+                raise ValueError(f"{where} has a part without a type or a text")
+    return "\n".join(texts)
+
+
+def _read_call(given: Any, where: str) -> Json:
+    call = _wrapped(given, where)
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = plain_data(json.loads(arguments.strip() or "{}"), where)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"{where}: the arguments are not JSON ({error})") from None
+    if not isinstance(arguments, dict):
+        raise ValueError(f"{where}: the arguments must be a JSON object")
+    return {**call, "function": {**call["function"], "arguments": arguments}}

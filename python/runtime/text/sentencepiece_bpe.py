@@ -1,0 +1,80 @@
+"""SentencePiece BPE (GGUF's `llama` model), through the `sentencepiece` library."""
+
+import re
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from sentencepiece import SentencePieceProcessor
+
+from runtime.errors import ModelError
+from runtime.text.vocabulary import TokenType, Vocabulary, read_key, read_list
+
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+
+
+def _field(number: int, value: int | float | bytes) -> bytes:
+    """One field of a protocol buffer; the library takes its model in no other form."""
+    if isinstance(value, bytes):
+        return _varint(number << 3 | 2) + _varint(len(value)) + value
+    if isinstance(value, float):
+        return _varint(number << 3 | 5) + struct.pack("<f", value)
+    return _varint(number << 3) + _varint(value)
+
+
+def _model_proto(vocabulary: Vocabulary, scores: list[float]) -> bytes:
+    """Markers, padding and repeats become inert pieces, so that ids keep their places.
+
+    The unknown piece that the library requires goes after the last real one.
+    """
+    pieces: dict[str, tuple[float, int]] = {}
+    for token, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
+        if kind in (TokenType.NORMAL, TokenType.BYTE) and text and text not in pieces:
+            pieces[text] = (float(scores[token]), kind)
+        else:
+            pieces[f"<inert {token}>"] = (0.0, TokenType.CONTROL)
+    pieces["<inert unknown>"] = (0.0, TokenType.UNKNOWN)
+    listed = b"".join(
+        _field(1, _field(1, text.encode()) + _field(2, score) + _field(3, kind))
+        for text, (score, kind) in pieces.items()
+    )
+    bpe, byte_fallback = _field(3, 2), _field(35, TokenType.BYTE in vocabulary.types)
+    no_space_prefix, keep_spaces = _field(3, 0), _field(4, 0)
+    normalizer = _field(1, b"identity") + no_space_prefix + keep_spaces
+    return listed + _field(2, bpe + byte_fallback) + _field(3, normalizer)
+
+
+class SentencePieceBpe:
+    add_bos = True
+
+    def __init__(self, metadata: Mapping[str, Any], vocabulary: Vocabulary) -> None:
+        self._size = size = len(vocabulary.tokens)
+        scores = read_list(metadata, "scores", float, int)
+        if scores and len(scores) != size:
+            raise ModelError(f"the vocabulary has {size} tokens but {len(scores)} scores")
+        if len(set(scores)) <= 1:  # lost in conversion; pieces are stored in their merge order
+            scores = list(range(0, -size, -1))
+        try:
+            self._encoder = SentencePieceProcessor(model_proto=_model_proto(vocabulary, scores))
+        except (RuntimeError, ValueError, OverflowError) as error:
+            raise ModelError(f"the SentencePiece vocabulary is damaged: {error!r}") from None
+        types = vocabulary.types
+        self._unknown = types.index(TokenType.UNKNOWN) if TokenType.UNKNOWN in types else 0
+        self._space_at_start = read_key(metadata, "add_space_prefix", bool, True)
+        scheme = read_key(metadata, "metaspace.prepend_scheme", str, "always")
+        self._space_after_marker = self._space_at_start and scheme == "always"
+
+    def adds_space(self, at_start: bool) -> bool:
+        return self._space_at_start if at_start else self._space_after_marker
+
+    def encode(self, text: str) -> list[int]:
+        return [t if t < self._size else self._unknown for t in self._encoder.encode(text)]
+
+    def piece_bytes(self, piece: str, kind: int) -> bytes:
+        if kind == TokenType.BYTE and (match := BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return piece.replace("▁", " ").encode()

@@ -1,0 +1,183 @@
+"""How each family of models writes reasoning and tool calls.
+
+The parser, the grammars and the writer below all work from these tables. The parser takes the
+whitespace in them as optional.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Thinking:
+    open: str
+    close: str
+    answer_tags: tuple[str, ...] = ()  # around the answer, and no part of it
+
+
+THINKING_STYLES = (
+    Thinking("<think>", "</think>", ("<response>", "</response>")),
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+)
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments as key and value pairs. Strings are bare, and other values are JSON."""
+
+    before_key: str
+    before_value: str
+    after_value: str
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """A reply's calls are `open`, the calls with `separator` between them, and `close`.
+
+    A call is `before_call`, its name, `before_arguments`, its arguments and `after_call`; or, with
+    an `arguments_key`, one JSON object between `before_call` and `after_call`.
+    """
+
+    name: str
+    triggers: tuple[str, ...]  # what opens the calls: the style's own marker, then stand-ins for it
+    open: str = ""
+    separator: str = ""
+    close: str = ""
+    before_call: str = ""
+    after_call: str = ""
+    arguments_key: str = ""
+    before_name: str = ""
+    before_id: str = ""  # after the name, where the model also writes an id,
+    written_id: str = ""  # and the format of that id
+    before_arguments: str = ""
+    tags: Tags | None = None
+    id_pattern: str = ".*"  # the ids that the template accepts in past calls,
+    id_format: str = "{number}"  # and how to make one from `name` and `number`
+
+    def around_arguments(self, name: str, number: int) -> tuple[str, str]:
+        if self.arguments_key:
+            fields = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+            return self.before_call + fields, "}" + self.after_call
+        written_id = self.before_id + self.written_id.format(number=number)
+        label = self.before_name + name + written_id
+        return self.before_call + label + self.before_arguments, self.after_call
+
+    def write_arguments(self, arguments: dict[str, Any]) -> str:
+        if not (tags := self.tags):
+            return json.dumps(arguments, ensure_ascii=False)
+        return "".join(
+            tags.before_key + key + tags.before_value + bare(value) + tags.after_value
+            for key, value in arguments.items()
+        )
+
+    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        written = (
+            self.write_arguments(arguments).join(self.around_arguments(name, number))
+            for number, (name, arguments) in enumerate(calls)
+        )
+        return self.open + self.separator.join(written) + self.close
+
+
+def bare(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+HERMES = CallStyle(
+    "hermes",
+    ("<tool_call>",),
+    before_call="<tool_call>\n",
+    arguments_key="arguments",
+    after_call="\n</tool_call>",
+    separator="\n",
+)
+_QWEN_CODER = replace(
+    HERMES,
+    name="qwen3-coder",
+    arguments_key="",
+    before_name="<function=",
+    before_arguments=">\n",
+    tags=Tags("<parameter=", ">\n", "\n</parameter>\n"),
+    after_call="</function>\n</tool_call>",
+)
+_GLM = CallStyle(
+    "glm-4.7",
+    ("<tool_call>",),
+    before_call="<tool_call>",
+    tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    after_call="</tool_call>",
+)
+_GLM_LINES = replace(
+    _GLM,
+    name="glm-4.5",
+    before_arguments="\n",
+    tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    separator="\n",
+)
+_DEEPSEEK = CallStyle(
+    "deepseek-v3.1",
+    ("<｜tool▁calls▁begin｜>",),
+    open="<｜tool▁calls▁begin｜>",
+    before_call="<｜tool▁call▁begin｜>",
+    before_arguments="<｜tool▁sep｜>",
+    after_call="<｜tool▁call▁end｜>",
+    close="<｜tool▁calls▁end｜>",
+)
+_DEEPSEEK_FENCED = replace(
+    _DEEPSEEK,
+    name="deepseek-v3",
+    before_name="function<｜tool▁sep｜>",
+    before_arguments="\n```json\n",
+    after_call="\n```<｜tool▁call▁end｜>",
+    separator="\n",
+)
+_KIMI = CallStyle(
+    "kimi",
+    ("<|tool_calls_section_begin|>",),
+    open="<|tool_calls_section_begin|>",
+    before_call="<|tool_call_begin|>",
+    before_name="functions.",
+    before_id=":",
+    written_id="{number}",
+    before_arguments="<|tool_call_argument_begin|>",
+    after_call="<|tool_call_end|>",
+    close="<|tool_calls_section_end|>",
+    id_pattern=r"functions\..+:\d+",
+    id_format="functions.{name}:{number}",
+)
+_MISTRAL = CallStyle(
+    "mistral", ("[TOOL_CALLS]",), before_call="[TOOL_CALLS]", before_arguments="[ARGS]"
+)
+_NINE_CHARACTERS = "call{number:05d}"
+_MISTRAL_IDS: dict[str, Any] = {"id_pattern": "[A-Za-z0-9]{9}", "id_format": _NINE_CHARACTERS}
+_JSON_LIST: dict[str, Any] = {"arguments_key": "arguments", "separator": ", ", "close": "]"}
+GRANITE = CallStyle(
+    "granite", ("<|tool_call|>", "<tool_call>"), open="<|tool_call|>[", **_JSON_LIST
+)
+# No marker is needed: a reply that starts with such an object and names a tool is a call.
+LLAMA = CallStyle("llama3", ("<|python_tag|>",), arguments_key="parameters", separator="; ")
+
+CALL_STYLES = (
+    HERMES,
+    _QWEN_CODER,
+    _GLM,
+    _GLM_LINES,
+    _DEEPSEEK,
+    _DEEPSEEK_FENCED,
+    _KIMI,
+    _MISTRAL,
+    replace(
+        _MISTRAL,
+        name="mistral-ids",
+        before_id="[CALL_ID]",
+        written_id=_NINE_CHARACTERS,
+        **_MISTRAL_IDS,
+    ),
+    CallStyle(
+        "mistral-nemo", ("[TOOL_CALLS]",), open="[TOOL_CALLS][", **_JSON_LIST, **_MISTRAL_IDS
+    ),
+    GRANITE,
+    LLAMA,
+)

@@ -1,0 +1,111 @@
+"""A conversation as prompt tokens, through the model's own chat template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+from runtime.text import sandbox
+from runtime.text.adapt import adapt
+from runtime.text.dialect import Dialect
+from runtime.text.messages import Json, plain_data, read_messages, read_tools
+from runtime.text.shield import Disguise, Shield
+from runtime.text.styles import CallStyle, Thinking
+from runtime.text.tokenizer import Tokenizer, require_unicode
+
+_TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
+
+
+class ChatTemplate:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, tool_source: str, constants: Mapping[str, str]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._source = source
+        self._own_text = source + tool_source
+        self._plain = Dialect(source, constants)
+        self._with_tools = Dialect(tool_source, constants) if tool_source else self._plain
+
+    @classmethod
+    def from_metadata(
+        cls, metadata: Mapping[str, Any], tokenizer: Tokenizer, source: str | None = None
+    ) -> Self:
+        """`source` replaces the model's template. A model without one fails only in `encode`."""
+        vocabulary = tokenizer._vocabulary
+        constants = {
+            f"{name}_token": vocabulary.tokens[token]
+            for name, key in _TOKEN_VARIABLES.items()
+            if (token := vocabulary.named_token(metadata, f"{key}_token_id")) is not None
+        }
+        if source is not None:
+            sandbox.render(source, None)
+            return cls(tokenizer, source, "", constants)
+        key = "tokenizer.chat_template"
+        own, for_tools = (str(metadata.get(name, "")) for name in (key, f"{key}.tool_use"))
+        return cls(tokenizer, own, for_tools, constants)
+
+    @property
+    def thinking(self) -> Thinking | None:
+        """The markers around the model's reasoning, if it has any."""
+        return self._plain.thinking
+
+    @property
+    def call_style(self) -> CallStyle | None:
+        """How the model writes tool calls; None if in a syntax that cannot be parsed."""
+        return self._with_tools.call_style
+
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Messages and tools are in OpenAI's shape. Raises ValueError for bad ones."""
+        if not self._source:
+            raise ValueError(
+                "the model has no chat template; give one with --chat-template-file, "
+                "or send plain text"
+            )
+        if not isinstance(variables, Mapping | None):
+            raise ValueError("the template's variables must be a JSON object")
+        given = [read_messages(messages), read_tools(tools), plain_data(variables, "variables")]
+        everything = json.dumps(given, ensure_ascii=False)
+        if len(everything) > sandbox.MAX_CHARACTERS:
+            raise ValueError(
+                f"the messages are past the limit of {sandbox.MAX_CHARACTERS} characters"
+            )
+        require_unicode(everything)
+
+        disguise = Disguise(self._shield, everything + self._own_text)
+        turns, listed, extra = disguise.hide(given)
+        self._reveal_reasoning(turns, disguise)
+        dialect = self._with_tools if listed else self._plain
+        text = dialect.render(
+            {
+                "documents": None,
+                **(extra or {}),
+                "messages": adapt(turns, listed, dialect),
+                "tools": listed or None,
+                "add_generation_prompt": add_generation_prompt,
+            }
+        )
+        require_unicode(text)
+        tokenizer = self._tokenizer
+        tokens = tokenizer._encode_around(tokenizer._any_marker, text, disguise.restore)
+        return tokenizer._with_bos(tokens)
+
+    @cached_property
+    def _shield(self) -> Shield:
+        return Shield(self._tokenizer._vocabulary.controls)
+
+    def _reveal_reasoning(self, turns: list[Json], disguise: Disguise) -> None:
+        """Templates look for these markers in past replies, to cut the reasoning out."""
+        for marker in (self.thinking.open, self.thinking.close) if self.thinking else ():
+            hidden = disguise.hide(marker)
+            for turn in turns:
+                if turn["role"] == "assistant":
+                    turn["content"] = turn["content"].replace(hidden, marker)

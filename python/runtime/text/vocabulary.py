@@ -1,0 +1,101 @@
+"""A model's tokens and their roles, checked and read from GGUF metadata."""
+
+import re
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, TypeVar
+
+from runtime.errors import ModelError
+
+T = TypeVar("T")
+
+PREFIX = "tokenizer.ggml."
+END_TOKEN_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+MAX_MARKER_LENGTH = 256
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+# Many files list only one of a model's end tokens, so the usual ones are also known by text.
+END_TEXTS = frozenset(
+    {
+        *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+        *("<|return|>", "<|call|>", "</s>", "[EOS]", "[EOT]", "[e~[", "<｜end▁of▁sentence｜>"),
+        *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>"),
+        "<|file_sep|>",
+    }
+)
+LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+[|｜]>")
+
+
+def read_key(metadata: Mapping[str, Any], name: str, kind: type[T], default: T) -> T:
+    value = metadata.get(PREFIX + name, default)
+    if not isinstance(value, kind):
+        raise ModelError(f"{PREFIX}{name} must be of type {kind.__name__}")
+    return value
+
+
+def read_list(metadata: Mapping[str, Any], name: str, *kinds: type) -> list[Any]:
+    values: list[Any] = read_key(metadata, name, list, [])
+    if not set(map(type, values)) <= set(kinds):
+        raise ModelError(f"{PREFIX}{name} must hold values of type {kinds[0].__name__}")
+    return values
+
+
+class Vocabulary:
+    """Markers are the tokens that are cut out of a text whole, before BPE sees the rest."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self.tokens: list[str] = read_list(metadata, "tokens", str)
+        size = len(self.tokens)
+        if not size:
+            raise ModelError(f"the model has no vocabulary ({PREFIX}tokens)")
+        self.types: list[int] = read_list(metadata, "token_type", int) or [1] * size
+        if len(self.types) != size:
+            raise ModelError(f"the vocabulary has {size} tokens but {len(self.types)} token types")
+
+        self.bos = self.named_token(metadata, "bos_token_id")
+        self.eos = self.named_token(metadata, "eos_token_id")
+        self.markers: dict[str, int] = {}
+        self.controls: dict[str, int] = {}  # the markers that typed text must not produce
+        self._find_markers()
+        self.stops = self._find_stops(metadata)
+
+    def named_token(self, metadata: Mapping[str, Any], key: str) -> int | None:
+        token = read_key(metadata, key, int, -1)
+        if token in (-1, 2**32 - 1):  # "none", signed or not
+            return None
+        if not 0 <= token < len(self.tokens):
+            raise ModelError(f"{PREFIX}{key} is {token}, outside the {len(self.tokens)} tokens")
+        return token
+
+    def _find_markers(self) -> None:
+        kinds = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+        for token in [token for token, kind in enumerate(self.types) if kind in kinds]:
+            text = self.tokens[token]
+            if len(text) > MAX_MARKER_LENGTH:
+                raise ModelError(f"special token {token} is over {MAX_MARKER_LENGTH} characters")
+            if not text:
+                continue
+            self.markers[text] = token
+            # Older files type role markers such as DeepSeek's as user-defined.
+            mistyped = text in END_TEXTS or LOOKS_LIKE_CONTROL.fullmatch(text)
+            if self.types[token] != TokenType.USER_DEFINED or mistyped:
+                self.controls[text] = token
+
+    def _find_stops(self, metadata: Mapping[str, Any]) -> frozenset[int]:
+        texts = END_TEXTS & self.markers.keys()
+        if {"<|return|>", "<|call|>"} <= texts:
+            texts -= {"<|end|>"}  # gpt-oss ends each channel with it, in mid-reply
+        keys = (*END_TOKEN_KEYS, "fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id")
+        named = (self.named_token(metadata, key) for key in keys)
+        return frozenset(
+            [token for token in named if token is not None] + [self.markers[t] for t in texts]
+        )
