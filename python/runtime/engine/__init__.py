@@ -1,0 +1,22 @@
+"""Turns requests into steps of a back end, and logits into tokens. It knows nothing of text."""
+
+from runtime.engine.engine import Engine, QueueFullError, Stats
+from runtime.engine.job import Job, Update
+from runtime.engine.logprobs import Logprobs
+from runtime.engine.request import Constraint, ContextError, FinishReason, Request, Token
+from runtime.engine.sampling import Sampling
+
+__all__ = [
+    "Constraint",
+    "ContextError",
+    "Engine",
+    "FinishReason",
+    "Job",
+    "Logprobs",
+    "QueueFullError",
+    "Request",
+    "Sampling",
+    "Stats",
+    "Token",
+    "Update",
+]

@@ -1,0 +1,37 @@
+"""Lays the sequences of one step end to end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.graph import Batch
+
+
+class Span(NamedTuple):
+    """One sequence's part of a step."""
+
+    tokens: list[int]
+    past: int
+    pages: NDArray[np.int32]
+    outputs: int  # how many of its last rows need logits
+
+
+def build_batch(spans: Sequence[Span]) -> Batch:
+    tokens: list[int] = []
+    outputs: list[int] = []
+    offsets = [0]
+    pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
+    for row, span in enumerate(spans):
+        tokens += span.tokens
+        offsets.append(len(tokens))
+        outputs += range(len(tokens) - span.outputs, len(tokens))
+        pages[row, : len(span.pages)] = span.pages
+    return Batch(
+        tokens=np.array(tokens, np.int32),
+        offsets=np.array(offsets, np.int32),
+        past=np.array([span.past for span in spans], np.int32),
+        pages=pages,
+        outputs=np.array(outputs, np.int32),
+    )

@@ -1,0 +1,239 @@
+"""Runs many requests on one back end.
+
+The thread that takes a step is one of the back end's workers, and the others spin. So a blocking
+reader takes the steps itself, for everyone, unless another thread is already doing so; only
+readers in an event loop need a thread of the engine's own.
+"""
+
+import threading
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from runtime.engine.batching import Span, build_batch
+from runtime.engine.interrupts import deferred_interrupt
+from runtime.engine.job import Job, Update
+from runtime.engine.pages import PagePool
+from runtime.engine.request import FinishReason, Request, Token
+from runtime.engine.scheduler import Scheduler, Sequence
+from runtime.graph.backend import Backend
+
+MAX_SEQUENCES = 16
+MAX_QUEUE = 256
+
+
+class QueueFullError(RuntimeError):
+    """Too many requests are waiting already."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    pages: int
+    pages_in_use: int
+    pages_cached: int  # in no request's use, but reusable
+    # Totals since the start. Prompts are counted when their request ends, if it ever ran.
+    steps: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    finished: dict[FinishReason, int]
+
+
+class Engine:
+    """Owns the back end. Any thread may call any method; each job has one reader."""
+
+    def __init__(
+        self, backend: Backend, *, max_sequences: int = MAX_SEQUENCES, max_queue: int = MAX_QUEUE
+    ) -> None:
+        if max_sequences < 1 or max_queue < 0:
+            raise ValueError("at least one request must be able to run, and 0 or more to wait")
+        self.backend = backend
+        self._max_queue = max_queue
+        self._scheduler = Scheduler(self._empty_pool(), backend.chunk, max_sequences)
+        self._jobs: dict[Sequence, Job] = {}  # those that have not ended
+        self._totals: Counter[str] = Counter()
+        self._finished: Counter[FinishReason] = Counter()
+        self._changed = threading.Condition()  # guards all state; never held across a step
+        self._stepping = False
+        self._closed = False
+        self._thread: threading.Thread | None = None
+
+    def submit(self, request: Request) -> Job:
+        """Raises ValueError or QueueFullError before any work. Read the job out, or cancel it."""
+        request.check(self.backend.vocab_size, self.backend.context)
+        job = Job(request, self.backend.context)
+        with deferred_interrupt(), self._changed:
+            if self._closed:
+                raise ValueError("the model is closed")
+            if self._scheduler.backlog >= self._max_queue:
+                raise QueueFullError(f"the queue is full: {self._max_queue} requests are waiting")
+            self._jobs[job.sequence] = job
+            self._scheduler.waiting.append(job.sequence)
+            self._changed.notify_all()
+        return job
+
+    def read(self, job: Job) -> Update:
+        """Waits for the job's next chunk of prefill, its next tokens or its end."""
+        while True:
+            with self._changed:
+                while self._stepping and not job.has_news:
+                    self._changed.wait()
+                if job.has_news:
+                    return self._take_update(job)
+            self._try_step()
+
+    async def read_async(self, job: Job) -> Update:
+        """As `read`. Cancelling the wait, as a timeout does, loses nothing and stops nothing."""
+        import asyncio
+
+        while True:
+            with self._changed:
+                if job.has_news:
+                    return self._take_update(job)
+                if self._thread is None:
+                    self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+                    self._thread.start()
+                news, loop = asyncio.Event(), asyncio.get_running_loop()
+                job.wake = partial(loop.call_soon_threadsafe, news.set)
+            await news.wait()
+
+    def cancel(self, job: Job, reason: FinishReason = "cancelled") -> None:
+        """Stops the job after the step in progress; its work stays cached. Harmless if it ended."""
+        with deferred_interrupt(), self._changed:
+            self._end(job, reason)
+            if not self._stepping:
+                self._scheduler.drop_ended()
+            self._changed.notify_all()
+
+    def stats(self) -> Stats:
+        with self._changed:
+            scheduler, pool = self._scheduler, self._scheduler.pool
+            return Stats(
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting),
+                pages=pool.count,
+                pages_in_use=pool.count - pool.available,
+                pages_cached=pool.idle,
+                steps=self._totals["steps"],
+                prompt_tokens=self._totals["prompt"],
+                cached_tokens=self._totals["cached"],
+                generated_tokens=self._totals["generated"],
+                preemptions=scheduler.preemptions,
+                finished=dict(self._finished),
+            )
+
+    def close(self) -> None:
+        """Fails the jobs that are left, waits for the step in progress and frees the back end."""
+        with deferred_interrupt():
+            with self._changed:
+                if self._closed:
+                    return
+                self._closed = True
+                for job in list(self._jobs.values()):
+                    self._end(job, "error", ValueError("the model is closed"))
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: not self._stepping)
+                self._scheduler.drop_ended()
+            if self._thread:
+                self._thread.join()
+            self.backend.close()
+
+    def _empty_pool(self) -> PagePool:
+        return PagePool(self.backend.page_count, self.backend.page_size, self.backend.copy_page)
+
+    def _take_update(self, job: Job) -> Update:
+        if job.sequence.paused:
+            self._changed.notify_all()  # there is work again
+        return job.take_update()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                while not self._closed and (self._stepping or not self._scheduler.has_work):
+                    self._changed.wait()
+                if self._closed:
+                    return
+            self._try_step()
+
+    def _try_step(self) -> None:
+        with deferred_interrupt():
+            with self._changed:
+                if self._stepping or self._closed:
+                    return
+                self._stepping = True
+            try:
+                self._step()
+            except BaseException as error:
+                self._recover(error)
+                if not isinstance(error, Exception):
+                    raise
+            finally:
+                with self._changed:
+                    self._stepping = False
+                    self._scheduler.drop_ended()
+                    self._changed.notify_all()
+
+    def _step(self) -> None:
+        with self._changed:
+            jobs = self._jobs.copy()  # as they are now: any may be cancelled during the step
+            self._scheduler.drop_ended()
+            spans = self._scheduler.plan()
+        if not spans:
+            return
+        logits = self.backend.step(build_batch(list(spans.values())))
+        outcomes: list[Token | Exception | None] = []
+        row = 0
+        for sequence, span in spans.items():
+            stop = span.past + len(span.tokens)
+            try:
+                outcomes.append(jobs[sequence].choose(logits[row : row + span.outputs], stop))
+            except Exception as error:
+                outcomes.append(error)
+            row += span.outputs
+        with self._changed:
+            self._totals["steps"] += 1
+            for (sequence, span), outcome in zip(spans.items(), outcomes, strict=True):
+                self._scheduler.commit(sequence, span.tokens)
+                if not sequence.ended:
+                    self._deliver(jobs[sequence], span, outcome)
+
+    def _deliver(self, job: Job, span: Span, outcome: Token | Exception | None) -> None:
+        if isinstance(outcome, Exception):
+            self._end(job, "error", outcome)
+            return
+        self._totals["generated"] += outcome is not None
+        if reason := job.advance(span.past + len(span.tokens), outcome):
+            self._end(job, reason)
+        _wake(job)
+
+    def _end(self, job: Job, reason: FinishReason, error: BaseException | None = None) -> None:
+        if self._jobs.pop(job.sequence, None) is None:
+            return
+        job.end(reason, error)
+        self._finished[reason] += 1
+        if job.sequence.cached_tokens is not None:
+            self._totals["prompt"] += job.prompt_length
+            self._totals["cached"] += job.sequence.cached_tokens
+        _wake(job)
+
+    def _recover(self, error: BaseException) -> None:
+        """After a failed step the cache cannot be trusted: its users fail, and it starts empty."""
+        if not isinstance(error, Exception):
+            error = RuntimeError(f"the step was cut short by {type(error).__name__}")
+        with self._changed:
+            for sequence in list(self._scheduler.running):
+                if job := self._jobs.get(sequence):
+                    self._end(job, "error", error)
+            self._scheduler.running.clear()
+            self._scheduler.pool = self._empty_pool()
+
+
+def _wake(job: Job) -> None:
+    wake, job.wake = job.wake, None
+    if wake:
+        with suppress(RuntimeError):  # the reader's event loop has closed
+            wake()

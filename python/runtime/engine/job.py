@@ -1,0 +1,90 @@
+"""A submitted request, as its consumer and the engine share it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from runtime.engine.request import FinishReason, Request, Token
+from runtime.engine.sampler import Sampler
+from runtime.engine.scheduler import Sequence
+from runtime.graph.weight import Floats
+
+# A job with this many unread tokens gives up its slot and its pages until they are read.
+_MOST_UNREAD = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What has happened since the last read."""
+
+    tokens: list[Token]  # never a stop token
+    prefilled: int  # prompt tokens done so far, the cached ones included
+    cached_tokens: int
+    finish_reason: FinishReason | None
+    seconds: float  # from submission to the latest step
+
+
+class Job:
+    """The engine's lock guards everything but `choose`, which only the stepping thread calls."""
+
+    def __init__(self, request: Request, context: int) -> None:
+        prompt = [int(token) for token in request.prompt]
+        self.sequence = Sequence(prompt, 0 if request.on_prompt_logits else len(prompt) - 1)
+        self.prompt_length = len(prompt)
+        self.has_news = False
+        self.wake: Callable[[], object] | None = None  # called once, at the next news
+        self._request = request
+        self._sampler = Sampler(request)
+        self._max_length = context
+        if request.sampling.max_tokens is not None:
+            self._max_length = min(context, len(prompt) + request.sampling.max_tokens)
+        self._unread: list[Token] = []
+        self._prefilled = 0
+        self._finish_reason: FinishReason | None = None
+        self._error: BaseException | None = None
+        self._submitted = self._stepped = time.perf_counter()
+
+    def choose(self, logits: Floats, stop: int) -> Token | None:
+        """Uses the logits of the positions just before `stop`, and samples if it is time to."""
+        observe = self._request.on_prompt_logits
+        if observe and len(logits) and stop <= self.prompt_length:
+            observe(stop - len(logits), logits)
+        if len(self.sequence.tokens) == stop < self._max_length:
+            return self._sampler.sample(logits[-1].copy() if observe else logits[-1])
+        return None
+
+    def advance(self, stop: int, token: Token | None) -> FinishReason | None:
+        """Records a step that reached `stop`, and says why the job must end, if it must."""
+        self._prefilled = max(self._prefilled, min(stop, self.prompt_length))
+        self._stepped = time.perf_counter()
+        self.has_news = True
+        tokens = self.sequence.tokens
+        if token is None:
+            return "length" if stop == len(tokens) else None
+        if token.id in self._request.stop_tokens:
+            return "stop"
+        tokens.append(token.id)
+        self._unread.append(token)
+        self.sequence.paused = len(self._unread) >= _MOST_UNREAD
+        return "length" if len(tokens) == self._max_length else None
+
+    def end(self, reason: FinishReason, error: BaseException | None) -> None:
+        self._finish_reason, self._error = reason, error
+        self.sequence.ended = self.has_news = True
+
+    def take_update(self) -> Update:
+        """A failure is raised once the tokens from before it have been read."""
+        if self._error and not self._unread:
+            raise self._error
+        tokens, self._unread = self._unread, []
+        self.sequence.paused = False
+        self.has_news = self.sequence.ended
+        return Update(
+            tokens,
+            self._prefilled,
+            self.sequence.cached_tokens or 0,
+            None if self._error else self._finish_reason,
+            self._stepped - self._submitted,
+        )

@@ -1,0 +1,30 @@
+"""Log-probabilities as the model gives them, before any penalty, bias, constraint or filter."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from runtime.engine.candidates import best_ids
+from runtime.graph.weight import Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    chosen: float
+    top: dict[int, float]  # by token id, likeliest first
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def score(logits: Floats, token: int, top: int) -> Logprobs:
+    """The log-probabilities of `token` and of the `top` likeliest tokens."""
+    logprobs = log_softmax(logits)
+    ranked: list[int] = []
+    if top:
+        ids = best_ids(logprobs, top)
+        ranked = ids[np.argsort(-logprobs[ids], kind="stable")[:top]].tolist()
+    return Logprobs(float(logprobs[token]), {i: float(logprobs[i]) for i in ranked})

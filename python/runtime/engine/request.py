@@ -1,0 +1,76 @@
+"""What a caller asks of the engine, and what it gets back."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal, Protocol
+
+from runtime.engine.logprobs import Logprobs
+from runtime.engine.sampling import Sampling
+from runtime.graph.weight import Floats
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+_MOST_BIAS = 1e6
+
+
+class ContextError(ValueError):
+    """The prompt does not fit in the context."""
+
+
+class Constraint(Protocol):
+    def restrict(self, logits: Floats) -> None:
+        """Sets the logits of the tokens that may not come next to minus infinity."""
+
+    def accept(self, token: int) -> None:
+        """Moves past the chosen token. A stop token is not passed on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The constraint and the callback run on whichever thread takes the step."""
+
+    prompt: Sequence[int]
+    sampling: Sampling  # None is "off" here, and `stop` is left to whoever has the text
+    stop_tokens: frozenset[int] = frozenset()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # 0 scores the chosen token alone
+    # Gets a position and the logits from there on, for each prompt position once, in order.
+    on_prompt_logits: Callable[[int, Floats], None] | None = None
+
+    def check(self, vocab_size: int, context: int) -> None:
+        """Refuses whatever could fail a step, since other requests share it."""
+        length = len(self.prompt)
+        if not length:
+            raise ValueError("the prompt is empty")
+        if length > context:
+            raise ContextError(f"the prompt has {length} tokens, but the context holds {context}")
+        if length == context and self.sampling.max_tokens != 0:
+            raise ContextError(
+                f"the prompt has {length} tokens and the context holds {context}, "
+                "which leaves no room for a reply"
+            )
+        _check_ids(self.prompt, vocab_size, "the prompt")
+        _check_ids(self.logit_bias, vocab_size, "logit_bias")
+        for bias in self.logit_bias.values():
+            if not isinstance(bias, Real) or not float("-inf") <= bias <= _MOST_BIAS:
+                raise ValueError(f"a bias must be a number up to {_MOST_BIAS:g}, not {bias!r:.40}")
+        if self.top_logprobs is not None and not 0 <= self.top_logprobs <= vocab_size:
+            raise ValueError(f"top_logprobs must be from 0 to {vocab_size}")
+
+
+def _check_ids(ids: Iterable[Any], vocab_size: int, owner: str) -> None:
+    for token in ids:
+        # The first test is only a short cut: checking against an abstract class is slow.
+        whole = type(token) is int or (not isinstance(token, bool) and isinstance(token, Integral))
+        if not whole or not 0 <= token < vocab_size:
+            raise ValueError(
+                f"{owner} holds {token!r:.40}, which is not a token id from 0 to {vocab_size - 1}"
+            )

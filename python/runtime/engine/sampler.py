@@ -1,0 +1,89 @@
+"""Chooses one request's tokens."""
+
+import math
+import random
+
+import numpy as np
+
+from runtime.engine.candidates import Ids, candidates, draw
+from runtime.engine.logprobs import score
+from runtime.engine.request import Request, Token
+from runtime.errors import ModelError
+from runtime.graph.weight import Floats
+
+_GREEDY_BELOW = 1e-5  # a lower temperature changes no choice, and dividing by it may overflow
+
+
+class Sampler:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._random = random.Random(request.sampling.seed)
+        self._penalties = _Penalties(request)
+        self._biased = np.array(list(request.logit_bias), np.intp)
+        self._biases = np.array(list(request.logit_bias.values()), np.float32)
+
+    def sample(self, logits: Floats) -> Token:
+        """Draws the next token, and takes it into account from here on. Overwrites `logits`."""
+        request, top = self._request, self._request.top_logprobs
+        untouched = logits if top is None else logits.copy()
+        ids, weights = self.distribution(logits)
+        token = int(ids[draw(weights, self._random.random())])
+        self._penalties.count(token)
+        if request.constraint and token not in request.stop_tokens:
+            request.constraint.accept(token)
+        return Token(token, None if top is None else score(untouched, token, top))
+
+    def distribution(self, logits: Floats) -> tuple[Ids, Floats]:
+        """The tokens that may come next and their relative weights. Overwrites `logits`."""
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        self._penalties.apply(logits)
+        if constraint := self._request.constraint:
+            constraint.restrict(logits)
+        leader = logits.argmax()  # the first NaN, if there is one
+        best = float(logits[leader])
+        if best == -math.inf:
+            raise ValueError("logit_bias and the output format leave no token to choose")
+        if not math.isfinite(best):
+            raise ModelError(f"the model gave a logit of {best}; its weights may be damaged")
+        settings = self._request.sampling
+        temperature = 1.0 if settings.temperature is None else settings.temperature
+        if temperature < _GREEDY_BELOW:
+            return np.array([leader]), np.ones(1, np.float32)
+        top_p = 1.0 if settings.top_p is None else settings.top_p
+        return candidates(
+            logits, best, temperature, settings.top_k or 0, top_p, settings.min_p or 0
+        )
+
+
+class _Penalties:
+    """Keeps one slot for each distinct token seen, so that a step touches only those logits."""
+
+    def __init__(self, request: Request) -> None:
+        self._repeat = request.sampling.repeat_penalty or 1.0
+        self._presence = request.sampling.presence_penalty or 0.0
+        self._frequency = request.sampling.frequency_penalty or 0.0
+        self._active = bool(self._repeat != 1 or self._presence or self._frequency)
+        seen = dict.fromkeys(request.prompt if self._repeat != 1 else ())
+        self._slots = {token: slot for slot, token in enumerate(seen)}
+        self._ids = np.array(list(seen), np.intp)
+        self._counts = np.zeros(len(seen), np.float32)  # in the reply alone
+
+    def count(self, token: int) -> None:
+        if not self._active:
+            return
+        slot = self._slots.setdefault(token, len(self._slots))
+        if slot == len(self._ids):
+            self._ids = np.append(self._ids, token)
+            self._counts = np.append(self._counts, np.float32(0))
+        self._counts[slot] += 1
+
+    def apply(self, logits: Floats) -> None:
+        if not self._slots:
+            return
+        seen = logits[self._ids]
+        if self._repeat != 1:
+            seen = np.where(seen > 0, seen / self._repeat, seen * self._repeat)
+        if self._presence or self._frequency:
+            seen -= self._frequency * self._counts + self._presence * np.sign(self._counts)
+        logits[self._ids] = seen

@@ -1,0 +1,126 @@
+"""Decides which tokens each step computes."""
+
+from dataclasses import dataclass
+
+from runtime.engine.batching import Span
+from runtime.engine.pages import PagePool, PageTable
+
+# Beside running streams a prefill gets this fraction of a chunk, so that they keep moving.
+_PREFILL_DIVISOR = 4
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """All that the scheduler knows of a request."""
+
+    tokens: list[int]  # the prompt, then the reply so far
+    next_logits: int  # the first position whose logits are still needed, so no cache can serve it
+    cached_tokens: int | None = None  # what the cache held when it first ran
+    paused: bool = False
+    ended: bool = False
+
+
+class Scheduler:
+    """A running sequence is owed pages for all its tokens; they are taken as it reaches them.
+
+    The oldest running sequence is never preempted and any one fits the pool, so all finish.
+    """
+
+    def __init__(self, pool: PagePool, chunk: int, max_sequences: int) -> None:
+        self.pool = pool
+        self.running: dict[Sequence, PageTable] = {}  # oldest first
+        self.waiting: list[Sequence] = []
+        self.preemptions = 0
+        self._chunk = chunk
+        self._max_sequences = min(max_sequences, chunk)
+
+    @property
+    def backlog(self) -> int:
+        """Sequences that want to run, beyond those that free slots will take."""
+        wanting = sum(not sequence.paused for sequence in self.waiting)
+        return wanting - (self._max_sequences - len(self.running))
+
+    @property
+    def has_work(self) -> bool:
+        return any(not sequence.paused for sequence in (*self.running, *self.waiting))
+
+    def plan(self) -> dict[Sequence, Span]:
+        for sequence in [s for s in self.running if s.paused]:
+            self._suspend(sequence)
+        while self._spare_pages() < 0:
+            self._suspend(next(reversed(self.running)))
+            self.preemptions += 1
+        if self.waiting:
+            self._admit()
+        return {sequence: self._span(sequence, rows) for sequence, rows in self._share_rows()}
+
+    def commit(self, sequence: Sequence, tokens: list[int]) -> None:
+        table = self.running[sequence]
+        self.pool.commit(table, tokens)
+        sequence.next_logits = max(sequence.next_logits, table.length)
+
+    def drop_ended(self) -> None:
+        for sequence in [s for s in self.running if s.ended]:
+            self.pool.release(self.running.pop(sequence))
+        if self.waiting:
+            self.waiting = [sequence for sequence in self.waiting if not sequence.ended]
+
+    def _suspend(self, sequence: Sequence) -> None:
+        """Its pages stay cached, so it resumes with whatever is left of them."""
+        self.pool.release(self.running.pop(sequence))
+        self.waiting.insert(0, sequence)
+
+    def _spare_pages(self) -> int:
+        spare = self.pool.available
+        for sequence, table in self.running.items():
+            spare -= self.pool.pages_for(len(sequence.tokens)) - len(table.pages)
+        return spare
+
+    def _admit(self) -> None:
+        for sequence in list(self.waiting):
+            if len(self.running) == self._max_sequences:
+                return
+            if sequence.paused or self._prefix_is_coming(sequence):
+                continue
+            match = self.pool.match(sequence.tokens[: sequence.next_logits])
+            shared = sum(page.users > 0 for page in match.pages)
+            if self.pool.pages_for(len(sequence.tokens)) - shared > self._spare_pages():
+                return  # nobody overtakes, or a long prompt might wait for ever
+            self.running[sequence] = table = self.pool.open(match)
+            self.waiting.remove(sequence)
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = table.length
+
+    def _prefix_is_coming(self, sequence: Sequence) -> bool:
+        """Whether a running prefill is about to compute a page or more that this one can reuse."""
+        for other, table in self.running.items():
+            end = table.length + self.pool.size
+            if end <= min(len(other.tokens), sequence.next_logits) and (
+                other.tokens[:end] == sequence.tokens[:end]
+            ):
+                return True
+        return False
+
+    def _share_rows(self) -> list[tuple[Sequence, int]]:
+        """A row for each decode. Half the rest for the oldest prefill, then shortest first."""
+        pending = {s: len(s.tokens) - table.length for s, table in self.running.items()}
+        rows = {sequence: 1 for sequence, count in pending.items() if count == 1}
+        if prefills := [sequence for sequence in pending if sequence not in rows]:
+            budget = self._chunk - len(rows)
+            if rows:
+                budget = min(budget, max(1, self._chunk // _PREFILL_DIVISOR))
+            rows[prefills[0]] = min(pending[prefills[0]], (budget + 1) // 2)
+            budget -= rows[prefills[0]]
+            for sequence in sorted(prefills, key=pending.__getitem__):
+                given = rows.get(sequence, 0)
+                if more := min(pending[sequence] - given, budget):
+                    rows[sequence] = given + more
+                    budget -= more
+        return list(rows.items())
+
+    def _span(self, sequence: Sequence, rows: int) -> Span:
+        table = self.running[sequence]
+        start, stop = table.length, table.length + rows
+        self.pool.reserve(table, stop)
+        outputs = max(0, stop - sequence.next_logits)
+        return Span(sequence.tokens[start:stop], start, table.indices[: len(table.pages)], outputs)
