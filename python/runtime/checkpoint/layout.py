@@ -23,8 +23,11 @@ Tensors = dict[str, Weight]
 
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,9})\.weight")
-# Vision and audio towers, stored rotary tables, and scales for other engines' FP8 caches.
-_HARMLESS = re.compile(r"(v|a|mm)\..*|.*\.(attn_rot_embd(\.weight)?|inv_freq|[kv]_scale|kv_scale)")
+# In either naming: vision, audio and drafting modules, rotary tables, scales for FP8 caches.
+HARMLESS_EXTRA = re.compile(
+    r"(model\.)?(v|a|mm|mtp|visual|vision_tower|mm_projector|multi_modal_projector)\..*"
+    r"|.*\.(attn_rot_embd(\.weight)?|inv_freq|cos_cached|sin_cached|(k|v|kv)_scale)"
+)
 
 
 def normalized(checkpoint: Checkpoint) -> Checkpoint:
@@ -53,7 +56,7 @@ def _without_extras(tensors: Tensors, settings: Settings, metadata: dict[str, An
 
     def is_extra(name: str) -> bool:
         match = _IN_LAYER.fullmatch(name)
-        return bool(_HARMLESS.fullmatch(name) or (match and int(match[1]) in drafting))
+        return bool(HARMLESS_EXTRA.fullmatch(name) or (match and int(match[1]) in drafting))
 
     return {name: weight for name, weight in tensors.items() if not is_extra(name)}
 

@@ -66,12 +66,11 @@ def split(weight: Weight, sizes: dict[str, int]) -> dict[str, Weight]:
     return {name: part(name, firsts[i], count) for i, (name, count) in enumerate(sizes.items())}
 
 
-def pairs_made_adjacent(weight: Weight, heads: int, rotated: int | None = None) -> Weight:
+def pairs_made_adjacent(weight: Weight, heads: int, rotated: int) -> Weight:
     """Moves RoPE's pairs from (i, i + rotated / 2) to (2i, 2i + 1) in each head's last rows."""
     if len(weight.shape) == 1:
         return _as_vector(pairs_made_adjacent(_as_column(weight), heads, rotated))
     height = weight.rows // heads
-    rotated = height if rotated is None else rotated
     if weight.rows % heads or rotated % 2 or rotated > height:
         raise ModelError(f"tensor {weight.name} of shape {weight.shape} is not {heads} heads")
     plain = height - rotated

@@ -1,0 +1,65 @@
+"""Streams a checkpoint into a GGUF file, a few megabytes at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gguf
+import numpy as np
+
+from runtime.checkpoint.checkpoint import Checkpoint
+from runtime.checkpoint.layout import KEY_UP_BY_ROWS
+from runtime.checkpoint.partial import PartialFile
+from runtime.errors import ModelError
+from runtime.graph import Weight
+from runtime.progress import Progress
+
+_BYTES_PER_READ = 8 << 20
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_Type = gguf.GGUFValueType
+
+
+def write_gguf(checkpoint: Checkpoint, output: PartialFile, progress: Progress | None) -> None:
+    tensors = {n: w for n, w in checkpoint.tensors.items() if f".{KEY_UP_BY_ROWS}." not in n}
+    total, done = sum(weight.nbytes for weight in tensors.values()), 0
+    output.expect_room(total)
+    _write_header(checkpoint, tensors, output)
+    output.file.write(bytes(-output.size % _ALIGNMENT))
+    for weight in tensors.values():
+        step = max(1, _BYTES_PER_READ // weight.row_bytes)
+        for start in range(0, weight.rows, step):
+            done += output.file.write(weight.read(start, min(start + step, weight.rows)).data)
+            if progress:
+                progress("Converting", done, total)
+        output.file.write(bytes(-weight.nbytes % _ALIGNMENT))
+    output.finish()
+
+
+def _write_header(model: Checkpoint, tensors: Mapping[str, Weight], output: PartialFile) -> None:
+    writer = gguf.GGUFWriter(output.path, model.architecture)
+    for key, value in model.metadata.items():
+        if key not in ("general.architecture", "general.alignment") and value != []:
+            writer.add_key_value(key, value, *_value_types(key, value))
+    for name, weight in tensors.items():
+        kind = gguf.GGMLQuantizationType[weight.type]
+        writer.add_tensor_info(name, weight.shape, np.dtype(np.float32), weight.nbytes, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _value_types(key: str, value: Any) -> tuple[_Type, _Type | None]:
+    """llama.cpp insists on exact types: counts are unsigned, and arrays of integers signed."""
+    items = value if isinstance(value, list) else [value]
+    if isinstance(items[0], list):
+        raise ModelError(f"the key {key} holds nested arrays, which llama.cpp does not read")
+    kind = _Type.get_type(items[0])
+    if kind == _Type.INT32:
+        low, high = min(items), max(items)
+        if low < -(2**31) or high >= 2**31:
+            kind = _Type.INT64 if low < 0 else _Type.UINT64
+        elif low >= 0 and items is not value:
+            kind = _Type.UINT32
+    return (_Type.ARRAY, kind) if items is value else (kind, None)

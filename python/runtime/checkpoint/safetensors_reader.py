@@ -1,0 +1,90 @@
+"""The tensors of a safetensors folder, under the names they are stored with."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runtime.checkpoint.checkpoint import blaming
+from runtime.checkpoint.stored import WeightFile
+from runtime.errors import ModelError
+from runtime.files import decode_text
+from runtime.graph.weight import FLOAT_TYPES, Weight
+
+MAX_JSON_BYTES = 100_000_000  # the format's own limit on a header
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with blaming(path):
+        file = WeightFile(path)
+        return _parse_object(file, 0, file.size)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights; some may be missing."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [folder / SINGLE_FILE]
+    places = read_json(folder / INDEX_FILE).get("weight_map")
+    names = list(places.values()) if isinstance(places, dict) else []
+    if not names or not all(isinstance(n, str) and n.isprintable() and "/" not in n for n in names):
+        raise ModelError(f"{INDEX_FILE} does not map tensors to files of this folder")
+    return [folder / name for name in sorted(set(names))]
+
+
+def read_safetensors(folder: Path, is_wanted: Callable[[str], bool]) -> dict[str, Weight]:
+    paths = weight_files(folder)
+    if missing := [path.name for path in paths if not path.exists()]:
+        pickled = any(folder.glob("pytorch_model*.bin"))
+        reason = "; pickled .bin weights are never read, as they can run code" if pickled else ""
+        raise ModelError(f"{missing[0]} is missing{reason}")
+    tensors: dict[str, Weight] = {}
+    for path in paths:
+        with blaming(path):
+            found = _read_file(WeightFile(path), is_wanted)
+            if repeated := tensors.keys() & found.keys():
+                raise ModelError(f"tensor {min(repeated)} is in another shard too")
+        tensors |= found
+    return tensors
+
+
+def _parse_object(file: WeightFile, offset: int, length: int) -> dict[str, Any]:
+    if length > MAX_JSON_BYTES:
+        raise ModelError(f"{length:,} bytes of JSON are past the limit of {MAX_JSON_BYTES:,}")
+    file.expect_size(offset + length)
+    try:
+        content = json.loads(decode_text(file.read(offset, length).tobytes(), "it"))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"invalid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError("invalid JSON: an object was expected")
+    return content
+
+
+def _are_sizes(*values: Any) -> bool:
+    return len(values) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in values)
+
+
+def _read_file(file: WeightFile, is_wanted: Callable[[str], bool]) -> dict[str, Weight]:
+    file.expect_size(8)
+    length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    tensors = {}
+    end = data_start = 8 + length
+    for name, entry in _parse_object(file, 8, length).items():
+        if name == "__metadata__" or not is_wanted(name):
+            continue
+        match entry:
+            case {"dtype": kind} if kind not in FLOAT_TYPES:
+                raise ModelError(f"tensor {name} has the unsupported type {kind}")
+            case {"dtype": kind, "shape": [*shape], "data_offsets": [start, stop]} if _are_sizes(
+                *shape, start, stop
+            ):
+                tensors[name] = file.weight(name, tuple(shape) or (1,), kind, data_start + start)
+            case _:
+                raise ModelError(f"the header is damaged at tensor {name}")
+        if tensors[name].nbytes != stop - start:
+            raise ModelError(f"tensor {name} has {stop - start} bytes, which is not shape {shape}")
+        end = max(end, data_start + stop)
+    file.expect_size(end)
+    return tensors
