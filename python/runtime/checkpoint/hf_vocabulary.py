@@ -146,6 +146,8 @@ def _sentencepiece(path: Path) -> _Pieces:
         TokenType.BYTE: model.is_byte,
     }
     pieces = _Pieces({"model": "llama", "pre": "default"}, {})
+    named = {"bos_token_id": model.bos_id(), "eos_token_id": model.eos_id()}
+    pieces.keys |= {key: token for key, token in named.items() if token >= 0}
     for token in range(model.vocab_size()):
         kind = next((kind for kind, test in tests.items() if test(token)), TokenType.NORMAL)
         pieces.tokens[token] = (model.id_to_piece(token), kind)

@@ -14,7 +14,7 @@ from runtime.text.styles import HERMES, CallStyle, bare
 def adapt(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
     """Takes the plain form from `read_messages`, and changes it in place."""
     for message in messages:
-        if message["role"] == "developer" and not dialect.has_developer_role:
+        if message["role"] == "developer":
             message["role"] = "system"
     if tools and not dialect.lists_tools:
         _describe_tools(messages, tools, dialect.call_style or HERMES)

@@ -35,6 +35,9 @@ class ByteBpe:
 
         ids = {text: token for token, text in enumerate(vocabulary.tokens)}
         merges = [merge.partition(" ")[::2] for merge in read_list(metadata, "merges", str)]
+        # The library panics on some of these.
+        if stray := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
+            raise ModelError(f"the tokenizer's merges are damaged: {stray!r:.80} makes no token")
         try:
             model = tokenizers.models.BPE(ids, merges, ignore_merges=rules.ignore_merges)
         except Exception as error:  # the library raises nothing narrower

@@ -1,6 +1,7 @@
 """What a chat template can render and how it writes calls, found by rendering small samples."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -41,12 +42,12 @@ class Dialect:
         )
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        return sandbox.render(self._source, {**self._constants, **variables})
-
-    @cached_property
-    def has_developer_role(self) -> bool:
-        named = self._writes("'developer'", '"developer"')
-        return named and "sample_developer" in self._try(_say("developer"), _say("user"))
+        variables = {**self._constants, **variables}
+        if variables["tools"] is None:
+            with suppress(sandbox.TemplateRefusal):
+                return sandbox.render(self._source, variables)
+            del variables["tools"]  # some templates loop over them without a check
+        return sandbox.render(self._source, variables)
 
     @cached_property
     def has_system_role(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,6 +15,14 @@ from runtime.text.styles import CallStyle, Thinking
 from runtime.text.tokenizer import Tokenizer, require_unicode
 
 _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
+
+
+class Opening(Enum):
+    """Where a prompt leaves the model."""
+
+    AT_START = auto()
+    IN_REASONING = auto()
+    AFTER_REASONING = auto()
 
 
 class ChatTemplate:
@@ -55,6 +64,15 @@ class ChatTemplate:
     def call_style(self) -> CallStyle | None:
         """How the model writes tool calls; None if in a syntax that cannot be parsed."""
         return self._with_tools.call_style
+
+    def opening(self, prompt_tokens: Sequence[int]) -> Opening:
+        if thinking := self.thinking:
+            tail = self._tokenizer.decode(prompt_tokens[-16:]).rstrip()
+            if tail.endswith(thinking.open):
+                return Opening.IN_REASONING
+            if tail.endswith(thinking.close):
+                return Opening.AFTER_REASONING
+        return Opening.AT_START
 
     def encode(
         self,

@@ -11,6 +11,7 @@ import sys
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import jinja2
@@ -34,6 +35,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    value = list(value) if isinstance(value, GeneratorType) else value  # from `map` or `select`
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 PREFIX = "tokenizer.ggml."
 END_TOKEN_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
-MAX_MARKER_LENGTH = 256
+MAX_MARKER_LENGTH = 128  # the patterns that find markers nest about this deep
 
 
 class TokenType(IntEnum):
