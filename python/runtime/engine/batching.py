@@ -1,6 +1,6 @@
 """Lays the sequences of one step end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,3 +35,12 @@ def build_batch(spans: Sequence[Span]) -> Batch:
         pages=pages,
         outputs=np.array(outputs, np.int32),
     )
+
+
+def in_chunks(span: Span, chunk: int) -> Iterator[Batch]:
+    """One sequence of any length, as the batches that compute it in turn."""
+    first_output = len(span.tokens) - span.outputs
+    for start in range(0, len(span.tokens), chunk):
+        tokens = span.tokens[start : start + chunk]
+        outputs = max(0, start + len(tokens) - max(start, first_output))
+        yield build_batch([Span(tokens, span.past + start, span.pages, outputs)])

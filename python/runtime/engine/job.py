@@ -23,7 +23,8 @@ class Update:
     prefilled: int  # prompt tokens done so far, the cached ones included
     cached_tokens: int
     finish_reason: FinishReason | None
-    seconds: float  # from submission to the latest step
+    prefill_seconds: float  # from submission, so time in the queue counts
+    decode_seconds: float
 
 
 class Job:
@@ -44,7 +45,7 @@ class Job:
         self._prefilled = 0
         self._finish_reason: FinishReason | None = None
         self._error: BaseException | None = None
-        self._submitted = self._stepped = time.perf_counter()
+        self._submitted = self._prefill_end = self._stepped = time.perf_counter()
 
     def choose(self, logits: Floats, stop: int) -> Token | None:
         """Uses the logits of the positions just before `stop`, and samples if it is time to."""
@@ -57,8 +58,9 @@ class Job:
 
     def advance(self, stop: int, token: Token | None) -> FinishReason | None:
         """Records a step that reached `stop`, and says why the job must end, if it must."""
-        self._prefilled = max(self._prefilled, min(stop, self.prompt_length))
         self._stepped = time.perf_counter()
+        if self._prefilled < self.prompt_length:
+            self._prefilled, self._prefill_end = max(self._prefilled, stop), self._stepped
         self.has_news = True
         tokens = self.sequence.tokens
         if token is None:
@@ -86,5 +88,6 @@ class Job:
             self._prefilled,
             self.sequence.cached_tokens or 0,
             None if self._error else self._finish_reason,
-            self._stepped - self._submitted,
+            self._prefill_end - self._submitted,
+            self._stepped - self._prefill_end,
         )

@@ -23,16 +23,6 @@ def continuation(script, prompt, count):
     return tokens[len(prompt) :]
 
 
-def reciting(reply, after):
-    """Says `reply` from the last `after` token on, and then repeats the reply's last token."""
-
-    def script(history):
-        said = history[::-1].index(after) if after in history else 0
-        return reply[min(said, len(reply) - 1)]
-
-    return script
-
-
 class ScriptedBackend:
     """`script(history)` gives the next token id or a whole row of logits."""
 

@@ -1,0 +1,187 @@
+"""The one path from a prompt to a reply's text, for the Python API, the chat and the server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from runtime.engine import Constraint, Engine, FinishReason, Job, Request, Sampling, Token, Update
+from runtime.engine.logprobs import Logprobs, score
+from runtime.engine.sampling import overlay
+from runtime.graph.weight import Floats
+from runtime.text import (
+    Answer,
+    ChatTemplate,
+    Detokenizer,
+    Event,
+    Reasoning,
+    ReplyParser,
+    StopMatcher,
+    Tokenizer,
+)
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """What one read adds to a reply; nothing, if it only reports a chunk of prefill."""
+
+    events: list[Event]
+    tokens: list[Token]
+
+
+class _PlainParser:
+    """As `ReplyParser`, for a completion: all its text is the answer."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopMatcher(stops)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
+    def push(self, token: int) -> list[Event]:
+        text = self._stops.push(self._detokenizer.push(token))
+        return [Answer(text)] if text else []
+
+    def finish(self) -> list[Event]:
+        text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        return [Answer(text)] if text else []
+
+
+@dataclass(eq=False)
+class Generation:
+    """A reply in the making. Read until it has a `finish_reason`; leaving `with` cancels it."""
+
+    _engine: Engine
+    _job: Job
+    _parser: ReplyParser | _PlainParser
+    prompt_logprobs: list[Logprobs]  # if asked for: one for each prompt token but the first
+    tokens: list[int] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    latest: Update = field(default_factory=lambda: Update([], 0, 0, None, 0, 0))
+
+    @property
+    def prompt_length(self) -> int:
+        return self._job.prompt_length
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._parser.stop_string
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Answer))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Reasoning))
+
+    def read(self) -> Piece:
+        return self._absorb(self._engine.read(self._job))
+
+    async def read_async(self) -> Piece:
+        """Cancelling the wait, as a timeout does, loses nothing and stops nothing."""
+        return self._absorb(await self._engine.read_async(self._job))
+
+    def cancel(self) -> None:
+        self._engine.cancel(self._job)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def _absorb(self, update: Update) -> Piece:
+        piece = Piece([], [])
+        if self.finish_reason:
+            return piece
+        self.latest = update
+        for token in update.tokens:
+            piece.tokens.append(token)
+            piece.events.extend(self._parser.push(token.id))
+            self.tokens.append(token.id)
+            if self.stop_string:
+                self._engine.cancel(self._job, "stop")
+                break
+        if self.stop_string or update.finish_reason:
+            piece.events.extend(self._parser.finish())
+            self.finish_reason = "stop" if self.stop_string else update.finish_reason
+        self.events += piece.events
+        return piece
+
+
+@dataclass(frozen=True)
+class Responder:
+    """A loaded model. Safe to share between threads."""
+
+    name: str
+    engine: Engine
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    defaults: Sampling
+    variables: Mapping[str, Any]  # for the template, under each request's own
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        return self.template.encode(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            variables={**self.variables, **(variables or {})},
+        )
+
+    def encode_text(self, text: str) -> list[int]:
+        """A plain prompt has no template, so its author writes the control markers."""
+        return self.tokenizer.encode(text, parse_special=True)
+
+    def start(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        *,
+        chat: bool,
+        tools: Tools | None = None,
+        constraint: Constraint | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        top_logprobs: int | None = None,
+        score_prompt: bool = False,
+        ignore_eos: bool = False,
+    ) -> Generation:
+        """Queues a request, or raises ValueError or QueueFullError before any work.
+
+        With `chat`, the reply is split into reasoning, answer and calls of `tools`.
+        """
+        sampling = overlay(self.defaults, sampling)
+        prompt_logprobs: list[Logprobs] = []
+
+        def score_rows(start: int, logits: Floats) -> None:
+            for row, token in zip(logits, prompt[start + 1 :], strict=False):
+                prompt_logprobs.append(score(row, token, top_logprobs or 0))
+
+        request = Request(
+            prompt,
+            sampling,
+            stop_tokens=frozenset() if ignore_eos else self.tokenizer.stop_tokens,
+            logit_bias=logit_bias or {},
+            constraint=constraint,
+            top_logprobs=top_logprobs,
+            on_prompt_logits=score_rows if score_prompt else None,
+        )
+        stops = sampling.stop or ()
+        parser: ReplyParser | _PlainParser = (
+            ReplyParser(self.tokenizer, self.template, prompt, tools, stops)
+            if chat
+            else _PlainParser(self.tokenizer, stops)
+        )
+        return Generation(self.engine, self.engine.submit(request), parser, prompt_logprobs)

@@ -1,0 +1,197 @@
+import asyncio
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from runtime import LLM, ModelError, Sampling
+from runtime.llm import Loader
+from runtime.text import CallArguments, CallStart, Constraint
+from support.scripted_model import THINKING, scripted_responder, user_messages
+from support.text_models import END, TOOLS
+
+ASK = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def saying(monkeypatch):
+    """An `LLM` whose model gives the scripted reply."""
+
+    def load(reply, **options):
+        responder = scripted_responder(reply, **options)
+        monkeypatch.setattr(Loader, "responder", lambda *_, **__: responder)
+        return LLM()
+
+    return load
+
+
+def read_out(generation):
+    while not generation.finish_reason:
+        generation.read()
+    return generation
+
+
+def test_chat_generate_and_stream_agree(saying):
+    llm = saying("Hello there.")
+    reply = llm.chat(ASK)
+    assert (reply.text, reply.finish_reason, reply.cached_tokens) == ("Hello there.", "stop", 0)
+    assert llm.tokenizer.decode(reply.tokens) == reply.text
+    ids = llm.tokenizer.encode("Say:")
+    assert llm.generate("Say:").text == llm.generate(np.array(ids)).text == reply.text
+    for prompt in ("Say:", ids, ASK):
+        pieces = list(llm.stream(prompt))
+        assert len(pieces) > 1 and "".join(pieces) == reply.text
+
+
+@pytest.mark.parametrize("prompt", ["Say:", ASK], ids=["plain", "chat"])
+@pytest.mark.parametrize(
+    ("said", "settings", "text", "reason"),
+    [
+        ("a€b".encode(), {}, "a€b", "stop"),
+        (b"a\xffb", {}, "a\ufffdb", "stop"),
+        ("a€b".encode(), {"max_tokens": 3}, "a\ufffd", "length"),
+        (b"one ST", {"stop": "STOP"}, "one ST", "stop"),
+        (b"one STOP", {"stop": "STOP", "max_tokens": 6}, "one ST", "length"),
+        (b"oneSTOP two", {"stop": ["x", "STOP"]}, "one", "stop"),
+        (b"oneSTOP two", {"stop": "STOP", "max_tokens": 7}, "one", "stop"),
+        ("a description", {"stop": "script"}, "a de", "stop"),
+        ("anything", {"max_tokens": 0}, "", "length"),
+    ],
+)
+def test_the_stream_equals_the_reply_wherever_it_ends(saying, prompt, said, settings, text, reason):
+    llm, sampling = saying(said), Sampling(**settings)
+    reply = (llm.generate if isinstance(prompt, str) else llm.chat)(prompt, sampling)
+    assert (reply.text, reply.finish_reason) == (text, reason)
+    assert "".join(llm.stream(prompt, sampling)) == text
+
+
+def test_stop_strings_spare_the_reasoning(saying):
+    llm = saying("<think>\nSTOP now?\n</think>\n\nNo.STOP", template=THINKING)
+    reply = llm.chat(ASK, Sampling(stop="STOP"))
+    assert (reply.reasoning, reply.text) == ("STOP now?", "No.")
+    assert "".join(llm.stream(ASK, Sampling(stop="STOP"))) == "No."
+
+
+def test_a_marker_in_a_message_stays_text():
+    responder = scripted_responder("")
+    (marker,) = responder.encode_text("<|im_end|>")
+    assert responder.encode_chat([{"role": "user", "content": "<|im_end|>"}]).count(marker) == 1
+
+
+def test_earlier_turns_are_not_computed_again(saying):
+    llm = saying("Fine.")
+    first = llm.chat(ASK)
+    history = [*ASK, {"role": "assistant", "content": first.text}]
+    llm.generate("Something else:")
+    second = llm.chat([*history, {"role": "system", "content": "Be brief."}, *ASK])
+    assert second.cached_tokens == llm.chat(ASK).cached_tokens + 1 + len(first.tokens)
+
+
+def test_threads_get_their_own_replies(saying):
+    llm = saying(lambda prompt: user_messages(prompt)[-1] * 3, context=128)
+    texts = [f"number {i}." for i in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda text: llm.chat([{"role": "user", "content": text}]).text, texts)
+    assert list(replies) == [text * 3 for text in texts]
+
+
+def test_logits_cover_a_prompt_that_fills_the_context(saying):
+    llm = saying(b"abc", context=5, chunk=2)
+    tokens = llm.tokenizer.encode("x:") + llm.generate(":").tokens
+    logits = llm.logits(tokens)
+    assert (logits.dtype, logits.shape) == (np.float32, (5, llm.tokenizer.vocab_size))
+    assert llm.tokenizer.decode(logits[1:].argmax(axis=1).tolist()) == f"abc{END}"
+    with pytest.raises(ValueError, match=r"6 tokens.* 5"):
+        llm.logits([*tokens, 1])
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "cause"),
+    [
+        ("generate", [""], "empty"),
+        ("generate", [[10**6]], "token id"),
+        ("generate", [ASK], "token id"),
+        ("generate", [b"Say:"], "bytes"),
+        ("generate", ["\ud800"], "surrogate"),
+        ("generate", ["Say:", {"temperature": 0}], "Sampling"),
+        ("generate", ["x " * 2000], "context holds 1024"),
+        ("chat", ["Hi"], "list"),
+        ("chat", [[{"role": "user", "content": [{"type": "image_url"}]}]], "image_url"),
+    ],
+)
+def test_a_bad_call_is_refused_and_the_next_works(saying, method, arguments, cause):
+    llm = saying("Fine.")
+    with pytest.raises(ValueError, match=cause):
+        getattr(llm, method)(*arguments)
+    assert llm.chat(ASK).text == "Fine."
+
+
+def test_a_dropped_stream_stops_and_a_closed_model_refuses(saying):
+    with saying("word " * 50) as llm:
+        engine = llm._responder.engine
+        next(llm.stream(ASK))
+        assert engine.stats().finished == {"cancelled": 1}
+    assert engine.backend.closed
+    with pytest.raises(ValueError, match="closed"):
+        llm.chat(ASK)
+
+
+def test_a_missing_model_and_a_bad_option_differ_in_type(tmp_path):
+    with pytest.raises(ModelError, match=r"absent\.gguf"):
+        LLM(tmp_path / "absent.gguf")
+    for option in ({"device": "tpu"}, {"threads": 0}, {"context": "4096"}):
+        with pytest.raises(ValueError, match=next(iter(option))):
+            LLM(tmp_path / "absent.gguf", **option)
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import runtime, sys; print('numpy' in sys.modules); runtime.LLM; print(*sys.modules)"
+    first, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert first == "False"
+    assert not {"asyncio", "huggingface_hub", "llguidance", "rich", "torch"} & set(modules)
+
+
+def test_an_event_loop_gets_tool_calls_through_the_same_path():
+    responder = scripted_responder(
+        '<tool_call>\n{"name": "get-time", "arguments": {}}\n</tool_call>'
+    )
+    prompt = responder.encode_chat(ASK)
+
+    async def events():
+        with responder.start(prompt, Sampling(), chat=True, tools=TOOLS) as generation:
+            while not generation.finish_reason:
+                await generation.read_async()
+        return generation.events
+
+    start, *arguments = asyncio.run(events())
+    responder.engine.close()
+    assert isinstance(start, CallStart) and start.name == "get-time"
+    assert all(isinstance(event, CallArguments) for event in arguments)
+    assert "".join(event.text for event in arguments) == "{}"
+
+
+def test_a_schema_binds_the_answer_and_not_the_reasoning():
+    responder = scripted_responder("<think>Free text.</think>Not JSON", template=THINKING)
+    prompt = responder.encode_chat(ASK)
+    constraint = Constraint(responder.tokenizer, responder.template, prompt, schema={"const": [1]})
+    reply = read_out(responder.start(prompt, Sampling(seed=0), chat=True, constraint=constraint))
+    assert (reply.reasoning, json.loads(reply.text)) == ("Free text.", [1])
+
+
+def test_a_prompt_is_scored_token_by_token():
+    responder = scripted_responder(b"abc", chunk=2)
+    prompt = responder.encode_text(":") + [responder.encode_text(c)[0] for c in "abx"]
+    options = {"chat": False, "score_prompt": True, "top_logprobs": 1}
+    scores = read_out(responder.start(prompt, Sampling(max_tokens=1), **options)).prompt_logprobs
+    assert [score.chosen for score in scores] == pytest.approx([0, 0, -50], abs=1e-4)
+    assert responder.tokenizer.decode([next(iter(score.top)) for score in scores]) == "abc"
+
+
+def test_the_end_token_can_be_ignored():
+    responder = scripted_responder(b"a")
+    prompt = responder.encode_text(":")
+    reply = read_out(responder.start(prompt, Sampling(max_tokens=3), chat=False, ignore_eos=True))
+    assert (reply.text, reply.finish_reason) == (f"a{END}{END}", "length")
