@@ -87,7 +87,7 @@ class _Bar:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._label: str | None = None
+        self._in_job = False
         self._next_draw = 0.0
         self._display: rich.progress.Progress | None = None
 
@@ -96,8 +96,8 @@ class _Bar:
             now = time.monotonic()
             if done >= total:
                 self.erase()
-            elif self._label is None:
-                self._label, self._next_draw = label, now + _SECONDS_BEFORE_BAR
+            elif not self._in_job:
+                self._in_job, self._next_draw = True, now + _SECONDS_BEFORE_BAR
             elif now >= self._next_draw:
                 self._next_draw = now + _SECONDS_BETWEEN_DRAWS
                 self._draw(label, done, total)
@@ -105,7 +105,7 @@ class _Bar:
     def erase(self) -> None:
         if self._display:
             self._display.stop()
-        self._display = self._label = None
+        self._display, self._in_job = None, False
 
     def _draw(self, label: str, done: int, total: int) -> None:
         if self._display is None:

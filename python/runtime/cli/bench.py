@@ -1,0 +1,101 @@
+"""`python -m runtime.bench`"""
+
+import json
+import statistics
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from runtime.cli import flags
+from runtime.cli.common import Parser, progress_bars
+from runtime.cli.screen import note
+from runtime.cli.trials import Trial, context_for, run_trials
+from runtime.graph import Graph
+from runtime.models import build_graph
+
+
+def main() -> None:
+    args = _parse_flags()
+    loader = flags.loader_from(args)
+    sizes = [(prompt, 0) for prompt in args.n_prompt if prompt]
+    sizes += [(0, generated) for generated in args.n_gen if generated]
+    trials = [Trial(*size, depth, args.parallel) for depth in args.n_depth for size in sizes]
+    if not trials:
+        raise ValueError("-p 0 and -n 0 leave nothing to measure")
+    loader = replace(loader, context=loader.context or context_for(trials))
+
+    with progress_bars() as progress:
+        checkpoint = loader.checkpoint(progress)
+        graph = build_graph(checkpoint)
+        with closing(loader.backend(graph, progress)) as backend:
+            setup = {"model": loader.name(checkpoint), "backend": backend.describe()}
+            note(": ".join(setup.values()))
+            samples = run_trials(backend, trials, args.repetitions, progress)
+
+    limits = _limits(graph, trials, loader.threads)
+    rows = [setup | _row(*row) for row in zip(trials, samples, limits, strict=True)]
+    print(json.dumps(rows, indent=2) if args.output == "json" else _table(trials, rows))
+
+
+def _parse_flags() -> Namespace:
+    def counts(text: str) -> list[int]:
+        return [flags.at_least(0)(part) for part in text.split(",")]
+
+    parser = Parser("python -m runtime.bench", description="Measure prefill and decode speed.")
+    add = parser.add_argument
+    lists: dict[str, Any] = {"type": counts, "metavar": "N[,N...]"}
+    add("-p", "--n-prompt", **lists, default=[512], help="tokens of prefill (512); 0 skips it")
+    add("-n", "--n-gen", **lists, default=[128], help="tokens of decode (128); 0 skips it")
+    add("-d", "--n-depth", **lists, default=[0], help="tokens already in the cache (0)")
+    positive: dict[str, Any] = {"type": flags.at_least(1), "metavar": "N"}
+    add("-r", "--repetitions", **positive, default=3, help="timed runs of each row (3)")
+    add("--parallel", **positive, default=1, help="sequences at once; speed is their total (1)")
+    add("-o", "--output", choices=("md", "json"), default="md")
+    flags.add_model_flags(parser)
+    return parser.parse_args()
+
+
+def _limits(graph: Graph, trials: list[Trial], threads: int | None) -> list[float]:
+    """The most tokens a second that this machine's arithmetic and bandwidth allow."""
+    from runtime.backends.cpu.limits import measure_limits
+
+    limits = measure_limits(threads)
+
+    def bytes_read(rows: int) -> float:
+        """In one step: rows share a weight, but each picks its own experts."""
+        shares = graph.weights_per_token()
+        return sum(weight.nbytes * (1 - (1 - share) ** rows) for weight, share in shares)
+
+    def limit(trial: Trial) -> float:
+        if trial.prompt:
+            return limits.prefill_rate(graph)
+        gain = trial.parallel * bytes_read(1) / bytes_read(trial.parallel)
+        return min(limits.decode_rate(graph) * gain, limits.prefill_rate(graph))
+
+    return [limit(trial) for trial in trials]
+
+
+def _row(trial: Trial, samples: list[float], limit: float) -> dict[str, Any]:
+    mean = statistics.fmean(samples)
+    return {
+        "n_prompt": trial.prompt,
+        "n_gen": trial.generated,
+        "n_depth": trial.depth,
+        "n_parallel": trial.parallel,
+        "avg_ts": mean,
+        "stddev_ts": statistics.stdev(samples) if len(samples) > 1 else 0.0,
+        "samples_ts": samples,
+        "limit_ts": limit,
+        "limit_share": mean / limit,
+    }
+
+
+def _table(trials: list[Trial], rows: list[dict[str, Any]]) -> str:
+    cells = [["model", "test", "t/s", "share of limit"]]
+    for trial, row in zip(trials, rows, strict=True):
+        speed = f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}"
+        cells.append([row["model"], trial.name, speed, f"{row['limit_share']:.0%}"])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * (width - 1) + ":" for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.rjust, line, widths))} |" for line in cells)

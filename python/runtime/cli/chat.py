@@ -1,0 +1,71 @@
+"""`python -m runtime.chat`"""
+
+import sys
+from argparse import Namespace
+from contextlib import closing
+from pathlib import Path
+
+from runtime.cli import flags
+from runtime.cli.common import Parser, progress_bars
+from runtime.cli.conversation import Conversation
+from runtime.cli.inputs import read_input, read_stream
+from runtime.cli.screen import note
+from runtime.cli.speaker import Speaker
+
+
+def main() -> None:
+    args = _parse_flags()
+    loader, sampling = flags.loader_from(args), flags.sampling_from(args)
+    conversation = Conversation(args.system_prompt)
+    prompt = _one_shot_prompt(args)
+    with progress_bars() as progress:
+        responder = loader.responder(progress)
+    with closing(responder.engine):
+        note(f"{responder.name}: {responder.engine.backend.describe()}")
+        speaker = Speaker(responder, sampling, args.json_schema, args.raw)
+        if prompt is None:
+            from runtime.cli.terminal import TerminalChat
+
+            TerminalChat(speaker, conversation).run()
+        else:
+            speaker.play(speaker.start(conversation.adding("user", prompt)))
+
+
+def _parse_flags() -> Namespace:
+    parser = Parser(
+        "python -m runtime.chat",
+        description="Chat in the terminal. With -p, -f or piped input, print one answer and exit.",
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("-p", "--prompt", metavar="TEXT", help="answer this")
+    add("-f", "--file", type=Path, help="answer the text in this file")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("-sys", "--system-prompt", metavar="TEXT", default="", help="the system prompt")
+    add("--raw", action="store_true", help="continue the text, with no chat template")
+    parser.add_argument(
+        "-j",
+        "--json-schema",
+        type=flags.json_object,
+        metavar="SCHEMA",
+        help="answer in JSON that fits this schema; {} allows any",
+    )
+    flags.add_model_flags(parser)
+    flags.add_sampling_flags(parser)
+    flags.add_template_flags(parser)
+    return parser.parse_args()
+
+
+def _one_shot_prompt(args: Namespace) -> str | None:
+    """None when there is a person at the terminal. A file's last newline is not its text."""
+    prompt: str
+    if args.prompt is not None:
+        prompt = args.prompt
+    elif args.file:
+        prompt = read_input(args.file).removesuffix("\n")
+    elif sys.stdin and sys.stdin.isatty():
+        return None
+    else:
+        prompt = read_stream(sys.stdin.buffer, "the input").removesuffix("\n") if sys.stdin else ""
+    if not args.raw and not prompt.strip():
+        raise ValueError("the prompt is empty")
+    return prompt

@@ -1,0 +1,66 @@
+"""`python -m runtime.doctor`"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from runtime.backends.cpu import isa_name
+from runtime.backends.cpu.limits import measure_limits
+from runtime.backends.cpu.plan import plan_memory
+from runtime.cli import flags
+from runtime.cli.common import Parser
+from runtime.machine import Machine, read_machine
+from runtime.models import build_graph
+
+
+def main() -> None:
+    parser = Parser(
+        "python -m runtime.doctor",
+        description="Describe this machine and, with -m or -hf, what a model needs of it. "
+        "Only the model's header is read, and nothing is downloaded.",
+    )
+    flags.add_model_flags(parser)
+    loader = replace(flags.loader_from(parser.parse_args()), offline=True)
+    named = loader.model is not None or loader.hf is not None
+    checkpoint = loader.checkpoint() if named else None
+
+    print(f"instruction set: {isa_name()}")
+    print(*describe_machine(read_machine()), sep="\n")
+    print(f"GPU: {', '.join(find_gpus(Path('/'))) or 'none'}", flush=True)
+    limits = measure_limits(loader.threads)
+    print(f"memory bandwidth: {limits.bytes_per_second / 1e9:.1f} GB/s")
+    print(f"arithmetic: {limits.ops_per_second / 1e12:.2f} TOPS")
+    if checkpoint:
+        graph = build_graph(checkpoint)
+        plan = plan_memory(graph, **loader.backend_options)
+        print(f"\nmodel: {loader.name(checkpoint)} ({checkpoint.architecture})")
+        print(*plan.lines(), sep="\n")
+        print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
+        print(f"prefill: up to {limits.prefill_rate(graph):.0f} tokens/s, by the arithmetic")
+        print(end="", flush=True)
+        plan.check()
+
+
+def describe_machine(machine: Machine) -> Iterator[str]:
+    quota = "" if machine.cpu_quota is None else f" (the CPU quota is {machine.cpu_quota:g})"
+    yield f"usable threads: {machine.usable_threads}{quota}"
+    yield f"usable memory: {machine.available_memory / 2**30:.1f} GiB"
+    yield f"NUMA nodes: {len(machine.nodes)}"
+    for node in machine.nodes:
+        yield f"  node {node.id}: {len(node.cores)} cores, {node.available_memory / 2**30:.1f} GiB"
+
+
+def find_gpus(root: Path) -> Iterator[str]:
+    """From the drivers' own files, so that no GPU library is loaded."""
+    named = False
+    for file in sorted(root.glob("proc/driver/nvidia/gpus/*/information")):
+        with suppress(OSError):
+            if model := re.search(r"^Model:\s*(.+)", file.read_text(errors="replace"), re.M):
+                named = True
+                yield model[1].strip()
+    if not named:  # a container may have the devices without the driver's descriptions
+        yield from ("NVIDIA" for _ in root.glob("dev/nvidia[0-9]*"))
+    if (root / "dev/kfd").exists():
+        yield "AMD"

@@ -1,0 +1,92 @@
+"""Gets the model's reply to a conversation and shows it as it comes."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from runtime.cli.common import progress_bars
+from runtime.cli.conversation import Conversation
+from runtime.cli.screen import note, show
+from runtime.engine import Sampling
+from runtime.responder import Generation, Piece, Responder
+from runtime.text import Answer, Constraint, Reasoning
+
+
+@dataclass
+class Speaker:
+    responder: Responder
+    sampling: Sampling
+    schema: dict[str, Any] | None = None
+    raw: bool = False  # continue the messages' text, with no template
+
+    def start(self, conversation: Conversation) -> Generation:
+        responder, messages = self.responder, conversation.messages
+        if self.raw:
+            prompt = responder.encode_text("".join(message["content"] for message in messages))
+        else:
+            prompt = responder.encode_chat(messages)
+        constraint = None
+        if self.schema is not None:
+            template = None if self.raw else responder.template
+            constraint = Constraint(responder.tokenizer, template, prompt, schema=self.schema)
+        return responder.start(prompt, self.sampling, chat=not self.raw, constraint=constraint)
+
+    def play(self, generation: Generation) -> None:
+        """The answer goes to stdout; reasoning, progress and speed go to stderr."""
+        lines = _Lines()
+        with generation:
+            try:
+                lines.write(_await_prefill(generation))
+                while not generation.finish_reason:
+                    lines.write(generation.read())
+            finally:
+                lines.end()
+        note(self._summary(generation))
+
+    def _summary(self, generation: Generation) -> str:
+        update, count = generation.latest, len(generation.tokens)
+        computed = generation.prompt_length - update.cached_tokens
+        summary = (
+            f"prompt: {generation.prompt_length} tokens, {update.cached_tokens} cached, "
+            f"{computed / update.prefill_seconds:.1f} tokens/s | reply: {count} tokens"
+        )
+        # The prefill gave the first token, and an end token took a step of its own.
+        if (steps := count - (generation.finish_reason == "length")) > 0:
+            summary += f", {steps / update.decode_seconds:.1f} tokens/s"
+        if generation.finish_reason == "length":
+            full = generation.prompt_length + count == self.responder.engine.backend.context
+            summary += " | cut off: the context is full" if full else " | cut off at -n tokens"
+        return summary
+
+
+def _await_prefill(generation: Generation) -> Piece:
+    """Gives the first piece of the reply itself."""
+    with progress_bars() as progress:
+        progress("Reading the prompt", 0, generation.prompt_length)
+        while True:
+            piece = generation.read()
+            if piece.tokens or generation.finish_reason:
+                return piece
+            done, cached = generation.latest.prefilled, generation.latest.cached_tokens
+            progress("Reading the prompt", done - cached, generation.prompt_length - cached)
+
+
+class _Lines:
+    """Keeps the reasoning, the answer and whatever follows on lines of their own."""
+
+    def __init__(self) -> None:
+        self._stream: TextIO | None = None
+        self._line_is_open = False
+
+    def write(self, piece: Piece) -> None:
+        for event in piece.events:
+            if isinstance(event, Answer | Reasoning):
+                stream = sys.stdout if isinstance(event, Answer) else sys.stderr
+                if stream is not self._stream:
+                    self.end()
+                self._stream, self._line_is_open = stream, not event.text.endswith("\n")
+                show(event.text, stream, dim=isinstance(event, Reasoning))
+
+    def end(self) -> None:
+        if self._stream and self._line_is_open:
+            show("\n", self._stream)

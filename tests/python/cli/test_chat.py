@@ -1,0 +1,95 @@
+import io
+import json
+import sys
+
+import pytest
+
+from runtime.cli.chat import main
+from runtime.llm import Loader
+from support.scripted_model import THINKING, scripted_responder
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """Each loader that was used. Its model thinks, then quotes its prompt in hexadecimal."""
+    loaders = []
+
+    def load(loader, progress):
+        loaders.append(loader)
+        return scripted_responder(
+            lambda prompt: f"<think>Hmm.</think>{prompt.encode().hex()}", template=THINKING
+        )
+
+    monkeypatch.setattr(Loader, "responder", load)
+    return loaders
+
+
+def quoted_prompt(result):
+    assert result.status == 0, result.err
+    return bytes.fromhex(result.out).decode()
+
+
+def test_only_the_answer_goes_to_stdout(command, loaded):
+    result = command(main, "-p", "Hi", "-sys", "Be brief.")
+    assert quoted_prompt(result) == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n"
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+    start, reasoning, speed = result.err.splitlines()
+    assert (start, reasoning) == ("scripted: scripted, context 1024", "Hmm.")
+    assert speed.count("tokens/s") == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_or_a_pipe_gives_the_same_prompt(command, loaded, monkeypatch, tmp_path, encoding):
+    data = "é\r\nb\r\n".encode(encoding)
+    file = tmp_path / "mon résumé.txt"
+    file.write_bytes(data)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    expected = quoted_prompt(command(main, "-p", "é\nb"))
+    assert quoted_prompt(command(main, "-f", file)) == quoted_prompt(command(main)) == expected
+
+
+def test_raw_skips_the_template_and_the_parser(command, loaded):
+    assert command(main, "--raw", "-p", "a:").out == "<think>Hmm.</think>613a\n"
+
+
+def test_a_schema_shapes_the_answer(command, loaded):
+    result = command(main, "-p", "Hi", "-s", "0", "-j", '{"enum": [{"a": 1}]}')
+    assert json.loads(result.out) == {"a": 1}
+
+
+def test_a_reply_that_is_cut_off_says_why(command, loaded):
+    assert "cut off at -n" in command(main, "-p", "Hi", "-n", "1").err
+    assert "the context is full" in command(main, "--raw", "-p", "z" * 1020 + ":").err
+
+
+def test_a_pasted_llama_cpp_line_works(command, loaded):
+    pasted = "-fa on --jinja -fmoe -mla 3 -ngl 99 --cpu-moe --no-mmap -fa"
+    ours = "-c 0 -n -1 -s -1 -t 3 -ub 7 -hf a/b:Q8_0 -p Hi"
+    result = command(main, *pasted.split(), *ours.split())
+    assert "Hi" in quoted_prompt(result)
+    assert result.err.count("is ignored") == 8
+    assert loaded == [Loader(hf="a/b:Q8_0", threads=3, chunk=7)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-p", " "], "empty"),
+        (["-f", "absent.txt"], "absent.txt"),
+        (["-f", "/dev/zero"], "16 MiB"),
+        (["-p", "a", "-f", "b"], "not allowed"),
+        (["--raw", "-sys", "b"], "not allowed"),
+        (["-p", "a", "--top-p", "2"], "top_p"),
+        (["-p", "a", "-t", "two"], "whole number"),
+        (["-p", "a", "-j", "{"], "not JSON"),
+        (["-p", "a", "--chat-template-kwargs", "[]"], "JSON object"),
+        (["-p", "a", "-fa", "model.gguf"], "model.gguf"),
+        (["-p", "a", "--mirostat", "2"], "--mirostat"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_the_model_loads(command, loaded, flags, cause):
+    result = command(main, *flags)
+    assert result.status and not result.out and not loaded
+    assert cause in result.err and result.err.count("\n") == 1
