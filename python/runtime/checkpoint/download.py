@@ -38,7 +38,7 @@ def download(model: HubModel, progress: Progress | None) -> Path:
 
 
 def _download(model: HubModel, progress: Progress) -> Path:
-    listing = hub.model_info(model.repository, timeout=_LISTING_SECONDS)
+    listing = hub.HfApi().model_info(model.repository, timeout=_LISTING_SECONDS)
     names = model.choose(file.rfilename for file in listing.siblings or [])
     paths = [_fetch(model, name, progress) for name in names]
     if CONFIG_FILE not in names:

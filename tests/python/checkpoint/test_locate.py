@@ -1,0 +1,193 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import constants
+
+from runtime.checkpoint import locate_model, open_checkpoint
+from runtime.checkpoint.locate import DEFAULT_MODEL
+from runtime.errors import ModelError
+from runtime.models import build_graph
+from support.gguf_files import small_llama
+from support.mock_hub import MockHub
+from support.tiny_models import tiny_model
+
+QUANTS = ["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-Q4_K.gguf", "m.q8_0.gguf"]
+QUANTS += ["m-UD-Q2_K_XL.gguf", "m-IQ2_M.gguf", "m-UD-IQ2_M.gguf", "mmproj-F32.gguf"]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Points this process and its children at a mock, with empty caches and no token."""
+    server = MockHub()
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("RUNTIME_CACHE_DIR", str(tmp_path / "cache"))
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.chdir(tmp_path)
+    server.repositories["a/quants"] = {name: name.encode() for name in QUANTS}
+    yield server
+    server.close()
+
+
+def downloads(hub):
+    return [path.rpartition("/")[2] for verb, path, _ in hub.requests if verb == "GET"]
+
+
+def test_a_local_path_wins_over_a_repository(hub, tmp_path):
+    (tmp_path / "a/quants").mkdir(parents=True)
+    assert locate_model("a/quants").samefile(tmp_path / "a/quants")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "name", ["m.gguf", "models/m.gguf", "./a/b", "/a/b", "here/m", "~nobody0/m"]
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(name, hub, tmp_path):
+    (tmp_path / "here").mkdir()
+    with pytest.raises(ModelError, match="no such file or folder"):
+        locate_model(name)
+    assert not hub.requests
+
+
+def test_a_folder_is_fetched_without_its_other_files(hub):
+    hub.publish("a/b", tiny_model("mixtral").folder)
+    needed = set(hub.repositories["a/b"])
+    hub.repositories["a/b"] |= {"pytorch_model.bin": b"x", "consolidated.safetensors": b"x"}
+    reports = []
+    folder = locate_model("a/b", progress=lambda *report: reports.append(report))
+    assert {path.name for path in folder.iterdir()} == needed
+    assert build_graph(open_checkpoint(folder)).vocab_size == 320
+    assert {label for label, done, total in reports if done == total} == {
+        f"Downloading {name}" for name in needed
+    }
+
+    hub.requests.clear()
+    assert locate_model("a/b") == locate_model("a/b", offline=True) == folder
+    assert not hub.requests
+
+    max(folder.glob("*.safetensors")).unlink()
+    with pytest.raises(ModelError, match="offline"):
+        locate_model("a/b", offline=True)
+    assert build_graph(open_checkpoint(locate_model("a/b"))).vocab_size == 320
+
+
+@pytest.mark.parametrize(
+    ("suffix", "expected"),
+    [
+        ("", "m-Q4_K_M.gguf"),
+        (":q4_k", "m-Q4_K.gguf"),
+        (":F16", "m-F16.gguf"),
+        (":Q8_0", "m.q8_0.gguf"),
+        (":Q2_K_XL", "m-UD-Q2_K_XL.gguf"),
+        (":IQ2_M", "m-IQ2_M.gguf"),
+        (":UD-IQ2_M", "m-UD-IQ2_M.gguf"),
+    ],
+)
+def test_the_quant_picks_one_file(suffix, expected, hub):
+    assert locate_model(None, hf=f"a/quants{suffix}").read_text() == expected
+    assert [name for name in downloads(hub) if name.endswith(".gguf")] == [expected]
+
+
+def test_all_shards_are_fetched(hub, tmp_path):
+    (folder := tmp_path / "published/Q8_0").mkdir(parents=True)
+    small_llama().write(folder / "m-Q8_0.gguf", split_max_tensors=4)
+    hub.publish("a/b", folder.parent)
+    path = locate_model("a/b:Q8_0")
+    assert path.name == "m-Q8_0-00001-of-00003.gguf"
+    max(path.parent.iterdir()).unlink()
+    assert len(open_checkpoint(locate_model(None, hf="a/b")).tensors) == 11
+
+
+def test_an_interrupted_download_resumes(hub):
+    data = os.urandom(2 * constants.DOWNLOAD_CHUNK_SIZE + 5)
+    hub.repositories["a/b"] = {"m.gguf": data}
+
+    def interrupt(label, done, total):
+        if done > constants.DOWNLOAD_CHUNK_SIZE:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        locate_model("a/b", progress=interrupt)
+    hub.requests.clear()
+    assert locate_model("a/b").read_bytes() == data
+    ranges = [span for verb, path, span in hub.requests if verb == "GET" and ".gguf" in path]
+    assert ranges == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"]
+
+
+def test_a_damaged_download_is_not_kept(hub):
+    hub.damages_files = True
+    with pytest.raises(ModelError, match="arrived damaged"):
+        locate_model("a/quants")
+    hub.damages_files = False
+    assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("reference", "cause"),
+    [
+        ("a/absent", "a/absent: no such file or repository"),
+        ("a/gated", "a/gated: it is gated"),
+        ("a/pickles", "holds no GGUF or safetensors model"),
+        ("a/quants:F32", "has no F32 file, only: m-BF16, m-F16"),
+        ("quants", "not of the form owner/name"),
+    ],
+)
+def test_hub_errors_name_the_cause(reference, cause, hub):
+    hub.repositories |= {"a/gated": {"m.gguf": b"x"}, "a/pickles": {"pytorch_model.bin": b"x"}}
+    hub.gated.add("a/gated")
+    with pytest.raises(ModelError, match=cause):
+        locate_model(None, hf=reference)
+
+
+def test_an_unreachable_hub(hub):
+    hub.close()
+    with pytest.raises(ModelError, match=r"cannot download a/quants: .*refused"):
+        locate_model("a/quants")
+
+
+def test_offline_with_nothing_cached(hub):
+    with pytest.raises(ModelError, match=f"{DEFAULT_MODEL} .*offline"):
+        locate_model(None, offline=True)
+    assert not hub.requests
+
+
+def test_a_model_and_a_repository_at_once(hub):
+    with pytest.raises(ValueError, match="not both"):
+        locate_model("m.gguf", hf="a/b")
+
+
+def test_the_default_model_is_converted_once(hub, tmp_path):
+    hub.publish(DEFAULT_MODEL, tiny_model("granitemoe").folder)
+    script = """
+import sys, time
+from runtime.checkpoint import locate_model
+labels = set()
+def slow(label, done, total):
+    labels.add(label)
+    time.sleep(0.02)
+locate_model(None, progress=slow)
+print("converted" if "Converting" in labels else "found", "huggingface_hub" in sys.modules)
+"""
+
+    def start():
+        return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+
+    rivals = [start(), start()]
+    assert sorted(rival.communicate()[0].split()[0] for rival in rivals) == ["converted", "found"]
+    assert downloads(hub).count("model.safetensors") == 1
+    [path] = (tmp_path / "cache/models").iterdir()
+    assert open_checkpoint(path).tensors["blk.0.ffn_up_exps.weight"].type == "Q8_0"
+
+    hub.requests.clear()
+    assert start().communicate()[0].split() == ["found", "False"]
+    assert not hub.requests

@@ -1,0 +1,31 @@
+"""Runs llama.cpp's converter on many folders in one process, since importing it is slow."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def convert_with_llama_cpp(tree, jobs):
+    """Each job is (folder, output, type)."""
+    arguments = [str(part) for job in jobs for part in job]
+    result = subprocess.run(
+        [sys.executable, "-B", __file__, str(tree), *arguments], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+def _main(tree, *arguments):
+    sys.path[:1] = [tree, str(Path(tree) / "gguf-py")]
+    import convert_hf_to_gguf
+    from conversion.base import TextModel
+
+    # It knows pre-tokenizers by a checksum of published vocabularies; the tiny one is GPT-2's.
+    TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    for start in range(0, len(arguments), 3):
+        folder, output, kind = arguments[start : start + 3]
+        sys.argv[1:] = [folder, "--outfile", output, "--outtype", kind]
+        convert_hf_to_gguf.main()
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,240 @@
+"""Tiny random transformers models of every family, saved as folders, with reference logits.
+
+`tiny_model(name)` builds one on first use and keeps it until the process exits.
+"""
+
+import copy
+import json
+import tempfile
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+TOKENS = 70
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# llama.cpp's converter looks for the last three in a GLM.
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "[gMASK]", "<|user|>", "<|observation|>"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    model_type: str
+    config: dict
+    saving: dict = field(default_factory=dict)  # options of save_pretrained
+    saved_as: str | None = None  # the model_type of a config.json in the older spelling
+    in_llama_cpp: bool = True  # whether a GGUF from llama.cpp's converter carries all its facts
+
+
+def _rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **options}}
+
+
+def _yarn(**options):
+    return _rope("yarn", factor=8.0, original_max_position_embeddings=64, **options)
+
+
+_COMMON = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 4.0,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
+_QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+_V2_YARN = _yarn(mscale=0.707, mscale_all_dim=0.707)
+_V3 = _LATENT | {"scoring_func": "sigmoid"} | _yarn(mscale=1.0, mscale_all_dim=1.0)
+
+VARIANTS = {
+    "llama": Variant(
+        "llama", {"attention_bias": True, "mlp_bias": True} | _rope("linear", factor=2.0)
+    ),
+    "llama3": Variant(
+        "llama",
+        {"head_dim": 64, "tie_word_embeddings": True}
+        | _rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+        saved_as="llama",
+    ),
+    "awkward": Variant(
+        "mixtral",
+        _EXPERTS
+        | {"hidden_size": 78, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 26}
+        | {"intermediate_size": 101, "vocab_size": 277, "num_local_experts": 5},
+    ),
+    "mistral": Variant("mistral", {"sliding_window": 128}),
+    "mixtral": Variant("mixtral", _EXPERTS, saving={"max_shard_size": "1MB"}),
+    "granite": Variant("granite", _GRANITE),
+    "granitemoe": Variant("granitemoe", _GRANITE | _EXPERTS),
+    "granitemoe-shared": Variant(
+        "granitemoeshared", _GRANITE | _EXPERTS | {"shared_intermediate_size": 64}
+    ),
+    "qwen3": Variant("qwen3", {"head_dim": 64, "num_attention_heads": 8} | _yarn()),
+    "qwen3moe": Variant("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
+    "qwen3moe-unusual": Variant(
+        "qwen3_moe",
+        _QWEN_MOE | {"mlp_only_layers": [1]} | _yarn(attention_factor=0.8, truncate=False),
+        saving={"save_original_format": False},
+        in_llama_cpp=False,
+    ),
+    "v2-lite": Variant("deepseek_v2", _LATENT | _V2_YARN | {"q_lora_rank": None}),
+    "v2": Variant(
+        "deepseek_v2", _LATENT | _V2_YARN | _GROUPS | {"topk_method": "group_limited_greedy"}
+    ),
+    "v3": Variant("deepseek_v3", _V3 | _GROUPS),
+    "v3-unusual": Variant(
+        "deepseek_v3",
+        _V3
+        | {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}
+        | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 40, "kv_lora_rank": 48}
+        | _yarn(mscale=2.0, mscale_all_dim=0.5),
+        saved_as="kimi_k2",
+        in_llama_cpp=False,
+    ),
+    "kimi-k2": Variant(
+        "deepseek_v3",
+        _V3
+        | {"routed_scaling_factor": 2.827}
+        | _yarn(mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0, beta_slow=1.0),
+        saved_as="deepseek_v3",
+    ),
+    # The large epsilon shows whether the latent norms keep their own.
+    "glm-flash": Variant("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 96, "rms_norm_eps": 0.2}),
+}
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    folder: Path
+    tokens: list[int]
+    logits: np.ndarray  # [tokens, vocabulary], from transformers in float32
+
+
+@cache
+def _session_folder():
+    return tempfile.TemporaryDirectory(prefix="tiny-models-")
+
+
+@cache
+def tiny_model(name):
+    import torch
+    import transformers
+
+    variant = VARIANTS[name]
+    options = copy.deepcopy(_COMMON | variant.config)
+    config = transformers.AutoConfig.for_model(variant.model_type, **options)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
+    folder = Path(_session_folder().name) / name
+    with torch.no_grad():
+        torch.manual_seed(0)
+        _randomise(model)
+        model.save_pretrained(folder, **variant.saving)
+        tokens, logits = _steady_run(model)
+    _save_tokenizer(folder)
+    if variant.saved_as:
+        _respell_config(folder / "config.json", variant.saved_as)
+    return TinyModel(folder, tokens, logits)
+
+
+def _randomise(model):
+    """Every tensor matters: norms and biases are far from neutral, and attention is sharp."""
+    for name, tensor in model.state_dict().items():
+        if "norm" in name:
+            tensor.normal_(1.0, 0.3)
+        elif tensor.ndim == 1:
+            tensor.normal_(0.0, 0.2)
+        elif "embed_tokens" in name:
+            tensor.normal_(0.0, 1.0)
+        else:
+            tensor.normal_(0.0, tensor.shape[-1] ** -0.5)
+
+
+def _steady_run(model):
+    """Random tokens at which no router nearly ties, and their logits.
+
+    At a near tie rounding picks the expert, and no engine could be expected to match.
+    """
+    import torch
+
+    def chosen(outputs):
+        return next(t for t in outputs if not t.is_floating_point()).sort().values
+
+    def note_ties(router, inputs, outputs):
+        rows = inputs[0].reshape(TOKENS, -1).repeat(32, 1)
+        shaken = chosen(router.forward(rows * (1 + 3e-3 * torch.randn_like(rows))))
+        tied[(shaken.view(32, TOKENS, -1) != chosen(outputs)).any(dim=(0, 2))] = True
+
+    for module in model.modules():
+        if "Router" in type(module).__name__:
+            module.register_forward_hook(note_ties)
+    tokens, tied = torch.zeros(TOKENS, dtype=torch.long), torch.ones(TOKENS, dtype=torch.bool)
+    while tied.any():
+        tokens[tied] = torch.randint(model.config.vocab_size, (TOKENS,))[tied]
+        tied[:] = False
+        logits = model(tokens[None]).logits[0]
+    return tokens.tolist(), logits.numpy()
+
+
+def _save_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    merges = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n")]
+    pieces = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": _SPECIAL[0],
+        "eos_token": _SPECIAL[2],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _respell_config(path, model_type):
+    config = json.loads(path.read_text())
+    scaling = config.pop("rope_parameters")
+    scaling["type"] = scaling.pop("rope_type")
+    config |= {"model_type": model_type, "rope_theta": scaling.pop("rope_theta")}
+    path.write_text(json.dumps(config | {"rope_scaling": scaling}))
