@@ -1,0 +1,76 @@
+cmake_minimum_required(VERSION 3.24)
+project(hybrid_runtime LANGUAGES CXX)
+
+option(RUNTIME_PYTHON "Build the Python module" ON)
+option(RUNTIME_TESTS "Build the GoogleTest suite" OFF)
+set(RUNTIME_SANITIZE "" CACHE STRING "thread, or address (which adds undefined behaviour)")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Multiply-adds fuse only where the source says so: results must not depend on the tile shape.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+if(RUNTIME_SANITIZE STREQUAL "address")
+  set(sanitizer -fsanitize=address,undefined -fno-sanitize-recover=all)
+elseif(RUNTIME_SANITIZE)
+  set(sanitizer -fsanitize=${RUNTIME_SANITIZE})
+endif()
+if(sanitizer)
+  add_compile_options(${sanitizer} -O1 -g1)
+  add_link_options(${sanitizer})
+endif()
+include_directories(cpp)
+find_package(Threads REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+  cpp/threads/*.cpp cpp/quant/*.cpp cpp/ops/*.cpp cpp/program/*.cpp)
+add_library(runtime_core STATIC ${core_sources} cpp/kernels/dispatch.cpp)
+target_link_libraries(runtime_core PUBLIC Threads::Threads)
+
+# The kernels are compiled once for each instruction set, and one is chosen at run time.
+file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp)
+list(FILTER kernel_sources EXCLUDE REGEX "dispatch.cpp$")
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT ${kernel_sources})
+  target_compile_definitions(kernels_${isa} PRIVATE
+    RUNTIME_ISA=${isa} RUNTIME_ISA_HEADER="kernels/isa/${isa}.h")
+  # GCC 12 warns about its own intrinsics' undefined operands.
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN}
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  target_sources(runtime_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
+    -mtune=icelake-server)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(RUNTIME_PYTHON)
+  include(third_party/pybind11.cmake)
+  file(GLOB binding_sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+  pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+  target_compile_options(_native PRIVATE -O1)
+  target_link_libraries(_native PRIVATE runtime_core)
+  install(TARGETS _native DESTINATION runtime)
+endif()
+
+if(RUNTIME_TESTS)
+  include(third_party/googletest.cmake)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(runtime_tests ${test_sources})
+  target_compile_options(runtime_tests PRIVATE -O1)
+  target_include_directories(runtime_tests PRIVATE tests/cpp)
+  target_link_libraries(runtime_tests PRIVATE runtime_core GTest::gtest_main)
+endif()

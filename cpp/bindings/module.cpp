@@ -1,0 +1,131 @@
+// runtime._native. Private to runtime.backends; python/runtime/_native.pyi gives its types.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <string>
+#include <tuple>
+
+#include "base/error.h"
+#include "bindings/module.h"
+#include "kernels/dispatch.h"
+#include "ops/activations.h"
+#include "program/limits.h"
+#include "program/load.h"
+#include "program/program.h"
+
+namespace runtime {
+namespace {
+
+using Integers = py::array_t<int32_t, py::array::c_style>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+std::vector<int32_t> copy_of(const Integers& array, int dimensions) {
+  require(array.ndim() == dimensions, "an array has the wrong number of dimensions");
+  return {array.data(), array.data() + array.size()};
+}
+
+void bind_machine(py::module_& module) {
+  py::class_<Kernels>(module, "Kernels")
+      .def_property_readonly("name",
+                             [](const Kernels& kernels) { return std::string(kernels.name); })
+      .def("input_of", [](const Kernels& kernels, const Format& format) {
+        return kernels.forms[format.form].input;
+      });
+  module.def("select_kernels", select_kernels, py::return_value_policy::reference);
+  module.def("available_kernels", available_kernels, py::return_value_policy::reference);
+
+  Shared<Arena>(module, "Arena")
+      .def(py::init<int>())
+      .def_property_readonly("binding_denied", &Arena::binding_denied);
+  Shared<Pool>(module, "Pool")
+      .def(py::init<const std::vector<Pool::Team>&, bool>())
+      .def_property_readonly("pinning_denied", &Pool::pinning_denied);
+  module.def("measure_read_rate", measure_read_rate, WithoutGil());
+  module.def("measure_multiply_rate", measure_multiply_rate, WithoutGil());
+}
+
+std::shared_ptr<Codebook> make_codebook(const Integers& codes, const Integers& grid) {
+  auto codebook = std::make_shared<Codebook>();
+  require(std::cmp_equal(codes.size(), std::size(codebook->codes)) &&
+              std::cmp_less_equal(grid.size(), std::size(codebook->grid)),
+          "a codebook has 16 codes and at most 2048 grid entries");
+  std::copy_n(codes.data(), codes.size(), codebook->codes);
+  std::copy_n(grid.data(), grid.size(), codebook->grid);
+  return codebook;
+}
+
+// Matrix, team, first matrix, first row, and source bytes as [matrix][row][byte].
+using LoadArguments = std::tuple<std::shared_ptr<Matrix>, int, int, int, py::array_t<uint8_t, 0>>;
+
+void pack_arrays(Pool& pool, const std::vector<LoadArguments>& arguments) {
+  std::vector<Load> loads;
+  for (const auto& [matrix, team, first_matrix, first_row, rows] : arguments) {
+    require(rows.ndim() == 3 && rows.strides(2) == 1 &&
+                std::max(rows.shape(0), rows.shape(1)) < INT32_MAX,
+            "source rows are a 3-D array of contiguous bytes");
+    loads.push_back({matrix, team, first_matrix, first_row, static_cast<int>(rows.shape(0)),
+                     static_cast<int>(rows.shape(1)), rows.data(), rows.strides(0), rows.strides(1),
+                     static_cast<size_t>(rows.shape(2))});
+  }
+  const py::gil_scoped_release release;
+  pack(pool, loads);
+}
+
+void bind_weights(py::module_& module) {
+  py::class_<Format>(module, "Format")
+      .def_readonly("name", &Format::name)
+      .def_readonly("source_columns", &Format::source_columns)
+      .def_readonly("source_bytes", &Format::source_bytes)
+      .def_readonly("zero", &Format::zero)
+      .def_readonly("needs_codebook", &Format::needs_codebook)
+      .def("packed_bytes", [](const Format& format, int count, int rows, int columns, int skipped) {
+        return Matrix::bytes_for(format, {count, rows, columns, skipped});
+      });
+  module.def("all_formats", all_formats);
+  Shared<Codebook>(module, "Codebook").def(py::init(&make_codebook));
+  Shared<Matrix>(module, "Matrix")
+      .def(py::init([](const std::shared_ptr<Arena>& arena, const Format& format, int count,
+                       int rows, int columns, int skipped,
+                       const std::shared_ptr<Codebook>& codebook) {
+        return allocate_matrix(arena, find_format(format.name), {count, rows, columns, skipped},
+                               codebook);
+      }));
+  module.def("pack", pack_arrays);
+}
+
+py::array_t<float> run_step(Program& program, const Integers& tokens, const Integers& offsets,
+                            const Integers& past, const Integers& pages, const Integers& outputs,
+                            int logits_width) {
+  Batch batch{copy_of(tokens, 1), copy_of(offsets, 1), copy_of(past, 1), copy_of(pages, 2),
+              copy_of(outputs, 1)};
+  require(pages.shape(0) == past.size(), "every sequence needs a page table");
+  require(logits_width >= 0, "the logits' width is out of range");
+  py::array_t<float> logits({outputs.size(), py::ssize_t{logits_width}});
+  const Step step(std::move(batch), {logits.mutable_data(), logits_width});
+  {
+    const py::gil_scoped_release release;
+    program.run(step);
+  }
+  return logits;
+}
+
+void bind_program(py::module_& module) {
+  py::class_<Phase>(module, "Phase").def(py::init<decltype(Phase::teams), bool>());
+  py::class_<Program>(module, "Program")
+      .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
+                    std::vector<Phase>>())
+      .def("run", run_step)
+      .def("take_phase_seconds", &Program::take_phase_seconds, WithoutGil());
+}
+
+}  // namespace
+}  // namespace runtime
+
+PYBIND11_MODULE(_native, module) {
+  runtime::bind_machine(module);
+  runtime::bind_weights(module);
+  runtime::bind_ops(module);
+  runtime::bind_program(module);
+}

@@ -1,0 +1,97 @@
+#include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
+
+#include "bindings/module.h"
+#include "ops/attention.h"
+#include "ops/cache.h"
+#include "ops/combine.h"
+#include "ops/embed.h"
+#include "ops/experts.h"
+#include "ops/gated.h"
+#include "ops/head_linear.h"
+#include "ops/linear.h"
+#include "ops/route.h"
+
+namespace runtime {
+namespace {
+
+using Floats = std::vector<float>;
+using Rows = ActivationsPtr;
+
+// Python's own enums, which cannot hold a number that has no name.
+void bind_enums(py::module_& module) {
+  py::native_enum<Encoding>(module, "Encoding", "enum.IntEnum")
+      .value("F32", Encoding::kF32)
+      .value("BF16", Encoding::kBf16)
+      .value("Q8", Encoding::kQ8)
+      .value("Q8_ROW", Encoding::kQ8Row)
+      .finalize();
+  py::native_enum<RowSet>(module, "RowSet", "enum.Enum")
+      .value("TOKENS", RowSet::kTokens)
+      .value("OUTPUTS", RowSet::kOutputs)
+      .finalize();
+  py::native_enum<CacheType>(module, "CacheType", "enum.Enum")
+      .value("F32", CacheType::kF32)
+      .value("F16", CacheType::kF16)
+      .value("Q8_0", CacheType::kQ8)
+      .finalize();
+  py::native_enum<Pairing>(module, "Pairing", "enum.Enum")
+      .value("ADJACENT", Pairing::kAdjacent)
+      .value("HALF", Pairing::kHalf)
+      .finalize();
+}
+
+void bind_attention(py::module_& module) {
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("SEGMENT_TOKENS") = Attention::kSegmentTokens;
+  module.def("cache_bytes", Cache::bytes_for);
+  module.def("softmax_width", Attention::softmax_width);
+  py::class_<Lengths>(module, "Lengths")
+      .def(py::init<>())
+      .def(py::init<int>())
+      .def(py::init<int, int>());
+  py::class_<HeadPart>(module, "HeadPart").def(py::init<Rows, int, int, int, Rows, Pairing>());
+  Shared<Cache>(module, "Cache")
+      .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int>())
+      .def("copy_page", &Cache::copy_page);
+  const Shared<KeySource> key_source(module, "KeySource");
+  Shared<CachedKeys, KeySource>(module, "CachedKeys")
+      .def(py::init<const Kernels&, CachePtr, int, int, int>());
+  Shared<ExpandedKeys, KeySource>(module, "ExpandedKeys")
+      .def(py::init<const Kernels&, CachePtr, MatrixPtr, MatrixPtr>());
+  Shared<RopeTable, Op>(module, "RopeTable").def(py::init<Floats, Pairing, float, Rows>());
+  Shared<CacheWrite, Op>(module, "CacheWrite").def(py::init<std::vector<HeadPart>, CachePtr>());
+  Shared<HeadLinear, Op>(module, "HeadLinear").def(py::init<HeadPart, MatrixPtr, Lengths, Rows>());
+  Shared<Attention, Op>(module, "Attention")
+      .def(py::init<std::vector<HeadPart>, int, float, std::shared_ptr<KeySource>, Lengths, Rows,
+                    Rows>());
+}
+
+}  // namespace
+
+void bind_ops(py::module_& module) {
+  bind_enums(module);
+  module.def("encoded_bytes", encoded_bytes);
+  Shared<Activations>(module, "Activations")
+      .def(py::init<const Kernels&, std::shared_ptr<Arena>, int, int, RowSet,
+                    const std::vector<Encoding>&>());
+  py::class_<Term>(module, "Term").def(py::init<Rows, float>());
+  py::class_<Norm>(module, "Norm").def(py::init<Floats, float>());
+  py::class_<RoutingRule>(module, "RoutingRule")
+      .def(py::init<int, bool, bool, float, Floats, int, int, int>());
+
+  const Shared<Op> op(module, "Op");
+  Shared<Embed, Op>(module, "Embed").def(py::init<std::vector<MatrixPtr>, Rows>());
+  Shared<Combine, Op>(module, "Combine").def(py::init<std::vector<Term>, Rows, Norm, Rows>());
+  Shared<Linear, Op>(module, "Linear")
+      .def(py::init<Rows, MatrixPtr, Floats, Rows>())
+      .def(py::init<Rows, MatrixPtr, Floats, int, float>());
+  Shared<GatedActivation, Op>(module, "GatedActivation")
+      .def(py::init<Rows, MatrixPtr, Floats, MatrixPtr, Floats, Rows>());
+  Shared<Route, Op>(module, "Route").def(py::init<Rows, RoutingRule, Rows>());
+  Shared<Experts, Op>(module, "Experts")
+      .def(py::init<Rows, Rows, MatrixPtr, MatrixPtr, MatrixPtr, Rows, Rows>());
+  bind_attention(module);
+}
+
+}  // namespace runtime

@@ -1,0 +1,271 @@
+// Block-quantized weights times Q8 rows. A few rows unpack the weights in registers as they
+// stream past; more rows unpack them once into the cache and run a register-tiled GEMM. Both add
+// the same terms in the same order, so a row's result does not depend on its neighbours.
+#include "kernels/block_reader.h"
+
+namespace runtime::RUNTIME_ISA {
+namespace {
+
+// All that the arithmetic needs to know of a form.
+struct Codes {
+  int group;
+  int zero;
+  int max;
+  bool has_minimum;
+
+  consteval int groups() const { return kBlockColumns / group; }
+};
+
+consteval Codes packed_codes(Form form) {
+  return {form.group, form.zero, form.max_code(), form.has_minimum()};
+}
+
+// Where it is free, unpacking moves the zero to 128: fewer GEMMs, and biases need no shift.
+consteval Codes unpacked_codes(Form form) {
+  if (!kAnyCodeIsFree) return packed_codes(form);
+  return {form.group, form.has_minimum() ? 0 : 128, 255, form.has_minimum()};
+}
+
+template <Codes C>
+struct UnpackedBlock {
+  I32 steps[kBlockSteps];
+  F32 factors[C.groups() * (C.has_minimum ? 2 : 1)];
+
+  template <int Step>
+  RUNTIME_INLINE I32 codes() const {
+    return steps[Step];
+  }
+  RUNTIME_INLINE F32 scale(int group) const { return factors[group]; }
+  RUNTIME_INLINE F32 minimum(int group) const { return factors[C.groups() + group]; }
+};
+
+// -128 times the sum of one group of a block's codes.
+template <Codes C, int Group>
+RUNTIME_INLINE inline I32 full_bias(const Q8Block& x) {
+  if constexpr (C.groups() == 1) return splat(x.bias);
+  return Group == 0 ? splat(x.first_half_bias) : splat(x.bias) - splat(x.first_half_bias);
+}
+
+template <Codes C, int Group>
+RUNTIME_INLINE inline I32 bias(const Q8Block& x) {
+  if constexpr (C.zero == 0) return I32{};
+  return full_bias<C, Group>(x) >> (7 - __builtin_ctz(C.zero | 128));
+}
+
+template <Codes C, int Group>
+RUNTIME_INLINE inline F32 input_sum(const Q8Block& x) {
+  if constexpr (C.groups() == 1) return splat(x.sum);
+  return to_float(full_bias<C, Group>(x)) * (x.scale * (-1.0F / 128));
+}
+
+// A register tile of outputs, and its input rows.
+template <Codes C, int Vectors, int Rows>
+class Sums {
+ public:
+  RUNTIME_INLINE Sums(const uint8_t* const* rows, float* out, ptrdiff_t stride, bool resume)
+      : out_(out), stride_(stride) {
+    unroll<Rows>([&]<int R>()
+                     RUNTIME_INLINE { rows_[R] = reinterpret_cast<const Q8Block*>(rows[R]); });
+    each([&]<int R, int V>()
+             RUNTIME_INLINE { sums_[R][V] = resume ? load_floats(place(R, V)) : F32{}; });
+  }
+
+  template <class Block>
+  RUNTIME_INLINE void add(const Block* weights, ptrdiff_t index) {
+    constexpr int kSteps = C.group / 4;
+    unroll<C.groups()>([&]<int G>() RUNTIME_INLINE {
+      ByteDot<C.max> dots[Rows][Vectors];
+      each([&]<int R, int V>() RUNTIME_INLINE { dots[R][V].start(bias<C, G>(rows_[R][index])); });
+      unroll<kSteps>([&]<int S>() RUNTIME_INLINE {
+        constexpr int kStep = G * kSteps + S;
+        I32 codes[Vectors];
+        unroll<Vectors>([&]<int V>()
+                            RUNTIME_INLINE { codes[V] = weights[V].template codes<kStep>(); });
+        each([&]<int R, int V>() RUNTIME_INLINE {
+          const I32 bytes =
+              splat(load_unaligned<int32_t>(&rows_[R][index].codes[ptrdiff_t{4} * kStep]));
+          dots[R][V].template add<S, kSteps>(codes[V], bytes);
+        });
+      });
+      each([&]<int R, int V>() RUNTIME_INLINE {
+        const Q8Block& x = rows_[R][index];
+        const F32 dot = to_float(dots[R][V].finish(bias<C, G>(x)));
+        sums_[R][V] = multiply_add(dot * weights[V].scale(G), splat(x.scale), sums_[R][V]);
+        if constexpr (C.has_minimum) {
+          sums_[R][V] = multiply_subtract(weights[V].minimum(G), input_sum<C, G>(x), sums_[R][V]);
+        }
+      });
+    });
+  }
+
+  RUNTIME_INLINE void store() const {
+    each([&]<int R, int V>() RUNTIME_INLINE { store_unaligned(place(R, V), sums_[R][V]); });
+  }
+
+ private:
+  template <class Body>
+  RUNTIME_INLINE static void each(Body&& body) {
+    unroll<Rows * Vectors>(
+        [&]<int I>() RUNTIME_INLINE { body.template operator()<I / Vectors, I % Vectors>(); });
+  }
+
+  RUNTIME_INLINE float* place(ptrdiff_t row, ptrdiff_t vector) const {
+    return out_ + row * stride_ + vector * kLanes;
+  }
+
+  F32 sums_[Rows][Vectors];
+  const Q8Block* rows_[Rows];
+  float* out_;
+  ptrdiff_t stride_;
+};
+
+template <Form F, int Rows>
+[[gnu::noinline]] void multiply_direct(const Matmul& job) {
+  const PanelLayout layout = *job.layout;
+  for (ptrdiff_t panel = 0; panel < job.panel_count; ++panel) {
+    Sums<packed_codes(F), kPanelVectors, Rows> sums(job.rows, job.out + panel * kPanelRows,
+                                                    job.out_stride, false);
+    for_each_block<F>(
+        layout, job.panels + panel * layout.panel_bytes, 0, layout.blocks,
+        [&](const auto& blocks, int index, const uint8_t* position) RUNTIME_INLINE {
+          prefetch_stream<F.block_bytes() + (F.span == 1 ? F.header_bytes() : 0)>(position);
+          sums.add(blocks, index);
+        });
+    sums.store();
+  }
+}
+
+// Writes `to - from` blocks, `stride` UnpackedBlocks apart.
+using Unpack = void (*)(const PanelLayout&, const uint8_t* panel, int from, int to, void* target,
+                        ptrdiff_t stride);
+
+template <Form F>
+[[gnu::noinline]] void unpack(const PanelLayout& layout, const uint8_t* panel, int from, int to,
+                              void* target, ptrdiff_t stride) {
+  static constexpr Codes kCodes = unpacked_codes(F);
+  constexpr int32_t kRaise = (kCodes.zero - F.zero) * 0x01010101;
+  auto* unpacked = static_cast<UnpackedBlock<kCodes>*>(target);
+  for_each_block<F>(layout, panel, from, to,
+                    [&](const auto& blocks, int, const uint8_t*) RUNTIME_INLINE {
+                      unroll<kPanelVectors>([&]<int V>() RUNTIME_INLINE {
+                        unroll<kBlockSteps>([&]<int S>() RUNTIME_INLINE {
+                          unpacked[V].steps[S] = blocks[V].template codes<S>() + kRaise;
+                        });
+                        for (int group = 0; group < kCodes.groups(); ++group) {
+                          unpacked[V].factors[group] = blocks[V].scale(group);
+                          if constexpr (kCodes.has_minimum)
+                            unpacked[V].factors[kCodes.groups() + group] = blocks[V].minimum(group);
+                        }
+                      });
+                      unpacked += stride;
+                    });
+}
+
+// Unpacked blocks `from` to `to` of a few panels, and the next weights to fetch meanwhile.
+struct Slab {
+  const uint8_t* blocks;
+  int from;
+  int to;
+  Prefetch prefetch;
+  int lines_per_block;
+};
+
+template <Codes C, int Vectors, int Rows>
+[[gnu::noinline]] void multiply_tile(Slab& slab, const uint8_t* const* rows, float* out,
+                                     ptrdiff_t stride) {
+  Sums<C, Vectors, Rows> sums(rows, out, stride, slab.from > 0);
+  const auto* weights = reinterpret_cast<const UnpackedBlock<C>*>(slab.blocks);
+  Prefetch prefetch = slab.prefetch;
+  for (ptrdiff_t index = slab.from; index < slab.to; ++index, weights += Vectors) {
+    for (int line = 0; line < slab.lines_per_block; ++line) prefetch_line(prefetch);
+    sums.add(weights, index);
+  }
+  slab.prefetch = prefetch;
+  sums.store();
+}
+
+template <Codes C>
+[[gnu::noinline]] void multiply_unpacked(const Matmul& job, Unpack unpack_panel) {
+  constexpr int kTilePanels = kBlockTile.vectors / kPanelVectors;
+  constexpr int kSlabBlocks = 128;
+  static_assert(sizeof(UnpackedBlock<C>) * kBlockTile.vectors * kSlabBlocks <= kMatmulScratchBytes);
+  const PanelLayout& layout = *job.layout;
+  const int slab_blocks = ceil_div(layout.blocks, ceil_div(layout.blocks, kSlabBlocks));
+  const size_t tile_bytes = kTilePanels * layout.panel_bytes;
+  const size_t steps =
+      static_cast<size_t>(layout.blocks) * ceil_div(job.row_count, kBlockTile.rows);
+
+  for (ptrdiff_t first = 0; first < job.panel_count; first += kTilePanels) {
+    const ptrdiff_t panels = lesser<ptrdiff_t>(kTilePanels, job.panel_count - first);
+    const uint8_t* weights = job.panels + first * layout.panel_bytes;
+    const uint8_t* next = first + panels < job.panel_count ? weights + tile_bytes : job.upcoming;
+    Slab slab{job.scratch,
+              0,
+              0,
+              {next, next + tile_bytes},
+              static_cast<int>(ceil_div(tile_bytes, steps * kCacheLine))};
+    for (; slab.from < layout.blocks; slab.from = slab.to) {
+      slab.to = lesser(layout.blocks, slab.from + slab_blocks);
+      for (ptrdiff_t panel = 0; panel < panels; ++panel) {
+        unpack_panel(layout, weights + panel * layout.panel_bytes, slab.from, slab.to,
+                     job.scratch + panel * kPanelVectors * sizeof(UnpackedBlock<C>),
+                     panels * kPanelVectors);
+      }
+      for_each_tile<kBlockTile.rows>(job.row_count, [&]<int Rows>(ptrdiff_t row) RUNTIME_INLINE {
+        const auto tile = panels == kTilePanels ? multiply_tile<C, kBlockTile.vectors, Rows>
+                                                : multiply_tile<C, kPanelVectors, Rows>;
+        tile(slab, job.rows + row, job.out + row * job.out_stride + first * kPanelRows,
+             job.out_stride);
+      });
+    }
+  }
+}
+
+template <Form F>
+void matmul(const Matmul& job) {
+  if (job.row_count > kDirectRows) return multiply_unpacked<unpacked_codes(F)>(job, unpack<F>);
+  unroll<kDirectRows>([&]<int I>() RUNTIME_INLINE {
+    if (job.row_count == I + 1) multiply_direct<F, I + 1>(job);
+  });
+}
+
+template <Codes C>
+[[gnu::noinline]] void dequantize_unpacked(const PanelLayout& layout, const uint8_t* panel, int row,
+                                           float* out, Unpack unpack_panel) {
+  constexpr int kBatch = 8;
+  UnpackedBlock<C> blocks[kBatch][kPanelVectors];
+  const int lane = row % kLanes;
+  for (int from = 0; from < layout.blocks; from += kBatch) {
+    const int count = lesser(kBatch, layout.blocks - from);
+    unpack_panel(layout, panel, from, from + count, blocks, kPanelVectors);
+    for (int index = 0; index < count; ++index) {
+      const UnpackedBlock<C>& block = blocks[index][row / kLanes];
+      uint8_t codes[kBlockColumns];
+      for (ptrdiff_t step = 0; step < kBlockSteps; ++step)
+        store_unaligned<int32_t>(codes + 4 * step, block.steps[step][lane]);
+      for (int column = 0; column < kBlockColumns; column += kLanes, out += kLanes) {
+        F32 values =
+            to_float(load_u8(codes + column) - C.zero) * block.scale(column / C.group)[lane];
+        if constexpr (C.has_minimum) values -= block.minimum(column / C.group)[lane];
+        store_unaligned(out, values);
+      }
+    }
+  }
+}
+
+template <Form F>
+void dequantize(const PanelLayout& layout, const uint8_t* panel, int row, float* out) {
+  dequantize_unpacked<unpacked_codes(F)>(layout, panel, row, out, unpack<F>);
+}
+
+}  // namespace
+
+void add_block_matmuls(Kernels& kernels) {
+  unroll<forms::kCount>([&]<int I>() {
+    constexpr Form kForm = forms::kAll[I];
+    if constexpr (!kForm.is_plain())
+      kernels.forms[I] = {Encoding::kQ8, matmul<kForm>, dequantize<kForm>};
+  });
+}
+
+}  // namespace runtime::RUNTIME_ISA

@@ -1,0 +1,191 @@
+// Decodes the block forms of quant/forms.h, one vector of rows at a time.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace runtime::RUNTIME_ISA {
+
+inline constexpr int kBlockSteps = kBlockColumns / 4;
+
+// `Bits` bits from bit `Offset` of each row's bytes. `planes` points at the vector's first row.
+template <int Offset, int Bits>
+RUNTIME_INLINE inline I32 read_field(const uint8_t* planes) {
+  constexpr int kShift = Offset % 8;
+  const uint8_t* plane = planes + ptrdiff_t{Offset / 8} * kBytePlane;
+  I32 bits = load_u8(plane);
+  if constexpr (kShift + Bits > 8) bits |= load_u8(plane + kBytePlane) << 8;
+  return (kShift + Bits) % 8 == 0 ? bits >> kShift : bits >> kShift & ((1 << Bits) - 1);
+}
+
+template <Form F>
+RUNTIME_INLINE inline F32 multiplier(I32 field) {
+  return to_float((F.step == 2 ? field + field : field) + F.offset);
+}
+
+template <Form F>
+struct Header {
+  F32 scales[F.fields()];
+  F32 minimums[F.has_minimum() ? F.fields() : 1];
+
+  RUNTIME_INLINE void read(const uint8_t* header, ptrdiff_t lane, bool bf16_scales) {
+    F32 scale;
+    if constexpr (F.scale == ScaleType::kE8m0) {
+      // 2^(e - 128), as the codes are doubled. The two smallest are subnormal.
+      const I32 exponent = load_u8(header + lane);
+      scale = as_float(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+    } else if (F.coding == Coding::kLinear && F.span <= 4 && bf16_scales) {
+      scale = as_float(load_u16(header + 2 * lane) << 16);
+    } else {
+      scale = load_f16(header + 2 * lane) * (1.0F / F.divisor);
+    }
+    F32 minimum_scale = scale;
+    if constexpr (F.minimum == Minimum::kOwnScale)
+      minimum_scale = load_f16(header + kHalfPlane + 2 * lane);
+
+    const uint8_t* fields = header + F.scale_bytes() * kPanelRows + lane;
+    unroll<F.fields()>([&]<int G>() RUNTIME_INLINE {
+      scales[G] = scale;
+      if constexpr (F.multiplier_bits > 0) {
+        scales[G] *= multiplier<F>(read_field<G * F.multiplier_bits, F.multiplier_bits>(fields));
+      }
+      if constexpr (F.has_minimum()) minimums[G] = minimum_scale;
+      if constexpr (F.minimum_bits > 0) {
+        constexpr int kOffset = F.fields() * F.multiplier_bits + G * F.minimum_bits;
+        minimums[G] *= to_float(read_field<kOffset, F.minimum_bits>(fields));
+      }
+    });
+  }
+};
+
+// One block of one vector of rows: its unsigned codes step by step, and each group's scale.
+template <Form F>
+class PackedBlock {
+ public:
+  RUNTIME_INLINE void open(const uint8_t* block, ptrdiff_t lane, const Header<F>& header, int index,
+                           const Codebook* codebook) {
+    words_ = block + 4 * lane;
+    header_ = &header;
+    first_field_ = F.fields() > 1 ? index * (kBlockColumns / F.group) : 0;
+    codebook_ = codebook;
+    if constexpr (F.coding == Coding::kGrid) read_grid(block + F.words() * kWordPlane + lane);
+  }
+
+  template <int Step>
+  RUNTIME_INLINE I32 codes() const {
+    if constexpr (F.coding == Coding::kGrid) {
+      return look_up(codebook_->codes, octets_[Step / 2] >> (Step % 2 * 4) & 0x0f0f0f0f);
+    } else if constexpr (F.coding == Coding::kLookup) {
+      return look_up(codebook_->codes, part<Step, 4, 0>());
+    } else if constexpr (F.bits > F.low_bits()) {
+      return part<Step, F.low_bits(), 0>() | part<Step, F.bits - F.low_bits(), F.low_bits()>();
+    } else {
+      return part<Step, F.bits, 0>();
+    }
+  }
+
+  RUNTIME_INLINE F32 scale(int group) const {
+    const F32 scale = header_->scales[first_field_ + group];
+    if constexpr (F.block_multiplier_bits > 0) {
+      return scale * multiplier<F>(extras_ >> (kHighBits + F.octet_sign_bits));
+    }
+    return scale;
+  }
+
+  RUNTIME_INLINE F32 minimum(int group) const { return header_->minimums[first_field_ + group]; }
+
+ private:
+  static constexpr int kHighBits = F.indices * F.index_high_bits;
+
+  RUNTIME_INLINE I32 word(ptrdiff_t index) const { return load_words(words_ + index * kWordPlane); }
+
+  // The `Bits` bits of each code that lie above its `Below` lowest, in place.
+  template <int Step, int Bits, int Below>
+  RUNTIME_INLINE I32 part() const {
+    const I32 bits = word(Below + Step % Bits);
+    if constexpr (Bits == 8) {
+      return bits;
+    } else {
+      constexpr int kFrom = Step / Bits * Bits;
+      constexpr int32_t kMask = (((1 << Bits) - 1) << Below) * 0x01010101;
+      if constexpr (kFrom < Below) return bits << (Below - kFrom) & kMask;
+      return bits >> greater(kFrom - Below, 0) & kMask;
+    }
+  }
+
+  template <int Index>
+  RUNTIME_INLINE I32 grid_entry() const {
+    I32 index = word(Index / 4) >> (Index % 4 * 8) & 255;
+    if constexpr (F.index_high_bits > 0) {
+      index |= (extras_ >> (Index * F.index_high_bits) & ((1 << F.index_high_bits) - 1)) << 8;
+    }
+    return gather(codebook_->grid, index);
+  }
+
+  RUNTIME_INLINE void read_grid(const uint8_t* extra_planes) {
+    I32 signs{};
+    if constexpr (F.signs != Signs::kNone) signs = word(F.words() - 1);
+    if constexpr (F.signs == Signs::kEvenParity) {
+      extras_ = shift_right(signs, 28);
+      signs &= 0x0fffffff;
+      I32 parity = signs ^ signs << 16;
+      parity ^= parity << 8;
+      signs |= (parity ^ parity << 4) & ~0x0fffffff;
+    } else {
+      extras_ = read_field<0, 8 * F.extra_bytes()>(extra_planes);
+    }
+    unroll<4>([&]<int Octet>() RUNTIME_INLINE {
+      constexpr int32_t kSignBits = ~0x77777777;
+      if constexpr (F.indices == 4) {
+        octets_[Octet] = grid_entry<Octet>();
+      } else {
+        octets_[Octet] = grid_entry<2 * Octet>() | grid_entry<2 * Octet + 1>() << 4;
+      }
+      if constexpr (F.octet_sign_bits > 0) {
+        constexpr int kBit = kHighBits + Octet % F.octet_sign_bits;
+        octets_[Octet] |= extras_ << (31 - kBit) >> 31 & kSignBits;
+      } else {
+        octets_[Octet] |= signs << (3 - Octet) & kSignBits;
+      }
+    });
+  }
+
+  const uint8_t* words_;
+  const Header<F>* header_;
+  const Codebook* codebook_;
+  int first_field_;
+  I32 extras_;
+  I32 octets_[4];
+};
+
+// Calls `visit(blocks, index, position)` for blocks `from` to `to` of a panel, with one
+// PackedBlock for each vector of its rows.
+template <Form F, class Visit>
+RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8_t* panel, int from,
+                                          int to, Visit&& visit) {
+  const bool bf16_scales = layout.bf16_scales;
+  const Codebook* codebook = layout.codebook;
+  const ptrdiff_t spans_before = (layout.skipped + from) / F.span;
+  int within = (layout.skipped + from) % F.span;
+  const uint8_t* header = panel + spans_before * F.header_bytes() +
+                          ptrdiff_t{greater(from - within, 0)} * F.block_bytes();
+  const uint8_t* block =
+      panel + (spans_before + 1) * F.header_bytes() + ptrdiff_t{from} * F.block_bytes();
+
+  for (int index = from; index < to; within = 0, header = block, block += F.header_bytes()) {
+    Header<F> headers[kPanelVectors];
+    unroll<kPanelVectors>([&]<int V>()
+                              RUNTIME_INLINE { headers[V].read(header, V * kLanes, bf16_scales); });
+    if constexpr (F.span > 1) prefetch_stream<F.header_bytes()>(header);
+    const int end = F.span == 1 ? index + 1 : lesser(to, index + F.span - within);
+#pragma GCC unroll 1
+    for (; index < end; ++index, ++within, block += F.block_bytes()) {
+      PackedBlock<F> blocks[kPanelVectors];
+      unroll<kPanelVectors>([&]<int V>() RUNTIME_INLINE {
+        blocks[V].open(block, V * kLanes, headers[V], within, codebook);
+      });
+      visit(blocks, index, block);
+    }
+  }
+}
+
+}  // namespace runtime::RUNTIME_ISA

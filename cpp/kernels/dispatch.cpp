@@ -1,0 +1,83 @@
+#include "kernels/dispatch.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <string>
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
+namespace runtime {
+
+// Calling one of these on a CPU that lacks its instructions is fatal.
+namespace scalar {
+Kernels make_kernels();
+}
+namespace avx2 {
+Kernels make_kernels();
+}
+namespace avx512 {
+Kernels make_kernels();
+void use_bf16_dot(Kernels&);
+}  // namespace avx512
+namespace neon {
+Kernels make_kernels();
+}
+
+namespace {
+
+std::vector<Kernels> detect() {
+  std::vector<Kernels> tiers = {scalar::make_kernels()};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return tiers;
+  tiers.push_back(avx2::make_kernels());
+  if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return tiers;
+  }
+  tiers.push_back(avx512::make_kernels());
+  // Intel's BF16 dot product is slower than its two FP32 multiply-adds.
+  if (__builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel")) {
+    avx512::use_bf16_dot(tiers.back());
+  }
+#elif defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) tiers.push_back(neon::make_kernels());
+#endif
+  return tiers;
+}
+
+int rank_of(std::string_view name) {
+  constexpr std::array<std::string_view, 5> kSlowestFirst = {"scalar", "neon", "avx2", "avx512",
+                                                             "amx"};
+  const auto* found = std::ranges::find(kSlowestFirst, name);
+  if (found == kSlowestFirst.end()) {
+    throw std::invalid_argument("RUNTIME_ISA is '" + std::string(name) +
+                                "'; use scalar, avx2, avx512, amx or neon");
+  }
+  return static_cast<int>(found - kSlowestFirst.begin());
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& available_kernels() {
+  static const std::vector<Kernels> tiers = detect();
+  static const std::vector<const Kernels*> pointers = [] {
+    std::vector<const Kernels*> all;
+    all.reserve(tiers.size());
+    for (const Kernels& tier : tiers) all.push_back(&tier);
+    return all;
+  }();
+  return pointers;
+}
+
+const Kernels& select_kernels(std::string_view cap) {
+  const Kernels* best = available_kernels().front();
+  for (const Kernels* tier : available_kernels()) {
+    if (cap.empty() || rank_of(tier->name) <= rank_of(cap)) best = tier;
+  }
+  return *best;
+}
+
+}  // namespace runtime

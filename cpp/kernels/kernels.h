@@ -1,0 +1,128 @@
+// The single-threaded kernels of one instruction set. Plain data only: every set includes this.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "quant/forms.h"
+
+namespace runtime {
+
+// How a matmul wants its input rows. All are padded with zeros to a multiple of 32 columns.
+enum class Encoding : uint8_t {
+  kF32,
+  kBf16,
+  kQ8,     // Q8Blocks
+  kQ8Row,  // a Q8RowHeader, then codes under that one scale; encoded a whole row at a time
+};
+inline constexpr int kEncodingCount = 4;
+
+struct Q8Block {
+  int8_t codes[kBlockColumns];
+  float scale;
+  // -128 * the sum of the codes. Unsigned weights' dot products start here, to remove their zero.
+  int32_t bias;
+  int32_t first_half_bias;
+  float sum;  // scale * the sum of the codes, for weights with a minimum
+};
+
+struct alignas(16) Q8RowHeader {
+  float scale;
+  int32_t bias;
+};
+
+inline constexpr size_t kMatmulScratchBytes = size_t{640} << 10;
+
+// out[r][16p + i] = rows[r] · (row i of panel p)
+struct Matmul {
+  const PanelLayout* layout;
+  const uint8_t* panels;
+  int panel_count;
+  const uint8_t* const* rows;
+  int row_count;
+  float* out;
+  ptrdiff_t out_stride;
+  uint8_t* scratch;
+  const uint8_t* upcoming;  // panels that the caller will probably multiply next
+};
+
+struct FormKernels {
+  Encoding input;
+  void (*matmul)(const Matmul&);
+  // Writes every block of one of the panel's rows.
+  void (*dequantize)(const PanelLayout&, const uint8_t* panel, int row, float* out);
+};
+
+// Cached rows are a multiple of 32 values long. kQ8 is 32 signed codes, then a half scale.
+enum class CacheType : uint8_t { kF32, kF16, kQ8 };
+inline constexpr int kCacheTypeCount = 3;
+
+// Tokens in a cache page, which is also the block of keys that attention works on.
+inline constexpr int kPageTokens = 64;
+
+// Memory to fetch into the cache, a little at a time, during arithmetic.
+struct Prefetch {
+  const uint8_t* next;
+  const uint8_t* end;
+};
+
+// Up to a page of rows. The rest of the page must be readable.
+struct CachedRows {
+  const uint8_t* data;
+  ptrdiff_t stride;
+  int count;
+  int width;
+};
+
+struct CacheKernels {
+  void (*write)(const float* values, int width, uint8_t* row);
+  void (*read)(const uint8_t* row, int width, float* values);
+  void (*pack_keys)(const CachedRows&, float* keys, Prefetch&);      // [width][64 keys]
+  void (*pack_values)(const CachedRows&, float* values, Prefetch&);  // [width / 64][64 keys][64]
+};
+
+// A query's online softmax is a row of floats: the weighted sum of values, padded to a multiple
+// of 64, then the largest score and the sum of weights in a further 16.
+inline constexpr int kSoftmaxTail = 16;
+inline constexpr float kNoScore = -1e30F;
+
+// Updates the softmax of each query with one page of packed keys and values.
+struct Attend {
+  const float* queries;  // scaled so that weights are 2^score
+  const int* positions;  // never falling; a query sees the keys up to its own position
+  int query_count;
+  const float* keys;
+  const float* values;
+  int first_position;
+  int key_width;
+  int value_width;  // a multiple of 64
+  float* softmax;
+};
+
+enum class Pairing : uint8_t { kAdjacent, kHalf };
+
+struct Kernels {
+  const char* name;
+  FormKernels forms[forms::kCount];
+  CacheKernels cache[kCacheTypeCount];
+
+  void (*attend)(const Attend&, Prefetch&);
+  // Adds the softmax of later keys into `total`.
+  void (*merge_softmax)(const float* later, int value_width, float* total);
+
+  // `count` is a multiple of 32.
+  void (*encode[kEncodingCount])(const float* x, int count, uint8_t* out);
+  void (*scale)(const float* x, float factor, int count, float* out);
+  void (*add_scaled)(const float* x, float factor, int count, float* sum);
+  void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  // gate = silu(gate) * up
+  void (*silu_multiply)(float* gate, const float* up, int count);
+  // `turns` holds the cosine for each of the `width` values, then the sine that its partner adds.
+  void (*rotate)(float* x, const float* turns, int width, Pairing);
+
+  // For measuring the machine: returns a checksum, and the operations done.
+  int32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams);
+  double (*multiply_in_registers)(int rounds);
+};
+
+}  // namespace runtime

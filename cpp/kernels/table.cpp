@@ -1,0 +1,17 @@
+#include "kernels/simd.h"
+
+namespace runtime::RUNTIME_ISA {
+
+Kernels make_kernels() {
+  Kernels kernels{};
+  kernels.name = kName;
+  add_block_matmuls(kernels);
+  add_plain_matmuls(kernels);
+  add_attention(kernels);
+  add_cache_kernels(kernels);
+  add_vector_kernels(kernels);
+  add_probes(kernels);
+  return kernels;
+}
+
+}  // namespace runtime::RUNTIME_ISA

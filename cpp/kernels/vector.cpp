@@ -1,0 +1,133 @@
+// Kernels over one row of activations.
+#include "kernels/simd.h"
+
+namespace runtime::RUNTIME_ISA {
+namespace {
+
+struct WholeVector {
+  F32 load(const float* source) const { return load_floats(source); }
+  void store(float* target, F32 x) const { store_unaligned(target, x); }
+};
+
+struct PartVector {
+  size_t bytes;
+
+  F32 load(const float* source) const {
+    F32 x{};
+    __builtin_memcpy(&x, source, bytes);
+    return x;
+  }
+  void store(float* target, F32 x) const { __builtin_memcpy(target, &x, bytes); }
+};
+
+// Calls `body(first, access)` for each vector of `count` floats, the last one maybe in part.
+template <class Body>
+RUNTIME_INLINE inline void for_each_vector(int count, Body&& body) {
+  int first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, WholeVector{});
+  if (first < count) body(first, PartVector{(count - first) * sizeof(float)});
+}
+
+void scale(const float* x, float factor, int count, float* out) {
+  for_each_vector(count, [&](int i, auto at) { at.store(out + i, at.load(x + i) * factor); });
+}
+
+void add_scaled(const float* x, float factor, int count, float* sum) {
+  for_each_vector(count, [&](int i, auto at) {
+    at.store(sum + i, multiply_add(at.load(x + i), splat(factor), at.load(sum + i)));
+  });
+}
+
+void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
+  F32 squares{};
+  for_each_vector(count, [&](int i, auto at) { squares += at.load(x + i) * at.load(x + i); });
+  const float factor = 1 / __builtin_sqrtf(lane_sum(squares)[0] / static_cast<float>(count) + eps);
+  for_each_vector(count, [&](int i, auto at) {
+    at.store(out + i, at.load(x + i) * factor * at.load(weight + i));
+  });
+}
+
+void silu_multiply(float* gate, const float* up, int count) {
+  constexpr float kLog2E = 1.44269504F;
+  for_each_vector(count, [&](int i, auto at) {
+    const F32 x = at.load(gate + i);
+    at.store(gate + i, x * at.load(up + i) / (1.0F + power_of_two(x * -kLog2E)));
+  });
+}
+
+void rotate(float* x, const float* turns, int width, Pairing pairing) {
+  const auto turn = [&](int i, auto at, F32 value, F32 partner) {
+    at.store(x + i, multiply_add(partner, at.load(turns + width + i), value * at.load(turns + i)));
+  };
+  if (pairing == Pairing::kAdjacent) {
+    for_each_vector(
+        width, [&](int i, auto at) { turn(i, at, at.load(x + i), swap_lanes<1>(at.load(x + i))); });
+    return;
+  }
+  const int half = width / 2;
+  for_each_vector(half, [&](int i, auto at) {
+    const F32 first = at.load(x + i);
+    const F32 second = at.load(x + half + i);
+    turn(i, at, first, second);
+    turn(half + i, at, second, first);
+  });
+}
+
+void encode_f32(const float* x, int count, uint8_t* out) {
+  for (int i = 0; i < count; i += kLanes)
+    store_unaligned(out + i * sizeof(float), load_floats(x + i));
+}
+
+void encode_bf16(const float* x, int count, uint8_t* out) {
+  for (int i = 0; i < count; i += kLanes)
+    store_u16(out + i * sizeof(uint16_t), to_bf16(load_floats(x + i)));
+}
+
+void encode_q8(const float* x, int count, uint8_t* out) {
+  auto* block = reinterpret_cast<Q8Block*>(out);
+  for (int i = 0; i < count; i += kBlockColumns, ++block) {
+    I32 codes[kBlockVectors];
+    const float scale = quantize_block(x + i, reinterpret_cast<uint8_t*>(block->codes), codes);
+    // Both halves' sums fit 16 bits, so they cross the lanes together.
+    I32 halves{};
+    for (int v = 0; v < kBlockVectors / 2; ++v)
+      halves += codes[v] + (codes[v + kBlockVectors / 2] << 16);
+    const int32_t both = lane_sum(halves)[0];
+    const int32_t first = static_cast<int16_t>(both);
+    const int32_t total = first + ((both - first) >> 16);
+    block->scale = scale;
+    block->bias = -128 * total;
+    block->first_half_bias = -128 * first;
+    block->sum = scale * static_cast<float>(total);
+  }
+}
+
+void encode_q8_row(const float* x, int count, uint8_t* out) {
+  F32 largest{};
+  for (int i = 0; i < count; i += kLanes) largest = max(largest, magnitude(load_floats(x + i)));
+  const float limit = lane_max(largest)[0];
+  const F32 inverse = splat(limit > 1e-30F ? 127 / limit : 0);
+  I32 total{};
+  for (int i = 0; i < count; i += kLanes) {
+    const I32 codes = round_to_int(load_floats(x + i) * inverse);
+    store_i8(out + sizeof(Q8RowHeader) + i, codes);
+    total += codes;
+  }
+  store_unaligned(out, Q8RowHeader{limit / 127, (lane_sum(total) * -128)[0]});
+}
+
+}  // namespace
+
+void add_vector_kernels(Kernels& kernels) {
+  kernels.encode[static_cast<int>(Encoding::kF32)] = encode_f32;
+  kernels.encode[static_cast<int>(Encoding::kBf16)] = encode_bf16;
+  kernels.encode[static_cast<int>(Encoding::kQ8)] = encode_q8;
+  kernels.encode[static_cast<int>(Encoding::kQ8Row)] = encode_q8_row;
+  kernels.scale = scale;
+  kernels.add_scaled = add_scaled;
+  kernels.rms_norm = rms_norm;
+  kernels.silu_multiply = silu_multiply;
+  kernels.rotate = rotate;
+}
+
+}  // namespace runtime::RUNTIME_ISA

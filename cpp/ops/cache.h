@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "ops/op.h"
+#include "ops/rope.h"
+#include "threads/arena.h"
+
+namespace runtime {
+
+// One layer's pages: [page][head][token][row]. A row is a HeadReader's: a key and its value, or a
+// latent and its rotated key.
+class Cache {
+ public:
+  static size_t bytes_for(CacheType type, int columns);
+
+  Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads, int width);
+
+  CacheType type() const { return type_; }
+  int heads() const { return heads_; }
+  int width() const { return width_; }
+  ptrdiff_t row_bytes() const { return row_bytes_; }
+  void check_pages(const Step& step) const;
+
+  uint8_t* rows(int page, int head) const {
+    return data_ + (ptrdiff_t{page} * heads_ + head) * kPageTokens * row_bytes_;
+  }
+  void copy_page(int source, int target);
+
+ private:
+  std::shared_ptr<Arena> arena_;
+  CacheType type_;
+  int pages_;
+  int heads_;
+  int width_;
+  ptrdiff_t row_bytes_;
+  uint8_t* data_;
+};
+
+using CachePtr = std::shared_ptr<Cache>;
+
+// Rotates the new tokens' keys and stores their rows.
+class CacheWrite : public RowOp {
+ public:
+  CacheWrite(std::vector<HeadPart> parts, CachePtr cache);
+
+  size_t scratch_bytes() const override { return sizeof(float) * reader_.width(); }
+
+ protected:
+  int checked_rows(const Step& step) const override;
+  void run_row(const Step& step, int row, float* scratch) override;
+
+ private:
+  CachePtr cache_;
+  HeadReader reader_;
+};
+
+}  // namespace runtime

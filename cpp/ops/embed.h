@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/op.h"
+#include "ops/projection.h"
+
+namespace runtime {
+
+// Looks tokens up in packed rows, so a tied output head and its table are one copy.
+class Embed : public RowOp {
+ public:
+  // `slices` are consecutive ranges of the vocabulary.
+  Embed(std::vector<MatrixPtr> slices, ActivationsPtr output);
+
+ protected:
+  int checked_rows(const Step& step) const override;
+  void run_row(const Step& step, int row, float* scratch) override;
+
+ private:
+  std::vector<MatrixPtr> slices_;
+  ActivationsPtr output_;
+  int64_t vocabulary_ = 0;
+};
+
+}  // namespace runtime

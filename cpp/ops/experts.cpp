@@ -1,0 +1,131 @@
+#include "ops/experts.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+
+Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up,
+                 MatrixPtr down, ActivationsPtr hidden, ActivationsPtr output)
+    : input_(std::move(input)),
+      routes_(std::move(routes)),
+      output_(std::move(output)),
+      gated_({kernels_of(input_), std::move(gate)}, {kernels_of(input_), std::move(up)}, input_,
+             hidden),
+      down_(kernels_of(input_), std::move(down)),
+      used_(routes_ ? routes_->width() / 2 : 0) {
+  require(used_ > 0, "experts need routes");
+  require_rows(routes_, 2 * used_);
+  down_.require_input(hidden);
+  require_rows(output_, down_.weight().rows());
+  require(down_.weight().count() == gated_.gate().weight().count(),
+          "the experts' weights differ in number");
+  cursors_.resize(down_.weight().count());
+}
+
+void Experts::prepare(const Step& step, int workers) {
+  rows_ = input_->rows_in(step);
+  workers_ = workers;
+  require(routes_->rows_in(step) == rows_ && output_->rows_in(step) == rows_,
+          "the experts' inputs and output have different rows");
+  const size_t choices = static_cast<size_t>(rows_) * used_;
+  require(std::cmp_less_equal(choices, gated_.output().capacity()),
+          "the experts' hidden rows are too few");
+  groups_.reserve(cursors_.size() + choices / Tiling::kMostRows);
+  tokens_.resize(choices);
+  weights_.resize(choices);
+  gate_inputs_.resize(choices);
+  up_inputs_.resize(choices);
+}
+
+int Experts::tasks(int stage) const {
+  if (rows_ == 0) return 0;
+  switch (stage) {
+    case kGroup:
+      return 1;
+    case kGateUp:
+      return static_cast<int>(groups_.size()) * gate_tiling_.column_tiles();
+    case kEncodeRows:
+      return gated_.output().has(Encoding::kQ8Row) ? rows_ * used_ : 0;
+    default:
+      return down_tiling_.column_tiles();
+  }
+}
+
+void Experts::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
+  if (stage == kGroup) group_by_expert();
+  if (stage == kGateUp) gate_up(task, scratch);
+  if (stage == kEncodeRows) gated_.output().finish_row(task);
+  if (stage == kDown) down(task, scratch);
+}
+
+int Experts::expert_of(int row, int choice) const {
+  const float number = routes_->floats(row)[choice];
+  return number >= 0 && number < static_cast<float>(cursors_.size()) ? static_cast<int>(number) : 0;
+}
+
+void Experts::group_by_expert() {
+  std::ranges::fill(cursors_, 0);
+  for (int row = 0; row < rows_; ++row) {
+    for (int choice = 0; choice < used_; ++choice) ++cursors_[expert_of(row, choice)];
+  }
+  groups_.clear();
+  int first = 0;
+  for (int expert = 0; std::cmp_less(expert, cursors_.size()); ++expert) {
+    int left = std::exchange(cursors_[expert], first);
+    for (int parts = ceil_div(left, Tiling::kMostRows); parts > 0; --parts) {
+      const int count = left / parts;
+      groups_.push_back({expert, first, count});
+      first += count;
+      left -= count;
+    }
+  }
+  for (int row = 0; row < rows_; ++row) {
+    for (int choice = 0; choice < used_; ++choice) {
+      const int slot = cursors_[expert_of(row, choice)]++;
+      tokens_[slot] = row;
+      weights_[slot] = routes_->floats(row)[used_ + choice];
+      gate_inputs_[slot] = input_->rows(gated_.gate().encoding())[row];
+      up_inputs_[slot] = input_->rows(gated_.up().encoding())[row];
+    }
+  }
+  const int group_count = static_cast<int>(groups_.size());
+  const int typical_rows = ceil_div(first, group_count);
+  const int wanted = kTasksPerWorker * workers_;
+  gate_tiling_ = Tiling(gated_.gate().weight(), typical_rows, GatedProjection::kGranule,
+                        ceil_div(wanted, group_count));
+  down_tiling_ = Tiling(down_.weight(), typical_rows, 1, typical_rows == 1 ? 4 * wanted : wanted);
+}
+
+void Experts::gate_up(int task, uint8_t* scratch) const {
+  const Group& group = groups_[task / gate_tiling_.column_tiles()];
+  gated_.apply(gate_tiling_.panels(task, group.expert), {&gate_inputs_[group.first], group.count},
+               {&up_inputs_[group.first], group.count}, group.first, scratch);
+}
+
+// A task owns some output columns and goes through every expert, so each token's experts are added
+// in the order of their numbers, with no buffer for each choice's result and no further stage.
+void Experts::down(int task, uint8_t* scratch) const {
+  const int column = down_tiling_.panels(task).first * kPanelRows;
+  const int count = down_tiling_.panels(task).count * kPanelRows;
+  for (int row = 0; row < rows_; ++row) std::fill_n(output_->floats(row) + column, count, 0.0F);
+
+  auto* products = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
+  for (const Group& group : groups_) {
+    const uint8_t* upcoming = &group == &groups_.back()
+                                  ? down_.start_of(down_tiling_.panels(task + 1, groups_[0].expert))
+                                  : down_.start_of(down_tiling_.panels(task, (&group + 1)->expert));
+    down_.apply(down_tiling_.panels(task, group.expert),
+                {gated_.output().rows(down_.encoding()) + group.first, group.count}, products,
+                count, scratch, upcoming);
+    for (int i = 0; i < group.count; ++i) {
+      const int slot = group.first + i;
+      output_->kernels().add_scaled(products + ptrdiff_t{i} * count, weights_[slot], count,
+                                    output_->floats(tokens_[slot]) + column);
+    }
+  }
+}
+
+}  // namespace runtime

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/gated.h"
+#include "ops/op.h"
+#include "ops/projection.h"
+
+namespace runtime {
+
+// All of a layer's routed experts as one job, with the tokens grouped by expert.
+class Experts : public Op {
+ public:
+  // `routes` is Route's output. `hidden` has a row for each choice of each token.
+  Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up, MatrixPtr down,
+          ActivationsPtr hidden, ActivationsPtr output);
+
+  int stages() const override { return kStageCount; }
+  size_t scratch_bytes() const override { return GatedProjection::kScratchBytes; }
+  void prepare(const Step& step, int workers) override;
+  int tasks(int stage) const override;
+  void run(const Step& step, int stage, int task, uint8_t* scratch) override;
+
+ private:
+  enum Stage : uint8_t { kGroup, kGateUp, kEncodeRows, kDown, kStageCount };
+
+  // Consecutive choices of one expert, at most Tiling::kMostRows.
+  struct Group {
+    int expert;
+    int first;
+    int count;
+  };
+
+  int expert_of(int row, int choice) const;
+  void group_by_expert();
+  void gate_up(int task, uint8_t* scratch) const;
+  void down(int task, uint8_t* scratch) const;
+
+  ActivationsPtr input_;
+  ActivationsPtr routes_;
+  ActivationsPtr output_;
+  GatedProjection gated_;
+  Projection down_;
+  int used_;
+
+  int rows_ = 0;
+  int workers_ = 1;
+  Tiling gate_tiling_;
+  Tiling down_tiling_;
+  std::vector<Group> groups_;
+  std::vector<int> cursors_;
+  // For each choice, in order of expert and then of token.
+  std::vector<int> tokens_;
+  std::vector<float> weights_;
+  std::vector<const uint8_t*> gate_inputs_;
+  std::vector<const uint8_t*> up_inputs_;
+};
+
+}  // namespace runtime

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/op.h"
+#include "ops/projection.h"
+
+namespace runtime {
+
+// silu(gate · x) * (up · x), made and encoded a tile at a time so that it never leaves the cache.
+class GatedProjection {
+ public:
+  static constexpr size_t kTileFloats = size_t{Tiling::kMostRows} * Tiling::kMostColumns;
+  static constexpr size_t kScratchBytes = kMatmulScratchBytes + 2 * kTileFloats * sizeof(float);
+  // Tiles must hold whole blocks of the output.
+  static constexpr int kGranule = kBlockColumns / kPanelRows;
+
+  GatedProjection(Projection gate, Projection up, const ActivationsPtr& input,
+                  ActivationsPtr output);
+
+  const Projection& gate() const { return gate_; }
+  const Projection& up() const { return up_; }
+  const Activations& output() const { return *output_; }
+
+  // The two inputs are the same rows, at most Tiling::kMostRows, in each projection's encoding.
+  void apply(const PanelRange& panels, const InputRows& for_gate, const InputRows& for_up,
+             int first_output_row, uint8_t* scratch) const;
+
+ private:
+  Projection gate_;
+  Projection up_;
+  ActivationsPtr output_;
+};
+
+// The first half of a dense MLP.
+class GatedActivation : public Op {
+ public:
+  GatedActivation(ActivationsPtr input, MatrixPtr gate, std::vector<float> gate_bias, MatrixPtr up,
+                  std::vector<float> up_bias, ActivationsPtr output);
+
+  size_t scratch_bytes() const override { return GatedProjection::kScratchBytes; }
+  void prepare(const Step& step, int workers) override;
+  int tasks(int /*stage*/) const override { return tiling_.tasks(); }
+  void run(const Step& step, int stage, int task, uint8_t* scratch) override;
+
+ private:
+  ActivationsPtr input_;
+  GatedProjection gated_;
+  Tiling tiling_;
+};
+
+}  // namespace runtime

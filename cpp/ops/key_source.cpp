@@ -1,0 +1,114 @@
+#include "ops/key_source.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+
+KeySource::KeySource(const Kernels& kernels, CachePtr cache)
+    : kernels_(&kernels), cache_(std::move(cache)) {
+  require(cache_ != nullptr, "attention needs a cache");
+}
+
+Prefetch KeySource::memory_of(int page, int head) const {
+  const uint8_t* rows = cache_->rows(page, head % cache_->heads());
+  return {rows, rows + kPageTokens * cache_->row_bytes()};
+}
+
+CachedRows KeySource::cached(const PageRows& rows, int column, int width) const {
+  return {memory_of(rows.page, rows.head).next + Cache::bytes_for(cache_->type(), column),
+          cache_->row_bytes(), rows.count, width};
+}
+
+CachedKeys::CachedKeys(const Kernels& kernels, CachePtr cache, int key_width, int value_column,
+                       int value_width)
+    : KeySource(kernels, std::move(cache)), value_column_(value_column) {
+  require(key_width > 0 && key_width <= cache_->width() && value_width > 0 && value_column >= 0 &&
+              value_column % kBlockColumns == 0 && value_width <= cache_->width() - value_column,
+          "the keys or values lie outside a cache row");
+  heads_ = cache_->heads();
+  key_width_ = padded(key_width);
+  value_width_ = value_width;
+}
+
+int CachedKeys::query_tile() const {
+  // The queries and their sums should stay in the second-level cache.
+  constexpr int kFloats = 64 << 10;
+  return std::clamp(kFloats / (key_width_ + value_width_), 64, 256);
+}
+
+void CachedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* /*scratch*/,
+                      Prefetch& prefetch) const {
+  const CacheKernels& kernels = kernels_for(cache_->type());
+  kernels.pack_keys(cached(rows, 0, key_width_), keys, prefetch);
+  kernels.pack_values(cached(rows, value_column_, padded(value_width_)), values, prefetch);
+}
+
+ExpandedKeys::ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr latent_to_key,
+                           MatrixPtr latent_to_value)
+    : KeySource(kernels, std::move(cache)),
+      to_key_(kernels, std::move(latent_to_key)),
+      to_value_(kernels, std::move(latent_to_value)),
+      latent_width_(padded(to_key_.weight().columns())) {
+  heads_ = to_key_.weight().count();
+  require(to_value_.weight().count() == heads_ &&
+              to_value_.weight().columns() == to_key_.weight().columns(),
+          "the key and value projections differ in shape");
+  require(cache_->heads() == 1 && latent_width_ < cache_->width(),
+          "the cache does not hold these latents");
+  key_width_ = padded(to_key_.weight().rows()) + cache_->width() - latent_width_;
+  value_width_ = to_value_.weight().rows();
+}
+
+int ExpandedKeys::widest_projection() const {
+  return padded(std::max(to_key_.weight().rows(), value_width_));
+}
+
+// The matmul's own scratch, a page of projections, a page of encoded latents, one decoded latent.
+size_t ExpandedKeys::scratch_bytes() const {
+  return kMatmulScratchBytes +
+         sizeof(float) * (kPageTokens * (widest_projection() + latent_width_) + latent_width_);
+}
+
+void ExpandedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+                        Prefetch& prefetch) const {
+  auto* projected = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
+  float* encoded = projected + ptrdiff_t{kPageTokens} * widest_projection();
+  float* latent = encoded + ptrdiff_t{kPageTokens} * latent_width_;
+  std::array<const uint8_t*, kPageTokens> inputs{};
+
+  const auto encode_latents = [&](Encoding encoding) {
+    const CachedRows latents = cached(rows, 0, latent_width_);
+    const size_t stride = round_up(encoded_bytes(encoding, latent_width_), size_t{16});
+    for (int token = 0; token < rows.count; ++token) {
+      uint8_t* target = reinterpret_cast<uint8_t*>(encoded) + token * stride;
+      kernels_for(cache_->type())
+          .read(latents.data + token * latents.stride, latent_width_, latent);
+      kernels_->encode[static_cast<int>(encoding)](latent, latent_width_, target);
+      inputs[token] = target;
+    }
+  };
+  const auto project = [&](const Projection& projection, const Projection& next) {
+    const int panels = projection.weight().panels();
+    const int width = padded(projection.weight().rows());
+    if (panels * kPanelRows < width) std::fill_n(projected, kPageTokens * width, 0.0F);
+    projection.apply({rows.head, 0, panels}, {inputs.data(), rows.count}, projected, width, scratch,
+                     next.start_of({rows.head, 0, 0}));
+    return CachedRows{reinterpret_cast<const uint8_t*>(projected), width * ptrdiff_t{sizeof(float)},
+                      rows.count, width};
+  };
+
+  encode_latents(to_key_.encoding());
+  const CachedRows plain = project(to_key_, to_value_);
+  kernels_for(CacheType::kF32).pack_keys(plain, keys, prefetch);
+  kernels_for(cache_->type())
+      .pack_keys(cached(rows, latent_width_, key_width_ - plain.width),
+                 keys + ptrdiff_t{plain.width} * kPageTokens, prefetch);
+  if (to_value_.encoding() != to_key_.encoding()) encode_latents(to_value_.encoding());
+  kernels_for(CacheType::kF32).pack_values(project(to_value_, to_key_), values, prefetch);
+}
+
+}  // namespace runtime

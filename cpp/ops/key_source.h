@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "ops/cache.h"
+#include "ops/projection.h"
+
+namespace runtime {
+
+// The first `count` tokens of a page, for one head.
+struct PageRows {
+  int page;
+  int head;
+  int count;
+};
+
+// Where attention gets a page of keys and values from, packed for Kernels::attend.
+class KeySource {
+ public:
+  virtual ~KeySource() = default;
+
+  const Cache& cache() const { return *cache_; }
+  int heads() const { return heads_; }
+  int key_width() const { return key_width_; }      // with padding
+  int value_width() const { return value_width_; }  // without
+  Prefetch memory_of(int page, int head) const;
+
+  // How many queries should share one packing of a page.
+  virtual int query_tile() const = 0;
+  virtual size_t scratch_bytes() const { return 0; }
+  virtual void pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+                    Prefetch& prefetch) const = 0;
+
+ protected:
+  KeySource(const Kernels& kernels, CachePtr cache);
+  const CacheKernels& kernels_for(CacheType type) const {
+    return kernels_->cache[static_cast<int>(type)];
+  }
+  CachedRows cached(const PageRows& rows, int column, int width) const;
+
+  const Kernels* kernels_;
+  CachePtr cache_;
+  int heads_ = 0;
+  int key_width_ = 0;
+  int value_width_ = 0;
+};
+
+// Keys that lead the cached rows, and values from `value_column`. In absorbed latent attention
+// that is 0: the latent is both the start of the key and the value.
+class CachedKeys : public KeySource {
+ public:
+  CachedKeys(const Kernels& kernels, CachePtr cache, int key_width, int value_column,
+             int value_width);
+
+  int query_tile() const override;
+  void pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+            Prefetch& prefetch) const override;
+
+ private:
+  int value_column_;
+};
+
+// Each head's keys and values, projected from the cached latents a page at a time. A key is the
+// projected part, then the cached rotated key.
+class ExpandedKeys : public KeySource {
+ public:
+  ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr latent_to_key,
+               MatrixPtr latent_to_value);
+
+  int query_tile() const override { return 1024; }
+  size_t scratch_bytes() const override;
+  void pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+            Prefetch& prefetch) const override;
+
+ private:
+  int widest_projection() const;
+
+  Projection to_key_;
+  Projection to_value_;
+  int latent_width_;  // with padding
+};
+
+}  // namespace runtime

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/op.h"
+
+namespace runtime {
+
+// Each row's cosines and sines, as Kernels::rotate takes them. All layers share one table.
+class RopeTable : public RowOp {
+ public:
+  RopeTable(std::vector<float> frequencies, Pairing pairing, float magnitude,
+            ActivationsPtr output);
+
+ protected:
+  int checked_rows(const Step& step) const override { return output_->rows_in(step); }
+  void run_row(const Step& step, int row, float* scratch) override;
+
+ private:
+  std::vector<float> frequencies_;
+  Pairing pairing_;
+  float magnitude_;
+  ActivationsPtr output_;
+};
+
+// Columns `offset + head * stride` onwards of `source`, the leading ones turned if `turns` is set.
+struct HeadPart {
+  ActivationsPtr source;
+  int offset;
+  int stride;
+  int width;
+  ActivationsPtr turns;
+  Pairing pairing;
+};
+
+// Joins parts of one head into a row, each padded with zeros to a multiple of 32.
+class HeadReader {
+ public:
+  HeadReader(std::vector<HeadPart> parts, int heads);
+
+  const Kernels& kernels() const { return parts_.front().source->kernels(); }
+  int width() const { return width_; }
+  void check_rows(const Step& step) const;
+  void read(int row, int head, float* out) const;
+
+ private:
+  std::vector<HeadPart> parts_;
+  int width_ = 0;
+};
+
+}  // namespace runtime

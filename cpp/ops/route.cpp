@@ -1,0 +1,99 @@
+#include "ops/route.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+namespace {
+
+constexpr float kTaken = -std::numeric_limits<float>::infinity();
+constexpr float kWorst = -1e30F;
+
+// The first of the largest ranks, which is then marked as taken.
+int take_best(float* ranks, int count) {
+  int best = 0;
+  float largest = ranks[0];
+  for (int i = 1; i < count; ++i) {
+    if (ranks[i] > largest) best = i, largest = ranks[i];
+  }
+  ranks[best] = kTaken;
+  return best;
+}
+
+}  // namespace
+
+Route::Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output)
+    : logits_(std::move(logits)), rule_(std::move(rule)), output_(std::move(output)) {
+  require(logits_ && logits_->has(Encoding::kF32), "routing needs logits");
+  const int experts = logits_->width();
+  require(rule_.groups_used > 0 && rule_.groups_used <= rule_.groups && experts % rule_.groups == 0,
+          "the expert groups are out of range");
+  require(rule_.used > 0 && rule_.used <= experts / rule_.groups * rule_.groups_used,
+          "the number of experts used is out of range");
+  require(rule_.bias.empty() || std::cmp_equal(rule_.bias.size(), experts),
+          "the routing bias has the wrong length");
+  rule_.bias.resize(experts);
+  require_rows(output_, 2 * rule_.used);
+}
+
+int Route::checked_rows(const Step& step) const {
+  require(logits_->rows_in(step) == output_->rows_in(step),
+          "a route and its logits have different rows");
+  return output_->rows_in(step);
+}
+
+void Route::score(const float* logits, float* scores) const {
+  const int experts = logits_->width();
+  if (rule_.sigmoid) {
+    for (int i = 0; i < experts; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
+    return;
+  }
+  const float largest = *std::max_element(logits, logits + experts);
+  float total = 0;
+  for (int i = 0; i < experts; ++i) total += scores[i] = std::exp(logits[i] - largest);
+  output_->kernels().scale(scores, 1 / total, experts, scores);
+}
+
+void Route::drop_weak_groups(float* ranks, float* group_ranks) const {
+  const ptrdiff_t size = logits_->width() / rule_.groups;
+  for (ptrdiff_t group = 0; group < rule_.groups; ++group) {
+    float best = kWorst;
+    float second = kWorst;
+    for (const float* rank = ranks + group * size; rank < ranks + (group + 1) * size; ++rank) {
+      second = std::max(second, std::min(best, *rank));
+      best = std::max(best, *rank);
+    }
+    group_ranks[group] = rule_.group_rank == 2 && size > 1 ? best + second : best;
+  }
+  for (int kept = 0; kept < rule_.groups_used; ++kept) take_best(group_ranks, rule_.groups);
+  for (ptrdiff_t group = 0; group < rule_.groups; ++group) {
+    if (group_ranks[group] != kTaken) std::fill_n(ranks + group * size, size, kTaken);
+  }
+}
+
+void Route::run_row(const Step& /*step*/, int row, float* scratch) {
+  const int experts = logits_->width();
+  float* scores = scratch;
+  float* ranks = scores + experts;
+  score(logits_->floats(row), scores);
+  // NaN ranks lowest, so that even a broken model picks distinct experts.
+  for (int i = 0; i < experts; ++i) ranks[i] = std::max(kWorst, scores[i] + rule_.bias[i]);
+  if (rule_.groups_used < rule_.groups) drop_weak_groups(ranks, ranks + experts);
+
+  float* chosen = output_->floats(row);
+  float* weights = chosen + rule_.used;
+  float total = 1e-20F;
+  for (int i = 0; i < rule_.used; ++i) {
+    const int expert = take_best(ranks, experts);
+    chosen[i] = static_cast<float>(expert);
+    total += weights[i] = scores[expert];
+  }
+  const float factor = rule_.normalize ? rule_.scale / total : rule_.scale;
+  for (int i = 0; i < rule_.used; ++i) weights[i] *= factor;
+}
+
+}  // namespace runtime

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/op.h"
+
+namespace runtime {
+
+// The fields of runtime.graph.ops.Route.
+struct RoutingRule {
+  int used = 1;
+  bool sigmoid = false;
+  bool normalize = true;
+  float scale = 1;
+  std::vector<float> bias;
+  int groups = 1;
+  int groups_used = 1;
+  int group_rank = 2;
+};
+
+// Picks experts. An output row holds `used` expert numbers, as floats, and then their weights.
+class Route : public RowOp {
+ public:
+  Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output);
+
+  size_t scratch_bytes() const override { return 3 * sizeof(float) * logits_->width(); }
+
+ protected:
+  int checked_rows(const Step& step) const override;
+  void run_row(const Step& step, int row, float* scratch) override;
+
+ private:
+  void score(const float* logits, float* scores) const;
+  void drop_weak_groups(float* ranks, float* group_ranks) const;
+
+  ActivationsPtr logits_;
+  RoutingRule rule_;
+  ActivationsPtr output_;
+};
+
+}  // namespace runtime

@@ -1,0 +1,48 @@
+#include "ops/step.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "kernels/kernels.h"
+
+namespace runtime {
+
+Step::Step(Batch batch, Logits logits) : batch_(std::move(batch)), logits_(logits) {
+  const std::vector<int32_t>& offsets = batch_.offsets;
+  const size_t count = batch_.past.size();
+  require(count > 0 && offsets.size() == count + 1, "a batch needs one more offset than sequences");
+  require(offsets.front() == 0 && std::cmp_equal(offsets.back(), batch_.tokens.size()),
+          "offsets must run from 0 to the number of tokens");
+  require(std::ranges::adjacent_find(offsets, std::greater_equal()) == offsets.end(),
+          "every sequence needs a token");
+  require(batch_.pages.size() % count == 0, "every sequence needs a page table");
+  const size_t table_size = batch_.pages.size() / count;
+  for (size_t s = 0; s < count; ++s) {
+    add_sequence({offsets[s], offsets[s + 1] - offsets[s], batch_.past[s],
+                  batch_.pages.data() + s * table_size},
+                 table_size);
+  }
+  for (const int32_t row : batch_.outputs)
+    require(row >= 0 && row < rows(), "an output row is out of range");
+}
+
+void Step::add_sequence(const Sequence& sequence, size_t table_size) {
+  constexpr int kLongest = 1 << 30;
+  require(sequence.past >= 0 && sequence.past <= kLongest - sequence.length,
+          "a past length is out of range");
+  const int end = sequence.past + sequence.length;
+  const size_t used = ceil_div(end, kPageTokens);
+  require(used <= table_size, "a page table is shorter than its sequence");
+  const auto [lowest, highest] = std::minmax_element(sequence.pages, sequence.pages + used);
+  require(*lowest >= 0, "a page is out of range");
+  highest_page_ = std::max(highest_page_, *highest);
+  for (int position = sequence.past; position < end; ++position) {
+    positions_.push_back(position);
+    row_pages_.push_back(sequence.pages[position / kPageTokens]);
+  }
+  sequences_.push_back(sequence);
+}
+
+}  // namespace runtime

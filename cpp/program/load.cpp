@@ -1,0 +1,48 @@
+#include "program/load.h"
+
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace runtime {
+
+std::shared_ptr<Matrix> allocate_matrix(const std::shared_ptr<Arena>& arena, const Format& format,
+                                        const MatrixShape& shape,
+                                        std::shared_ptr<const Codebook> codebook) {
+  require(arena != nullptr, "a matrix needs an arena");
+  const std::shared_ptr<uint8_t> memory(arena, arena->allocate(Matrix::bytes_for(format, shape)));
+  return std::make_shared<Matrix>(format, shape, memory, std::move(codebook));
+}
+
+void pack(Pool& pool, const std::vector<Load>& loads) {
+  for (const Load& load : loads) {
+    require(load.target && load.team >= 0 && load.team < pool.teams(),
+            "a load needs a matrix and a team");
+    const Matrix& matrix = *load.target;
+    require(load.first_matrix >= 0 && load.count >= 0 &&
+                load.count <= matrix.count() - load.first_matrix && load.first_row >= 0 &&
+                load.rows >= 0 && load.rows <= matrix.rows() - load.first_row,
+            "the loaded rows lie outside their matrix");
+    require(load.first_row % kPanelRows == 0 &&
+                (load.rows % kPanelRows == 0 || load.first_row + load.rows == matrix.rows()),
+            "rows are loaded in whole panels");
+    require(load.row_bytes == matrix.source_row_bytes(), "the loaded rows have the wrong length");
+  }
+  pool.run([&](Worker& worker) {
+    for (const Load& load : loads) {
+      if (load.team != worker.team()) continue;
+      const int panels = ceil_div(load.rows, kPanelRows);
+      worker.share(load.count * panels, [&](int task) {
+        const int matrix = task / panels;
+        const int panel = task % panels;
+        load.target->pack_panel(load.first_matrix + matrix, load.first_row / kPanelRows + panel,
+                                load.data + matrix * load.matrix_stride +
+                                    ptrdiff_t{panel} * kPanelRows * load.row_stride,
+                                load.row_stride);
+      });
+    }
+  });
+}
+
+}  // namespace runtime

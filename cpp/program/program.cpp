@@ -1,0 +1,90 @@
+#include "program/program.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Ops = std::vector<std::shared_ptr<Op>>;
+
+void run_ops(const Ops& ops, const Step& step, Worker& worker, uint8_t* scratch) {
+  int stages = 0;
+  for (const auto& op : ops) stages = std::max(stages, op->stages());
+  for (int stage = 0; stage < stages; ++stage) {
+    const auto tasks_of = [stage](const Op& op) {
+      return stage < op.stages() ? op.tasks(stage) : 0;
+    };
+    int total = 0;
+    for (const auto& op : ops) total += tasks_of(*op);
+    worker.share(total, [&](int task) {
+      auto op = ops.begin();
+      for (; task >= tasks_of(**op); ++op) task -= tasks_of(**op);
+      (*op)->run(step, stage, task, scratch);
+    });
+  }
+}
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>> arenas,
+                 std::vector<Phase> phases)
+    : pool_(std::move(pool)), arenas_(std::move(arenas)), phases_(std::move(phases)) {
+  require(pool_ && std::cmp_equal(arenas_.size(), pool_->teams()),
+          "a program needs an arena for each team");
+  size_t scratch_bytes = 0;
+  for (const Phase& phase : phases_) {
+    require(phase.teams.size() == arenas_.size(), "a phase needs a list of ops for each team");
+    for (const Ops& ops : phase.teams) {
+      for (const auto& op : ops) {
+        require(op != nullptr, "an op is missing");
+        scratch_bytes = std::max(scratch_bytes, op->scratch_bytes());
+      }
+    }
+  }
+  for (int team = 0; team < pool_->teams(); ++team) {
+    require(arenas_[team] != nullptr, "a program needs an arena for each team");
+    scratch_.emplace_back(pool_->team_size(team));
+    for (uint8_t*& scratch : scratch_.back()) scratch = arenas_[team]->allocate(scratch_bytes);
+  }
+  phase_seconds_.resize(phases_.size());
+}
+
+void Program::run(const Step& step) {
+  const std::scoped_lock lock(running_);
+  for (const Phase& phase : phases_) {
+    for (int team = 0; team < pool_->teams(); ++team) {
+      for (const auto& op : phase.teams[team]) op->prepare(step, pool_->team_size(team));
+    }
+  }
+  pool_->run([this, &step](Worker& worker) { walk(step, worker); });
+}
+
+void Program::walk(const Step& step, Worker& worker) {
+  const bool keeps_time = worker.team() == 0 && worker.index() == 0;
+  auto last = Clock::now();
+  for (size_t index = 0; index < phases_.size(); ++index) {
+    const Phase& phase = phases_[index];
+    // The second wait keeps a fast team from reusing a buffer that a slow one is still reading.
+    const bool waits = phase.crosses_teams && pool_->teams() > 1;
+    if (waits) worker.wait_for_all_teams();
+    run_ops(phase.teams[worker.team()], step, worker, scratch_[worker.team()][worker.index()]);
+    if (waits) worker.wait_for_all_teams();
+    if (keeps_time) {
+      const auto now = Clock::now();
+      phase_seconds_[index] +=
+          std::chrono::duration<double>(now - std::exchange(last, now)).count();
+    }
+  }
+}
+
+std::vector<double> Program::take_phase_seconds() {
+  const std::scoped_lock lock(running_);
+  return std::exchange(phase_seconds_, std::vector<double>(phases_.size()));
+}
+
+}  // namespace runtime

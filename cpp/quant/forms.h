@@ -1,0 +1,198 @@
+// The layouts that weights are packed in. Constants only: every instruction set includes this.
+//
+// A matrix is a run of panels of 16 rows. Within a panel every value is stored as a plane: the
+// same byte, half or word of all 16 rows side by side, so that a vector lane is an output row and
+// no kernel sums across lanes.
+//
+// A panel is a run of spans, each a header and then up to `span` blocks of 32 columns. A slice
+// that starts or ends inside a span keeps the header and only its own blocks.
+//   header  the scale; the minimum's scale; then bit fields over byte planes: each group's
+//           multiplier, then each group's minimum
+//   block   word planes. Step s (columns 4s to 4s + 3) takes the four bytes of one word. Codes of
+//           n = 8, 4, 2 or 1 bits fill n words, step s in word s % n from bit (s / n) * n of each
+//           byte. Codes of 3, 5 or 6 bits are a low part and a high part stored that way.
+// weight = scale * multiplier * (code - zero) - minimum
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace runtime {
+
+inline constexpr int kPanelRows = 16;
+inline constexpr int kBlockColumns = 32;
+inline constexpr int kWordPlane = 4 * kPanelRows;
+inline constexpr int kHalfPlane = 2 * kPanelRows;
+inline constexpr int kBytePlane = kPanelRows;
+
+enum class Coding : uint8_t {
+  kF32,     // a word plane for each column
+  kF16,     // a half plane for each column
+  kBf16,    // a word plane for each pair of columns
+  kFp8,     // a byte plane of E4M3 for each column, under a scale
+  kInt8,    // 8-bit codes under one scale for the whole row
+  kLinear,  // integer codes
+  kLookup,  // 4-bit indices into 16 codes
+  // Indices into a grid whose entries give those 4-bit indices, for 8 or 4 columns each. A block
+  // is the indices' low bytes, then a word of signs (bit 4n + o for column n of octet o, in the
+  // grid's order), then extra bits: the indices' high bits, whole-octet signs and a multiplier.
+  kGrid,
+};
+
+enum class ScaleType : uint8_t { kNone, kHalf, kF32, kE8m0 };
+
+enum class Minimum : uint8_t {
+  kNone,
+  kOwnScale,   // the minimum's scale, times the group's field if there is one
+  kZeroPoint,  // the scale times the field
+};
+
+enum class Signs : uint8_t {
+  kNone,
+  kAll,
+  kEvenParity,  // an octet's last sign is implied, and the word's top four bits are the extras
+};
+
+struct Form {
+  Coding coding;
+  int bits = 0;
+  int zero = 0;
+  int span = 1;
+  int group = 32;  // columns that share a multiplier
+  ScaleType scale = ScaleType::kHalf;
+  // multiplier = (field * step + offset) / divisor
+  int multiplier_bits = 0;
+  int step = 1;
+  int offset = 0;
+  int divisor = 1;
+  Minimum minimum = Minimum::kNone;
+  int minimum_bits = 0;
+  // Grids only.
+  int indices = 0;
+  int index_high_bits = 0;
+  Signs signs = Signs::kNone;
+  int octet_sign_bits = 0;
+  int block_multiplier_bits = 0;
+
+  constexpr bool operator==(const Form&) const = default;
+
+  // Whether a row is one dot product, with no scaling between its blocks.
+  consteval bool is_plain() const { return coding < Coding::kLinear; }
+  consteval bool has_minimum() const { return minimum != Minimum::kNone; }
+  consteval int max_code() const { return zero > 1 ? 2 * zero - 1 : (1 << bits) - 1; }
+  consteval int low_bits() const { return bits == 3 ? 2 : bits == 5 || bits == 6 ? 4 : bits; }
+  // Multipliers and minimums in one header.
+  consteval int fields() const { return multiplier_bits > 0 ? span * kBlockColumns / group : 1; }
+  consteval int field_bytes() const { return fields() * (multiplier_bits + minimum_bits) / 8; }
+  consteval int scale_bytes() const {
+    if (scale == ScaleType::kHalf) return minimum == Minimum::kOwnScale ? 4 : 2;
+    return scale == ScaleType::kF32 ? 4 : scale == ScaleType::kE8m0 ? 1 : 0;
+  }
+  consteval int words() const {
+    return coding == Coding::kGrid ? indices / 4 + (signs == Signs::kNone ? 0 : 1) : bits;
+  }
+  consteval int extra_bytes() const {
+    const int extras = indices * index_high_bits + octet_sign_bits + block_multiplier_bits;
+    return signs == Signs::kEvenParity ? 0 : extras / 8;
+  }
+  consteval int header_bytes() const { return (scale_bytes() + field_bytes()) * kPanelRows; }
+  consteval int block_bytes() const { return words() * kWordPlane + extra_bytes() * kBytePlane; }
+};
+
+namespace forms {
+
+// clang-format off
+inline constexpr Form kF32{.coding = Coding::kF32, .bits = 32, .scale = ScaleType::kNone};
+inline constexpr Form kF16{.coding = Coding::kF16, .bits = 16, .scale = ScaleType::kNone};
+inline constexpr Form kBf16{.coding = Coding::kBf16, .bits = 16, .scale = ScaleType::kNone};
+inline constexpr Form kFp8{.coding = Coding::kFp8, .bits = 8, .span = 4, .scale = ScaleType::kF32};
+inline constexpr Form kInt8{.coding = Coding::kInt8, .bits = 8, .zero = 128, .span = 1 << 15,
+                            .scale = ScaleType::kF32};
+
+template <int Bits, int Span = 1>
+inline constexpr Form kCentred{.coding = Coding::kLinear, .bits = Bits, .zero = 1 << (Bits - 1),
+                               .span = Span};
+template <int Bits>
+inline constexpr Form kShifted{.coding = Coding::kLinear, .bits = Bits,
+                               .minimum = Minimum::kOwnScale};
+template <int Bits, int Span>
+inline constexpr Form kZeroPoint{.coding = Coding::kLinear, .bits = Bits, .span = Span,
+                                 .minimum = Minimum::kZeroPoint, .minimum_bits = 8};
+template <int Bits, int Group, int FieldBits>
+inline constexpr Form kShiftedK{.coding = Coding::kLinear, .bits = Bits, .span = 8, .group = Group,
+                                .multiplier_bits = FieldBits, .minimum = Minimum::kOwnScale,
+                                .minimum_bits = FieldBits};
+template <int Bits, int FieldBits>
+inline constexpr Form kCentredK{.coding = Coding::kLinear, .bits = Bits, .zero = 1 << (Bits - 1),
+                                .span = 8, .group = 16, .multiplier_bits = FieldBits,
+                                .offset = -(1 << (FieldBits - 1))};
+inline constexpr Form kTernary{.coding = Coding::kLinear, .bits = 2, .zero = 1, .span = 8};
+
+inline constexpr Form kIq4Nl{.coding = Coding::kLookup, .bits = 4, .zero = 128};
+inline constexpr Form kIq4Xs{.coding = Coding::kLookup, .bits = 4, .zero = 128, .span = 8,
+                             .multiplier_bits = 6, .offset = -32};
+inline constexpr Form kMxfp4{.coding = Coding::kLookup, .bits = 4, .zero = 16,
+                             .scale = ScaleType::kE8m0};
+
+inline constexpr Form kIq1S{.coding = Coding::kGrid, .zero = 16, .span = 8, .step = 2, .offset = 1,
+                            .divisor = 8, .indices = 4, .index_high_bits = 3, .octet_sign_bits = 1,
+                            .block_multiplier_bits = 3};
+inline constexpr Form kIq1M{.coding = Coding::kGrid, .zero = 16, .span = 8, .group = 16,
+                            .multiplier_bits = 3, .step = 2, .offset = 1, .divisor = 8,
+                            .indices = 4, .index_high_bits = 3, .octet_sign_bits = 4};
+inline constexpr Form kIq2Xxs{.coding = Coding::kGrid, .zero = 64, .span = 8, .step = 2,
+                              .offset = 1, .divisor = 8, .indices = 4, .signs = Signs::kEvenParity,
+                              .block_multiplier_bits = 4};
+inline constexpr Form kIq2Xs{.coding = Coding::kGrid, .zero = 64, .span = 8, .group = 16,
+                             .multiplier_bits = 4, .step = 2, .offset = 1, .divisor = 8,
+                             .indices = 4, .index_high_bits = 1, .signs = Signs::kEvenParity};
+inline constexpr Form kIq2S{.coding = Coding::kGrid, .zero = 64, .span = 8, .group = 16,
+                            .multiplier_bits = 4, .step = 2, .offset = 1, .divisor = 8,
+                            .indices = 4, .index_high_bits = 2, .signs = Signs::kAll};
+inline constexpr Form kIq3Xxs{.coding = Coding::kGrid, .zero = 64, .span = 8, .step = 2,
+                              .offset = 1, .divisor = 4, .indices = 8, .signs = Signs::kEvenParity,
+                              .block_multiplier_bits = 4};
+inline constexpr Form kIq3S{.coding = Coding::kGrid, .zero = 16, .span = 8, .multiplier_bits = 4,
+                            .step = 2, .offset = 1, .indices = 8, .index_high_bits = 1,
+                            .signs = Signs::kAll};
+
+// Kernels are compiled for each of these.
+inline constexpr Form kAll[] = {
+    kF32, kF16, kBf16, kFp8, kInt8,
+    kCentred<8>, kCentred<5>, kCentred<4>, kCentred<4, 2>, kCentred<4, 4>, kTernary,
+    kShifted<4>, kShifted<5>,
+    kZeroPoint<4, 1>, kZeroPoint<4, 2>, kZeroPoint<4, 4>,
+    kZeroPoint<2, 1>, kZeroPoint<2, 2>, kZeroPoint<2, 4>,
+    kShiftedK<2, 16, 4>, kShiftedK<4, 32, 6>, kShiftedK<5, 32, 6>, kCentredK<3, 6>, kCentredK<6, 8>,
+    kIq4Nl, kIq4Xs, kMxfp4,
+    kIq1S, kIq1M, kIq2Xxs, kIq2Xs, kIq2S, kIq3Xxs, kIq3S};
+// clang-format on
+
+inline constexpr int kCount = sizeof(kAll) / sizeof(Form);
+
+consteval int index_of(Form form) {
+  int index = 0;
+  while (kAll[index] != form) ++index;
+  return index;
+}
+
+}  // namespace forms
+
+// The tables of a lookup or grid form. A grid entry of 8 columns has columns 0 to 3 in its bytes'
+// low nibbles and 4 to 7 in the high ones; one of 4 columns has the low nibbles alone. A sign
+// sets bit 3 of a nibble.
+struct Codebook {
+  uint8_t codes[16];
+  int32_t grid[2048];
+};
+
+// What a kernel knows about packed panels.
+struct PanelLayout {
+  size_t panel_bytes;
+  int blocks;
+  int skipped;  // blocks of the first span that lie before the slice
+  bool bf16_scales;
+  const Codebook* codebook;
+};
+
+}  // namespace runtime

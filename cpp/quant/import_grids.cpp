@@ -1,0 +1,138 @@
+// ggml's IQ1, IQ2 and IQ3 types, whose blocks index a grid.
+#include <array>
+
+#include "quant/packer.h"
+
+namespace runtime {
+namespace {
+
+// An octet's signs, moved to the lowest bit of the nibble that holds each column.
+constexpr std::array<uint32_t, 256> kSpreadSigns = [] {
+  std::array<uint32_t, 256> spread{};
+  for (uint32_t signs = 0; signs < 256; ++signs) {
+    for (int n = 0; n < 8; ++n) spread[signs] |= (signs >> n & 1) << (n % 4 * 8 + n / 4 * 4);
+  }
+  return spread;
+}();
+
+// `signs` holds four octets of `Bits` signs each.
+template <int Bits>
+uint32_t sign_word(uint32_t signs) {
+  uint32_t word = 0;
+  for (int octet = 0; octet < 4; ++octet) {
+    word |= kSpreadSigns[signs >> (Bits * octet) & ((1 << Bits) - 1)] << octet;
+  }
+  return word;
+}
+
+// Four times seven signs under a 4-bit multiplier, which stays where it is.
+uint32_t signs_and_multiplier(uint32_t stored) {
+  return sign_word<7>(stored) | (stored & 0xf0000000);
+}
+
+void read_nibble_multipliers(const uint8_t* source, int count, Span& span) {
+  for (int i = 0; i < count; ++i) span.multipliers[i] = source[i / 2] >> (i % 2 * 4) & 15;
+}
+
+// The scale, 32 low index bytes, then for each block 12 high bits, a multiplier and a sign.
+void import_iq1_s(const uint8_t* source, Span& span) {
+  span.scale = read_u16(source);
+  for (ptrdiff_t block = 0; block < 8; ++block) {
+    const uint16_t rest = read_u16(source + 34 + 2 * block);
+    span.words[block][0] = read_u32(source + 2 + 4 * block);
+    span.extras[block] = (rest & 0xfff) | (rest >> 15) << 12 | (rest >> 12 & 7) << 13;
+  }
+}
+
+// 32 low index bytes, a nibble of high bits and sign for each, then four halves that each hold
+// four multipliers under a quarter of the scale.
+void import_iq1_m(const uint8_t* source, Span& span) {
+  span.scale = 0;
+  for (ptrdiff_t quarter = 0; quarter < 4; ++quarter) {
+    const uint32_t stored = read_u16(source + 48 + 2 * quarter);
+    span.scale |= stored >> 12 << (4 * quarter);
+    for (int i = 0; i < 4; ++i) span.multipliers[4 * quarter + i] = stored >> (3 * i) & 7;
+  }
+  for (ptrdiff_t block = 0; block < 8; ++block) {
+    span.words[block][0] = read_u32(source + 4 * block);
+    span.extras[block] = 0;
+    for (int octet = 0; octet < 4; ++octet) {
+      const int nibble = read_u16(source + 32 + 2 * block) >> (4 * octet) & 15;
+      span.extras[block] |= (nibble & 7) << (3 * octet) | (nibble >> 3) << (12 + octet);
+    }
+  }
+}
+
+void import_iq2_xxs(const uint8_t* source, Span& span) {
+  span.scale = read_u16(source);
+  for (ptrdiff_t block = 0; block < 8; ++block) {
+    span.words[block][0] = read_u32(source + 2 + 8 * block);
+    span.words[block][1] = signs_and_multiplier(read_u32(source + 6 + 8 * block));
+  }
+}
+
+// The scale, a half for each octet (a 9-bit index under seven signs), the multipliers.
+void import_iq2_xs(const uint8_t* source, Span& span) {
+  span.scale = read_u16(source);
+  for (ptrdiff_t block = 0; block < 8; ++block) {
+    uint32_t indices = 0;
+    uint32_t signs = 0;
+    for (ptrdiff_t octet = 0; octet < 4; ++octet) {
+      const uint32_t stored = read_u16(source + 2 + 8 * block + 2 * octet);
+      indices |= (stored & 255) << (8 * octet);
+      signs |= (kSpreadSigns[stored >> 9] | (stored >> 8 & 1) << 28) << octet;
+    }
+    span.words[block][0] = indices;
+    span.words[block][1] = signs;
+  }
+  read_nibble_multipliers(source + 66, 16, span);
+}
+
+// The scale, 32 low index bytes, 32 bytes of signs, 8 of high bits, the multipliers.
+void import_iq2_s(const uint8_t* source, Span& span) {
+  span.scale = read_u16(source);
+  for (ptrdiff_t block = 0; block < 8; ++block) {
+    span.words[block][0] = read_u32(source + 2 + 4 * block);
+    span.words[block][1] = sign_word<8>(read_u32(source + 34 + 4 * block));
+    span.extras[block] = source[66 + block];
+  }
+  read_nibble_multipliers(source + 74, 16, span);
+}
+
+// Both IQ3 types start with the scale and 64 low index bytes.
+void read_iq3_indices(const uint8_t* source, Span& span) {
+  span.scale = read_u16(source);
+  for (ptrdiff_t word = 0; word < 16; ++word) {
+    span.words[word / 2][word % 2] = read_u32(source + 2 + 4 * word);
+  }
+}
+
+void import_iq3_xxs(const uint8_t* source, Span& span) {
+  read_iq3_indices(source, span);
+  for (ptrdiff_t block = 0; block < 8; ++block) {
+    span.words[block][2] = signs_and_multiplier(read_u32(source + 66 + 4 * block));
+  }
+}
+
+void import_iq3_s(const uint8_t* source, Span& span) {
+  read_iq3_indices(source, span);
+  for (ptrdiff_t block = 0; block < 8; ++block) {
+    span.extras[block] = source[66 + block];
+    span.words[block][2] = sign_word<8>(read_u32(source + 74 + 4 * block));
+  }
+  read_nibble_multipliers(source + 106, 8, span);
+}
+
+}  // namespace
+
+std::vector<Format> grid_formats() {
+  return {integer_format<forms::kIq1S, 50, import_iq1_s>("IQ1_S"),
+          integer_format<forms::kIq1M, 56, import_iq1_m>("IQ1_M"),
+          integer_format<forms::kIq2Xxs, 66, import_iq2_xxs>("IQ2_XXS"),
+          integer_format<forms::kIq2Xs, 74, import_iq2_xs>("IQ2_XS"),
+          integer_format<forms::kIq2S, 82, import_iq2_s>("IQ2_S"),
+          integer_format<forms::kIq3Xxs, 98, import_iq3_xxs>("IQ3_XXS"),
+          integer_format<forms::kIq3S, 110, import_iq3_s>("IQ3_S")};
+}
+
+}  // namespace runtime

@@ -1,0 +1,57 @@
+#include "quant/matrix.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace runtime {
+namespace {
+
+PanelLayout layout_of(const Format& format, const MatrixShape& shape, const Codebook* codebook) {
+  require(shape.count > 0 && shape.rows > 0 && shape.columns > 0, "a matrix cannot be empty");
+  require(shape.count <= (1 << 14) && shape.rows <= (1 << 24) && shape.columns <= (1 << 20),
+          "a matrix is too large");
+  require(shape.skipped_columns >= 0 && shape.skipped_columns < format.source_columns &&
+              shape.skipped_columns % kBlockColumns == 0,
+          "a slice must start at a multiple of 32 columns within its first block");
+  require(format.source_columns == 1 || shape.columns % kBlockColumns == 0,
+          "quantized rows must be a multiple of 32 long");
+  const int blocks = ceil_div(shape.columns, kBlockColumns);
+  const int skipped = shape.skipped_columns / kBlockColumns;
+  const size_t spans = ceil_div(skipped + blocks, format.span);
+  return {spans * format.header_bytes + static_cast<size_t>(blocks) * format.block_bytes, blocks,
+          skipped, format.bf16_scales, codebook};
+}
+
+}  // namespace
+
+size_t Matrix::bytes_for(const Format& format, const MatrixShape& shape) {
+  const size_t panel_bytes = layout_of(format, shape, nullptr).panel_bytes;
+  return panel_bytes * shape.count * ceil_div(shape.rows, kPanelRows);
+}
+
+Matrix::Matrix(const Format& format, const MatrixShape& shape, std::shared_ptr<uint8_t> memory,
+               std::shared_ptr<const Codebook> codebook)
+    : format_(&format),
+      shape_(shape),
+      layout_(layout_of(format, shape, codebook.get())),
+      panels_(ceil_div(shape.rows, kPanelRows)),
+      memory_(std::move(memory)),
+      codebook_(std::move(codebook)) {
+  require(!format.needs_codebook || codebook_, "this tensor type needs a codebook");
+}
+
+size_t Matrix::source_row_bytes() const {
+  const size_t blocks = ceil_div(shape_.skipped_columns + shape_.columns, format_->source_columns);
+  return blocks * format_->source_bytes;
+}
+
+void Matrix::pack_panel(int matrix, int index, const uint8_t* first_row, ptrdiff_t stride) {
+  const int count = std::min(kPanelRows, shape_.rows - index * kPanelRows);
+  format_->pack({first_row, stride, count, shape_.columns}, layout_,
+                memory_.get() + offset(matrix, index));
+}
+
+}  // namespace runtime

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "threads/affinity.h"
+#include "threads/barrier.h"
+
+namespace runtime {
+
+// One thread's view of the pool during a job. Every worker of a team must make the same calls.
+class alignas(64) Worker {
+ public:
+  int team() const { return team_; }
+  int index() const { return index_; }
+
+  // Runs `task(i)` once for each i below `count` across the team, and waits for the team. A worker
+  // takes its own contiguous range in order, then steals from the far end of its neighbours'.
+  template <class Task>
+  void share(int count, Task&& task) {
+    if (count == 0) return;
+    const int size = static_cast<int>(mates_.size());
+    for (int i = 0; (i = claim(*this, count, kFromFront)) >= 0;) task(i);
+    for (int distance = 1; count > size && distance < size; distance *= 2) {
+      Worker& victim = *mates_[(index_ + distance) % size];
+      for (int i = 0; (i = claim(victim, count, kFromBack)) >= 0;) task(i);
+    }
+    finish_round();
+  }
+
+  void wait_for_all_teams() { everyone_->arrive_and_wait(); }
+
+ private:
+  friend class Pool;
+
+  // A range's state counts the tasks taken from its front (low half) and back (high half).
+  static constexpr uint64_t kFromFront = 1;
+  static constexpr uint64_t kFromBack = uint64_t{1} << 32;
+
+  int claim(Worker& owner, int count, uint64_t end) const;
+  void finish_round();
+
+  int team_ = 0;
+  int index_ = 0;
+  std::vector<Worker*> mates_;
+  Barrier* team_barrier_ = nullptr;
+  Barrier* everyone_ = nullptr;
+  // Rounds alternate between two states, so one can be reset while the other is in use.
+  alignas(64) std::atomic<uint64_t> taken_[2] = {};
+  alignas(64) int round_ = 0;
+};
+
+// Pinned threads in teams, one team for each NUMA node. The caller of `run` is the first worker.
+class Pool {
+ public:
+  using Cpus = std::vector<int>;
+  using Team = std::vector<Cpus>;
+  using Job = std::function<void(Worker&)>;
+
+  Pool(const std::vector<Team>& teams, bool spin);
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  int teams() const { return static_cast<int>(team_sizes_.size()); }
+  int team_size(int team) const { return team_sizes_.at(team); }
+  bool pinning_denied() const { return pinning_denied_; }
+
+  // Runs `job`, which must not throw, on every worker and returns when all are done.
+  void run(const Job& job);
+
+ private:
+  void pin(size_t worker);
+  void serve(size_t worker);
+  void stop();
+
+  Signal posted_;
+  std::vector<int> team_sizes_;
+  std::vector<Affinity> affinities_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<std::unique_ptr<Barrier>> barriers_;  // each team's, then everyone's
+  std::vector<std::thread> threads_;
+  std::mutex running_;
+  const Job* job_ = nullptr;  // null tells the threads to end
+  std::atomic<bool> pinning_denied_{false};
+  bool spin_;
+  int owner_process_;
+};
+
+}  // namespace runtime

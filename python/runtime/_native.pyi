@@ -1,0 +1,239 @@
+# The C++ core. Its headers, under cpp/, document each class.
+from collections.abc import Sequence
+from enum import Enum, IntEnum
+from typing import TypeAlias, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Integers: TypeAlias = NDArray[np.int32]
+_Floats: TypeAlias = Sequence[float]
+
+PAGE_TOKENS: int
+SEGMENT_TOKENS: int
+
+class Encoding(IntEnum):
+    F32 = ...
+    BF16 = ...
+    Q8 = ...
+    Q8_ROW = ...
+
+class RowSet(Enum):
+    TOKENS = ...
+    OUTPUTS = ...
+
+class CacheType(Enum):
+    F32 = ...
+    F16 = ...
+    Q8_0 = ...
+
+class Pairing(Enum):
+    ADJACENT = ...
+    HALF = ...
+
+class Kernels:
+    name: str
+    def input_of(self, format: Format, /) -> Encoding: ...
+
+class Arena:
+    binding_denied: bool
+    def __init__(self, node: int, /) -> None: ...
+
+class Pool:
+    pinning_denied: bool
+    def __init__(self, teams: Sequence[Sequence[Sequence[int]]], spin: bool, /) -> None: ...
+
+def select_kernels(cap: str, /) -> Kernels: ...
+def available_kernels() -> list[Kernels]: ...
+def measure_read_rate(
+    pool: Pool, kernels: Kernels, nodes: Sequence[int], size: int, /
+) -> float: ...
+def measure_multiply_rate(pool: Pool, kernels: Kernels, /) -> float: ...
+
+class Format:
+    name: str
+    source_columns: int
+    source_bytes: int
+    zero: int
+    needs_codebook: bool
+    def packed_bytes(self, count: int, rows: int, columns: int, skipped: int, /) -> int: ...
+
+class Codebook:
+    def __init__(self, codes: _Integers, grid: _Integers, /) -> None: ...
+
+class Matrix:
+    def __init__(
+        self,
+        arena: Arena,
+        format: Format,
+        count: int,
+        rows: int,
+        columns: int,
+        skipped: int,
+        codebook: Codebook | None,
+        /,
+    ) -> None: ...
+
+def all_formats() -> list[Format]: ...
+def pack(
+    pool: Pool, loads: Sequence[tuple[Matrix, int, int, int, NDArray[np.uint8]]], /
+) -> None: ...
+def encoded_bytes(encoding: Encoding, columns: int, /) -> int: ...
+def cache_bytes(type: CacheType, columns: int, /) -> int: ...
+def softmax_width(value_width: int, /) -> int: ...
+
+class Activations:
+    def __init__(
+        self,
+        kernels: Kernels,
+        arena: Arena,
+        capacity: int,
+        width: int,
+        row_set: RowSet,
+        encodings: Sequence[Encoding],
+        /,
+    ) -> None: ...
+
+class Term:
+    def __init__(self, value: Activations, factor: float, /) -> None: ...
+
+class Norm:
+    def __init__(self, weight: _Floats, eps: float, /) -> None: ...
+
+class RoutingRule:
+    def __init__(
+        self,
+        used: int,
+        sigmoid: bool,
+        normalize: bool,
+        scale: float,
+        bias: _Floats,
+        groups: int,
+        groups_used: int,
+        group_rank: int,
+        /,
+    ) -> None: ...
+
+class Lengths:
+    def __init__(self, least: int = ..., most: int = ..., /) -> None: ...
+
+class HeadPart:
+    def __init__(
+        self,
+        source: Activations,
+        offset: int,
+        stride: int,
+        width: int,
+        turns: Activations | None,
+        pairing: Pairing,
+        /,
+    ) -> None: ...
+
+class Cache:
+    def __init__(
+        self, arena: Arena, type: CacheType, pages: int, heads: int, width: int, /
+    ) -> None: ...
+    def copy_page(self, source: int, target: int, /) -> None: ...
+
+class KeySource: ...
+
+class CachedKeys(KeySource):
+    def __init__(
+        self, kernels: Kernels, cache: Cache, key_width: int, value_column: int, value_width: int, /
+    ) -> None: ...
+
+class ExpandedKeys(KeySource):
+    def __init__(
+        self, kernels: Kernels, cache: Cache, to_key: Matrix, to_value: Matrix, /
+    ) -> None: ...
+
+class Op: ...
+
+class Embed(Op):
+    def __init__(self, slices: Sequence[Matrix], output: Activations, /) -> None: ...
+
+class Combine(Op):
+    def __init__(
+        self, terms: Sequence[Term], sum: Activations | None, norm: Norm, output: Activations, /
+    ) -> None: ...
+
+class Linear(Op):
+    @overload
+    def __init__(
+        self, input: Activations, weight: Matrix, bias: _Floats, output: Activations, /
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, input: Activations, weight: Matrix, bias: _Floats, first_column: int, scale: float, /
+    ) -> None: ...
+
+class GatedActivation(Op):
+    def __init__(
+        self,
+        input: Activations,
+        gate: Matrix,
+        gate_bias: _Floats,
+        up: Matrix,
+        up_bias: _Floats,
+        output: Activations,
+        /,
+    ) -> None: ...
+
+class Route(Op):
+    def __init__(self, logits: Activations, rule: RoutingRule, output: Activations, /) -> None: ...
+
+class Experts(Op):
+    def __init__(
+        self,
+        input: Activations,
+        routes: Activations,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        hidden: Activations,
+        output: Activations,
+        /,
+    ) -> None: ...
+
+class RopeTable(Op):
+    def __init__(
+        self, frequencies: _Floats, pairing: Pairing, magnitude: float, output: Activations, /
+    ) -> None: ...
+
+class CacheWrite(Op):
+    def __init__(self, parts: Sequence[HeadPart], cache: Cache, /) -> None: ...
+
+class HeadLinear(Op):
+    def __init__(
+        self, input: HeadPart, weights: Matrix, lengths: Lengths, output: Activations, /
+    ) -> None: ...
+
+class Attention(Op):
+    def __init__(
+        self,
+        query: Sequence[HeadPart],
+        heads: int,
+        scale: float,
+        source: KeySource,
+        lengths: Lengths,
+        partials: Activations,
+        output: Activations,
+        /,
+    ) -> None: ...
+
+class Phase:
+    def __init__(self, teams: Sequence[Sequence[Op]], crosses_teams: bool, /) -> None: ...
+
+class Program:
+    def __init__(self, pool: Pool, arenas: Sequence[Arena], phases: Sequence[Phase], /) -> None: ...
+    def run(
+        self,
+        tokens: _Integers,
+        offsets: _Integers,
+        past: _Integers,
+        pages: _Integers,
+        outputs: _Integers,
+        logits_width: int,
+        /,
+    ) -> NDArray[np.float32]: ...
+    def take_phase_seconds(self) -> list[float]: ...

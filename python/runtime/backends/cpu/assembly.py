@@ -1,0 +1,78 @@
+"""Allocates what a plan describes and builds its native program."""
+
+import logging
+from typing import Any
+
+from runtime import _native
+from runtime.backends.cpu.formats import codebook_of
+from runtime.backends.cpu.hardware import node_of, start_pool
+from runtime.backends.cpu.loading import load_weights
+from runtime.backends.cpu.plan import MemoryPlan
+from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, Task, Vector
+from runtime.progress import Progress
+
+
+def assemble(
+    plan: MemoryPlan, progress: Progress | None
+) -> tuple[_native.Program, list[_native.Cache]]:
+    pool = start_pool(plan.machine, plan.teams)
+    arenas = [_native.Arena(node_of(team)) for team in plan.teams]
+    matrices = {
+        part: _native.Matrix(
+            arenas[part.team], part.format, *part.shape, codebook_of(part.weight.type)
+        )
+        for part in plan.recipe.slices
+    }
+    caches = {
+        cache: _native.Cache(
+            arenas[cache.team], plan.cache_type, plan.page_count, cache.heads, cache.width
+        )
+        for cache in plan.recipe.caches
+    }
+    activations = {
+        owner: _native.Activations(
+            plan.kernels,
+            arenas[owner.team],
+            owner.capacity(plan.chunk, plan.context),
+            owner.width,
+            owner.row_set,
+            sorted(owner.encodings),
+        )
+        for owner in dict.fromkeys(plan.buffer_owners.values())
+    }
+
+    def real(argument: Any) -> Any:
+        match argument:
+            case Call():
+                return argument.make(*map(real, argument.arguments))
+            case list():
+                return [real(item) for item in argument]
+            case Buffer():
+                return activations[plan.buffer_owners[argument]]
+            case Slice():
+                return matrices[argument]
+            case CachePages():
+                return caches[argument]
+            case Vector(weight=weight, part=part):
+                values = weight.floats().tolist() if weight else []
+                return values[part.start : part.stop] if part else values
+        return argument
+
+    def phase(tasks: list[Task]) -> _native.Phase:
+        teams = [[real(t.call) for t in tasks if t.team == team] for team in range(len(arenas))]
+        return _native.Phase(teams, any(m.team != t.team for t in tasks for m in t.memory))
+
+    program = _native.Program(pool, arenas, [phase(tasks) for tasks in plan.recipe.phases])
+    load_weights(pool, matrices, progress)
+    _warn_if_denied(pool, arenas)
+    return program, list(caches.values())
+
+
+def _warn_if_denied(pool: _native.Pool, arenas: list[_native.Arena]) -> None:
+    denied = ["bind memory to NUMA nodes"] * any(arena.binding_denied for arena in arenas)
+    denied += ["pin threads to CPUs"] * pool.pinning_denied
+    if denied:
+        logging.getLogger("runtime").warning(
+            "warning: not allowed to %s, which may cost speed (a container needs CAP_SYS_NICE)",
+            " or to ".join(denied),
+        )

@@ -1,0 +1,71 @@
+"""The CPU back end."""
+
+from collections import defaultdict
+from typing import Any
+
+from runtime import _native
+from runtime.backends.cpu.assembly import assemble
+from runtime.backends.cpu.plan import MemoryPlan, size_text
+from runtime.backends.cpu.recipe import padded
+from runtime.errors import ModelError
+from runtime.graph import Batch, Graph
+from runtime.graph.weight import Floats
+from runtime.progress import Progress
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
+class CpuBackend:
+    """Implements `Backend`. `options` are those of `MemoryPlan`."""
+
+    def __init__(self, graph: Graph, *, progress: Progress | None = None, **options: Any) -> None:
+        self.plan = plan = MemoryPlan(graph, **options)
+        plan.check()
+        self.vocab_size = graph.vocab_size
+        self.chunk = plan.chunk
+        self.context = plan.context
+        self.page_size = _native.PAGE_TOKENS
+        self.page_count = plan.page_count
+        self._program: _native.Program | None = None
+        try:
+            self._program, self._caches = assemble(plan, progress)
+        except MemoryError:
+            raise ModelError(f"the system refused to map {plan.total()}") from None
+
+    def step(self, batch: Batch) -> Floats:
+        rows = (batch.tokens, batch.offsets, batch.past, batch.pages, batch.outputs)
+        return self._running().run(*rows, padded(self.vocab_size))[:, : self.vocab_size]
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            cache.copy_page(source, target)
+
+    def describe(self) -> str:
+        plan, usage = self.plan, self.plan.total()
+        facts = [
+            plan.kernels.name,
+            _counted(sum(len(team.workers) for team in plan.teams), "thread"),
+            _counted(len(plan.teams), "node"),
+            *[_counted(plan.shards.count, "shard")] * (plan.shards.count != len(plan.teams)),
+            f"context {plan.context}",
+            f"{size_text(usage.weights)} of weights, up to {size_text(usage.cache)} of cache",
+        ]
+        return ", ".join(facts)
+
+    def take_profile(self) -> dict[str, float]:
+        """Seconds spent on each kind of phase since the last call, the largest first."""
+        seconds: dict[str, float] = defaultdict(float)
+        phases = zip(self.plan.recipe.phases, self._running().take_phase_seconds(), strict=True)
+        for tasks, spent in phases:
+            seconds[" + ".join(sorted({task.label for task in tasks}))] += spent
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+    def close(self) -> None:
+        self._program, self._caches = None, []
+
+    def _running(self) -> _native.Program:
+        if self._program is None:
+            raise ValueError("the model is closed")
+        return self._program

@@ -1,0 +1,191 @@
+"""Turns a graph into a recipe: fuses its ops and cuts them into shards.
+
+Attention, MLPs, experts and the output head are sharded; each shard ends in a partial sum. Sums
+and scales stay lists of terms until a norm needs them, which then adds, normalises and encodes in
+one pass. Everything else, the residual stream included, is repeated on every team.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from runtime import _native
+from runtime._native import RowSet
+from runtime.backends.cpu.attention import AttentionLowering
+from runtime.backends.cpu.formats import format_of
+from runtime.backends.cpu.recipe import BLOCK, Buffer, Call, Recipe, Slice, Vector
+from runtime.backends.cpu.shards import Shards
+from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Wiring, floats
+from runtime.graph import Graph, ops
+
+
+@dataclass(frozen=True)
+class _Term:
+    by_team: list[Buffer]  # each team's own copy, or one shard's partial sum for all
+    factor: float = 1.0
+
+
+def lower(graph: Graph, kernels: _native.Kernels, shards: Shards) -> Recipe:
+    lowering = _Lowering(graph, kernels, shards)
+    # Taking the sums in order keeps the recursion to the depth of one block.
+    for op in graph.ops:
+        if isinstance(op, ops.Add):
+            lowering.terms(op)
+    lowering.logits(graph.logits)
+    return lowering.wiring.recipe
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, kernels: _native.Kernels, shards: Shards) -> None:
+        self.wiring = Wiring(kernels)
+        self._shards = shards
+        self._teams = range(shards.teams)
+        self._attention = AttentionLowering(self.wiring, shards, self._columns)
+        self._users = Counter(source for op in graph.ops for source in op.inputs)
+        self._terms: dict[ops.Op, list[_Term]] = {}
+        self._row_sets: dict[ops.Op, RowSet] = {}
+        for op in graph.ops:
+            picked = any(self._row_sets[source] is RowSet.OUTPUTS for source in op.inputs)
+            picked |= isinstance(op, ops.OutputRows)
+            self._row_sets[op] = RowSet.OUTPUTS if picked else RowSet.TOKENS
+
+    def logits(self, op: ops.Op, scale: float = 1.0) -> None:
+        if isinstance(op, ops.Scale):
+            return self.logits(op.x, scale * op.factor)
+        if not isinstance(op, ops.Linear):
+            raise ValueError("a graph must end in a linear layer")
+        for team, rows in self._shards.columns(op.width):
+            weight = Slice.of(op.weight, team, rows=rows)
+            x = self.wiring.encoded(self._whole(op.x, team), weight)
+            call = Call(_native.Linear, x, weight, Vector(op.bias, rows), rows.start, scale)
+            self.wiring.recipe.add("output head", team, call)
+
+    def terms(self, op: ops.Op) -> list[_Term]:
+        if op not in self._terms:
+            self._terms[op] = self._lower(op)
+        return self._terms[op]
+
+    def _lower(self, op: ops.Op) -> list[_Term]:
+        match op:
+            case ops.Add():
+                # Lowering a branch may collapse the residual's terms, so read them afterwards.
+                self.terms(op.left)
+                right = self.terms(op.right)
+                return self.terms(op.left) + right
+            case ops.Scale():
+                return [replace(t, factor=t.factor * op.factor) for t in self.terms(op.x)]
+            case ops.OutputRows():
+                return self.terms(op.x)
+            case ops.Linear(x=ops.Attention() | ops.LatentAttention() | ops.GatedActivation()):
+                return [_Term([part] * len(self._teams)) for part in self._project_shards(op)]
+            case ops.Experts():
+                return [_Term([part] * len(self._teams)) for part in self._experts(op)]
+            case ops.RmsNorm():
+                return [_Term(self._norm(op))]
+            case ops.Linear():
+                return [_Term([self._linear(op, team, range(op.width)) for team in self._teams])]
+            case ops.Embed():
+                return [_Term([self._embed(op, team) for team in self._teams])]
+            case ops.Route():
+                return [_Term([self._route(op, team) for team in self._teams])]
+        raise ValueError(f"{type(op).__name__} must be followed by a linear layer")
+
+    def _buffer(self, op: ops.Op, team: int, width: int = 0) -> Buffer:
+        return Buffer(team, width or op.width, self._row_sets[op])
+
+    def _is_whole(self, op: ops.Op) -> bool:
+        first, *others = self.terms(op)
+        at_home = all(buffer.team == team for team, buffer in enumerate(first.by_team))
+        same_rows = first.by_team[0].row_set is self._row_sets[op]
+        return not others and first.factor == 1 and at_home and same_rows
+
+    def _summands(self, op: ops.Op, team: int) -> list[tuple[Buffer, float]]:
+        return [(term.by_team[team], term.factor) for term in self.terms(op)]
+
+    def _whole(self, op: ops.Op, team: int) -> Buffer:
+        if not self._is_whole(op):
+            sums = [
+                self.wiring.combine(self._summands(op, t), self._buffer(op, t)) for t in self._teams
+            ]
+            self._terms[op] = [_Term(sums)]
+        return self.terms(op)[0].by_team[team]
+
+    def _columns(self, op: ops.Op, team: int, columns: range) -> tuple[Buffer, int]:
+        """A buffer that holds these columns, and where they start in it."""
+        if len(columns) < op.width and self._users[op] == 1:
+            if isinstance(op, ops.Linear):
+                return self._linear(op, team, columns), 0
+            if isinstance(op, ops.RmsNorm) and len(columns) % op.weight.columns == 0:
+                x, start = self._columns(op.x, team, columns)
+                output = self._buffer(op, team, x.width)
+                return self.wiring.combine([(x, 1.0)], output, norm=op), start
+        return self._whole(op, team), columns.start
+
+    def _norm(self, op: ops.RmsNorm) -> list[Buffer]:
+        keeps_sum = self._users[op.x] > 1 and not self._is_whole(op.x)
+        sums = [self._buffer(op.x, team) for team in self._teams]
+        outputs = [
+            self.wiring.combine(
+                self._summands(op.x, team),
+                self._buffer(op, team),
+                op,
+                sums[team] if keeps_sum else None,
+            )
+            for team in self._teams
+        ]
+        if keeps_sum:
+            self._terms[op.x] = [_Term(sums)]
+        return outputs
+
+    def _embed(self, op: ops.Embed, team: int) -> Buffer:
+        # Cut as the output head is, so that a tied table is stored once.
+        shares = self._shards.columns(op.table.rows)
+        slices = [Slice.of(op.table, owner, rows=rows) for owner, rows in shares]
+        output = floats(self._buffer(op, team))
+        self.wiring.recipe.add("embed", team, Call(_native.Embed, slices, output), output)
+        return output
+
+    def _linear(self, op: ops.Linear, team: int, rows: range) -> Buffer:
+        weight = Slice.of(op.weight, team, rows=rows)
+        return self.wiring.linear("linear", self._whole(op.x, team), weight, Vector(op.bias, rows))
+
+    def _project_shards(self, op: ops.Linear) -> Iterator[Buffer]:
+        if isinstance(op.x, ops.GatedActivation):
+            label, shares = "mlp down", self._gated(op.x)
+        else:
+            unit = min(BLOCK, format_of(op.weight).source_columns)
+            label, shares = "attention output", self._attention.lower(op.x, unit)
+        for x, columns in shares:
+            bias = Vector(op.bias if columns.start == 0 else None)
+            yield self.wiring.linear(label, x, Slice.of(op.weight, x.team, columns=columns), bias)
+
+    def _gated(self, op: ops.GatedActivation) -> Iterator[tuple[Buffer, range]]:
+        for team, rows in self._shards.columns(op.width):
+            gate, up = (Slice.of(weight, team, rows=rows) for weight in (op.gate, op.up))
+            x = self.wiring.encoded(self._whole(op.x, team), gate, up)
+            output = replace(self._buffer(op, team, len(rows)), can_encode=BY_BLOCK)
+            gate_bias, up_bias = Vector(op.gate_bias, rows), Vector(op.up_bias, rows)
+            call = Call(_native.GatedActivation, x, gate, gate_bias, up, up_bias, output)
+            self.wiring.recipe.add("mlp gate and up", team, call, output)
+            yield output, rows
+
+    def _route(self, op: ops.Route, team: int) -> Buffer:
+        scoring = (op.used, op.scoring == "sigmoid", op.normalize, op.scale, Vector(op.bias))
+        rule = Call(_native.RoutingRule, *scoring, op.groups, op.groups_used, op.group_rank)
+        output = floats(self._buffer(op, team, 2 * op.used))
+        call = Call(_native.Route, floats(self._whole(op.logits, team)), rule, output)
+        self.wiring.recipe.add("route", team, call, output)
+        return output
+
+    def _experts(self, op: ops.Experts) -> Iterator[Buffer]:
+        for team, inner in self._shards.columns(op.down.columns):
+            gate, up = (Slice.of(weight, team, rows=inner) for weight in (op.gate, op.up))
+            down = Slice.of(op.down, team, columns=inner)
+            x = self.wiring.encoded(self._whole(op.x, team), gate, up)
+            hidden = Buffer(team, len(inner), rows_per_token=op.route.used, can_encode=BY_ROW)
+            self.wiring.encoded(hidden, down)
+            output = floats(self._buffer(op, team))
+            routes = self._whole(op.route, team)
+            call = Call(_native.Experts, x, routes, gate, up, down, hidden, output)
+            self.wiring.recipe.add("experts", team, call, hidden, output)
+            yield output

@@ -1,0 +1,147 @@
+"""Where a model's memory will go, node by node, worked out from its header alone."""
+
+from bisect import bisect_left
+from dataclasses import astuple, dataclass
+
+from runtime import _native
+from runtime.backends.cpu.hardware import select_kernels
+from runtime.backends.cpu.lowering import lower
+from runtime.backends.cpu.shards import Shards
+from runtime.errors import ModelError
+from runtime.graph import Graph
+from runtime.machine import Machine, read_machine
+
+DEFAULT_CHUNK = 512
+_KV_TYPES = {"f16": _native.CacheType.F16, "q8_0": _native.CacheType.Q8_0}
+_MOST_SHARDS = 64
+_MOST_CHUNK = 1 << 16
+_MOST_CONTEXT = 1 << 28
+_SHORTEST_CONTEXT = 256  # below this, cutting the default is no help
+_WORKER_SCRATCH = 4 << 20
+_CACHE_SHARE = 0.9  # of the memory left, so that a full default cache does not starve the host
+
+
+def size_text(nbytes: float) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes."""
+
+    weights: int
+    cache: int
+    working: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.working
+
+    def __str__(self) -> str:
+        weights, cache, working = map(size_text, astuple(self))
+        return f"{size_text(self.total)} (weights {weights}, cache {cache}, working {working})"
+
+
+def _check_range(name: str, value: int | None, most: int) -> None:
+    if value is not None and not (isinstance(value, int) and 1 <= value <= most):
+        raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
+
+
+class MemoryPlan:
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        threads: int | None = None,
+        tensor_parallel: int | None = None,
+        context: int | None = None,
+        chunk: int | None = None,
+        kv_type: str = "f16",
+        machine: Machine | None = None,
+    ) -> None:
+        _check_range("tensor_parallel", tensor_parallel, _MOST_SHARDS)
+        _check_range("context", context, _MOST_CONTEXT)
+        _check_range("chunk", chunk, _MOST_CHUNK)
+        if kv_type not in _KV_TYPES:
+            raise ValueError(f"kv_type must be {' or '.join(_KV_TYPES)}, not {kv_type!r}")
+        self.cache_type = _KV_TYPES[kv_type]
+        self.kernels = select_kernels()
+        self.machine = machine or read_machine()
+        self.teams = self.machine.plan_teams(threads, tensor_parallel)
+        self.shards = Shards(tensor_parallel or len(self.teams), len(self.teams))
+        self.recipe = lower(graph, self.kernels, self.shards)
+        self.buffer_owners = self.recipe.share_buffers()
+
+        self._weights = [0] * len(self.teams)
+        for part in self.recipe.slices:
+            self._weights[part.team] += part.nbytes
+        self._per_token = [0] * len(self.teams)
+        for cache in self.recipe.caches:
+            self._per_token[cache.team] += cache.bytes_per_token(self.cache_type)
+        self._buffers = set(self.buffer_owners.values())
+
+        longest = context or min(graph.context_length, _MOST_CONTEXT)
+        self.chunk = min(chunk or DEFAULT_CHUNK, longest)
+        self.context = context or self._longest_that_fits(longest)
+
+    @property
+    def page_count(self) -> int:
+        return -(-self.context // _native.PAGE_TOKENS)
+
+    def by_team(self, context: int | None = None) -> list[Usage]:
+        context = context or self.context
+        working = [len(team.workers) * _WORKER_SCRATCH for team in self.teams]
+        for buffer in self._buffers:
+            working[buffer.team] += buffer.capacity(self.chunk, context) * buffer.row_bytes
+        caches = [context * size for size in self._per_token]
+        return [Usage(*sizes) for sizes in zip(self._weights, caches, working, strict=True)]
+
+    def total(self, context: int | None = None) -> Usage:
+        return Usage(*map(sum, zip(*map(astuple, self.by_team(context)), strict=True)))
+
+    def check(self) -> None:
+        """Raises ModelError if the model does not fit."""
+        for place, usage, available in self._places(self.context):
+            if usage.total <= available:
+                continue
+            if usage.total - usage.cache < available:
+                advice = "use a shorter context (-c) or --kv-type q8_0"
+            elif self.total().total <= self.machine.available_memory:
+                advice = "--tensor-parallel 1 lets it spill to other nodes"
+            else:
+                advice = "use a smaller quantization"
+            raise ModelError(
+                f"the model needs {usage} {place} with a context of {self.context}, "
+                f"but {size_text(available)} is available; {advice}"
+            )
+
+    def lines(self) -> list[str]:
+        shards = f"{self.shards.count} shard" + "s" * (self.shards.count > 1)
+        return [f"context {self.context}, chunk {self.chunk}, {shards}"] + [
+            f"{usage} {place}, of {size_text(available)} available"
+            for place, usage, available in self._places(self.context)
+        ]
+
+    def _places(self, context: int) -> list[tuple[str, Usage, int]]:
+        places = [("in all", self.total(context), self.machine.available_memory)]
+        for index, (team, usage) in enumerate(zip(self.teams, self.by_team(context), strict=True)):
+            if len(self.teams) > 1 or team.node is not None:
+                name = f"node group {index}" if team.node is None else f"node {team.node}"
+                places.append((f"on {name}", usage, team.available_memory))
+        return places
+
+    def _longest_that_fits(self, longest: int) -> int:
+        def too_long(context: int) -> bool:
+            return any(
+                usage.cache + usage.working > _CACHE_SHARE * (available - usage.weights)
+                for _, usage, available in self._places(context)
+            )
+
+        if not too_long(longest):
+            return longest
+        lengths = range(_SHORTEST_CONTEXT, longest, _SHORTEST_CONTEXT)
+        fitting = bisect_left(lengths, True, key=too_long)
+        return lengths[fitting - 1] if fitting else min(longest, _SHORTEST_CONTEXT)
+
+
+plan_memory = MemoryPlan

@@ -1,0 +1,167 @@
+"""A native program described without allocating it, so that memory is planned first.
+
+A `Call` is a native constructor with its arguments. Those may stand for memory that does not
+exist yet (`Buffer`, `Slice`, `Vector`, `CachePages`), or be lists of such, or further calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime import _native
+from runtime._native import Encoding, RowSet
+from runtime.backends.cpu.formats import format_of
+from runtime.graph import Weight
+
+BLOCK = 32  # columns in a quantized block; all cuts and padding are multiples of it
+
+
+def padded(columns: int) -> int:
+    return -(-columns // BLOCK) * BLOCK
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Rows of activations in one team's memory."""
+
+    team: int
+    width: int
+    row_set: RowSet = RowSet.TOKENS
+    rows_per_token: int = 1
+    rows_per_segment: int = 0  # of the context, for attention's partial results
+    can_encode: frozenset[Encoding] = frozenset()  # what its writer makes besides floats
+    encodings: set[Encoding] = field(default_factory=set)
+
+    def capacity(self, chunk: int, context: int) -> int:
+        segments = -(-context // _native.SEGMENT_TOKENS)
+        return max(1, self.rows_per_token * chunk + self.rows_per_segment * segments)
+
+    @property
+    def row_bytes(self) -> int:
+        line = 64
+        return sum(_native.encoded_bytes(e, padded(self.width)) + line for e in self.encodings)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Part of a weight, packed in one team's memory. A 2-D weight is a stack of one matrix."""
+
+    weight: Weight
+    team: int
+    matrices: range
+    rows: range
+    columns: range
+
+    @classmethod
+    def of(
+        cls,
+        weight: Weight,
+        team: int,
+        *,
+        matrices: range | None = None,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Slice:
+        height = weight.shape[-2]
+        return cls(
+            weight,
+            team,
+            matrices or range(weight.rows // height),
+            rows or range(height),
+            columns or range(weight.columns),
+        )
+
+    @property
+    def format(self) -> _native.Format:
+        return format_of(self.weight)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """Matrices, rows, columns, and the columns skipped in the first source block."""
+        skipped = self.columns.start % self.format.source_columns
+        return len(self.matrices), len(self.rows), len(self.columns), skipped
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.packed_bytes(*self.shape)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A norm's weight or a bias, as floats; empty without a weight."""
+
+    weight: Weight | None
+    part: range | None = None
+
+
+@dataclass(eq=False)
+class CachePages:
+    team: int
+    heads: int
+    width: int
+
+    def bytes_per_token(self, cache_type: _native.CacheType) -> int:
+        return self.heads * _native.cache_bytes(cache_type, self.width)
+
+
+class Call:
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self.make = make
+        self.arguments = arguments
+
+    def leaves(self) -> Iterator[Any]:
+        pending = list(reversed(self.arguments))
+        while pending:
+            argument = pending.pop()
+            if isinstance(argument, Call | list):
+                pending += reversed(argument.arguments if isinstance(argument, Call) else argument)
+            else:
+                yield argument
+
+
+@dataclass(frozen=True)
+class Task:
+    label: str
+    team: int
+    call: Call
+    memory: list[Buffer | CachePages]  # all that it reads or writes
+
+
+class Recipe:
+    """Tasks in phases. A task runs in the first phase after all that it reads is written."""
+
+    def __init__(self) -> None:
+        self.phases: list[list[Task]] = []
+        self.slices: dict[Slice, None] = {}
+        self.caches: dict[CachePages, None] = {}
+        self._written_in: dict[Buffer | CachePages, int] = {}
+
+    def add(self, label: str, team: int, call: Call, *writes: Buffer | CachePages) -> None:
+        leaves = list(call.leaves())
+        memory = [leaf for leaf in leaves if isinstance(leaf, Buffer | CachePages)]
+        phase = 1 + max((self._written_in[m] for m in memory if m not in writes), default=-1)
+        if phase == len(self.phases):
+            self.phases.append([])
+        self.phases[phase].append(Task(label, team, call, memory))
+        for written in writes:
+            self._written_in[written] = max(phase, self._written_in.get(written, 0))
+        self.slices |= {leaf: None for leaf in leaves if isinstance(leaf, Slice)}
+        self.caches |= {leaf: None for leaf in leaves if isinstance(leaf, CachePages)}
+
+    def share_buffers(self) -> dict[Buffer, Buffer]:
+        """For each buffer, the one whose memory it uses: the first of its shape that is free."""
+        lives: dict[Buffer, list[int]] = {}
+        for index, phase in enumerate(self.phases):
+            for buffer in (m for task in phase for m in task.memory if isinstance(m, Buffer)):
+                lives.setdefault(buffer, [index, index])[1] = index
+
+        owners: dict[Buffer, Buffer] = {}
+        busy_until: dict[object, dict[Buffer, int]] = {}
+        for b, (first, last) in lives.items():
+            shape = (b.team, b.width, b.row_set, b.rows_per_token, b.rows_per_segment)
+            alike = busy_until.setdefault((shape, frozenset(b.encodings)), {})
+            owners[b] = next((owner for owner, end in alike.items() if end < first), b)
+            alike[owners[b]] = last
+        return owners

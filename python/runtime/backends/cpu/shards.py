@@ -1,0 +1,56 @@
+"""How tensor parallelism cuts widths and heads. Cuts may be uneven, and a shard may get nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from runtime.backends.cpu.recipe import BLOCK
+
+
+def cut(total: int, parts: int, unit: int = 1) -> list[range]:
+    units = -(-total // unit)
+    edges = [min(total, -(-units * part // parts) * unit) for part in range(parts + 1)]
+    return [range(edges[part], edges[part + 1]) for part in range(parts)]
+
+
+def scaled(heads: range, width: int) -> range:
+    """The columns of some heads."""
+    return range(heads.start * width, heads.stop * width)
+
+
+@dataclass(frozen=True)
+class Shards:
+    """`count` shards dealt to `teams` teams in runs. The methods yield a team and its share."""
+
+    count: int
+    teams: int
+
+    def team_of(self, shard: int) -> int:
+        return shard * self.teams // self.count
+
+    def columns(self, width: int) -> Iterator[tuple[int, range]]:
+        for shard, columns in enumerate(cut(width, self.count, BLOCK)):
+            if columns:
+                yield self.team_of(shard), columns
+
+    def heads(
+        self, heads: int, kv_heads: int, value_width: int, unit: int
+    ) -> Iterator[tuple[int, range, range]]:
+        """Query heads and their key heads. Output columns are cut at multiples of `unit`."""
+        group = heads // kv_heads
+        if kv_heads >= self.count:
+            shares = [(scaled(keys, group), keys) for keys in cut(kv_heads, self.count)]
+        else:
+            # Several shards each keep a copy of one key head, and divide its queries.
+            shares = [
+                (
+                    range(key * group + queries.start, key * group + queries.stop),
+                    range(key, key + 1),
+                )
+                for key, copies in enumerate(cut(self.count, kv_heads))
+                for queries in cut(group, len(copies))
+            ]
+        if any(queries.start * value_width % unit for queries, _ in shares):
+            shares = [(range(heads), range(kv_heads))]
+        for shard, (queries, keys) in enumerate(shares):
+            if queries:
+                yield self.team_of(shard), queries, keys

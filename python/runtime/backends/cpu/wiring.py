@@ -1,0 +1,54 @@
+"""The tasks that every part of the lowering needs, and the encodings that join them."""
+
+from runtime import _native
+from runtime._native import Encoding
+from runtime.backends.cpu.recipe import Buffer, Call, Recipe, Slice, Vector
+from runtime.graph import ops
+
+# What a writer can encode, if it makes its rows in whole blocks, or whole.
+BY_BLOCK = frozenset({Encoding.Q8, Encoding.BF16})
+BY_ROW = BY_BLOCK | {Encoding.Q8_ROW}
+
+
+def floats(buffer: Buffer) -> Buffer:
+    buffer.encodings.add(Encoding.F32)
+    return buffer
+
+
+class Wiring:
+    def __init__(self, kernels: _native.Kernels) -> None:
+        self.kernels = kernels
+        self.recipe = Recipe()
+
+    def encoded(self, buffer: Buffer, *weights: Slice) -> Buffer:
+        """The buffer as these weights' kernels read it: from its writer, or else from a copy."""
+        wanted = {self.kernels.input_of(weight.format) for weight in weights}
+        if not wanted <= buffer.can_encode | {Encoding.F32}:
+            copy = Buffer(buffer.team, buffer.width, buffer.row_set)
+            buffer = self.combine([(buffer, 1.0)], copy)
+        buffer.encodings |= wanted
+        return floats(buffer) if Encoding.Q8_ROW in wanted else buffer
+
+    def combine(
+        self,
+        terms: list[tuple[Buffer, float]],
+        output: Buffer,
+        norm: ops.RmsNorm | None = None,
+        total: Buffer | None = None,
+    ) -> Buffer:
+        """Adds the terms, into `total` as well if it is given, and normalises them."""
+        output.can_encode = BY_ROW
+        summands = [Call(_native.Term, floats(buffer), factor) for buffer, factor in terms]
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+        call = Call(
+            _native.Combine, summands, total, Call(_native.Norm, Vector(weight), eps), output
+        )
+        written = (output, floats(total)) if total else (output,)
+        self.recipe.add("add and norm", output.team, call, *written)
+        return output
+
+    def linear(self, label: str, x: Buffer, weight: Slice, bias: Vector) -> Buffer:
+        output = floats(Buffer(weight.team, len(weight.rows), x.row_set))
+        call = Call(_native.Linear, self.encoded(x, weight), weight, bias, output)
+        self.recipe.add(label, weight.team, call, output)
+        return output
