@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from runtime import LLM, ModelError, Sampling
+from runtime.checkpoint import locate_model
 from runtime.llm import Loader
 from runtime.text import CallArguments, CallStart, Constraint
 from support.scripted_model import THINKING, scripted_responder, user_messages
 from support.text_models import END, TOOLS
+from support.tiny_models import tiny_model
 
 ASK = [{"role": "user", "content": "Hi"}]
 
@@ -195,3 +197,51 @@ def test_the_end_token_can_be_ignored():
     prompt = responder.encode_text(":")
     reply = read_out(responder.start(prompt, Sampling(max_tokens=3), chat=False, ignore_eos=True))
     assert (reply.text, reply.finish_reason) == (f"a{END}{END}", "length")
+
+
+def test_a_real_cache_survives_sharing_and_preemption():
+    model = tiny_model("llama")
+    greedy = Sampling(temperature=0, max_tokens=30)
+    prompts = [[*model.tokens[:length], length] for length in (70, 41, 64, 33)]
+    with LLM(model.folder, threads=1, context=128, chunk=16) as llm:
+        assert llm.logits(model.tokens[:50]) == pytest.approx(model.logits[:50], abs=0.05)
+        with ThreadPoolExecutor(4) as pool:
+            replies = list(pool.map(lambda prompt: llm.generate(prompt, greedy), prompts))
+    assert sum(reply.cached_tokens for reply in replies) > 50
+    for prompt, reply in zip(prompts, replies, strict=True):
+        with LLM(model.folder, threads=1) as fresh:
+            logits = fresh.logits(prompt + reply.tokens)[len(prompt) - 1 : -1]
+        chosen = logits[range(len(logits)), reply.tokens]
+        assert chosen == pytest.approx(logits.max(axis=1), abs=0.02)  # rounding may break a tie
+
+
+def test_the_template_and_its_variables_can_be_replaced(tmp_path):
+    file = tmp_path / "template.jinja"
+    file.write_text("{{ greeting }} {{ messages[0].content }}", "utf-16")
+    options = {"chat_template_file": file, "chat_template_kwargs": {"greeting": "Say"}}
+    greedy = Sampling(temperature=0, max_tokens=8)
+    with LLM(tiny_model("granitemoe").folder, threads=1, **options) as llm:
+        assert llm.chat(ASK, greedy).tokens == llm.generate("Say Hi", greedy).tokens
+
+
+def test_smollm2_holds_a_conversation_as_transformers_does():
+    import torch
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    greedy = Sampling(temperature=0, max_tokens=8)
+    with LLM(name, context=256) as llm:
+        first = llm.chat(messages, greedy)
+        again = {"role": "user", "content": "What is the capital of Italy?"}
+        second = llm.chat([*messages, {"role": "assistant", "content": first.text}, again], greedy)
+
+    folder = locate_model(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = reference(torch.tensor([prompt + first.tokens])).logits[0]
+    assert "Paris" in first.text and "Rome" in second.text
+    assert first.tokens == logits[len(prompt) - 1 : -1].argmax(-1).tolist()
+    assert second.cached_tokens >= len(prompt) + len(first.tokens) - 1

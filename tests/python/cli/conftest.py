@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from runtime.backends.cpu import limits
+from runtime.cli import doctor
 from runtime.cli.common import run
 
 
@@ -18,3 +20,12 @@ def command(monkeypatch, capsys):
         return SimpleNamespace(status=ended.value.code, out=out, err=err)
 
     return call
+
+
+@pytest.fixture
+def known_limits(monkeypatch):
+    """Stands in for the measurement, which takes seconds."""
+    known = limits.Limits(bytes_per_second=20e9, ops_per_second=1e14)
+    for module in (limits, doctor):
+        monkeypatch.setattr(module, "measure_limits", lambda threads: known)
+    return known

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+from runtime.backends.cpu import isa_name, plan
+from runtime.cli.doctor import describe_machine, find_gpus, main
+from runtime.machine import read_machine
+from support.machine_tree import write_machine
+from support.tiny_models import tiny_model
+
+
+def test_it_measures_this_machine_without_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "runtime.doctor", "-t", "1"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    facts = dict(line.split(": ") for line in result.stdout.splitlines())
+    assert facts["instruction set"] == isa_name()
+    assert float(facts["memory bandwidth"].removesuffix(" GB/s")) > 0
+    assert "numpy" in result.stderr and "torch" not in result.stderr
+
+
+def test_a_model_gets_its_plan_even_when_it_does_not_fit(command, known_limits, monkeypatch):
+    small = replace(read_machine(), available_memory=2**30)
+    monkeypatch.setattr(plan, "read_machine", lambda: small)
+    flags = ("-m", tiny_model("v3").folder, "-c")
+    fits, too_long = (
+        command(main, *flags, 300),
+        command(main, *flags, 2**24),
+    )
+    assert fits.status == 0
+    assert all(text in fits.out for text in ("deepseek2", "context 300", "decode: up to"))
+    assert too_long.status == 1
+    assert f"context {2**24}" in too_long.out and "is available" in too_long.err
+
+
+def test_nothing_is_downloaded(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("RUNTIME_CACHE_DIR", str(tmp_path))
+    assert "offline" in command(main, "-hf", "nobody/nothing").err
+
+
+def test_each_node_is_listed(tmp_path):
+    write_machine(tmp_path, cores=[2, 3], free=[4, 8])
+    lines = list(describe_machine(read_machine(tmp_path)))
+    assert lines[0] == "usable threads: 5"
+    assert lines[2:] == [
+        "NUMA nodes: 2",
+        "  node 0: 2 cores, 4.0 GiB",
+        "  node 1: 3 cores, 8.0 GiB",
+    ]
+
+
+def test_gpus_are_found_from_the_drivers_files(tmp_path):
+    assert list(find_gpus(tmp_path)) == []
+    (tmp_path / "dev").mkdir()
+    for name in ("nvidia0", "nvidiactl"):
+        (tmp_path / "dev" / name).touch()
+    assert list(find_gpus(tmp_path)) == ["NVIDIA"]
+    folder = tmp_path / "proc/driver/nvidia/gpus/0000:01:00.0"
+    folder.mkdir(parents=True)
+    (folder / "information").write_text("Model: \t\t NVIDIA H200\nIRQ: 16\n")
+    assert list(find_gpus(tmp_path)) == ["NVIDIA H200"]
