@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from runtime.engine.batching import Span, build_batch
-from runtime.engine.interrupts import deferred_interrupt
+from runtime.engine.interrupts import DeferredInterrupt
 from runtime.engine.job import Job, Update
 from runtime.engine.pages import PagePool
 from runtime.engine.request import FinishReason, Request, Token
@@ -66,7 +66,7 @@ class Engine:
         """Raises ValueError or QueueFullError before any work. Read the job out, or cancel it."""
         request.check(self.backend.vocab_size, self.backend.context)
         job = Job(request, self.backend.context)
-        with deferred_interrupt(), self._changed:
+        with DeferredInterrupt(), self._changed:
             if self._closed:
                 raise ValueError("the model is closed")
             if self._scheduler.backlog >= self._max_queue:
@@ -103,7 +103,7 @@ class Engine:
 
     def cancel(self, job: Job, reason: FinishReason = "cancelled") -> None:
         """Stops the job after the step in progress; its work stays cached. Harmless if it ended."""
-        with deferred_interrupt(), self._changed:
+        with DeferredInterrupt(), self._changed:
             self._end(job, reason)
             if not self._stepping:
                 self._scheduler.drop_ended()
@@ -128,7 +128,7 @@ class Engine:
 
     def close(self) -> None:
         """Fails the jobs that are left, waits for the step in progress and frees the back end."""
-        with deferred_interrupt():
+        with DeferredInterrupt():
             with self._changed:
                 if self._closed:
                     return
@@ -160,7 +160,7 @@ class Engine:
             self._try_step()
 
     def _try_step(self) -> None:
-        with deferred_interrupt():
+        with DeferredInterrupt():
             with self._changed:
                 if self._stepping or self._closed:
                     return

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from runtime.engine.candidates import Ids, candidates, draw
+from runtime.engine.candidates import Candidates, Filters, narrow
 from runtime.engine.logprobs import score
 from runtime.engine.request import Request, Token
 from runtime.errors import ModelError
@@ -17,7 +17,14 @@ _GREEDY_BELOW = 1e-5  # a lower temperature changes no choice, and dividing by i
 class Sampler:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._random = random.Random(request.sampling.seed)
+        settings = request.sampling
+        self._filters = Filters(
+            1.0 if settings.temperature is None else settings.temperature,
+            settings.top_k or 0,
+            1.0 if settings.top_p is None else settings.top_p,
+            settings.min_p or 0.0,
+        )
+        self._random = random.Random(settings.seed)
         self._penalties = _Penalties(request)
         self._biased = np.array(list(request.logit_bias), np.intp)
         self._biases = np.array(list(request.logit_bias.values()), np.float32)
@@ -26,34 +33,28 @@ class Sampler:
         """Draws the next token, and takes it into account from here on. Overwrites `logits`."""
         request, top = self._request, self._request.top_logprobs
         untouched = logits if top is None else logits.copy()
-        ids, weights = self.distribution(logits)
-        token = int(ids[draw(weights, self._random.random())])
+        token = self.distribution(logits).draw(self._random.random())
         self._penalties.count(token)
         if request.constraint and token not in request.stop_tokens:
             request.constraint.accept(token)
         return Token(token, None if top is None else score(untouched, token, top))
 
-    def distribution(self, logits: Floats) -> tuple[Ids, Floats]:
-        """The tokens that may come next and their relative weights. Overwrites `logits`."""
+    def distribution(self, logits: Floats) -> Candidates:
+        """The tokens that may come next. Overwrites `logits`."""
         if len(self._biased):
             logits[self._biased] += self._biases
         self._penalties.apply(logits)
         if constraint := self._request.constraint:
             constraint.restrict(logits)
-        leader = logits.argmax()  # the first NaN, if there is one
-        best = float(logits[leader])
+        leader = int(logits.argmax())  # the first NaN, if there is one
+        best = logits.item(leader)
         if best == -math.inf:
             raise ValueError("logit_bias and the output format leave no token to choose")
         if not math.isfinite(best):
             raise ModelError(f"the model gave a logit of {best}; its weights may be damaged")
-        settings = self._request.sampling
-        temperature = 1.0 if settings.temperature is None else settings.temperature
-        if temperature < _GREEDY_BELOW:
-            return np.array([leader]), np.ones(1, np.float32)
-        top_p = 1.0 if settings.top_p is None else settings.top_p
-        return candidates(
-            logits, best, temperature, settings.top_k or 0, top_p, settings.min_p or 0
-        )
+        if self._filters.temperature < _GREEDY_BELOW:
+            return Candidates([leader], [1.0])
+        return narrow(logits, best, self._filters)
 
 
 class _Penalties:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from runtime.engine import Request, Sampling
-from runtime.engine.candidates import draw
+from runtime.engine.candidates import Candidates
 from runtime.engine.sampler import Sampler
 
 _WARPERS = {
@@ -24,7 +24,7 @@ def random_logits(vocab_size, spread=3.0, seed=0):
 def probabilities(sampler, logits):
     ids, weights = sampler.distribution(logits.copy())
     dense = np.zeros(len(logits))
-    dense[ids] = weights / weights.sum(dtype=np.float64)
+    dense[ids] = weights / np.sum(weights, dtype=np.float64)
     return dense
 
 
@@ -42,6 +42,7 @@ def force(sampler, token, vocab_size):
         {"top_k": 1},
         {"temperature": 1.5, "top_k": 40},
         {"top_k": 3000},
+        {"top_k": 300, "top_p": 0.8},
         {"top_p": 0.0},
         {"temperature": 0.6, "top_p": 0.95},
         {"temperature": 1.3, "min_p": 0.05},
@@ -87,9 +88,10 @@ def test_draws_follow_the_weights_and_skip_empty_ones(size):
     weights = np.zeros(size, np.float32)
     places = [1, 2, size // 2, size - 2]
     weights[places] = [0.5, 1, 0.25, 0.25]
-    drawn = [draw(weights, (i + 0.5) / 80) for i in range(80)]
+    draw = Candidates(np.arange(size), weights if size > 7 else weights.tolist()).draw
+    drawn = [draw((i + 0.5) / 80) for i in range(80)]
     assert drawn == np.repeat(places, [20, 40, 10, 10]).tolist()
-    assert [draw(weights, 0.0), draw(weights, 1 - 2**-53)] == [1, size - 2]
+    assert [draw(0.0), draw(1 - 2**-53)] == [1, size - 2]
 
 
 def test_a_seed_fixes_the_draws():
