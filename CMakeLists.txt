@@ -53,6 +53,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
     -mtune=icelake-server)
+  target_sources(kernels_avx512 PRIVATE cpp/kernels/amx/tile_matmul.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

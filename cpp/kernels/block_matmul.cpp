@@ -2,61 +2,10 @@
 // stream past; more rows unpack them once into the cache and run a register-tiled GEMM. Both add
 // the same terms in the same order, so a row's result does not depend on its neighbours.
 #include "kernels/block_reader.h"
+#include "kernels/unpacked_block.h"
 
 namespace runtime::RUNTIME_ISA {
 namespace {
-
-// All that the arithmetic needs to know of a form.
-struct Codes {
-  int group;
-  int zero;
-  int max;
-  bool has_minimum;
-
-  consteval int groups() const { return kBlockColumns / group; }
-};
-
-consteval Codes packed_codes(Form form) {
-  return {form.group, form.zero, form.max_code(), form.has_minimum()};
-}
-
-// Where it is free, unpacking moves the zero to 128: fewer GEMMs, and biases need no shift.
-consteval Codes unpacked_codes(Form form) {
-  if (!kAnyCodeIsFree) return packed_codes(form);
-  return {form.group, form.has_minimum() ? 0 : 128, 255, form.has_minimum()};
-}
-
-template <Codes C>
-struct UnpackedBlock {
-  I32 steps[kBlockSteps];
-  F32 factors[C.groups() * (C.has_minimum ? 2 : 1)];
-
-  template <int Step>
-  RUNTIME_INLINE I32 codes() const {
-    return steps[Step];
-  }
-  RUNTIME_INLINE F32 scale(int group) const { return factors[group]; }
-  RUNTIME_INLINE F32 minimum(int group) const { return factors[C.groups() + group]; }
-};
-
-// -128 times the sum of one group of a block's codes.
-template <Codes C, int Group>
-RUNTIME_INLINE inline I32 full_bias(const Q8Block& x) {
-  if constexpr (C.groups() == 1) return splat(x.bias);
-  return Group == 0 ? splat(x.first_half_bias) : splat(x.bias) - splat(x.first_half_bias);
-}
-
-template <Codes C, int Group>
-RUNTIME_INLINE inline I32 bias(const Q8Block& x) {
-  if constexpr (C.zero == 0) return I32{};
-  return full_bias<C, Group>(x) >> (7 - __builtin_ctz(C.zero | 128));
-}
-
-template <Codes C, int Group>
-RUNTIME_INLINE inline F32 input_sum(const Q8Block& x) {
-  if constexpr (C.groups() == 1) return splat(x.sum);
-  return to_float(full_bias<C, Group>(x)) * (x.scale * (-1.0F / 128));
-}
 
 // A register tile of outputs, and its input rows.
 template <Codes C, int Vectors, int Rows>
@@ -89,11 +38,7 @@ class Sums {
       });
       each([&]<int R, int V>() RUNTIME_INLINE {
         const Q8Block& x = rows_[R][index];
-        const F32 dot = to_float(dots[R][V].finish(bias<C, G>(x)));
-        sums_[R][V] = multiply_add(dot * weights[V].scale(G), splat(x.scale), sums_[R][V]);
-        if constexpr (C.has_minimum) {
-          sums_[R][V] = multiply_subtract(weights[V].minimum(G), input_sum<C, G>(x), sums_[R][V]);
-        }
+        sums_[R][V] = add_group<C, G>(dots[R][V].finish(bias<C, G>(x)), weights[V], x, sums_[R][V]);
       });
     });
   }
@@ -134,10 +79,6 @@ template <Form F, int Rows>
     sums.store();
   }
 }
-
-// Writes `to - from` blocks, `stride` UnpackedBlocks apart.
-using Unpack = void (*)(const PanelLayout&, const uint8_t* panel, int from, int to, void* target,
-                        ptrdiff_t stride);
 
 template <Form F>
 [[gnu::noinline]] void unpack(const PanelLayout& layout, const uint8_t* panel, int from, int to,
@@ -264,7 +205,7 @@ void add_block_matmuls(Kernels& kernels) {
   unroll<forms::kCount>([&]<int I>() {
     constexpr Form kForm = forms::kAll[I];
     if constexpr (!kForm.is_plain())
-      kernels.forms[I] = {Encoding::kQ8, matmul<kForm>, dequantize<kForm>};
+      kernels.forms[I] = {Encoding::kQ8, matmul<kForm>, dequantize<kForm>, unpack<kForm>};
   });
 }
 

@@ -5,8 +5,6 @@
 
 namespace runtime::RUNTIME_ISA {
 
-inline constexpr int kBlockSteps = kBlockColumns / 4;
-
 // `Bits` bits from bit `Offset` of each row's bytes. `planes` points at the vector's first row.
 template <int Offset, int Bits>
 RUNTIME_INLINE inline I32 read_field(const uint8_t* planes) {

@@ -5,7 +5,11 @@
 #include <stdexcept>
 #include <string>
 
-#ifdef __aarch64__
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
@@ -21,12 +25,28 @@ Kernels make_kernels();
 namespace avx512 {
 Kernels make_kernels();
 void use_bf16_dot(Kernels&);
+Kernels make_amx_kernels(bool in_software);
 }  // namespace avx512
 namespace neon {
 Kernels make_kernels();
 }
 
 namespace {
+
+constexpr std::string_view kAmxModel = "amx-model";
+
+#ifdef __x86_64__
+// Linux faults on tile instructions until the process has asked for their registers.
+bool amx_is_usable() {
+  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  std::array<unsigned, 4> leaf{};
+  __get_cpuid_count(7, 0, leaf.data(), &leaf[1], &leaf[2], &leaf[3]);
+  return (leaf[3] & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<Kernels> detect() {
   std::vector<Kernels> tiers = {scalar::make_kernels()};
@@ -38,10 +58,11 @@ std::vector<Kernels> detect() {
     return tiers;
   }
   tiers.push_back(avx512::make_kernels());
+  if (!__builtin_cpu_supports("avx512bf16")) return tiers;
   // Intel's BF16 dot product is slower than its two FP32 multiply-adds.
-  if (__builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel")) {
-    avx512::use_bf16_dot(tiers.back());
-  }
+  if (!__builtin_cpu_is("intel")) avx512::use_bf16_dot(tiers.back());
+  tiers.push_back(avx512::make_amx_kernels(true));
+  if (amx_is_usable()) tiers.push_back(avx512::make_amx_kernels(false));
 #elif defined(__aarch64__)
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) tiers.push_back(neon::make_kernels());
 #endif
@@ -73,8 +94,12 @@ const std::vector<const Kernels*>& available_kernels() {
 }
 
 const Kernels& select_kernels(std::string_view cap) {
+  for (const Kernels* tier : available_kernels()) {
+    if (tier->name == cap) return *tier;
+  }
   const Kernels* best = available_kernels().front();
   for (const Kernels* tier : available_kernels()) {
+    if (tier->name == kAmxModel) continue;
     if (cap.empty() || rank_of(tier->name) <= rank_of(cap)) best = tier;
   }
   return *best;

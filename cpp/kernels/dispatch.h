@@ -7,7 +7,8 @@
 
 namespace runtime {
 
-// The tiers that this CPU can run, slowest first.
+// The tiers that this CPU can run. One, "amx-model", runs the AMX kernels on a software model of
+// the tiles: it is for tests, and is selected only by name.
 const std::vector<const Kernels*>& available_kernels();
 
 // The fastest of them that is no higher than `cap`; an empty cap is no limit.

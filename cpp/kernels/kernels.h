@@ -26,10 +26,11 @@ struct Q8Block {
   float sum;  // scale * the sum of the codes, for weights with a minimum
 };
 
-struct alignas(16) Q8RowHeader {
+struct Q8RowHeader {
   float scale;
   int32_t bias;
 };
+inline constexpr int kQ8RowCodes = 64;  // where the codes start
 
 inline constexpr size_t kMatmulScratchBytes = size_t{640} << 10;
 
@@ -46,11 +47,17 @@ struct Matmul {
   const uint8_t* upcoming;  // panels that the caller will probably multiply next
 };
 
+// Writes blocks `from` to `to` of a panel as UnpackedBlocks, `stride` of those apart.
+using Unpack = void (*)(const PanelLayout&, const uint8_t* panel, int from, int to, void* target,
+                        ptrdiff_t stride);
+
 struct FormKernels {
   Encoding input;
   void (*matmul)(const Matmul&);
   // Writes every block of one of the panel's rows.
   void (*dequantize)(const PanelLayout&, const uint8_t* panel, int row, float* out);
+  Unpack unpack;  // null for plain forms
+  bool uses_tiles = false;
 };
 
 // Cached rows are a multiple of 32 values long. kQ8 is 32 signed codes, then a half scale.

@@ -56,7 +56,7 @@ struct Int8Steps {
   static constexpr Form kForm = forms::kInt8;
   static constexpr Encoding kInput = Encoding::kQ8Row;
   static constexpr int kSteps = kBlockColumns / 4;
-  static constexpr int kInputOffset = sizeof(Q8RowHeader);
+  static constexpr int kInputOffset = kQ8RowCodes;
   using Sum = ByteDot<255>;
 
   static F32 read_scale(const uint8_t* header, ptrdiff_t lane) {
@@ -174,7 +174,8 @@ void dequantize(const PanelLayout& layout, const uint8_t* panel, int row, float*
 
 template <class Steps>
 void add(Kernels& kernels) {
-  kernels.forms[forms::index_of(Steps::kForm)] = {Steps::kInput, matmul<Steps>, dequantize<Steps>};
+  kernels.forms[forms::index_of(Steps::kForm)] = {Steps::kInput, matmul<Steps>, dequantize<Steps>,
+                                                  nullptr};
 }
 
 }  // namespace

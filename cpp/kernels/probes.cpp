@@ -19,14 +19,15 @@ int32_t read_memory(const uint8_t* data, size_t bytes, int streams) {
 
 double multiply_in_registers(int rounds) {
   constexpr int kChains = 12;
-  static volatile int32_t opaque = 1;
+  // Volatile, so that the products are not worked out once.
+  const volatile I32 opaque = splat(1);
+  const I32 codes[] = {opaque, opaque, opaque};
   ByteDot<127> dots[kChains];
-  unroll<kChains>([&]<int I>() RUNTIME_INLINE { dots[I].start(splat(I)); });
-  const I32 codes = splat(opaque);
+  unroll<kChains>([&]<int I>() RUNTIME_INLINE { dots[I].start(opaque); });
   for (int round = 0; round < rounds; ++round) {
-    unroll<kChains>([&]<int I>() RUNTIME_INLINE {
-      dots[I].template add<0, 1>(codes, dots[(I + 1) % kChains].finish(I32{}));
-    });
+    const I32 bytes[] = {opaque, opaque, opaque, opaque};
+    unroll<kChains>([&]<int I>()
+                        RUNTIME_INLINE { dots[I].template add<0, 1>(codes[I % 3], bytes[I / 3]); });
   }
   I32 total{};
   unroll<kChains>([&]<int I>() RUNTIME_INLINE { total ^= dots[I].finish(I32{}); });

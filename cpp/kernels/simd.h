@@ -28,6 +28,7 @@ using U32 = uint32_t __attribute__((vector_size(sizeof(I32))));
 
 inline constexpr int kPanelVectors = kPanelRows / kLanes;
 inline constexpr int kBlockVectors = kBlockColumns / kLanes;
+inline constexpr int kBlockSteps = kBlockColumns / 4;
 inline constexpr int kCacheLine = 64;
 
 // Calls `body.operator()<I>()` for each I below N.

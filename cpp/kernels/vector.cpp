@@ -110,7 +110,7 @@ void encode_q8_row(const float* x, int count, uint8_t* out) {
   I32 total{};
   for (int i = 0; i < count; i += kLanes) {
     const I32 codes = round_to_int(load_floats(x + i) * inverse);
-    store_i8(out + sizeof(Q8RowHeader) + i, codes);
+    store_i8(out + kQ8RowCodes + i, codes);
     total += codes;
   }
   store_unaligned(out, Q8RowHeader{limit / 127, (lane_sum(total) * -128)[0]});

@@ -19,7 +19,7 @@ size_t encoded_bytes(Encoding encoding, int columns) {
     case Encoding::kQ8Row:
       break;
   }
-  return sizeof(Q8RowHeader) + count;
+  return kQ8RowCodes + count;
 }
 
 Activations::Activations(const Kernels& kernels, std::shared_ptr<Arena> arena, int capacity,

@@ -48,7 +48,7 @@ int Experts::tasks(int stage) const {
     case kGateUp:
       return static_cast<int>(groups_.size()) * gate_tiling_.column_tiles();
     case kEncodeRows:
-      return gated_.output().has(Encoding::kQ8Row) ? rows_ * used_ : 0;
+      return gated_.output().has(Encoding::kQ8Row) ? choices_ : 0;
     default:
       return down_tiling_.column_tiles();
   }
@@ -63,13 +63,16 @@ void Experts::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
 
 int Experts::expert_of(int row, int choice) const {
   const float number = routes_->floats(row)[choice];
-  return number >= 0 && number < static_cast<float>(cursors_.size()) ? static_cast<int>(number) : 0;
+  const bool is_ours = number >= 0 && number < static_cast<float>(cursors_.size());
+  return is_ours ? static_cast<int>(number) : -1;
 }
 
 void Experts::group_by_expert() {
   std::ranges::fill(cursors_, 0);
   for (int row = 0; row < rows_; ++row) {
-    for (int choice = 0; choice < used_; ++choice) ++cursors_[expert_of(row, choice)];
+    for (int choice = 0; choice < used_; ++choice) {
+      if (const int expert = expert_of(row, choice); expert >= 0) ++cursors_[expert];
+    }
   }
   groups_.clear();
   int first = 0;
@@ -84,14 +87,17 @@ void Experts::group_by_expert() {
   }
   for (int row = 0; row < rows_; ++row) {
     for (int choice = 0; choice < used_; ++choice) {
-      const int slot = cursors_[expert_of(row, choice)]++;
+      const int expert = expert_of(row, choice);
+      if (expert < 0) continue;
+      const int slot = cursors_[expert]++;
       tokens_[slot] = row;
       weights_[slot] = routes_->floats(row)[used_ + choice];
       gate_inputs_[slot] = input_->rows(gated_.gate().encoding())[row];
       up_inputs_[slot] = input_->rows(gated_.up().encoding())[row];
     }
   }
-  const int group_count = static_cast<int>(groups_.size());
+  choices_ = first;
+  const int group_count = std::max(1, static_cast<int>(groups_.size()));
   const int typical_rows = ceil_div(first, group_count);
   const int wanted = kTasksPerWorker * workers_;
   gate_tiling_ = Tiling(gated_.gate().weight(), typical_rows, GatedProjection::kGranule,

@@ -12,7 +12,8 @@ namespace runtime {
 // All of a layer's routed experts as one job, with the tokens grouped by expert.
 class Experts : public Op {
  public:
-  // `routes` is Route's output. `hidden` has a row for each choice of each token.
+  // `routes` is Route's output; a negative expert there is a choice that is computed elsewhere.
+  // `hidden` has a row for each choice of each token.
   Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up, MatrixPtr down,
           ActivationsPtr hidden, ActivationsPtr output);
 
@@ -45,6 +46,7 @@ class Experts : public Op {
   int used_;
 
   int rows_ = 0;
+  int choices_ = 0;
   int workers_ = 1;
   Tiling gate_tiling_;
   Tiling down_tiling_;

@@ -89,11 +89,11 @@ void Pool::serve(size_t worker) {
 void Pool::run(const Job& job) {
   require(getpid() == owner_process_, "a loaded model's threads do not survive fork()");
   const std::scoped_lock lock(running_);
-  job_ = &job;
-  posted_.advance();
   // The caller is pinned for the job alone, so that threads it starts later may run anywhere.
   const Affinity callers = Affinity::of_this_thread();
   pin(0);
+  job_ = &job;
+  posted_.advance();
   job(*workers_[0]);
   workers_[0]->wait_for_all_teams();
   callers.apply_to_this_thread();

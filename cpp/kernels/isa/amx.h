@@ -1,0 +1,115 @@
+// The AMX tile instructions, and a software model of them for machines that have none.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/simd.h"
+
+namespace runtime::avx512 {
+
+inline constexpr int kTileRows = 16;
+inline constexpr int kTileRowBytes = 64;
+
+// Tiles 0 to 3 hold sums, 4 and 5 input rows, 6 and 7 weights as word planes.
+struct alignas(64) TileConfig {
+  uint8_t palette = 1;
+  uint8_t reserved[15] = {};
+  uint16_t row_bytes[16] = {};
+  uint8_t rows[16] = {};
+
+  // `depth` is the bytes of an input row that one product takes.
+  explicit TileConfig(int depth) {
+    for (int tile = 0; tile < 8; ++tile) {
+      row_bytes[tile] = tile == 4 || tile == 5 ? depth : kTileRowBytes;
+      rows[tile] = tile >= 6 ? depth / 4 : kTileRows;
+    }
+  }
+};
+
+enum class TileProduct : uint8_t { kSignedBytes, kUnsignedWeights, kBf16 };
+
+// In assembly: GCC 12's intrinsics do not tell the compiler which memory they touch.
+class HardwareTiles {
+ public:
+  explicit HardwareTiles(const TileConfig& config) { asm volatile("ldtilecfg %0" : : "m"(config)); }
+  ~HardwareTiles() { asm volatile("tilerelease"); }
+  HardwareTiles(const HardwareTiles&) = delete;
+  HardwareTiles& operator=(const HardwareTiles&) = delete;
+
+  template <int T>
+  void zero() {
+    asm volatile("tilezero %%tmm%c0" : : "i"(T));
+  }
+  template <int T>
+  void load(const void* source, ptrdiff_t stride) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(T) : "memory");
+  }
+  template <int T>
+  void store(I32 (&target)[kTileRows]) {
+    asm volatile("tilestored %%tmm%c3, (%1,%2,1)"
+                 : "=m"(target)
+                 : "r"(target), "r"(sizeof(I32)), "i"(T));
+  }
+  template <TileProduct Product, int Sums, int Input, int Weights>
+  void multiply() {
+    if constexpr (Product == TileProduct::kSignedBytes) {
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
+    } else if constexpr (Product == TileProduct::kUnsignedWeights) {
+      asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
+    } else {
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                   :
+                   : "i"(Sums), "i"(Input), "i"(Weights));
+    }
+  }
+};
+
+// Reads and writes exactly the memory that the instructions do, so sanitizers check that too.
+class ModelTiles {
+ public:
+  explicit ModelTiles(const TileConfig& config) : config_(config) {}
+
+  template <int T>
+  void zero() {
+    for (I32& row : tiles_[T]) row = I32{};
+  }
+  template <int T>
+  [[gnu::noinline]] void load(const void* source, ptrdiff_t stride) {
+    zero<T>();
+    for (int row = 0; row < config_.rows[T]; ++row) {
+      __builtin_memcpy(&tiles_[T][row], static_cast<const uint8_t*>(source) + row * stride,
+                       config_.row_bytes[T]);
+    }
+  }
+  template <int T>
+  void store(I32 (&target)[kTileRows]) {
+    __builtin_memcpy(target, tiles_[T], sizeof(target));
+  }
+  template <TileProduct Product, int Sums, int Input, int Weights>
+  [[gnu::noinline]] void multiply() {
+    for (int row = 0; row < kTileRows; ++row) {
+      for (int step = 0; step < config_.rows[Weights]; ++step) {
+        I32& sum = tiles_[Sums][row];
+        sum = add_products<Product>(splat(tiles_[Input][row][step]), tiles_[Weights][step], sum);
+      }
+    }
+  }
+
+ private:
+  template <TileProduct Product>
+  static I32 add_products(I32 x, I32 w, I32 sum) {
+    if constexpr (Product == TileProduct::kBf16) return as_int(bf16_dot(x, w, as_float(sum)));
+    for (int shift = 0; shift < 32; shift += 8) {
+      const I32 weight =
+          Product == TileProduct::kSignedBytes ? w << shift >> 24 : shift_right(w << shift, 24);
+      sum += (x << shift >> 24) * weight;
+    }
+    return sum;
+  }
+
+  I32 tiles_[8][kTileRows] = {};
+  TileConfig config_;
+};
+
+}  // namespace runtime::avx512
