@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Compare speed with llama.cpp and ik_llama.cpp, on the same files and with the same threads.
+
+Machines drift, so the engines take turns for several rounds and the table gives ratios of
+medians. Each peer runs at every setting known to help it and is credited with its best.
+
+    compare_peers.py run a.gguf b.gguf --llama-cpp BIN --ik BIN -s prefill decode -o first.json
+    compare_peers.py report first.json second.json --chart speed.svg
+
+Scenarios: prefill[:TOKENS] (512), decode[:DEPTH] (0), parallel[:SEQUENCES] (8), and start, the
+time from launch to the first token with the file cached and the peers repacking.
+"""
+
+import argparse
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+from comparison import results, table
+from comparison.engines import Engine, IkLlamaCpp, Job, LlamaCpp, Ours
+from comparison.process import EngineError
+from comparison.scenario import Scenario
+from runtime.machine import read_machine
+
+
+def describe_conditions(threads: int) -> str:
+    named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    cap = os.environ.get("RUNTIME_ISA")
+    processor = named[1] if named else platform.machine()
+    return f"{processor}, {threads} threads" + (f", RUNTIME_ISA={cap}" if cap else "")
+
+
+def cache_file(path: Path) -> None:
+    buffer = bytearray(1 << 24)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
+def alternate(engines: list[Engine], job: Job, rounds: int) -> list[results.Sample]:
+    turns = [(engine, flags) for engine in engines for flags in engine.settings(job.scenario)]
+    samples = []
+    for round_index in range(rounds):
+        # Every other round runs backwards, so that a steady drift favours nobody.
+        for engine, settings in turns[:: -1 if round_index % 2 else 1]:
+            cache_file(job.model)
+            samples.append(engine.measure(job, settings))
+            label = f"{job.model.stem}, {job.scenario.title}, {engine.name} {settings}".strip()
+            print(f"{label}: {samples[-1].value:.2f}", file=sys.stderr)
+    return samples
+
+
+def run(args: argparse.Namespace) -> list[results.Row]:
+    scenarios = [Scenario.parse(name) for name in args.scenarios]
+    if min(args.rounds, args.repeats, args.generated) < 1:
+        raise ValueError("--rounds, -r and -n must be at least 1")
+    folders = [folder for folder in (args.llama_cpp, args.ik) if folder]
+    for path in [*args.models, *(folder / "llama-bench" for folder in folders)]:
+        if not path.is_file():
+            raise ValueError(f"{path} is not a file")
+
+    machine = read_machine()
+    threads = args.threads or machine.usable_threads
+    several_nodes = len(machine.plan_teams(threads)) > 1
+    engines: list[Engine] = [Ours()]
+    if args.llama_cpp:
+        engines.append(LlamaCpp(args.llama_cpp, several_nodes))
+    if args.ik:
+        engines.append(IkLlamaCpp(args.ik, several_nodes))
+
+    rows = []
+    for model in args.models:
+        for scenario in scenarios:
+            job = Job(model, scenario, threads, args.generated, args.repeats)
+            samples = alternate(engines, job, args.rounds)
+            rows.append(results.Row(model.stem, scenario, describe_conditions(threads), samples))
+            if args.output:
+                results.save(rows, args.output)
+    return rows
+
+
+def report(args: argparse.Namespace) -> list[results.Row]:
+    rows = results.load(args.files)
+    if args.chart:
+        from comparison.chart import draw
+
+        draw(rows, args.chart)
+    return rows
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(required=True)
+
+    runner = commands.add_parser("run", help="measure, and print the table")
+    runner.set_defaults(action=run)
+    runner.add_argument("models", nargs="+", type=Path, metavar="GGUF")
+    runner.add_argument("--llama-cpp", type=Path, metavar="BIN", help="its folder of binaries")
+    runner.add_argument("--ik", type=Path, metavar="BIN", help="ik_llama.cpp's folder of binaries")
+    runner.add_argument("-s", dest="scenarios", nargs="+", default=["prefill", "decode"])
+    runner.add_argument("-t", dest="threads", type=int, help="default: the usable cores")
+    runner.add_argument("-n", dest="generated", type=int, default=64, help="tokens to decode (64)")
+    runner.add_argument("-r", dest="repeats", type=int, default=1, help="runs per launch (1)")
+    runner.add_argument("--rounds", type=int, default=3, help="launches of each engine (3)")
+    runner.add_argument("-o", dest="output", type=Path, help="save every sample as JSON")
+
+    reporter = commands.add_parser("report", help="merge saved runs; later rows replace earlier")
+    reporter.set_defaults(action=report)
+    reporter.add_argument("files", nargs="+", type=Path, metavar="JSON")
+    reporter.add_argument("--chart", type=Path, metavar="SVG", help="also draw a chart")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        print(table.markdown(args.action(args)))
+    except (EngineError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""What is measured, named `KIND` or `KIND:SIZE`."""
+
+from dataclasses import dataclass
+
+_DEFAULT_SIZES = {"prefill": 512, "decode": 0, "parallel": 8, "start": 0}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    kind: str
+    size: int  # prompt tokens, tokens already in the context, or sequences
+
+    @classmethod
+    def parse(cls, name: str) -> "Scenario":
+        kind, _, digits = name.partition(":")
+        if kind not in _DEFAULT_SIZES or (digits and (kind == "start" or not digits.isdecimal())):
+            raise ValueError(f"unknown scenario {name!r}")
+        size = int(digits or _DEFAULT_SIZES[kind])
+        if not size and _DEFAULT_SIZES[kind]:
+            raise ValueError(f"scenario {name!r} measures nothing")
+        return cls(kind, size)
+
+    @property
+    def is_duration(self) -> bool:
+        return self.kind == "start"
+
+    @property
+    def title(self) -> str:
+        return {
+            "prefill": f"Prefill of {self.size} tokens",
+            "decode": f"Decode at depth {self.size}" if self.size else "Decode",
+            "parallel": f"Decode of {self.size} sequences at once, total",
+            "start": "Start to first token",
+        }[self.kind]
