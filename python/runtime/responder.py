@@ -4,7 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from runtime.engine import Constraint, Engine, FinishReason, Job, Request, Sampling, Token, Update
+from runtime.engine import (
+    Constraint,
+    ContextError,
+    Engine,
+    FinishReason,
+    Job,
+    Request,
+    Sampling,
+    Token,
+    Update,
+)
 from runtime.engine.logprobs import Logprobs, score
 from runtime.engine.sampling import overlay
 from runtime.graph.weight import Floats
@@ -18,9 +28,13 @@ from runtime.text import (
     StopMatcher,
     Tokenizer,
 )
+from runtime.text.messages import read_messages
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
+
+_SLOW_CHARACTERS = 1 << 20  # about a second of tokenizing
+_SLICE = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +148,9 @@ class Responder:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
+        # A template may drop the reasoning in past replies, so those are not counted.
+        given = [m["content"] for m in read_messages(messages) if m["role"] != "assistant"]
+        self._refuse_if_hopeless("".join(given))
         return self.template.encode(
             messages,
             tools=tools,
@@ -143,6 +160,7 @@ class Responder:
 
     def encode_text(self, text: str) -> list[int]:
         """A plain prompt has no template, so its author writes the control markers."""
+        self._refuse_if_hopeless(text)
         return self.tokenizer.encode(text, parse_special=True)
 
     def start(
@@ -185,3 +203,16 @@ class Responder:
             else _PlainParser(self.tokenizer, stops)
         )
         return Generation(self.engine, self.engine.submit(request), parser, prompt_logprobs)
+
+    def _refuse_if_hopeless(self, text: str) -> None:
+        """Counts a huge text in slices, to give up long before its end."""
+        if len(text) < _SLOW_CHARACTERS:
+            return
+        context, count = self.engine.backend.context, 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.tokenizer.encode(text[start : start + _SLICE], parse_special=True))
+            if count > 2 * context:  # cuts add a few tokens, but nowhere near double them
+                estimate = count * len(text) // min(len(text), start + _SLICE)
+                raise ContextError(
+                    f"the prompt has about {estimate} tokens, but the context holds {context}"
+                )

@@ -120,6 +120,8 @@ def test_logits_cover_a_prompt_that_fills_the_context(saying):
         ("generate", ["\ud800"], "surrogate"),
         ("generate", ["Say:", {"temperature": 0}], "Sampling"),
         ("generate", ["x " * 2000], "context holds 1024"),
+        ("generate", ["z" * 2**24], f"about {2**24} tokens.* 1024"),
+        ("chat", [[{"role": "user", "content": "z" * 2**23}]], f"about {2**23} tokens"),
         ("chat", ["Hi"], "list"),
         ("chat", [[{"role": "user", "content": [{"type": "image_url"}]}]], "image_url"),
     ],

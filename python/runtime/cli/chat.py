@@ -56,16 +56,17 @@ def _parse_flags() -> Namespace:
 
 
 def _one_shot_prompt(args: Namespace) -> str | None:
-    """None when there is a person at the terminal. A file's last newline is not its text."""
-    prompt: str
-    if args.prompt is not None:
-        prompt = args.prompt
-    elif args.file:
-        prompt = read_input(args.file).removesuffix("\n")
-    elif sys.stdin and sys.stdin.isatty():
-        return None
-    else:
-        prompt = read_stream(sys.stdin.buffer, "the input").removesuffix("\n") if sys.stdin else ""
+    """None when there is a person at the terminal."""
+    prompt: str | None = args.prompt
+    if prompt is None:
+        if args.file:
+            text = read_input(args.file)
+        elif sys.stdin and sys.stdin.isatty():
+            return None
+        else:
+            text = read_stream(sys.stdin.buffer, "the input") if sys.stdin else ""
+        # Editors end a file with a newline. Any other space matters only to a continuation.
+        prompt = text.removesuffix("\n") if args.raw else text.rstrip()
     if not args.raw and not prompt.strip():
         raise ValueError("the prompt is empty")
     return prompt

@@ -1,6 +1,7 @@
 """A chat's messages, and the file that keeps them."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -13,6 +14,7 @@ Message = dict[str, str]
 _FORMAT = "hybrid-runtime-chat"
 _VERSION = 1
 _ROLES = ("system", "user", "assistant")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell one alone, but it is not text
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def _is_message(message: object) -> bool:
         isinstance(message, dict)
         and message.get("role") in _ROLES
         and "content" in message
-        and all(isinstance(value, str) for value in message.values())
+        and all(isinstance(v, str) and not _SURROGATE.search(v) for v in message.values())
     )
 
 

@@ -42,7 +42,7 @@ def test_only_the_answer_goes_to_stdout(command, loaded):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_or_a_pipe_gives_the_same_prompt(command, loaded, monkeypatch, tmp_path, encoding):
-    data = "é\r\nb\r\n".encode(encoding)
+    data = "é\r\nb\r\n \r\n".encode(encoding)
     file = tmp_path / "mon résumé.txt"
     file.write_bytes(data)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))

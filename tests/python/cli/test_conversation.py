@@ -42,8 +42,9 @@ def test_a_chat_loads_after_an_editor_saved_it(tmp_path, encoding):
         (json.dumps(VERSION_1 | {"version": 2}), "version 2"),
         (json.dumps(VERSION_1 | {"messages": None}), "list of messages"),
         (json.dumps(VERSION_1 | {"messages": [{"role": "user", "content": 1}]}), "message 1"),
+        (json.dumps(VERSION_1).replace("Oui", "\\ud800"), "message 3"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
     path = tmp_path / "chat.json"

@@ -61,6 +61,14 @@ def test_filters_match_transformers(vocab_size, spread, settings):
     np.testing.assert_allclose(ours, scores.softmax(-1)[0].numpy(), rtol=1e-4, atol=1e-30)
 
 
+@pytest.mark.parametrize("tied", [5, 3000])
+def test_tokens_that_tie_at_the_edge_all_stay(tied):
+    logits = np.zeros(4000, np.float32)
+    logits[:tied] = 1
+    ours = probabilities(Sampler(Request([0], Sampling(top_k=2, top_p=0.5))), logits)
+    np.testing.assert_allclose(ours, logits / tied)
+
+
 def test_the_repetition_penalty_matches_transformers():
     prompt, reply = [3, 4, 4, 9, 11], [4, 20, 20, 31]
     logits = random_logits(50)
