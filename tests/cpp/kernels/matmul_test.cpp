@@ -1,0 +1,142 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/arithmetic.h"
+#include "support/encoded.h"
+#include "support/tiers.h"
+#include "support/weights.h"
+
+namespace runtime {
+namespace {
+
+// The reference multiplies what the encoded rows hold, so only the kernel's own error remains.
+class Product {
+ public:
+  Product(const Kernels& tier, Weights weights, const Table& inputs)
+      : kernel_(tier.forms[weights.matrix->format().form]), weights_(std::move(weights)) {
+    Row weight_norms;
+    for (const Row& weight : weights_.values[0]) weight_norms.push_back(norm(weight));
+    for (const Row& input : inputs) {
+      rows_.push_back(owned_.emplace_back(encoded(tier, kernel_.input, input)).get());
+      const Row x = decoded(kernel_.input, rows_.back(), weights_.matrix->columns());
+      expected_.push_back(times(weights_.values[0], x));
+      tolerances_.push_back(plus({}, weight_norms, kFloatNoise * norm(x)));
+    }
+  }
+
+  Table multiply(int first, int count) const {
+    static const auto scratch = aligned_bytes(kMatmulScratchBytes);
+    const Matrix& matrix = *weights_.matrix;
+    const ptrdiff_t width = ptrdiff_t{matrix.panels()} * kPanelRows;
+    const ptrdiff_t stride = width + 3;
+    std::vector<float> out(count * stride, NAN);
+    kernel_.matmul({.layout = &matrix.layout(),
+                    .panels = matrix.panel(0, 0),
+                    .panel_count = matrix.panels(),
+                    .rows = &rows_[first],
+                    .row_count = count,
+                    .out = out.data(),
+                    .out_stride = stride,
+                    .scratch = scratch.get(),
+                    .upcoming = matrix.panel(0, 0)});
+    Table results;
+    for (auto row = out.begin(); row != out.end(); row += stride) {
+      EXPECT_TRUE(std::all_of(row + matrix.rows(), row + width, [](float x) { return x == 0; }));
+      EXPECT_TRUE(std::isnan(row[width])) << "wrote past the last panel";
+      results.emplace_back(row, row + matrix.rows());
+    }
+    return results;
+  }
+
+  void check(int count) const {
+    const Table results = multiply(0, count);
+    for (int row = 0; row < count; ++row) {
+      for (size_t i = 0; i < results[row].size(); ++i) {
+        if (std::abs(results[row][i] - expected_[row][i]) <= tolerances_[row][i]) continue;
+        FAIL() << weights_.matrix->format().name << ", " << weights_.matrix->columns()
+               << " columns, row " << row << " of " << count << ", output " << i << ": "
+               << results[row][i] << " is not " << expected_[row][i];
+      }
+    }
+  }
+
+ private:
+  FormKernels kernel_;
+  Weights weights_;
+  std::vector<std::shared_ptr<uint8_t>> owned_;
+  std::vector<const uint8_t*> rows_;
+  Table expected_;
+  Table tolerances_;
+};
+
+Product random_product(const Kernels& tier, const Format& format, MatrixShape shape, int rows) {
+  Random random;
+  shape.skipped_columns %= format.source_columns;
+  return {tier, random_weights(format.name, shape, random), random.table(rows, shape.columns)};
+}
+
+SUITE_ON_EVERY_TIER(MatmulTest);
+
+TEST_P(MatmulTest, EveryRowCountMatchesFloat64) {
+  for (const Format& format : all_formats()) {
+    const Product product = random_product(tier(), format, {1, 37, 64, 0}, 67);
+    for (int rows = 1; rows <= 20; ++rows) product.check(rows);
+    for (const int rows : {33, 49, 67}) product.check(rows);
+  }
+}
+
+TEST_P(MatmulTest, OddPanelCountsAndSlicesInsideASpan) {
+  for (const Format& format : all_formats()) {
+    for (const MatrixShape& shape : {MatrixShape{1, 1, 32, 224}, MatrixShape{1, 16, 512, 0},
+                                     MatrixShape{1, 17, 320, 224}, MatrixShape{1, 135, 96, 96}}) {
+      const Product product = random_product(tier(), format, shape, 17);
+      for (const int rows : {1, 2, 17}) product.check(rows);
+    }
+  }
+}
+
+// Later slabs start inside a span.
+TEST_P(MatmulTest, DepthsPastOneSlab) {
+  for (const Format& format : all_formats()) {
+    const Product product = random_product(tier(), format, {1, 17, 134 * kBlockColumns, 64}, 9);
+    for (const int rows : {1, 9}) product.check(rows);
+  }
+}
+
+TEST_P(MatmulTest, FloatRowsOfAnyLength) {
+  for (const char* name : {"F32", "F16", "BF16"}) {
+    for (const int columns : {1, 2, 15, 31, 33, 65, 101}) {
+      const Product product = random_product(tier(), find_format(name), {1, 21, columns, 0}, 35);
+      for (const int rows : {1, 35}) product.check(rows);
+    }
+  }
+}
+
+// Equal inputs all encode as ±127, which is where a 16-bit sum of byte products would saturate.
+TEST_P(MatmulTest, ExtremeCodesDoNotSaturate) {
+  for (const Format& format : all_formats()) {
+    Random random;
+    Table inputs(9, Row(256, 1));
+    inputs[1] = inputs[5] = Row(256, -1);
+    const Product product(tier(), random_weights(format.name, {1, 32, 256, 0}, random), inputs);
+    for (const int rows : {2, 9}) product.check(rows);
+  }
+}
+
+TEST_P(MatmulTest, RowIsTheSameAloneAndAmongOthers) {
+  constexpr int kRows = 19;
+  for (const Format& format : all_formats()) {
+    const Product product = random_product(tier(), format, {1, 40, 320, 32}, kRows);
+    const Table together = product.multiply(0, kRows);
+    for (const int count : {1, 2, 3, 4, 9}) {
+      const int first = kRows - 2 * count;
+      const Table among(together.begin() + first, together.begin() + first + count);
+      EXPECT_LE(worst_error(product.multiply(first, count), among),
+                batch_noise(tier(), format.name))
+          << format.name << ", " << count << " rows";
+    }
+  }
+}
+
+}  // namespace
+}  // namespace runtime

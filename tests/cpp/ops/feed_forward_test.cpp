@@ -1,0 +1,225 @@
+// Linear, the gated MLP, routing and the experts.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "ops/experts.h"
+#include "ops/linear.h"
+#include "ops/route.h"
+#include "support/encoded.h"
+#include "support/rig.h"
+#include "support/tiers.h"
+#include "support/weights.h"
+
+namespace runtime {
+namespace {
+
+// One for each input encoding.
+constexpr const char* kFormats[] = {"F32", "BF16", "Q4_K", "W8A8"};
+constexpr int kPastOneTile = Tiling::kMostRows + 19;
+
+SUITE_ON_EVERY_TIER(FeedForwardTest);
+
+TEST_P(FeedForwardTest, LinearMatchesFloat64OnAnyNumberOfWorkers) {
+  const Rig one(tier());
+  const Rig three(tier(), {3});
+  for (const char* format : kFormats) {
+    for (const auto& [tokens, width] : {std::pair{1, 1001}, {7, 147}, {kPastOneTile, 21}}) {
+      Random random;
+      const Weights weight = random_weights(format, {1, width, 64, 0}, random);
+      const Row bias = random.row(width);
+      const Table x = random.codes(tokens, 64);
+      const auto run = [&](const Rig& rig) {
+        const auto output = rig.rows(x.size(), bias.size());
+        rig.run(OpPtr(new Linear(rig.holding(x, {format}), weight.matrix, to_floats(bias), output)),
+                x.size());
+        return read_rows(*output, x.size());
+      };
+      Table expected;
+      for (const Row& row : x) expected.push_back(plus(times(weight.values[0], row), bias));
+      const Table result = run(one);
+      EXPECT_LE(worst_error(result, expected), kFloatNoise) << format << tokens;
+      EXPECT_LE(worst_error(run(three), result), batch_noise(tier(), format)) << format << tokens;
+    }
+  }
+}
+
+TEST_P(FeedForwardTest, GatedActivationWritesEveryEncoding) {
+  const Rig rig(tier(), {2});
+  for (const char* format : kFormats) {
+    for (const auto& [tokens, width] : {std::pair{1, 301}, {9, 147}, {kPastOneTile, 40}}) {
+      Random random;
+      const Weights gate = random_weights(format, {1, width, 32, 0}, random);
+      const Weights up = random_weights("F16", {1, width, 32, 0}, random);
+      const Table biases = random.table(2, width);
+      const Table x = random.codes(tokens, 32);
+      const auto output = rig.rows(tokens, width, {"Q8_0"});
+      rig.run(OpPtr(new GatedActivation(rig.holding(x, {format}), gate.matrix, to_floats(biases[0]),
+                                        up.matrix, to_floats(biases[1]), output)),
+              tokens);
+
+      const Table result = read_rows(*output, tokens);
+      Table expected;
+      for (const Row& row : x) {
+        expected.push_back(gated(plus(times(gate.values[0], row), biases[0]),
+                                 plus(times(up.values[0], row), biases[1])));
+      }
+      EXPECT_LE(worst_error(result, expected), 2 * kFloatNoise) << format;
+      const auto last = encoded(tier(), Encoding::kQ8, result.back());
+      EXPECT_EQ(decoded(Encoding::kQ8, output->rows(Encoding::kQ8)[tokens - 1], padded(width)),
+                decoded(Encoding::kQ8, last.get(), padded(width)));
+    }
+  }
+}
+
+// Indices from the largest value down, the earlier first among equals.
+std::vector<int> ranking(const Row& values) {
+  std::vector<int> order(values.size());
+  for (int i = 0; std::cmp_less(i, values.size()); ++i) {
+    int rank = 0;
+    for (int j = 0; std::cmp_less(j, values.size()); ++j) {
+      rank += values[j] > values[i] || (values[j] == values[i] && j < i);
+    }
+    order[rank] = i;
+  }
+  return order;
+}
+
+Row reference_route(const Row& logits, const RoutingRule& rule) {
+  Row scores;
+  for (const double x : logits)
+    scores.push_back(rule.sigmoid ? 1 / (1 + std::exp(-x)) : std::exp(x));
+  if (!rule.sigmoid) scores = plus({}, scores, 1 / std::reduce(scores.begin(), scores.end()));
+  Row ranks = rule.bias.empty() ? scores : plus(scores, Row(rule.bias.begin(), rule.bias.end()));
+
+  const int size = static_cast<int>(logits.size()) / rule.groups;
+  Row group_ranks(rule.groups);
+  for (int group = 0; group < rule.groups; ++group) {
+    const Row members = part_of(ranks, group * size, size);
+    for (int i = 0; i < std::min(size, rule.group_rank); ++i) {
+      group_ranks[group] += members[ranking(members)[i]];
+    }
+  }
+  for (int i = rule.groups_used; i < rule.groups; ++i) {
+    std::fill_n(ranks.begin() + ranking(group_ranks)[i] * size, size, -HUGE_VAL);
+  }
+
+  const std::vector<int> order = ranking(ranks);
+  Row weights(rule.used);
+  for (int i = 0; i < rule.used; ++i) weights[i] = scores[order[i]];
+  const double total = rule.normalize ? std::reduce(weights.begin(), weights.end()) : 1;
+  return joined({order.begin(), order.begin() + rule.used}, plus({}, weights, rule.scale / total));
+}
+
+Table route(const Rig& rig, const Table& logits, const RoutingRule& rule) {
+  const auto output = rig.rows(logits.size(), 2 * rule.used);
+  rig.run(OpPtr(new Route(rig.holding(logits), rule, output)), logits.size());
+  return read_rows(*output, logits.size());
+}
+
+TEST_P(FeedForwardTest, RouteFollowsEveryRule) {
+  const Rig rig(tier());
+  Random random;
+  Table logits = random.table(10, 24, 3);
+  logits.push_back(Row(24));
+  const std::vector<float> biases[] = {{}, to_floats(random.row(24, 0.5))};
+  // Groups, groups used, group rank.
+  constexpr int kGroupings[][3] = {{1, 1, 2}, {4, 2, 1}, {4, 2, 2}, {8, 1, 2}, {24, 5, 2}};
+  for (const auto& [groups, groups_used, group_rank] : kGroupings) {
+    for (int variant = 0; variant < 8; ++variant) {
+      const RoutingRule rule{3,           (variant & 1) != 0,  (variant & 2) != 0,
+                             2.5,         biases[variant / 4], groups,
+                             groups_used, group_rank};
+      const Table result = route(rig, logits, rule);
+      for (size_t row = 0; row < logits.size(); ++row) {
+        const Row expected = reference_route(logits[row], rule);
+        ASSERT_EQ(part_of(result[row], 0, 3), part_of(expected, 0, 3)) << groups << " " << variant;
+        ASSERT_LE(relative_error(part_of(result[row], 3, 3), part_of(expected, 3, 3)), kFloatNoise);
+      }
+    }
+  }
+}
+
+TEST_P(FeedForwardTest, RouteSurvivesExtremeLogits) {
+  RoutingRule rule;
+  rule.used = 2;
+  const Table result = route(Rig(tier()), {{-1e4, 1e4, 0, 1e4}, Row(4, NAN)}, rule);
+  EXPECT_EQ(result[0], (Row{1, 3, 0.5, 0.5}));
+  EXPECT_EQ(part_of(result[1], 0, 2), (Row{0, 1}));
+}
+
+// Every token picks the last expert and none the first. Some choices are computed elsewhere.
+class Mixture {
+ public:
+  static constexpr int kExperts = 6;
+  static constexpr int kUsed = 3;
+  static constexpr int kWidth = 64;
+
+  Mixture(std::string_view format, int inner, int tokens) {
+    Random random;
+    gate_ = random_weights(format, {kExperts, inner, kWidth, 0}, random);
+    up_ = random_weights("F32", {kExperts, inner, kWidth, 0}, random);
+    down_ = random_weights(format, {kExperts, 45, inner, 0}, random);
+    x_ = random.codes(tokens, kWidth);
+    for (int token = 0; token < tokens; ++token) {
+      const Row picks = {3.0 + random.below(2), kExperts - 1,
+                         token % 5 == 4 ? -1 : 1.0 + random.below(2)};
+      routes_.push_back(joined(picks, random.row(kUsed)));
+    }
+  }
+
+  Table run(const Rig& rig, int tokens) const {
+    const std::string_view format = gate_.matrix->format().name;
+    const auto output = rig.holding(Table(tokens, Row(down_.matrix->rows(), NAN)));
+    const auto hidden = rig.rows(tokens * kUsed, gate_.matrix->rows(), {format});
+    rig.run(OpPtr(new Experts(rig.holding(x_, {format}), rig.holding(routes_), gate_.matrix,
+                              up_.matrix, down_.matrix, hidden, output)),
+            tokens);
+    return read_rows(*output, tokens);
+  }
+
+  // The hidden rows are rounded as the down projection reads them.
+  Table expected(const Kernels& tier) const {
+    const Encoding encoding = tier.forms[down_.matrix->format().form].input;
+    Table sums(x_.size());
+    for (size_t token = 0; token < x_.size(); ++token) {
+      for (int choice = 0; choice < kUsed; ++choice) {
+        const auto expert = static_cast<int>(routes_[token][choice]);
+        if (expert < 0) continue;
+        const Row exact =
+            gated(times(gate_.values[expert], x_[token]), times(up_.values[expert], x_[token]));
+        const Row hidden = decoded(encoding, encoded(tier, encoding, exact).get(), exact.size());
+        sums[token] =
+            plus(sums[token], times(down_.values[expert], hidden), routes_[token][kUsed + choice]);
+      }
+    }
+    return sums;
+  }
+
+ private:
+  Weights gate_, up_, down_;
+  Table x_, routes_;
+};
+
+TEST_P(FeedForwardTest, ExpertsMatchFloat64AndIgnoreTheBatch) {
+  const Rig one(tier());
+  const Rig three(tier(), {3});
+  for (const char* format : kFormats) {
+    // A hidden value near a tie may round the other way.
+    const double tolerance = 2 * kFloatNoise + product_noise(tier(), format);
+    const int odd = find_format(format).source_columns == 1 ? 5 : 0;
+    for (const auto& [tokens, inner] : {std::pair{11, 160 + odd}, {kPastOneTile, 32}}) {
+      const Mixture mixture(format, inner, tokens);
+      const Table result = mixture.run(three, tokens);
+      EXPECT_LE(worst_error(result, mixture.expected(tier())), tolerance) << format;
+      for (const int fewer : {1, 11}) {
+        EXPECT_LE(worst_error(mixture.run(one, fewer), {result.begin(), result.begin() + fewer}),
+                  batch_noise(tier(), format) > 0 ? tolerance : 0)
+            << format;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace runtime

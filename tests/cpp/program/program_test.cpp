@@ -1,0 +1,188 @@
+#include "program/program.h"
+
+#include <cmath>
+#include <stdexcept>
+
+#include "ops/combine.h"
+#include "ops/embed.h"
+#include "ops/gated.h"
+#include "ops/linear.h"
+#include "program/load.h"
+#include "support/rig.h"
+#include "support/tiers.h"
+#include "support/weights.h"
+
+namespace runtime {
+namespace {
+
+// Embedding, residual MLP blocks and an output head, with a shard of each on every team. The
+// blocks reuse their buffers, so a team that ran ahead would spoil another's input.
+class ShardedModel {
+ public:
+  static constexpr int kWidth = 40;
+  static constexpr int kShardVocabulary = 32;
+  static constexpr int kBlocks = 3;
+  static constexpr int kChunk = 9;
+  static constexpr float kEps = 1e-5;
+
+  ShardedModel(const Kernels& tier, const std::vector<int>& team_sizes)
+      : rig_(tier, team_sizes), shards_(team_sizes.size()) {
+    Random random;
+    norm_ = random.row(kWidth / 2);
+    int inner = 10;
+    for (Shard& shard : shards_) {
+      inner += 23;
+      shard = {random_weights("F32", {1, kShardVocabulary, kWidth, 0}, random),
+               random_weights("F32", {1, inner, kWidth, 0}, random),
+               random_weights("F32", {1, inner, kWidth, 0}, random),
+               random_weights("F32", {1, kWidth, inner, 0}, random), rig_.rows(kChunk, kWidth)};
+    }
+    std::vector<Phase> phases;
+    for (size_t team = 0; team < shards_.size(); ++team) {
+      const std::vector<OpPtr> ops = ops_of(team);
+      phases.resize(ops.size());
+      for (size_t i = 0; i < ops.size(); ++i) {
+        phases[i].teams.emplace_back(1, ops[i]);
+        phases[i].crosses_teams = i > 1 && dynamic_cast<Combine*>(ops[i].get()) != nullptr;
+      }
+    }
+    program_ = rig_.program(phases);
+  }
+
+  int vocabulary() const { return kShardVocabulary * static_cast<int>(shards_.size()); }
+
+  Table run(const std::vector<int32_t>& tokens, const std::vector<int32_t>& outputs) {
+    Batch batch = one_sequence(tokens.size(), outputs);
+    batch.tokens = tokens;
+    std::vector<float> logits(outputs.size() * vocabulary(), NAN);
+    program_->run(Step(batch, {logits.data(), vocabulary()}));
+    Table rows;
+    for (auto row = logits.begin(); row != logits.end(); row += vocabulary()) {
+      rows.emplace_back(row, row + vocabulary());
+    }
+    return rows;
+  }
+
+  Row expected(int token) const {
+    Row x = shards_[token / kShardVocabulary].table.values[0][token % kShardVocabulary];
+    for (int block = 0; block < kBlocks; ++block) {
+      const Row input = normed(x);
+      for (const Shard& shard : shards_) {
+        const Row hidden =
+            gated(times(shard.gate.values[0], input), times(shard.up.values[0], input));
+        x = plus(x, times(shard.down.values[0], hidden), 0.25);
+      }
+    }
+    Row logits;
+    for (const Shard& shard : shards_)
+      logits = joined(logits, times(shard.table.values[0], normed(x)));
+    return plus({}, logits, 0.5);
+  }
+
+ private:
+  struct Shard {
+    Weights table, gate, up, down;
+    ActivationsPtr partial;
+  };
+
+  Row normed(const Row& x) const {
+    return joined(rms_normed(part_of(x, 0, kWidth / 2), norm_, kEps),
+                  rms_normed(part_of(x, kWidth / 2, kWidth / 2), norm_, kEps));
+  }
+
+  std::vector<OpPtr> ops_of(size_t team) const {
+    const Shard& own = shards_[team];
+    const auto residual = rig_.rows(kChunk, kWidth);
+    const auto input = rig_.rows(kChunk, kWidth);
+    const auto hidden = rig_.rows(kChunk, own.gate.matrix->rows());
+    const auto picked = rig_.rows(kChunk, kWidth, {}, RowSet::kOutputs);
+    const Norm norm{to_floats(norm_), kEps};
+    std::vector<MatrixPtr> tables;
+    std::vector<Term> terms = {{residual, 1}};
+    for (const Shard& shard : shards_) {
+      tables.push_back(shard.table.matrix);
+      terms.push_back({shard.partial, 0.25});
+    }
+
+    std::vector<OpPtr> ops;
+    const auto add = [&](Op* op) { ops.emplace_back(op); };
+    add(new Embed(tables, residual));
+    add(new Combine({terms[0]}, nullptr, norm, input));
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block > 0) add(new Combine(terms, residual, norm, input));
+      add(new GatedActivation(input, own.gate.matrix, {}, own.up.matrix, {}, hidden));
+      add(new Linear(hidden, own.down.matrix, {}, own.partial));
+    }
+    add(new Combine(terms, nullptr, norm, picked));
+    add(new Linear(picked, own.table.matrix, {}, static_cast<int>(team) * kShardVocabulary, 0.5));
+    return ops;
+  }
+
+  Rig rig_;
+  Row norm_;
+  std::vector<Shard> shards_;
+  std::unique_ptr<Program> program_;
+};
+
+SUITE_ON_EVERY_TIER(ProgramTest);
+
+TEST_P(ProgramTest, TeamsMergeTheirPartialSums) {
+  for (const std::vector<int>& sizes : {std::vector{1}, {2, 1}, {1, 2, 1}, {1, 1, 1, 2}}) {
+    ShardedModel model(tier(), sizes);
+    const int last = model.vocabulary() - 1;
+    const std::vector<int32_t> tokens = {0, last, 5, last / 2, 31, last / 2 + 1, 7, 7, 16};
+    const std::vector<int32_t> outputs = {8, 1, 3, 5, 1};
+    Table expected;
+    for (const int32_t row : outputs) expected.push_back(model.expected(tokens[row]));
+
+    const Table first = model.run(tokens, outputs);
+    EXPECT_LE(worst_error(first, expected), ShardedModel::kBlocks * product_noise(tier(), "F32"));
+    for (int repeat = 0; repeat < 5; ++repeat) {
+      EXPECT_TRUE(model.run({1, 2, 3}, {}).empty());
+      EXPECT_EQ(worst_error(model.run(tokens, outputs), first), 0);
+    }
+  }
+}
+
+TEST_P(ProgramTest, ARefusedStepLeavesTheProgramUsable) {
+  ShardedModel model(tier(), {2, 1});
+  const Table before = model.run({3}, {0});
+  EXPECT_THROW(model.run({model.vocabulary()}, {0}), std::invalid_argument);
+  EXPECT_THROW(model.run({-1}, {0}), std::invalid_argument);
+  EXPECT_THROW(model.run({3}, {1}), std::invalid_argument);
+  EXPECT_THROW(model.run(std::vector(ShardedModel::kChunk + 1, 3), {0}), std::invalid_argument);
+  EXPECT_THROW(model.run({3}, std::vector(ShardedModel::kChunk + 1, 0)), std::invalid_argument);
+  EXPECT_EQ(worst_error(model.run({3}, {0}), before), 0);
+}
+
+TEST(LoadTest, TeamsPackPiecesOfAStack) {
+  const Format& format = find_format("Q6_K");
+  const MatrixShape shape{3, 37, 256, 0};
+  Random random;
+  const Bytes source = random_source(format, shape, random);
+  const auto target = allocate_matrix(std::make_shared<Arena>(), format, shape, nullptr);
+  const auto piece = [&](int team, int matrix, int row, int count, int rows) {
+    const ptrdiff_t stride = format.source_bytes;
+    const uint8_t* data = &source[(matrix * shape.rows + row) * stride];
+    return Load{target, team,
+                matrix, row,
+                count,  rows,
+                data,   shape.rows * stride,
+                stride, target->source_row_bytes()};
+  };
+  Pool pool({Pool::Team(2), Pool::Team(1)}, false);
+  pack(pool, {piece(0, 0, 0, 2, 37), piece(1, 2, 16, 1, 21), piece(0, 2, 0, 1, 16)});
+
+  const Kernels& tier = *tested_tiers().back();
+  const auto whole = packed(format, shape, source);
+  for (int i = 0; i < shape.count; ++i) {
+    EXPECT_EQ(worst_error(dequantized(tier, *target, i), dequantized(tier, *whole, i)), 0);
+  }
+  for (const Load& bad : {piece(2, 0, 0, 1, 16), piece(0, 2, 0, 2, 16), piece(0, 0, 8, 1, 16),
+                          piece(0, 0, 0, 1, 20), piece(0, 0, 32, 1, 16)}) {
+    EXPECT_THROW(pack(pool, {bad}), std::invalid_argument);
+  }
+}
+
+}  // namespace
+}  // namespace runtime

@@ -1,0 +1,39 @@
+// The tiers under test, and how exact each can be. Every tolerance derives from this file.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/dispatch.h"
+#include "quant/format.h"
+
+namespace runtime {
+
+inline std::vector<const Kernels*> tested_tiers() { return available_kernels(); }
+
+// Relative to a row's norm: 32 roundings of a float, and one of a half or of a BF16.
+inline constexpr double kFloatNoise = 0x1p-19;
+inline constexpr double kHalfNoise = 0x1p-11;
+inline constexpr double kBf16Noise = 0x1p-8;
+// An 8-bit code is off by peak / 127 / √12 on average, and a block peaks at up to √32 of its mean.
+inline constexpr double kByteNoise = 0x1p-6;
+
+// What a product may change by when its row moves into another batch: nothing, except that AMX
+// tiles add BF16 terms in their own order.
+inline double batch_noise(const Kernels& tier, std::string_view format) {
+  const FormKernels& kernel = tier.forms[find_format(format).form];
+  return kernel.uses_tiles && kernel.input == Encoding::kBf16 ? kFloatNoise : 0;
+}
+
+// The error of one product with weights of this format, from its input's encoding.
+inline double product_noise(const Kernels& tier, std::string_view format) {
+  const Encoding input = tier.forms[find_format(format).form].input;
+  if (input == Encoding::kQ8 || input == Encoding::kQ8Row) return kByteNoise;
+  return input == Encoding::kBf16 ? kBf16Noise : kFloatNoise;
+}
+
+inline double cache_noise(CacheType type) {
+  return type == CacheType::kF32 ? 0 : type == CacheType::kF16 ? kHalfNoise : kByteNoise;
+}
+
+}  // namespace runtime
