@@ -1,0 +1,199 @@
+"""The memory plan, on imaginary machines."""
+
+import mmap
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.plan import plan_memory
+from runtime.errors import ModelError
+from runtime.graph import Graph, Weight, ops
+from runtime.machine import read_machine
+from support.backend_runs import feed, logits_of, worst_error
+from support.machine_tree import GIB, write_cgroup_v2, write_machine
+from support.random_graphs import Blocks, ending_in, stored
+
+
+def unread(*shape, type_name="Q8_0"):
+    return Weight("unread", shape, type_name, lambda *_: pytest.fail("a weight was read"))
+
+
+def deepseek_v3(layers):
+    def linear(x, width):
+        return ops.Linear(x, unread(width, x.width))
+
+    def norm(x):
+        return ops.RmsNorm(x, unread(x.width, type_name="F32"), 1e-6)
+
+    def mlp(x, inner):
+        return linear(ops.GatedActivation(x, unread(inner, 7168), unread(inner, 7168)), 7168)
+
+    def attention(x):
+        query = linear(norm(linear(x, 1536)), 128 * 192)
+        weights = unread(128, 512, 128), unread(128, 128, 512), unread(128, 128, 512)
+        rope = ops.Rope((1.0,) * 32, "adjacent")
+        inputs = query, norm(linear(x, 512)), linear(x, 64)
+        return linear(ops.LatentAttention(*inputs, *weights, 0.1, rope), 7168)
+
+    def experts(x):
+        route = ops.Route(linear(x, 256), 8, "sigmoid", groups=8, groups_used=4)
+        weights = unread(256, 2048, 7168), unread(256, 2048, 7168), unread(256, 7168, 2048)
+        return ops.Experts(x, route, *weights) + mlp(x, 2048)
+
+    x = ops.Embed(unread(129280, 7168))
+    for layer in range(layers):
+        x += attention(norm(x))
+        x += mlp(norm(x), 18432) if layer < 3 else experts(norm(x))
+    return Graph(linear(norm(ops.OutputRows(x)), 129280), 163840)
+
+
+def source_bytes(graph):
+    return sum(weight.nbytes for weight in graph.weights)
+
+
+LAYERS = 6
+MODEL = deepseek_v3(LAYERS)  # 38 GiB
+CACHE_PER_TOKEN = LAYERS * (512 + 64) * 2
+
+
+def test_full_size_deepseek_is_planned_from_its_header(machine_with):
+    graph = deepseek_v3(61)
+    plan = plan_memory(graph, machine=machine_with([32, 32], free=[384, 384]))
+    plan.check()
+    assert source_bytes(graph) == pytest.approx(671e9 * 34 / 32, 0.01)
+    assert plan.total().weights == pytest.approx(source_bytes(graph), 0.005)
+    assert plan.context == 163840
+    assert [usage.cache for usage in plan.by_team()] == [163840 * 61 * 576 * 2] * 2
+    assert plan.total().working < 2 * GIB
+
+
+@pytest.mark.parametrize("nodes", [2, 4, 8])
+def test_each_node_gets_an_even_slice_of_one_copy(nodes, machine_with):
+    plan = plan_memory(MODEL, machine=machine_with([2] * nodes, free=[48 / nodes + 2] * nodes))
+    plan.check()
+    assert [team.node for team in plan.teams] == list(range(nodes))
+    assert plan.shards.count == nodes
+    for usage in plan.by_team():
+        assert usage.weights == pytest.approx(source_bytes(MODEL) / nodes, 0.05)
+        assert usage.cache == plan.context * CACHE_PER_TOKEN
+    assert re.findall(r"on node (\d)", "\n".join(plan.lines())) == list(map(str, range(nodes)))
+
+
+@pytest.mark.parametrize("graph", [MODEL, Blocks("Q8_0").model(256)], ids=["large", "small"])
+def test_two_shards_on_one_node_cost_under_five_percent(graph, machine_with):
+    options = {"machine": machine_with([4], free=[64]), "context": 1024}
+    one, two = (plan_memory(graph, tensor_parallel=n, **options).total() for n in (1, 2))
+    assert one.weights <= two.weights < 1.05 * one.weights
+    assert two.cache == one.cache
+
+
+@pytest.mark.parametrize(
+    ("cores", "layout", "nodes", "threads"),
+    [
+        ([2, 2, 2], {"free": [32, 0, 32]}, [0, 2], 6),
+        ([2, 0, 2], {"free": [32] * 3}, [0, 2], 4),
+        ([2] * 4, {"free": [32] * 4, "affinity": "2-5", "mems": "1-2"}, [1, 2], 4),
+    ],
+    ids=["a node without memory", "a node without CPUs", "a cpuset"],
+)
+def test_only_usable_nodes_get_shards(cores, layout, nodes, threads, machine_with):
+    machine = machine_with(cores, **layout)
+    plan = plan_memory(MODEL, machine=machine)
+    plan.check()
+    assert [team.node for team in plan.teams] == nodes
+    assert plan.total().weights == pytest.approx(source_bytes(MODEL), 0.05)
+
+    small = Blocks().model()
+    backend = CpuBackend(small, machine=machine)
+    assert f"{threads} threads, 2 nodes" in backend.describe()
+    assert worst_error(feed(backend, [1, 2]), logits_of(small, [1, 2], tensor_parallel=2)) == 0
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def test_denied_binding_costs_one_warning_and_no_copy(machine_with, caplog):
+    # No kernel has these nodes, so it refuses them as a container's filter would.
+    machine = machine_with([1, 1])
+    machine = replace(machine, nodes=tuple(replace(n, id=1000 + n.id) for n in machine.nodes))
+    table = stored(np.ones((2**16, 512), np.float16), (2**16, 512), "F16")
+    before = resident_bytes()
+    backend = CpuBackend(ending_in(ops.Embed(table), head=table), machine=machine)
+    assert feed(backend, [0, 2**16 - 1]).tolist() == [[512] * 2**16] * 2
+    assert resident_bytes() - before < 1.5 * table.nbytes
+    (warning,) = caplog.messages
+    assert "bind memory" in warning
+
+
+def test_one_node_needs_no_binding_and_no_warning(caplog):
+    machine = read_machine()
+    machine = replace(machine, nodes=(next(node for node in machine.nodes if node.cores),))
+    assert ", 1 node, " in CpuBackend(Blocks().model(), machine=machine, threads=2).describe()
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "message"),
+    [
+        ([32], {}, r"needs 38\.\d+ GiB .* 32.00 GiB is available; use a smaller quantization"),
+        ([16, 16], {}, r"in all .* 32.00 GiB is available; use a smaller quantization"),
+        ([64, 8], {}, r"on node 1 .* 8.00 GiB is available; --tensor-parallel 1"),
+        ([64], {"context": 2**23}, r"cache 54.00 GiB.* 64.00 GiB is available; use a shorter"),
+    ],
+)
+def test_what_does_not_fit_is_refused_before_any_read(free, options, message, machine_with):
+    with pytest.raises(ModelError, match=message):
+        CpuBackend(MODEL, machine=machine_with([2] * len(free), free=free), **options)
+
+
+def test_the_advice_for_a_full_node_works(machine_with):
+    plan = plan_memory(MODEL, machine=machine_with([2, 2], free=[64, 8]), tensor_parallel=1)
+    plan.check()
+    assert [(team.node, len(team.workers)) for team in plan.teams] == [(None, 4)]
+
+
+def test_a_cgroup_limit_counts(tmp_path):
+    write_cgroup_v2(write_machine(tmp_path, free=[512]), {"memory.max": 8 * GIB})
+    with pytest.raises(ModelError, match=r"8\.00 GiB is available"):
+        CpuBackend(MODEL, machine=read_machine(tmp_path))
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_default_context_is_cut_to_fit(nodes, machine_with):
+    spare = GIB
+    weights = plan_memory(MODEL, machine=machine_with([1] * nodes)).by_team()[0].weights
+    machine = machine_with([1] * nodes, free=[(weights + spare) / GIB] * nodes)
+    plan = plan_memory(MODEL, machine=machine)
+    plan.check()
+    assert plan.context < MODEL.context_length
+    assert 0.8 * spare < plan.by_team()[0].total - weights < spare
+    assert plan_memory(MODEL, machine=machine, kv_type="q8_0").context > 1.5 * plan.context
+
+
+def test_working_memory_grows_slower_than_the_cache(machine_with):
+    plan = plan_memory(MODEL, machine=machine_with([4]))
+    short, long = plan.total(2**12), plan.total(2**20)
+    assert long.working - short.working < (long.cache - short.cache) / 4
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("threads", 0),
+        ("tensor_parallel", 0),
+        ("tensor_parallel", 65),
+        ("context", -1),
+        ("context", 2**31),
+        ("context", 1.5),
+        ("chunk", 0),
+        ("kv_type", "q4_0"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(option, value):
+    with pytest.raises(ValueError, match=f"^{option} must be .*not '?{value}"):
+        CpuBackend(MODEL, **{option: value})

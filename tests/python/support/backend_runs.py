@@ -1,0 +1,43 @@
+"""Feeds sequences to a back end, and measures how far its logits are from others."""
+
+from contextlib import closing
+
+import numpy as np
+
+from runtime.backends.cpu import CpuBackend
+from runtime.graph import Batch
+
+# Relative to a row's norm: 64 roundings of a float, and two each of a half and an 8-bit code.
+FLOAT_NOISE = 2.0**-18
+HALF_NOISE = 2.0**-10
+BYTE_NOISE = 2.0**-5
+
+
+def integers(values):
+    return np.array(values, np.int32)
+
+
+def batch_of(*chunks):
+    """Each chunk is (tokens, past, pages), and every row is an output."""
+    tokens, past, pages = zip(*chunks, strict=True)
+    offsets = np.cumsum([0, *map(len, tokens)])
+    rows = (np.concatenate(tokens), offsets, past, pages, range(offsets[-1]))
+    return Batch(*map(integers, rows))
+
+
+def feed(backend, tokens, cuts=()):
+    """Every token's logits, from one step for each piece between the cuts."""
+    pages = range(backend.page_count)[::-1]
+    pieces = zip(np.split(np.asarray(tokens), cuts), (0, *cuts), strict=True)
+    return np.concatenate([backend.step(batch_of((piece, past, pages))) for piece, past in pieces])
+
+
+def logits_of(graph, tokens, cuts=(), **options):
+    with closing(CpuBackend(graph, **{"threads": 1, "context": 320} | options)) as backend:
+        return feed(backend, tokens, cuts)
+
+
+def worst_error(actual, expected):
+    """|actual - expected| / |expected|, of the worst row."""
+    assert actual.shape == expected.shape
+    return np.max(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))

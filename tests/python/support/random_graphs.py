@@ -1,0 +1,118 @@
+"""Small graphs wired by hand from random weights of any storage type."""
+
+import math
+
+import gguf
+import numpy as np
+
+from runtime.graph import Graph, Weight, ops
+from runtime.graph.weight import block_size
+
+
+def stored(data, shape, type_name):
+    rows = np.ascontiguousarray(data).view(np.uint8).reshape(math.prod(shape[:-1]), -1)
+    return Weight(f"{type_name}{shape}", shape, type_name, lambda start, stop: rows[start:stop])
+
+
+def floats(values):
+    return stored(np.asarray(values, np.float32), np.shape(values), "F32")
+
+
+def random_blocks(rng, type_name, count, least, most):
+    """Blocks of random bytes, redrawn until their largest value lies between the limits."""
+    size = block_size(type_name)[1]
+    kept = np.zeros((0, size), np.uint8)
+    while len(kept) < count:
+        drawn = rng.integers(0, 256, (max(count, 1024), size), np.uint8)
+        with np.errstate(all="ignore"):
+            peaks = np.abs(gguf.dequantize(drawn, gguf.GGMLQuantizationType[type_name])).max(axis=1)
+        kept = np.concatenate([kept, drawn[(peaks >= least) & (peaks <= most)]])
+    return kept[:count]
+
+
+def ending_in(x, head=None):
+    """A graph whose logits are `x` itself, unless it is given a head."""
+    return Graph(ops.Linear(ops.OutputRows(x), head or floats(np.eye(x.width))), 1024)
+
+
+class Blocks:
+    """Makes the parts of a model. The same calls give the same weights."""
+
+    def __init__(self, type_name="F32"):
+        self._type = type_name
+        self._rng = np.random.default_rng(0)
+
+    def matrix(self, *shape):
+        """Keeps a row's values near one."""
+        size = shape[-1] ** -0.5
+        if self._type == "F32":
+            return floats(self._rng.normal(0, size, shape))
+        blocks = random_blocks(self._rng, self._type, 64, size, 4 * size)
+        count = math.prod(shape) // block_size(self._type)[0]
+        return stored(self._rng.choice(blocks, count), shape, self._type)
+
+    def vector(self, width, mean=0.0):
+        return floats(self._rng.normal(mean, 0.25, width))
+
+    def embed(self, width, vocabulary=300):
+        """Rows that every input encoding holds without rounding."""
+        codes = self._rng.integers(-127, 128, (vocabulary, width))
+        codes[:, ::32] = 127
+        return ops.Embed(floats(codes / 64))
+
+    def linear(self, x, width, bias=False):
+        return ops.Linear(x, self.matrix(width, x.width), self.vector(width) if bias else None)
+
+    def norm(self, x, width=None):
+        return ops.RmsNorm(x, self.vector(width or x.width, 1), 1e-5)
+
+    def mlp(self, x, inner, bias=False):
+        weights = [self.matrix(inner, x.width) for _ in range(2)]
+        biases = [self.vector(inner) for _ in range(2 * bias)]
+        return self.linear(ops.GatedActivation(x, *weights, *biases), x.width, bias)
+
+    def experts(self, x, inner, count=6, used=2, **routing):
+        router = floats(self._rng.normal(0, x.width**-0.5, (count, x.width)))
+        route = ops.Route(ops.Linear(x, router), used, **routing)
+        gate, up = (self.matrix(count, inner, x.width) for _ in range(2))
+        return ops.Experts(x, route, gate, up, self.matrix(count, x.width, inner))
+
+    def attention(self, x, heads, kv_heads, key=24, value=20, rope=16, norm=False):
+        queries, keys = (self.linear(x, count * key, bias=True) for count in (heads, kv_heads))
+        if norm:
+            queries, keys = self.norm(queries, key), self.norm(keys, key)
+        values = self.linear(x, kv_heads * value)
+        turns = _rope(rope, "half") if rope else None
+        mixed = ops.Attention(queries, keys, values, heads, kv_heads, key**-0.5, turns)
+        return self.linear(mixed, x.width, bias=True)
+
+    def latent_attention(self, x, heads, plain=24, value=20, latent=40, query_rank=None):
+        rope = _rope(8, "adjacent")
+        source = self.norm(self.linear(x, query_rank)) if query_rank else x
+        to_key = self.matrix(heads, plain, latent)
+        mixed = ops.LatentAttention(
+            self.linear(source, heads * (plain + rope.width)),
+            self.norm(self.linear(x, latent)),
+            self.linear(x, rope.width),
+            floats(to_key.floats().swapaxes(1, 2)),
+            to_key,
+            self.matrix(heads, value, latent),
+            plain**-0.5,
+            rope,
+        )
+        return self.linear(mixed, x.width)
+
+    def model(self, width=64):
+        """Every op at once, with a tied and scaled head."""
+        embedded = self.embed(width, vocabulary=150)
+        x = embedded * 0.5
+        x += self.attention(self.norm(x), 4, 2, key=32, value=32, norm=True)
+        x += self.mlp(self.norm(x), 160) * 0.5
+        x += self.latent_attention(self.norm(x), 3, plain=32, value=32, latent=64, query_rank=32)
+        normed = self.norm(x)
+        x += self.experts(normed, 96) + self.mlp(normed, 32)
+        return Graph(ops.Linear(self.norm(ops.OutputRows(x)), embedded.table) * 0.25, 1024)
+
+
+def _rope(width, pairing):
+    return ops.Rope(tuple(2.0**-pair for pair in range(width // 2)), pairing, 1.125)
