@@ -27,7 +27,8 @@ class AttentionTest : public testing::TestWithParam<std::tuple<const Kernels*, A
 
   // The keys' error moves the scores, and the values' error the sum.
   static double tolerance(const LayerOptions& options = {}) {
-    return 2 * (product_noise(tier(), options.format) + cache_noise(options.cache));
+    return kAttentionNoise +
+           2 * (product_noise(tier(), options.format) + cache_noise(options.cache));
   }
 
   // None, unless a chunk's length decides the form.
@@ -193,7 +194,7 @@ TEST(AttentionScratchTest, DoesNotGrowWithTheContext) {
   for (int task = 0; task < attention.tasks(0); ++task) attention.run(step, 0, task, scratch.get());
   EXPECT_EQ(attention.tasks(1), 0);
   EXPECT_TRUE(std::all_of(scratch.get() + bytes, scratch.get() + 2 * bytes, std::logical_not()));
-  EXPECT_LE(worst_error(read_rows(*output, kTokens), Table(kTokens, Row(32, 3))), kFloatNoise);
+  EXPECT_LE(worst_error(read_rows(*output, kTokens), Table(kTokens, Row(32, 3))), kAttentionNoise);
 }
 
 }  // namespace

@@ -17,6 +17,9 @@ inline constexpr double kHalfNoise = 0x1p-11;
 inline constexpr double kBf16Noise = 0x1p-8;
 // An 8-bit code is off by peak / 127 / √12 on average, and a block peaks at up to √32 of its mean.
 inline constexpr double kByteNoise = 0x1p-6;
+// Attention is in fixed point. A page's 64 weights are each off by 1 / 32000 / √12 of a value, and
+// their even average is an eighth as long as a value: 64 / 32000 / √12 in all.
+inline constexpr double kAttentionNoise = 6e-4;
 
 // What a product may change by when its row moves into another batch: nothing, except that AMX
 // tiles add BF16 terms in their own order.

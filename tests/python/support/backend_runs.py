@@ -7,10 +7,11 @@ import numpy as np
 from runtime.backends.cpu import CpuBackend
 from runtime.graph import Batch
 
-# Relative to a row's norm: 64 roundings of a float, and two each of a half and an 8-bit code.
+# Relative to a row's norm: 64 roundings of a float, and two of an 8-bit code.
 FLOAT_NOISE = 2.0**-18
-HALF_NOISE = 2.0**-10
 BYTE_NOISE = 2.0**-5
+# Two of a cached half, and a page's 64 weights in fixed point (see tests/cpp/support/precision.h).
+ATTENTION_NOISE = 2.0**-10 + 6e-4
 
 
 def integers(values):

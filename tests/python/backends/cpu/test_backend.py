@@ -10,9 +10,9 @@ from runtime.backends.cpu.attention import shortest_expanded_chunk
 from runtime.backends.cpu.plan import plan_memory
 from runtime.graph import Graph, ops
 from support.backend_runs import (
+    ATTENTION_NOISE,
     BYTE_NOISE,
     FLOAT_NOISE,
-    HALF_NOISE,
     batch_of,
     feed,
     integers,
@@ -71,7 +71,7 @@ def assert_shards_agree(machine_with):
 
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_shards_agree(name, assert_shards_agree):
-    assert_shards_agree(graph_of(ATTENTION[name]), HALF_NOISE)
+    assert_shards_agree(graph_of(ATTENTION[name]), ATTENTION_NOISE)
 
 
 @pytest.mark.parametrize("name", FEED_FORWARD)
@@ -102,7 +102,7 @@ def test_head_shards_agree(vocabulary, assert_shards_agree):
 
 def test_a_whole_model_agrees_across_shards(assert_shards_agree):
     # The shards' order of addition can tip a cached half the other way.
-    assert_shards_agree(Blocks().model(), 2 * HALF_NOISE, among_shards=HALF_NOISE)
+    assert_shards_agree(Blocks().model(), 2 * ATTENTION_NOISE, among_shards=ATTENTION_NOISE)
 
 
 def test_the_cuts_reach_both_forms_of_latent_attention():
@@ -124,7 +124,7 @@ def test_threads_change_no_bit(type_name, each_tier):
 def test_an_8_bit_cache_is_smaller_and_close(name):
     graph = graph_of(ATTENTION[name])
     logits = logits_of(graph, TOKENS, (262, 263), kv_type="q8_0", tensor_parallel=2)
-    assert HALF_NOISE < worst_error(logits, reference_logits(graph, TOKENS)) < BYTE_NOISE
+    assert ATTENTION_NOISE < worst_error(logits, reference_logits(graph, TOKENS)) < BYTE_NOISE
     halves, codes = (plan_memory(graph, kv_type=kind).total().cache for kind in ("f16", "q8_0"))
     assert codes * 64 == halves * 34
 
