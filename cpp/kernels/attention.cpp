@@ -5,82 +5,118 @@
 namespace runtime::RUNTIME_ISA {
 namespace {
 
-constexpr ptrdiff_t kStrip = 64;  // floats in a row of packed keys or values
+constexpr ptrdiff_t kStrip = 64;  // words in a row of packed keys or values
 constexpr int kStripVectors = kStrip / kLanes;
 
-// out[r][0:64] = out[r][0:64] * keep[r] + a[r][0:depth] · strip[0:depth][0:64]; no `keep` means 0.
-template <int Rows>
-RUNTIME_INLINE inline void multiply_strip(const float* a, ptrdiff_t a_stride, const float* strip,
-                                          int depth, const float* keep, float* out,
-                                          ptrdiff_t out_stride, Prefetch& prefetch) {
+// Calls `take(row, column, sums)` for each vector of rows[r][0:pairs] · strip[0:pairs][0:64].
+template <int Rows, class Take>
+RUNTIME_INLINE inline void multiply_strip(const float* rows, ptrdiff_t stride, const float* strip,
+                                          int pairs, Prefetch& prefetch, Take&& take) {
   // Fewer rows leave room for more vectors, which hide the multiply-add's latency.
   constexpr int kVectors =
-      kAttentionTile.vectors * (Rows <= 2 && kAttentionTile.vectors < kStripVectors ? 2 : 1);
-  const auto each = [](auto&& body) RUNTIME_INLINE {
-    unroll<Rows * kVectors>([&]<int I>() RUNTIME_INLINE { body(I / kVectors, I % kVectors); });
-  };
+      lesser(kStripVectors, kAttentionTile.vectors * (2 * Rows <= kAttentionTile.rows ? 2 : 1));
+
   for (ptrdiff_t column = 0; column < kStrip; column += ptrdiff_t{kVectors} * kLanes) {
-    F32 sums[Rows][kVectors];
-    each([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-      sums[r][v] = keep == nullptr
-                       ? F32{}
-                       : load_floats(out + r * out_stride + column + v * kLanes) * keep[r];
-    });
-    for (ptrdiff_t k = 0; k < depth; ++k) {
+    PairDot sums[Rows][kVectors];
+    ptrdiff_t k = 0;
+    do {
       prefetch_line(prefetch);
-      each([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        sums[r][v] =
-            multiply_add(splat(a[r * a_stride + k]),
-                         load_floats(strip + k * kStrip + column + v * kLanes), sums[r][v]);
+      for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+        sums[r][v].add(splat(load_unaligned<int32_t>(rows + r * stride + k)),
+                       load_words(strip + k * kStrip + column + v * kLanes));
       });
-    }
-    each([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-      store_unaligned(out + r * out_stride + column + v * kLanes, sums[r][v]);
+    } while (++k < pairs);
+    for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      take(r, column + v * kLanes, to_float(sums[r][v].finish()));
     });
   }
 }
 
-// Turns scores into weights, updates the softmax's tail, and returns what its old sum is worth.
-RUNTIME_INLINE inline float weigh(float* scores, int visible, float* tail) {
-  F32 x[kStripVectors];
-  F32 largest = splat(tail[0]);
-  unroll<kStripVectors>([&]<int V>() RUNTIME_INLINE {
-    x[V] = load_floats(scores + ptrdiff_t{V} * kLanes);
-    if (visible < kPageTokens)
-      x[V] = lane_numbers() < visible - V * kLanes ? x[V] : splat(2 * kNoScore);
-    largest = max(largest, x[V]);
-  });
-  largest = lane_max(largest);
-  F32 total{};
-  unroll<kStripVectors>([&]<int V>() RUNTIME_INLINE {
-    const F32 weights = power_of_two(x[V] - largest);
-    store_unaligned(scores + ptrdiff_t{V} * kLanes, weights);
-    total += weights;
-  });
-  const float keep = power_of_two(tail[0] - largest)[0];
-  tail[0] = largest[0];
-  tail[1] = tail[1] * keep + lane_sum(total)[0];
-  return keep;
+// A query's new sum of values is keep * the old one + scale * this page's fixed-point one.
+struct Blend {
+  float keep;
+  float scale;
+};
+
+// Each step is taken for every row before the next, as one row alone is a chain of latencies.
+// Replaces each row of scores by fixed-point weights, and updates the tails of the softmaxes.
+template <int Rows>
+RUNTIME_INLINE inline void weigh(const Attend& job, ptrdiff_t first,
+                                 float (&scores)[Rows][kPageTokens], Blend (&blends)[Rows]) {
+  const float* key_scales = job.keys + ptrdiff_t{job.key_width} / 2 * kPageTokens;
+  const auto tail = [&](ptrdiff_t r) {
+    return job.softmax + (first + r) * (job.value_width + kSoftmaxTail) + job.value_width;
+  };
+  F32 factors[Rows];
+  for (int r = 0; r < Rows; ++r) {
+    const float query_scale = job.queries[(first + r) * job.key_width + job.key_width / 2];
+    const int visible = job.positions[first + r] - job.first_position + 1;
+    F32 largest = splat(tail(r)[0]);
+    unroll<kStripVectors>([&]<int V>() RUNTIME_INLINE {
+      constexpr int kKey = V * kLanes;
+      F32 x = load_floats(&scores[r][kKey]) * (load_floats(key_scales + kKey) * query_scale);
+      if (visible < kPageTokens) x = lane_numbers() < visible - kKey ? x : splat(2 * kNoScore);
+      store_unaligned(&scores[r][kKey], x);
+      largest = max(largest, x);
+    });
+    factors[r] = lane_max(largest);
+  }
+  for (int r = 0; r < Rows; ++r) {
+    F32 total{};
+    F32 scaled_total{};
+    unroll<kStripVectors>([&]<int V>() RUNTIME_INLINE {
+      constexpr int kKey = V * kLanes;
+      const F32 weights = power_of_two(load_floats(&scores[r][kKey]) - factors[r]);
+      const F32 scaled = weights * load_floats(job.values + kKey);
+      store_unaligned(&scores[r][kKey], scaled);
+      total += weights;
+      scaled_total += scaled;
+    });
+    // Both totals cross the lanes together: one in each half.
+    exchange_blocks<kLanes / 2>(total, scaled_total);
+    const F32 totals =
+        across_lanes<kLanes / 4>(total + scaled_total, [](F32 a, F32 b) { return a + b; });
+    const float keep = power_of_two(tail(r)[0] - factors[r])[0];
+    tail(r)[0] = factors[r][0];
+    tail(r)[1] = tail(r)[1] * keep + totals[0];
+    const float mass = totals[kLanes / 2];
+    blends[r] = {keep, mass * (1 / kFixedLength)};
+    factors[r] = splat(mass > 1e-30F ? kFixedLength / mass : 0);
+  }
+  for (int r = 0; r < Rows; ++r) {
+    unroll<kStripVectors>([&]<int V>() RUNTIME_INLINE {
+      constexpr int kKey = V * kLanes;
+      store_u16(reinterpret_cast<uint8_t*>(&scores[r][kKey / 2]),
+                round_to_int(load_floats(&scores[r][kKey]) * factors[r]));
+    });
+  }
 }
 
 template <int Rows>
-[[gnu::noinline]] void attend_tile(const Attend& job, ptrdiff_t first, Prefetch& upcoming) {
-  const int depth = lesser(kPageTokens, job.positions[first + Rows - 1] - job.first_position + 1);
-  if (depth <= 0) return;
+[[gnu::noinline]] void attend_tile(const Attend& shared, ptrdiff_t first, Prefetch& upcoming) {
+  const Attend job = shared;
+  const int visible = lesser(kPageTokens, job.positions[first + Rows - 1] - job.first_position + 1);
+  if (visible <= 0) return;
   Prefetch prefetch = upcoming;
-  const ptrdiff_t stride = job.value_width + kSoftmaxTail;
-  float* softmax = job.softmax + first * stride;
   alignas(64) float scores[Rows][kPageTokens];
-  float keep[Rows];
-  multiply_strip<Rows>(job.queries + first * job.key_width, job.key_width, job.keys, job.key_width,
-                       nullptr, scores[0], kPageTokens, prefetch);
-  for (ptrdiff_t r = 0; r < Rows; ++r) {
-    keep[r] = weigh(scores[r], job.positions[first + r] - job.first_position + 1,
-                    softmax + r * stride + job.value_width);
-  }
-  for (ptrdiff_t column = 0; column < job.value_width; column += kStrip) {
-    multiply_strip<Rows>(scores[0], kPageTokens, job.values + column * kPageTokens, depth, keep,
-                         softmax + column, stride, prefetch);
+  multiply_strip<Rows>(job.queries + first * job.key_width, job.key_width, job.keys,
+                       job.key_width / 2, prefetch,
+                       [&](ptrdiff_t r, ptrdiff_t key, F32 sums)
+                           RUNTIME_INLINE { store_unaligned(&scores[r][key], sums); });
+  Blend blends[Rows];
+  weigh<Rows>(job, first, scores, blends);
+
+  const ptrdiff_t stride = job.value_width + kSoftmaxTail;
+  for (ptrdiff_t strip = 0; strip < job.value_width; strip += kStrip) {
+    float* softmax = job.softmax + first * stride + strip;
+    multiply_strip<Rows>(scores[0], kPageTokens,
+                         job.values + kPageTokens + strip * (kPageTokens / 2), ceil_div(visible, 2),
+                         prefetch, [&](ptrdiff_t r, ptrdiff_t column, F32 sums) RUNTIME_INLINE {
+                           float* place = softmax + r * stride + column;
+                           store_unaligned(place,
+                                           multiply_add(sums, splat(blends[r].scale),
+                                                        load_floats(place) * blends[r].keep));
+                         });
   }
   upcoming = prefetch;
 }

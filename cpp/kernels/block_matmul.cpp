@@ -13,45 +13,47 @@ class Sums {
  public:
   RUNTIME_INLINE Sums(const uint8_t* const* rows, float* out, ptrdiff_t stride, bool resume)
       : out_(out), stride_(stride) {
-    unroll<Rows>([&]<int R>()
-                     RUNTIME_INLINE { rows_[R] = reinterpret_cast<const Q8Block*>(rows[R]); });
-    each([&]<int R, int V>()
-             RUNTIME_INLINE { sums_[R][V] = resume ? load_floats(place(R, V)) : F32{}; });
+    for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      rows_[r] = reinterpret_cast<const Q8Block*>(rows[r]);
+      sums_[r][v] = resume ? load_floats(place(r, v)) : F32{};
+    });
   }
 
   template <class Block>
   RUNTIME_INLINE void add(const Block* weights, ptrdiff_t index) {
-    constexpr int kSteps = C.group / 4;
-    unroll<C.groups()>([&]<int G>() RUNTIME_INLINE {
-      ByteDot<C.max> dots[Rows][Vectors];
-      each([&]<int R, int V>() RUNTIME_INLINE { dots[R][V].start(bias<C, G>(rows_[R][index])); });
-      unroll<kSteps>([&]<int S>() RUNTIME_INLINE {
-        constexpr int kStep = G * kSteps + S;
-        I32 codes[Vectors];
-        unroll<Vectors>([&]<int V>()
-                            RUNTIME_INLINE { codes[V] = weights[V].template codes<kStep>(); });
-        each([&]<int R, int V>() RUNTIME_INLINE {
-          const I32 bytes =
-              splat(load_unaligned<int32_t>(&rows_[R][index].codes[ptrdiff_t{4} * kStep]));
-          dots[R][V].template add<S, kSteps>(codes[V], bytes);
-        });
-      });
-      each([&]<int R, int V>() RUNTIME_INLINE {
-        const Q8Block& x = rows_[R][index];
-        sums_[R][V] = add_group<C, G>(dots[R][V].finish(bias<C, G>(x)), weights[V], x, sums_[R][V]);
-      });
-    });
+    add<0>(weights, index);
+    if constexpr (C.groups() == 2) add<1>(weights, index);
   }
 
   RUNTIME_INLINE void store() const {
-    each([&]<int R, int V>() RUNTIME_INLINE { store_unaligned(place(R, V), sums_[R][V]); });
+    for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v)
+                                    RUNTIME_INLINE { store_unaligned(place(r, v), sums_[r][v]); });
   }
 
  private:
-  template <class Body>
-  RUNTIME_INLINE static void each(Body&& body) {
-    unroll<Rows * Vectors>(
-        [&]<int I>() RUNTIME_INLINE { body.template operator()<I / Vectors, I % Vectors>(); });
+  template <int Group, class Block>
+  RUNTIME_INLINE void add(const Block* weights, ptrdiff_t index) {
+    constexpr int kSteps = C.group / 4;
+    ByteDot<C.max> dots[Rows][Vectors];
+    for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      dots[r][v].start(bias<C, Group>(rows_[r][index]));
+    });
+#pragma GCC unroll 8
+    for (int step = Group * kSteps; step < (Group + 1) * kSteps; ++step) {
+      I32 codes[Vectors];
+      for_each_sum<1, Vectors>([&](ptrdiff_t, ptrdiff_t v)
+                                   RUNTIME_INLINE { codes[v] = weights[v].codes(step); });
+      for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+        const I32 bytes =
+            splat(load_unaligned<int32_t>(&rows_[r][index].codes[ptrdiff_t{4} * step]));
+        dots[r][v].add(codes[v], bytes, step % kSteps, kSteps);
+      });
+    }
+    for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      const Q8Block& x = rows_[r][index];
+      sums_[r][v] =
+          add_group<C, Group>(dots[r][v].finish(bias<C, Group>(x)), weights[v], x, sums_[r][v]);
+    });
   }
 
   RUNTIME_INLINE float* place(ptrdiff_t row, ptrdiff_t vector) const {
@@ -88,14 +90,16 @@ template <Form F>
   auto* unpacked = static_cast<UnpackedBlock<kCodes>*>(target);
   for_each_block<F>(layout, panel, from, to,
                     [&](const auto& blocks, int, const uint8_t*) RUNTIME_INLINE {
-                      unroll<kPanelVectors>([&]<int V>() RUNTIME_INLINE {
-                        unroll<kBlockSteps>([&]<int S>() RUNTIME_INLINE {
-                          unpacked[V].steps[S] = blocks[V].template codes<S>() + kRaise;
-                        });
+                      for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+
+#pragma GCC unroll 8
+                        for (int step = 0; step < kBlockSteps; ++step) {
+                          unpacked[v].steps[step] = blocks[v].codes(step) + kRaise;
+                        }
                         for (int group = 0; group < kCodes.groups(); ++group) {
-                          unpacked[V].factors[group] = blocks[V].scale(group);
+                          unpacked[v].factors[group] = blocks[v].scale(group);
                           if constexpr (kCodes.has_minimum)
-                            unpacked[V].factors[kCodes.groups() + group] = blocks[V].minimum(group);
+                            unpacked[v].factors[kCodes.groups() + group] = blocks[v].minimum(group);
                         }
                       });
                       unpacked += stride;

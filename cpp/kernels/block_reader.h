@@ -25,6 +25,11 @@ struct Header {
   F32 scales[F.fields()];
   F32 minimums[F.has_minimum() ? F.fields() : 1];
 
+  // A header with fields is long and rare enough for all of a form's kernels to share one copy.
+  [[gnu::noinline]] void read_apart(const uint8_t* header, ptrdiff_t lane) {
+    read(header, lane, false);
+  }
+
   RUNTIME_INLINE void read(const uint8_t* header, ptrdiff_t lane, bool bf16_scales) {
     F32 scale;
     if constexpr (F.scale == ScaleType::kE8m0) {
@@ -68,16 +73,16 @@ class PackedBlock {
     if constexpr (F.coding == Coding::kGrid) read_grid(block + F.words() * kWordPlane + lane);
   }
 
-  template <int Step>
-  RUNTIME_INLINE I32 codes() const {
+  // Callers unroll their steps, which makes every shift and mask a constant.
+  RUNTIME_INLINE I32 codes(int step) const {
     if constexpr (F.coding == Coding::kGrid) {
-      return look_up(codebook_->codes, octets_[Step / 2] >> (Step % 2 * 4) & 0x0f0f0f0f);
+      return look_up(codebook_->codes, octets_[step / 2] >> (step % 2 * 4) & 0x0f0f0f0f);
     } else if constexpr (F.coding == Coding::kLookup) {
-      return look_up(codebook_->codes, part<Step, 4, 0>());
+      return look_up(codebook_->codes, part<4, 0>(step));
     } else if constexpr (F.bits > F.low_bits()) {
-      return part<Step, F.low_bits(), 0>() | part<Step, F.bits - F.low_bits(), F.low_bits()>();
+      return part<F.low_bits(), 0>(step) | part<F.bits - F.low_bits(), F.low_bits()>(step);
     } else {
-      return part<Step, F.bits, 0>();
+      return part<F.bits, 0>(step);
     }
   }
 
@@ -97,16 +102,15 @@ class PackedBlock {
   RUNTIME_INLINE I32 word(ptrdiff_t index) const { return load_words(words_ + index * kWordPlane); }
 
   // The `Bits` bits of each code that lie above its `Below` lowest, in place.
-  template <int Step, int Bits, int Below>
-  RUNTIME_INLINE I32 part() const {
-    const I32 bits = word(Below + Step % Bits);
+  template <int Bits, int Below>
+  RUNTIME_INLINE I32 part(int step) const {
+    const I32 bits = word(Below + step % Bits);
     if constexpr (Bits == 8) {
       return bits;
     } else {
-      constexpr int kFrom = Step / Bits * Bits;
       constexpr int32_t kMask = (((1 << Bits) - 1) << Below) * 0x01010101;
-      if constexpr (kFrom < Below) return bits << (Below - kFrom) & kMask;
-      return bits >> greater(kFrom - Below, 0) & kMask;
+      const int from = step / Bits * Bits;
+      return (from < Below ? bits << (Below - from) : bits >> (from - Below)) & kMask;
     }
   }
 
@@ -171,15 +175,17 @@ RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8
 
   for (int index = from; index < to; within = 0, header = block, block += F.header_bytes()) {
     Header<F> headers[kPanelVectors];
-    unroll<kPanelVectors>([&]<int V>()
-                              RUNTIME_INLINE { headers[V].read(header, V * kLanes, bf16_scales); });
+    for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+      F.fields() > 1 ? headers[v].read_apart(header, v * kLanes)
+                     : headers[v].read(header, v * kLanes, bf16_scales);
+    });
     if constexpr (F.span > 1) prefetch_stream<F.header_bytes()>(header);
     const int end = F.span == 1 ? index + 1 : lesser(to, index + F.span - within);
 #pragma GCC unroll 1
     for (; index < end; ++index, ++within, block += F.block_bytes()) {
       PackedBlock<F> blocks[kPanelVectors];
-      unroll<kPanelVectors>([&]<int V>() RUNTIME_INLINE {
-        blocks[V].open(block, V * kLanes, headers[V], within, codebook);
+      for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+        blocks[v].open(block, v * kLanes, headers[v], within, codebook);
       });
       visit(blocks, index, block);
     }

@@ -64,22 +64,103 @@ void pack_keys(const CachedRows& source, float* keys, Prefetch& upcoming) {
   upcoming = prefetch;
 }
 
+inline I32 pair_up(F32 first, F32 second) {
+  return (round_to_int(first) & 0xffff) | round_to_int(second) << 16;
+}
+
+// What brings rows with these sums of squares to kFixedLength.
+inline F32 fixed_factors(F32 squares, F32& scales) {
+  const F32 lengths = square_root(squares);
+  scales = lengths * (1 / kFixedLength);
+  return lengths > 1e-18F ? kFixedLength / lengths : F32{};
+}
+
+void narrow_keys(float* keys, int width) {
+  constexpr int kVectors = lesser(4, kPageTokens / kLanes);
+  for (float* lanes = keys; lanes < keys + kPageTokens; lanes += ptrdiff_t{kVectors} * kLanes) {
+    const auto at = [&](ptrdiff_t row, ptrdiff_t v) {
+      return lanes + row * kPageTokens + v * kLanes;
+    };
+    F32 factors[kVectors] = {};
+    F32 scales[kVectors];
+    for (int row = 0; row < width; ++row) {
+      unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
+        factors[V] = multiply_add(load_floats(at(row, V)), load_floats(at(row, V)), factors[V]);
+      });
+    }
+    unroll<kVectors>([&]<int V>()
+                         RUNTIME_INLINE { factors[V] = fixed_factors(factors[V], scales[V]); });
+    for (int row = 0; row < width; row += 2) {
+      unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
+        store_unaligned(at(row / 2, V), pair_up(load_floats(at(row, V)) * factors[V],
+                                                load_floats(at(row + 1, V)) * factors[V]));
+      });
+    }
+    unroll<kVectors>([&]<int V>() RUNTIME_INLINE { store_unaligned(at(width / 2, V), scales[V]); });
+  }
+}
+
+void narrow_query(float* query, int width, float factor) {
+  F32 squares{};
+  for (int i = 0; i < width; i += kLanes)
+    squares += load_floats(query + i) * load_floats(query + i);
+  F32 scale;
+  const F32 factors = fixed_factors(lane_sum(squares), scale);
+  for (int i = 0; i < width; i += kLanes) {
+    store_u16(reinterpret_cast<uint8_t*>(query + i / 2),
+              round_to_int(load_floats(query + i) * factors));
+  }
+  query[width / 2] = scale[0] * factor;
+}
+
+// Lane i becomes the sum of vector i.
+template <int Size = kLanes / 2>
+RUNTIME_INLINE inline F32 sum_each(F32 (&vectors)[kLanes]) {
+  unroll<Size>([&]<int I>() RUNTIME_INLINE {
+    exchange_blocks<Size>(vectors[I], vectors[I + Size]);
+    vectors[I] += vectors[I + Size];
+  });
+  if constexpr (Size > 1) return sum_each<Size / 2>(vectors);
+  return vectors[0];
+}
+
 template <CacheType Type>
 void pack_values(const CachedRows& source, float* values, Prefetch& upcoming) {
   constexpr ptrdiff_t kStrip = 64;
   const CachedRows rows = source;
   Prefetch prefetch = upcoming;
-  for (ptrdiff_t key = 0; key < rows.count; ++key) {
-    const uint8_t* row = rows.data + key * rows.stride;
-    for (ptrdiff_t strip = 0; strip < rows.width; strip += kStrip) {
-      float* target = values + strip * kPageTokens + key * kStrip;
-      prefetch_line(prefetch);
-      unroll<kStrip / kLanes>([&]<int V>() RUNTIME_INLINE {
-        const ptrdiff_t column = strip + ptrdiff_t{V} * kLanes;
-        const bool padding = V >= kBlockVectors && column >= rows.width;
-        store_unaligned(target + ptrdiff_t{V} * kLanes,
-                        padding ? F32{} : load_cached<Type>(row, column));
+  for (ptrdiff_t first = 0; first < kPageTokens; first += kLanes) {
+    store_unaligned(values + first, F32{});
+    if (first >= rows.count) continue;
+    const uint8_t* group = rows.data + first * rows.stride;
+    F32 squares[kLanes] = {};
+    for (int column = 0; column < rows.width; column += kLanes) {
+      unroll<kLanes>([&]<int Key>() RUNTIME_INLINE {
+        const F32 x = load_cached<Type>(group + Key * rows.stride, column);
+        squares[Key] = multiply_add(x, x, squares[Key]);
+        if constexpr (Key % 8 == 0) prefetch_line(prefetch);
       });
+    }
+    F32 scales;
+    const F32 factors = fixed_factors(
+        lane_numbers() < static_cast<int>(rows.count - first) ? sum_each(squares) : F32{}, scales);
+    store_unaligned(values + first, scales);
+
+    for (int key = 0; key < lesser<ptrdiff_t>(kLanes, rows.count - first); key += 2) {
+      const uint8_t* row = group + key * rows.stride;
+      float* target = values + kPageTokens + (first + key) / 2 * kStrip;
+      for (ptrdiff_t strip = 0; strip < rows.width; strip += kStrip) {
+        prefetch_line(prefetch);
+        unroll<kStrip / kLanes>([&]<int V>() RUNTIME_INLINE {
+          const ptrdiff_t column = strip + ptrdiff_t{V} * kLanes;
+          I32 pairs{};
+          if (V < kBlockVectors || column < rows.width) {
+            pairs = pair_up(load_cached<Type>(row, column) * factors[key],
+                            load_cached<Type>(row + rows.stride, column) * factors[key + 1]);
+          }
+          store_unaligned(target + strip * (kPageTokens / 2) + ptrdiff_t{V} * kLanes, pairs);
+        });
+      }
     }
   }
   upcoming = prefetch;
@@ -88,6 +169,8 @@ void pack_values(const CachedRows& source, float* values, Prefetch& upcoming) {
 }  // namespace
 
 void add_cache_kernels(Kernels& kernels) {
+  kernels.narrow_query = narrow_query;
+  kernels.narrow_keys = narrow_keys;
   unroll<kCacheTypeCount>([&]<int I>() {
     constexpr auto kType = static_cast<CacheType>(I);
     kernels.cache[I] = {write<kType>, read<kType>, pack_keys<kType>, pack_values<kType>};

@@ -84,8 +84,10 @@ struct CachedRows {
 struct CacheKernels {
   void (*write)(const float* values, int width, uint8_t* row);
   void (*read)(const uint8_t* row, int width, float* values);
-  void (*pack_keys)(const CachedRows&, float* keys, Prefetch&);      // [width][64 keys]
-  void (*pack_values)(const CachedRows&, float* values, Prefetch&);  // [width / 64][64 keys][64]
+  // Floats as [width][64 keys], for Kernels::narrow_keys.
+  void (*pack_keys)(const CachedRows&, float* keys, Prefetch&);
+  // 64 scales, then fixed point as [width / 64][32 pairs of keys][64].
+  void (*pack_values)(const CachedRows&, float* values, Prefetch&);
 };
 
 // A query's online softmax is a row of floats: the weighted sum of values, padded to a multiple
@@ -94,8 +96,13 @@ inline constexpr int kSoftmaxTail = 16;
 inline constexpr float kNoScore = -1e30F;
 
 // Updates the softmax of each query with one page of packed keys and values.
+//
+// Both products are in 16-bit fixed point, which is twice as fast as floats and about as exact as
+// the cache's halves. Each query, key and value is scaled to a length of kFixedLength, and a page's
+// weights to that sum, so no dot product can overflow.
+inline constexpr float kFixedLength = 32000;
 struct Attend {
-  const float* queries;  // scaled so that weights are 2^score
+  const float* queries;  // narrowed rows, `key_width` floats apart
   const int* positions;  // never falling; a query sees the keys up to its own position
   int query_count;
   const float* keys;
@@ -113,6 +120,9 @@ struct Kernels {
   FormKernels forms[forms::kCount];
   CacheKernels cache[kCacheTypeCount];
 
+  // In place: fixed point in the first half, then the scales. A weight is 2^(score * `factor`).
+  void (*narrow_query)(float* query, int width, float factor);
+  void (*narrow_keys)(float* keys, int width);
   void (*attend)(const Attend&, Prefetch&);
   // Adds the softmax of later keys into `total`.
   void (*merge_softmax)(const float* later, int value_width, float* total);

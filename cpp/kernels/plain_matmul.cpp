@@ -69,7 +69,7 @@ struct Int8Steps {
   static void start(Sum& sum, const uint8_t* row) {
     sum.start(splat(load_unaligned<Q8RowHeader>(row).bias));
   }
-  RUNTIME_INLINE static void add(Sum& sum, I32 weights, I32 x) { sum.add<0, 1>(weights, x); }
+  RUNTIME_INLINE static void add(Sum& sum, I32 weights, I32 x) { sum.add(weights, x); }
   static F32 finish(const Sum& sum, const uint8_t* row, F32 scale) {
     const auto header = load_unaligned<Q8RowHeader>(row);
     return to_float(sum.finish(splat(header.bias))) * scale * header.scale;
@@ -84,16 +84,14 @@ template <class Steps, int Vectors, int Rows>
   static constexpr Form kForm = Steps::kForm;
   constexpr int kUnrolled = 4;
   const size_t panel_bytes = layout.panel_bytes;
-  const auto in_panel = [&](const uint8_t* position, int v) {
+  const auto in_panel = [&](const uint8_t* position, ptrdiff_t v) {
     return position + v / kPanelVectors * panel_bytes;
-  };
-  const auto each = [](auto&& body) RUNTIME_INLINE {
-    unroll<Rows * Vectors>([&]<int I>() RUNTIME_INLINE { body(I / Vectors, I % Vectors); });
   };
 
   typename Steps::Sum sums[Rows][Vectors];
   F32 scales[Vectors] = {};
-  each([&](int r, int v) RUNTIME_INLINE { Steps::start(sums[r][v], rows[r]); });
+  for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v)
+                                  RUNTIME_INLINE { Steps::start(sums[r][v], rows[r]); });
   ptrdiff_t input = Steps::kInputOffset;
   for (int index = 0; index < layout.blocks; ++index) {
     if (kForm.header_bytes() > 0 && (index == 0 || (index + layout.skipped) % kForm.span == 0)) {
@@ -111,7 +109,7 @@ template <class Steps, int Vectors, int Rows>
         prefetch_stream<kBytes>(in_panel(panel, v));
       }
       unroll<kUnrolled>([&]<int S>() RUNTIME_INLINE {
-        each([&](int r, int v) RUNTIME_INLINE {
+        for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
           Steps::add(sums[r][v],
                      Steps::weights(in_panel(panel, v), S, v % kPanelVectors * kLanes, scales[v]),
                      splat(load_unaligned<int32_t>(rows[r] + input + ptrdiff_t{4} * S)));
@@ -121,7 +119,7 @@ template <class Steps, int Vectors, int Rows>
       input += ptrdiff_t{4} * kUnrolled;
     }
   }
-  each([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+  for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
     store_unaligned(out + r * stride + v * kLanes, Steps::finish(sums[r][v], rows[r], scales[v]));
   });
 }

@@ -26,8 +26,7 @@ double multiply_in_registers(int rounds) {
   unroll<kChains>([&]<int I>() RUNTIME_INLINE { dots[I].start(opaque); });
   for (int round = 0; round < rounds; ++round) {
     const I32 bytes[] = {opaque, opaque, opaque, opaque};
-    unroll<kChains>([&]<int I>()
-                        RUNTIME_INLINE { dots[I].template add<0, 1>(codes[I % 3], bytes[I / 3]); });
+    unroll<kChains>([&]<int I>() RUNTIME_INLINE { dots[I].add(codes[I % 3], bytes[I / 3]); });
   }
   I32 total{};
   unroll<kChains>([&]<int I>() RUNTIME_INLINE { total ^= dots[I].finish(I32{}); });

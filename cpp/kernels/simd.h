@@ -39,6 +39,16 @@ RUNTIME_INLINE inline void unroll(Body&& body) {
   }(std::make_integer_sequence<int, N>());
 }
 
+// Calls `body(row, vector)` for a whole register tile. Cheaper to compile than `unroll`.
+template <int Rows, int Vectors, class Body>
+RUNTIME_INLINE inline void for_each_sum(Body&& body) {
+#pragma GCC unroll 16
+  for (ptrdiff_t row = 0; row < Rows; ++row) {
+#pragma GCC unroll 8
+    for (ptrdiff_t vector = 0; vector < Vectors; ++vector) body(row, vector);
+  }
+}
+
 // Cuts `total` rows into even tiles of at most `Most`, calling `body.operator()<Rows>(first)`.
 template <int Most, class Body>
 RUNTIME_INLINE inline void for_each_tile(int total, Body&& body) {
@@ -100,19 +110,21 @@ inline F32 lane_max(F32 x) {
   return across_lanes(x, [](F32 a, F32 b) { return max(a, b); });
 }
 
-// Exchanges the off-diagonal blocks at every size.
+// Trades the odd blocks of `Size` lanes in `first` for the even ones in `second`.
+template <int Size>
+RUNTIME_INLINE inline void exchange_blocks(F32& first, F32& second) {
+  const F32 a = first;
+  const F32 b = second;
+  [&]<int... I>(std::integer_sequence<int, I...>) RUNTIME_INLINE {
+    first = __builtin_shufflevector(a, b, ((I & Size) != 0 ? kLanes + I - Size : I)...);
+    second = __builtin_shufflevector(a, b, ((I & Size) != 0 ? kLanes + I : I + Size)...);
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
 template <int Size = kLanes / 2>
 RUNTIME_INLINE inline void transpose(F32 (&rows)[kLanes]) {
   unroll<kLanes>([&]<int Row>() RUNTIME_INLINE {
-    if constexpr ((Row & Size) == 0) {
-      const F32 a = rows[Row];
-      const F32 b = rows[Row + Size];
-      [&]<int... I>(std::integer_sequence<int, I...>) RUNTIME_INLINE {
-        rows[Row] = __builtin_shufflevector(a, b, ((I & Size) != 0 ? kLanes + I - Size : I)...);
-        rows[Row + Size] =
-            __builtin_shufflevector(a, b, ((I & Size) != 0 ? kLanes + I : I + Size)...);
-      }(std::make_integer_sequence<int, kLanes>());
-    }
+    if constexpr ((Row & Size) == 0) exchange_blocks<Size>(rows[Row], rows[Row + Size]);
   });
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }

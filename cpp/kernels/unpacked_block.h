@@ -30,10 +30,7 @@ struct UnpackedBlock {
   I32 steps[kBlockSteps];
   F32 factors[C.groups() * (C.has_minimum ? 2 : 1)];
 
-  template <int Step>
-  RUNTIME_INLINE I32 codes() const {
-    return steps[Step];
-  }
+  RUNTIME_INLINE I32 codes(int step) const { return steps[step]; }
   RUNTIME_INLINE F32 scale(int group) const { return factors[group]; }
   RUNTIME_INLINE F32 minimum(int group) const { return factors[C.groups() + group]; }
 };

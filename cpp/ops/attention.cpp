@@ -121,10 +121,11 @@ void Attention::attend(const Job& job, int task, uint8_t* scratch) const {
   for (int i = 0; i < tile.count; ++i) {
     const int token = (first + i) / group_;
     positions[i] = job.sequence.past + token;
+    float* query = work.at(work.queries) + ptrdiff_t{i} * query_.width();
     query_.read(job.sequence.first_row + token, tile.key_head * group_ + (first + i) % group_,
-                work.at(work.queries) + ptrdiff_t{i} * query_.width());
+                query);
+    kernels.narrow_query(query, query_.width(), scale_);
   }
-  kernels.scale(work.at(work.queries), scale_, tile.count * query_.width(), work.at(work.queries));
 
   const auto row = [&](size_t offset, ptrdiff_t i) { return work.at(offset) + i * softmax_width_; };
   if (job.splits > 1) {
@@ -164,6 +165,7 @@ void Attention::attend_segment(const Tile& tile, int segment, const Workspace& w
                             : source_->memory_of(pages[0], tile.key_head + 1);
     source_->pack({pages[index], tile.key_head, std::min(kPageTokens, end - start)},
                   work.at(work.keys), work.at(work.values), work.scratch, prefetch);
+    query_.kernels().narrow_keys(work.at(work.keys), query_.width());
     query_.kernels().attend({work.at(work.queries), positions, tile.count, work.at(work.keys),
                              work.at(work.values), start, query_.width(), value_width, softmax},
                             prefetch);

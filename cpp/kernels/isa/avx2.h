@@ -18,7 +18,7 @@ struct Tile {
 };
 inline constexpr Tile kBlockTile = {2, 4};
 inline constexpr Tile kPlainTile = {2, 5};
-inline constexpr Tile kAttentionTile = {2, 6};
+inline constexpr Tile kAttentionTile = {2, 5};
 inline constexpr int kDirectRows = 2;
 
 using F32 = float __attribute__((vector_size(32)));
@@ -55,6 +55,7 @@ inline F32 load_fp8(const uint8_t* source) {
 
 inline F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm256_fmadd_ps(a, b, sum); }
 inline F32 multiply_subtract(F32 a, F32 b, F32 sum) { return _mm256_fnmadd_ps(a, b, sum); }
+inline F32 square_root(F32 x) { return _mm256_sqrt_ps(x); }
 inline F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 inline F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 inline I32 round_to_int(F32 x) { return lanes(_mm256_cvtps_epi32(x)); }
@@ -79,8 +80,7 @@ struct ByteDot {
   __m256i pairs;
 
   void start(I32 /*bias*/) { sum = I32{}; }
-  template <int Step, int Steps>
-  void add(I32 codes, I32 bytes) {
+  [[gnu::always_inline]] void add(I32 codes, I32 bytes, int step = 0, int steps = 1) {
     __m256i w = raw(codes);
     __m256i x = raw(bytes);
     if constexpr (kCentres) {
@@ -89,8 +89,8 @@ struct ByteDot {
       w = _mm256_abs_epi8(w);
     }
     const __m256i products = _mm256_maddubs_epi16(w, x);
-    pairs = Step % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
-    if constexpr ((Step + 1) % kRun == 0 || Step + 1 == Steps) {
+    pairs = step % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
+    if ((step + 1) % kRun == 0 || step + 1 == steps) {
       sum += lanes(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
       // The empty statements stop the compiler from regrouping the sums, which spills them.
       asm("" : "+x"(sum));
@@ -99,6 +99,16 @@ struct ByteDot {
     }
   }
   I32 finish(I32 bias) const { return kCentres ? sum : sum + bias; }
+};
+
+struct PairDot {
+  I32 sum{};
+
+  void add(I32 a, I32 b) {
+    sum += lanes(_mm256_madd_epi16(raw(a), raw(b)));
+    asm("" : "+x"(sum));
+  }
+  I32 finish() const { return sum; }
 };
 
 }  // namespace runtime::avx2

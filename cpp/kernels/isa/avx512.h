@@ -52,6 +52,7 @@ inline F32 load_fp8(const uint8_t* source) {
 
 inline F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm512_fmadd_ps(a, b, sum); }
 inline F32 multiply_subtract(F32 a, F32 b, F32 sum) { return _mm512_fnmadd_ps(a, b, sum); }
+inline F32 square_root(F32 x) { return _mm512_sqrt_ps(x); }
 inline F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 inline F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
 inline I32 round_to_int(F32 x) { return lanes(_mm512_cvtps_epi32(x)); }
@@ -77,11 +78,17 @@ struct ByteDot {
 
   void start(I32 bias) { sum = bias; }
   // In assembly: with the intrinsic, GCC 12 copies every sum between registers.
-  template <int Step, int Steps>
-  void add(I32 codes, I32 bytes) {
+  void add(I32 codes, I32 bytes, int /*step*/ = 0, int /*steps*/ = 1) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(bytes));
   }
   I32 finish(I32 /*bias*/) const { return sum; }
+};
+
+struct PairDot {
+  I32 sum{};
+
+  void add(I32 a, I32 b) { asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
+  I32 finish() const { return sum; }
 };
 
 }  // namespace runtime::avx512

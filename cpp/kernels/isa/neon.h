@@ -18,7 +18,7 @@ struct Tile {
 };
 inline constexpr Tile kBlockTile = {4, 3};
 inline constexpr Tile kPlainTile = {4, 5};
-inline constexpr Tile kAttentionTile = {4, 5};
+inline constexpr Tile kAttentionTile = {4, 3};
 inline constexpr int kDirectRows = 2;
 
 using F32 = float32x4_t;
@@ -56,6 +56,7 @@ inline F32 load_fp8(const uint8_t* source) {
 
 inline F32 multiply_add(F32 a, F32 b, F32 sum) { return vfmaq_f32(sum, a, b); }
 inline F32 multiply_subtract(F32 a, F32 b, F32 sum) { return vfmsq_f32(sum, a, b); }
+inline F32 square_root(F32 x) { return vsqrtq_f32(x); }
 inline F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
 inline F32 min(F32 a, F32 b) { return vminq_f32(a, b); }
 inline I32 round_to_int(F32 x) { return vcvtnq_s32_f32(x); }
@@ -77,13 +78,25 @@ struct ByteDot {
   I32 sum;
 
   void start(I32 bias) { sum = kCentres ? I32{} : bias; }
-  template <int Step, int Steps>
-  void add(I32 codes, I32 bytes) {
+  void add(I32 codes, I32 bytes, int /*step*/ = 0, int /*steps*/ = 1) {
     int8x16_t w = vreinterpretq_s8_s32(codes);
     if constexpr (kCentres) w = veorq_s8(w, vdupq_n_s8(-128));
     sum = vdotq_s32(sum, w, vreinterpretq_s8_s32(bytes));
   }
   I32 finish(I32 /*bias*/) const { return sum; }
+};
+
+struct PairDot {
+  I32 low{};
+  I32 high{};
+
+  void add(I32 a, I32 b) {
+    const int16x8_t x = vreinterpretq_s16_s32(a);
+    const int16x8_t y = vreinterpretq_s16_s32(b);
+    low = vmlal_s16(low, vget_low_s16(x), vget_low_s16(y));
+    high = vmlal_high_s16(high, x, y);
+  }
+  I32 finish() const { return vpaddq_s32(low, high); }
 };
 
 }  // namespace runtime::neon

@@ -62,6 +62,10 @@ inline F32 load_fp8(const uint8_t* source) {
 
 inline F32 multiply_add(F32 a, F32 b, F32 sum) { return a * b + sum; }
 inline F32 multiply_subtract(F32 a, F32 b, F32 sum) { return sum - a * b; }
+inline F32 square_root(F32 x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
 inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
 inline F32 min(F32 a, F32 b) { return a < b ? a : b; }
 
@@ -85,14 +89,13 @@ inline constexpr bool kAnyCodeIsFree = true;
 
 // In each lane, a running sum of four unsigned codes (at most MaxCode) times four signed bytes.
 // `bias` removes the codes' zero; an instruction set uses it in `start` or in `finish`, or drops it
-// when it centres full-range codes itself. `add` is call number Step of Steps.
+// when it centres full-range codes itself. `add` is call number `step` of `steps`.
 template <int MaxCode>
 struct ByteDot {
   I32 sum;
 
   void start(I32 bias) { sum = bias; }
-  template <int Step, int Steps>
-  void add(I32 codes, I32 bytes) {
+  void add(I32 codes, I32 bytes, int /*step*/ = 0, int /*steps*/ = 1) {
     using U16 = uint16_t __attribute__((vector_size(16)));
     using I16 = int16_t __attribute__((vector_size(16)));
     const auto w = reinterpret_cast<U16>(codes);
@@ -102,6 +105,14 @@ struct ByteDot {
     sum += (even << 16 >> 16) + (even >> 16) + (odd << 16 >> 16) + (odd >> 16);
   }
   I32 finish(I32 /*bias*/) const { return sum; }
+};
+
+// In each lane, a running sum of two signed halves times two signed halves.
+struct PairDot {
+  I32 sum{};
+
+  void add(I32 a, I32 b) { sum += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }
+  I32 finish() const { return sum; }
 };
 
 }  // namespace runtime::scalar
