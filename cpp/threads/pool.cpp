@@ -64,9 +64,14 @@ Pool::Pool(const std::vector<Team>& teams, bool spin) : spin_(spin), owner_proce
 Pool::~Pool() { stop(); }
 
 void Pool::stop() {
+  if (getpid() != owner_process_) {
+    // After fork() these threads do not exist, and their handles may name the child's new ones.
+    for (std::thread& thread : threads_) std::construct_at(&thread);
+    return;
+  }
   job_ = nullptr;
   posted_.advance();
-  for (std::thread& thread : threads_) getpid() == owner_process_ ? thread.join() : thread.detach();
+  for (std::thread& thread : threads_) thread.join();
 }
 
 void Pool::pin(size_t worker) {

@@ -39,6 +39,7 @@ class CpuBackend:
         return self._running().run(*rows, padded(self.vocab_size))[:, : self.vocab_size]
 
     def copy_page(self, source: int, target: int) -> None:
+        self._running()
         for cache in self._caches:
             cache.copy_page(source, target)
 
