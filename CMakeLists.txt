@@ -3,6 +3,7 @@ project(hybrid_runtime LANGUAGES CXX)
 
 option(RUNTIME_PYTHON "Build the Python module" ON)
 option(RUNTIME_TESTS "Build the GoogleTest suite" OFF)
+option(RUNTIME_ONEDNN "Use oneDNN if it is found" ON)
 set(RUNTIME_SANITIZE "" CACHE STRING "thread, or address (which adds undefined behaviour)")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -31,9 +32,19 @@ include_directories(cpp)
 find_package(Threads REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-  cpp/threads/*.cpp cpp/quant/*.cpp cpp/ops/*.cpp cpp/program/*.cpp)
+  cpp/threads/*.cpp cpp/quant/*.cpp cpp/onednn/*.cpp cpp/ops/*.cpp cpp/program/*.cpp)
+# One file differs with oneDNN, so turning it on or off rebuilds nothing else.
+include(third_party/onednn.cmake)
+if(onednn_found)
+  list(FILTER core_sources EXCLUDE REGEX "onednn/absent.cpp$")
+  set_source_files_properties(cpp/onednn/library.cpp PROPERTIES
+    INCLUDE_DIRECTORIES "${ONEDNN_INCLUDE_DIR}"
+    COMPILE_DEFINITIONS RUNTIME_ONEDNN_LIBRARY="${ONEDNN_LIBRARY}")
+else()
+  list(FILTER core_sources EXCLUDE REGEX "onednn/library.cpp$")
+endif()
 add_library(runtime_core STATIC ${core_sources} cpp/kernels/dispatch.cpp)
-target_link_libraries(runtime_core PUBLIC Threads::Threads)
+target_link_libraries(runtime_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # The kernels are compiled once for each instruction set, and one is chosen at run time.
 file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp)

@@ -95,12 +95,34 @@ void bind_weights(py::module_& module) {
   module.def("pack", pack_arrays);
 }
 
-py::array_t<float> run_step(Program& program, const Integers& tokens, const Integers& offsets,
-                            const Integers& past, const Integers& pages, const Integers& outputs,
-                            int logits_width) {
+Batch batch_of(const Integers& tokens, const Integers& offsets, const Integers& past,
+               const Integers& pages, const Integers& outputs) {
   Batch batch{copy_of(tokens, 1), copy_of(offsets, 1), copy_of(past, 1), copy_of(pages, 2),
               copy_of(outputs, 1)};
   require(pages.shape(0) == past.size(), "every sequence needs a page table");
+  return batch;
+}
+
+// Checks a batch, and gives each row's position and its slot: its place in the cache, in tokens.
+Integers locate_rows(const Integers& tokens, const Integers& offsets, const Integers& past,
+                     const Integers& pages, const Integers& outputs, int vocabulary,
+                     int page_count) {
+  const Step step(batch_of(tokens, offsets, past, pages, outputs), {});
+  require(step.highest_page() < page_count, "a page is out of range");
+  Integers places({2, step.rows()});
+  for (int row = 0; row < step.rows(); ++row) {
+    require(step.tokens()[row] >= 0 && step.tokens()[row] < vocabulary,
+            "a token id is out of range");
+    places.mutable_at(0, row) = step.position(row);
+    places.mutable_at(1, row) = step.page(row) * kPageTokens + step.position(row) % kPageTokens;
+  }
+  return places;
+}
+
+py::array_t<float> run_step(Program& program, const Integers& tokens, const Integers& offsets,
+                            const Integers& past, const Integers& pages, const Integers& outputs,
+                            int logits_width) {
+  Batch batch = batch_of(tokens, offsets, past, pages, outputs);
   require(logits_width >= 0, "the logits' width is out of range");
   py::array_t<float> logits({outputs.size(), py::ssize_t{logits_width}});
   const Step step(std::move(batch), {logits.mutable_data(), logits_width});
@@ -112,6 +134,7 @@ py::array_t<float> run_step(Program& program, const Integers& tokens, const Inte
 }
 
 void bind_program(py::module_& module) {
+  module.def("locate_rows", locate_rows);
   py::class_<Phase>(module, "Phase").def(py::init<decltype(Phase::teams), bool>());
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
@@ -128,4 +151,5 @@ PYBIND11_MODULE(_native, module) {
   runtime::bind_weights(module);
   runtime::bind_ops(module);
   runtime::bind_program(module);
+  runtime::bind_hybrid(module);
 }

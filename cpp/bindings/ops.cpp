@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/module.h"
+#include "onednn/matmul.h"
 #include "ops/attention.h"
 #include "ops/cache.h"
 #include "ops/combine.h"
@@ -34,6 +35,7 @@ void bind_enums(py::module_& module) {
       .value("F32", CacheType::kF32)
       .value("F16", CacheType::kF16)
       .value("Q8_0", CacheType::kQ8)
+      .value("FIXED", CacheType::kFixed)
       .finalize();
   py::native_enum<Pairing>(module, "Pairing", "enum.Enum")
       .value("ADJACENT", Pairing::kAdjacent)
@@ -43,6 +45,7 @@ void bind_enums(py::module_& module) {
 
 void bind_attention(py::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("VALUE_STRIP") = kValueStrip;
   module.attr("SEGMENT_TOKENS") = Attention::kSegmentTokens;
   module.def("cache_bytes", Cache::bytes_for);
   module.def("softmax_width", Attention::softmax_width);
@@ -65,6 +68,21 @@ void bind_attention(py::module_& module) {
   Shared<Attention, Op>(module, "Attention")
       .def(py::init<std::vector<HeadPart>, int, float, std::shared_ptr<KeySource>, Lengths, Rows,
                     Rows>());
+}
+
+void bind_dispatch(py::module_& module) {
+  module.def("uses_tiles", [](const Kernels& kernels, const Format& format) {
+    return kernels.forms[format.form].uses_tiles;
+  });
+  module.def("onednn_version", onednn::version);
+  Shared<OneDnnMatmul>(module, "OneDnnMatmul")
+      .def(py::init<const Kernels&, const Format&, int>())
+      .def_static("handles", OneDnnMatmul::handles)
+      .def_property_readonly("declined", &OneDnnMatmul::declined)
+      .def("speedup", &OneDnnMatmul::speedup, py::call_guard<py::gil_scoped_release>())
+      .def("take_over", [](const std::shared_ptr<OneDnnMatmul>& matmul, Matrix& weight) {
+        weight.use_onednn(matmul);
+      });
 }
 
 }  // namespace
@@ -92,6 +110,7 @@ void bind_ops(py::module_& module) {
   Shared<Experts, Op>(module, "Experts")
       .def(py::init<Rows, Rows, MatrixPtr, MatrixPtr, MatrixPtr, Rows, Rows>());
   bind_attention(module);
+  bind_dispatch(module);
 }
 
 }  // namespace runtime

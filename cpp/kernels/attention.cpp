@@ -5,7 +5,8 @@
 namespace runtime::RUNTIME_ISA {
 namespace {
 
-constexpr ptrdiff_t kStrip = 64;  // words in a row of packed keys or values
+static_assert(kValueStrip == kPageTokens);
+constexpr ptrdiff_t kStrip = kValueStrip;  // words in a row of packed keys or values
 constexpr int kStripVectors = kStrip / kLanes;
 
 // Calls `take(row, column, sums)` for each vector of rows[r][0:pairs] · strip[0:pairs][0:64].
@@ -20,7 +21,7 @@ RUNTIME_INLINE inline void multiply_strip(const float* rows, ptrdiff_t stride, c
     PairDot sums[Rows][kVectors];
     ptrdiff_t k = 0;
     do {
-      prefetch_line(prefetch);
+      prefetch_line<ceil_div(kVectors * kLanes, 16)>(prefetch);  // as much as this step reads
       for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
         sums[r][v].add(splat(load_unaligned<int32_t>(rows + r * stride + k)),
                        load_words(strip + k * kStrip + column + v * kLanes));
@@ -67,7 +68,8 @@ RUNTIME_INLINE inline void weigh(const Attend& job, ptrdiff_t first,
     unroll<kStripVectors>([&]<int V>() RUNTIME_INLINE {
       constexpr int kKey = V * kLanes;
       const F32 weights = power_of_two(load_floats(&scores[r][kKey]) - factors[r]);
-      const F32 scaled = weights * load_floats(job.values + kKey);
+      // A masked value may be left over from another sequence, and need not be finite.
+      const F32 scaled = weights == 0 ? weights : weights * load_floats(job.values + kKey);
       store_unaligned(&scores[r][kKey], scaled);
       total += weights;
       scaled_total += scaled;

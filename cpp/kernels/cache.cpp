@@ -29,7 +29,7 @@ void write(const float* values, int width, uint8_t* row) {
     for (ptrdiff_t column = 0; column < width; column += kLanes) {
       const F32 x = load_floats(values + column);
       if constexpr (Type == CacheType::kF32) store_unaligned(row + 4 * column, x);
-      // An infinity would turn the zero weight of a masked value into NaN.
+      // Saturates: a row with an infinity has no length.
       if constexpr (Type == CacheType::kF16)
         store_f16(row + 2 * column, min(splat(65504.0F), max(splat(-65504.0F), x)));
     }
@@ -52,7 +52,7 @@ void pack_keys(const CachedRows& source, float* keys, Prefetch& upcoming) {
       if (first < rows.count) {
         unroll<kLanes>([&]<int Key>() RUNTIME_INLINE {
           tile[Key] = load_cached<Type>(rows.data + (first + Key) * rows.stride, column);
-          if constexpr (Key % 4 == 0) prefetch_line(prefetch);
+          if constexpr (Key % 8 == 0) prefetch_line<4>(prefetch);
         });
         transpose(tile);
       }
@@ -100,17 +100,16 @@ void narrow_keys(float* keys, int width) {
   }
 }
 
-void narrow_query(float* query, int width, float factor) {
+void narrow_row(float* row, int width, float factor) {
   F32 squares{};
-  for (int i = 0; i < width; i += kLanes)
-    squares += load_floats(query + i) * load_floats(query + i);
+  for (int i = 0; i < width; i += kLanes) squares += load_floats(row + i) * load_floats(row + i);
   F32 scale;
   const F32 factors = fixed_factors(lane_sum(squares), scale);
   for (int i = 0; i < width; i += kLanes) {
-    store_u16(reinterpret_cast<uint8_t*>(query + i / 2),
-              round_to_int(load_floats(query + i) * factors));
+    store_u16(reinterpret_cast<uint8_t*>(row + i / 2),
+              round_to_int(load_floats(row + i) * factors));
   }
-  query[width / 2] = scale[0] * factor;
+  row[width / 2] = scale[0] * factor;
 }
 
 // Lane i becomes the sum of vector i.
@@ -126,7 +125,7 @@ RUNTIME_INLINE inline F32 sum_each(F32 (&vectors)[kLanes]) {
 
 template <CacheType Type>
 void pack_values(const CachedRows& source, float* values, Prefetch& upcoming) {
-  constexpr ptrdiff_t kStrip = 64;
+  constexpr ptrdiff_t kStrip = kValueStrip;
   const CachedRows rows = source;
   Prefetch prefetch = upcoming;
   for (ptrdiff_t first = 0; first < kPageTokens; first += kLanes) {
@@ -169,7 +168,7 @@ void pack_values(const CachedRows& source, float* values, Prefetch& upcoming) {
 }  // namespace
 
 void add_cache_kernels(Kernels& kernels) {
-  kernels.narrow_query = narrow_query;
+  kernels.narrow_row = narrow_row;
   kernels.narrow_keys = narrow_keys;
   unroll<kCacheTypeCount>([&]<int I>() {
     constexpr auto kType = static_cast<CacheType>(I);

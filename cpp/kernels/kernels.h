@@ -61,11 +61,14 @@ struct FormKernels {
 };
 
 // Cached rows are a multiple of 32 values long. kQ8 is 32 signed codes, then a half scale.
-enum class CacheType : uint8_t { kF32, kF16, kQ8 };
+// kFixed pages are not rows but what `attend` reads, so they need no CacheKernels.
+enum class CacheType : uint8_t { kF32, kF16, kQ8, kFixed };
 inline constexpr int kCacheTypeCount = 3;
 
 // Tokens in a cache page, which is also the block of keys that attention works on.
 inline constexpr int kPageTokens = 64;
+// Value columns that attention sums at a time.
+inline constexpr int kValueStrip = 64;
 
 // Memory to fetch into the cache, a little at a time, during arithmetic.
 struct Prefetch {
@@ -102,7 +105,7 @@ inline constexpr float kNoScore = -1e30F;
 // weights to that sum, so no dot product can overflow.
 inline constexpr float kFixedLength = 32000;
 struct Attend {
-  const float* queries;  // narrowed rows, `key_width` floats apart
+  const float* queries;  // narrowed rows `key_width` floats apart; weights are 2^score
   const int* positions;  // never falling; a query sees the keys up to its own position
   int query_count;
   const float* keys;
@@ -120,8 +123,8 @@ struct Kernels {
   FormKernels forms[forms::kCount];
   CacheKernels cache[kCacheTypeCount];
 
-  // In place: fixed point in the first half, then the scales. A weight is 2^(score * `factor`).
-  void (*narrow_query)(float* query, int width, float factor);
+  // In place: fixed point in the first half, then the scales, a row's times `factor`.
+  void (*narrow_row)(float* row, int width, float factor);
   void (*narrow_keys)(float* keys, int width);
   void (*attend)(const Attend&, Prefetch&);
   // Adds the softmax of later keys into `total`.

@@ -68,7 +68,7 @@ inline I32 splat(int32_t x) { return x - I32{}; }
 inline F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 inline F32 as_float(I32 x) { return reinterpret_cast<F32>(x); }
 inline I32 as_int(F32 x) { return reinterpret_cast<I32>(x); }
-inline F32 magnitude(F32 x) { return as_float(as_int(x) & 0x7fffffff); }
+
 inline I32 shift_right(I32 x, int bits) {
   return reinterpret_cast<I32>(reinterpret_cast<U32>(x) >> bits);
 }
@@ -144,13 +144,22 @@ inline F32 power_of_two(F32 x) {
   return x < -100.0F ? F32{} : series * as_float((whole + 127) << 23);
 }
 
+// Compared as integers, so that a NaN is the largest and reaches the result through the scale.
+RUNTIME_INLINE inline float largest_magnitude(const float* x, int count) {
+  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
+  I32 largest{};
+#pragma GCC unroll 4
+  for (int i = 0; i < count; i += kLanes) largest = larger(largest, load_words(x + i) & 0x7fffffff);
+  return as_float(across_lanes(largest, larger))[0];
+}
+
 // Scales 32 floats to signed bytes, which it also leaves in `codes`. Returns the scale.
-inline float quantize_block(const float* x, uint8_t* target, I32 (&codes)[kBlockVectors]) {
-  F32 largest{};
-  for (ptrdiff_t v = 0; v < kBlockVectors; ++v)
-    largest = max(largest, magnitude(load_floats(x + v * kLanes)));
-  const float limit = lane_max(largest)[0];
+RUNTIME_INLINE inline float quantize_block(const float* x, uint8_t* target,
+                                           I32 (&codes)[kBlockVectors]) {
+  const float limit = largest_magnitude(x, kBlockColumns);
   const F32 inverse = splat(limit > 1e-30F ? 127 / limit : 0);
+
+#pragma GCC unroll 8
   for (ptrdiff_t v = 0; v < kBlockVectors; ++v) {
     codes[v] = round_to_int(load_floats(x + v * kLanes) * inverse);
     store_i8(target + v * kLanes, codes[v]);
@@ -159,10 +168,12 @@ inline float quantize_block(const float* x, uint8_t* target, I32 (&codes)[kBlock
 }
 
 // Into the second-level cache, for use after the work in hand.
-inline void prefetch_line(Prefetch& prefetch) {
+template <int Lines = 1>
+RUNTIME_INLINE inline void prefetch_line(Prefetch& prefetch) {
   if (prefetch.next >= prefetch.end) return;
-  __builtin_prefetch(prefetch.next, 0, 2);
-  prefetch.next += kCacheLine;
+#pragma GCC unroll 4
+  for (int line = 0; line < Lines; ++line, prefetch.next += kCacheLine)
+    __builtin_prefetch(prefetch.next, 0, 2);
 }
 
 // For a kernel that is bound by memory and is now reading `Bytes` at `position`.

@@ -90,6 +90,8 @@ void encode_q8(const float* x, int count, uint8_t* out) {
     const float scale = quantize_block(x + i, reinterpret_cast<uint8_t*>(block->codes), codes);
     // Both halves' sums fit 16 bits, so they cross the lanes together.
     I32 halves{};
+
+#pragma GCC unroll 4
     for (int v = 0; v < kBlockVectors / 2; ++v)
       halves += codes[v] + (codes[v + kBlockVectors / 2] << 16);
     const int32_t both = lane_sum(halves)[0];
@@ -103,9 +105,7 @@ void encode_q8(const float* x, int count, uint8_t* out) {
 }
 
 void encode_q8_row(const float* x, int count, uint8_t* out) {
-  F32 largest{};
-  for (int i = 0; i < count; i += kLanes) largest = max(largest, magnitude(load_floats(x + i)));
-  const float limit = lane_max(largest)[0];
+  const float limit = largest_magnitude(x, count);
   const F32 inverse = splat(limit > 1e-30F ? 127 / limit : 0);
   I32 total{};
   for (int i = 0; i < count; i += kLanes) {

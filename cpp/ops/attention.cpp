@@ -124,7 +124,7 @@ void Attention::attend(const Job& job, int task, uint8_t* scratch) const {
     float* query = work.at(work.queries) + ptrdiff_t{i} * query_.width();
     query_.read(job.sequence.first_row + token, tile.key_head * group_ + (first + i) % group_,
                 query);
-    kernels.narrow_query(query, query_.width(), scale_);
+    kernels.narrow_row(query, query_.width(), scale_);
   }
 
   const auto row = [&](size_t offset, ptrdiff_t i) { return work.at(offset) + i * softmax_width_; };
@@ -163,11 +163,12 @@ void Attention::attend_segment(const Tile& tile, int segment, const Workspace& w
     Prefetch prefetch = start + kPageTokens < end
                             ? source_->memory_of(pages[index + 1], tile.key_head)
                             : source_->memory_of(pages[0], tile.key_head + 1);
-    source_->pack({pages[index], tile.key_head, std::min(kPageTokens, end - start)},
-                  work.at(work.keys), work.at(work.values), work.scratch, prefetch);
-    query_.kernels().narrow_keys(work.at(work.keys), query_.width());
-    query_.kernels().attend({work.at(work.queries), positions, tile.count, work.at(work.keys),
-                             work.at(work.values), start, query_.width(), value_width, softmax},
+    const PackedPage page =
+        source_->pack({pages[index], tile.key_head, std::min(kPageTokens, end - start)},
+                      work.at(work.keys), work.at(work.values), work.scratch, prefetch);
+
+    query_.kernels().attend({work.at(work.queries), positions, tile.count, page.keys, page.values,
+                             start, query_.width(), value_width, softmax},
                             prefetch);
   }
 }

@@ -18,7 +18,9 @@ namespace runtime {
 class Attention : public Op {
  public:
   static constexpr int kSegmentTokens = 4 * kPageTokens;
-  static int softmax_width(int value_width) { return round_up(value_width, 64) + kSoftmaxTail; }
+  static int softmax_width(int value_width) {
+    return round_up(value_width, kValueStrip) + kSoftmaxTail;
+  }
 
   // `partials` is room for the softmaxes of separate segments, in rows of `softmax_width`.
   Attention(std::vector<HeadPart> query, int heads, float scale, std::shared_ptr<KeySource> source,

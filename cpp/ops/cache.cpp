@@ -1,5 +1,6 @@
 #include "ops/cache.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -9,6 +10,7 @@ namespace runtime {
 
 size_t Cache::bytes_for(CacheType type, int columns) {
   const size_t count = columns;
+  if (type == CacheType::kFixed) return count * sizeof(int16_t) + 2 * sizeof(float);
   if (type == CacheType::kQ8) return count / kBlockColumns * (kBlockColumns + sizeof(uint16_t));
   return count * (type == CacheType::kF32 ? sizeof(float) : sizeof(uint16_t));
 }
@@ -40,20 +42,56 @@ void Cache::copy_page(int source, int target) {
 CacheWrite::CacheWrite(std::vector<HeadPart> parts, CachePtr cache)
     : cache_(std::move(cache)), reader_(std::move(parts), cache_ ? cache_->heads() : 0) {
   require(reader_.width() == cache_->width(), "the cached parts do not fill a cache row");
+  const int value_width = reader_.width() - reader_.first_part_width();
+  require(
+      cache_->type() != CacheType::kFixed || (value_width > 0 && value_width % kValueStrip == 0),
+      "fixed-point pages need values in whole strips");
 }
 
-int CacheWrite::checked_rows(const Step& step) const {
+void CacheWrite::prepare(const Step& step, int /*workers*/) {
   reader_.check_rows(step);
   cache_->check_pages(step);
-  return step.rows();
+  tasks_per_head_ = ceil_div(step.rows(), kPageTokens);
 }
 
-void CacheWrite::run_row(const Step& step, int row, float* scratch) {
-  const auto write = reader_.kernels().cache[static_cast<int>(cache_->type())].write;
-  const ptrdiff_t offset = step.position(row) % kPageTokens * cache_->row_bytes();
-  for (int head = 0; head < cache_->heads(); ++head) {
-    reader_.read(row, head, scratch);
-    write(scratch, reader_.width(), cache_->rows(step.page(row), head) + offset);
+void CacheWrite::run(const Step& step, int /*stage*/, int task, uint8_t* scratch) {
+  const int head = task / tasks_per_head_;
+  const int first = task % tasks_per_head_ * kPageTokens;
+  auto* values = reinterpret_cast<float*>(scratch);
+  for (int row = first; row < std::min(first + kPageTokens, step.rows()); ++row) {
+    const int token = step.position(row) % kPageTokens;
+    uint8_t* page = cache_->rows(step.page(row), head);
+    reader_.read(row, head, values);
+    if (cache_->type() == CacheType::kFixed) {
+      write_fixed(values, token, page);
+    } else {
+      const CacheKernels& kernels = reader_.kernels().cache[static_cast<int>(cache_->type())];
+      kernels.write(values, reader_.width(), page + token * cache_->row_bytes());
+    }
+  }
+}
+
+void CacheWrite::write_fixed(float* row, int token, uint8_t* page) const {
+  const int key_width = reader_.first_part_width();
+  const int value_width = reader_.width() - key_width;
+  float* value = row + key_width;
+  reader_.kernels().narrow_row(row, key_width, 1);
+  reader_.kernels().narrow_row(value, value_width, 1);
+
+  // The key's pairs and scale, then the value's scale, each go to a line of 64 words.
+  constexpr ptrdiff_t kLine = kPageTokens * sizeof(float);
+  uint8_t* line = page;
+  for (int word = 0; word <= key_width / 2; ++word, line += kLine) {
+    std::memcpy(line + token * sizeof(float), row + word, sizeof(float));
+  }
+  std::memcpy(line + token * sizeof(float), value + value_width / 2, sizeof(float));
+
+  const auto* codes = reinterpret_cast<const uint8_t*>(value);
+  uint8_t* strip = line + kLine * (1 + token / 2) + token % 2 * sizeof(int16_t);
+  for (int first = 0; first < value_width; first += kValueStrip, strip += kLine * kPageTokens / 2) {
+    for (int column = 0; column < kValueStrip; ++column, codes += sizeof(int16_t)) {
+      std::memcpy(strip + column * sizeof(float), codes, sizeof(int16_t));
+    }
   }
 }
 

@@ -10,7 +10,8 @@
 namespace runtime {
 
 // One layer's pages: [page][head][token][row]. A row is a HeadReader's: a key and its value, or a
-// latent and its rotated key.
+// latent and its rotated key. A kFixed page instead holds its keys and then its values as
+// Kernels::attend reads them, which makes decoding with few queries for each key memory-bound.
 class Cache {
  public:
   static size_t bytes_for(CacheType type, int columns);
@@ -41,17 +42,19 @@ class Cache {
 using CachePtr = std::shared_ptr<Cache>;
 
 // Rotates the new tokens' keys and stores their rows.
-class CacheWrite : public RowOp {
+class CacheWrite : public Op {
  public:
   CacheWrite(std::vector<HeadPart> parts, CachePtr cache);
 
   size_t scratch_bytes() const override { return sizeof(float) * reader_.width(); }
-
- protected:
-  int checked_rows(const Step& step) const override;
-  void run_row(const Step& step, int row, float* scratch) override;
+  void prepare(const Step& step, int workers) override;
+  int tasks(int /*stage*/) const override { return tasks_per_head_ * cache_->heads(); }
+  void run(const Step& step, int stage, int task, uint8_t* scratch) override;
 
  private:
+  void write_fixed(float* row, int token, uint8_t* page) const;
+
+  int tasks_per_head_ = 0;
   CachePtr cache_;
   HeadReader reader_;
 };

@@ -32,6 +32,9 @@ CachedKeys::CachedKeys(const Kernels& kernels, CachePtr cache, int key_width, in
   heads_ = cache_->heads();
   key_width_ = padded(key_width);
   value_width_ = value_width;
+  require(cache_->type() != CacheType::kFixed ||
+              (value_column == key_width_ && value_width % kValueStrip == 0),
+          "fixed-point pages hold keys and then whole strips of values");
 }
 
 int CachedKeys::query_tile() const {
@@ -40,11 +43,17 @@ int CachedKeys::query_tile() const {
   return std::clamp(kFloats / (key_width_ + value_width_), 64, 256);
 }
 
-void CachedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* /*scratch*/,
-                      Prefetch& prefetch) const {
+PackedPage CachedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* /*scratch*/,
+                            Prefetch& prefetch) const {
+  if (cache_->type() == CacheType::kFixed) {
+    const auto* page = reinterpret_cast<const float*>(cache_->rows(rows.page, rows.head));
+    return {page, page + ptrdiff_t{kPageTokens} * (key_width_ / 2 + 1)};
+  }
   const CacheKernels& kernels = kernels_for(cache_->type());
   kernels.pack_keys(cached(rows, 0, key_width_), keys, prefetch);
   kernels.pack_values(cached(rows, value_column_, padded(value_width_)), values, prefetch);
+  kernels_->narrow_keys(keys, key_width_);
+  return {keys, values};
 }
 
 ExpandedKeys::ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr latent_to_key,
@@ -57,7 +66,8 @@ ExpandedKeys::ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr lat
   require(to_value_.weight().count() == heads_ &&
               to_value_.weight().columns() == to_key_.weight().columns(),
           "the key and value projections differ in shape");
-  require(cache_->heads() == 1 && latent_width_ < cache_->width(),
+  require(cache_->type() != CacheType::kFixed && cache_->heads() == 1 &&
+              latent_width_ < cache_->width(),
           "the cache does not hold these latents");
   key_width_ = padded(to_key_.weight().rows()) + cache_->width() - latent_width_;
   value_width_ = to_value_.weight().rows();
@@ -73,8 +83,8 @@ size_t ExpandedKeys::scratch_bytes() const {
          sizeof(float) * (kPageTokens * (widest_projection() + latent_width_) + latent_width_);
 }
 
-void ExpandedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
-                        Prefetch& prefetch) const {
+PackedPage ExpandedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+                              Prefetch& prefetch) const {
   auto* projected = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
   float* encoded = projected + ptrdiff_t{kPageTokens} * widest_projection();
   float* latent = encoded + ptrdiff_t{kPageTokens} * latent_width_;
@@ -109,6 +119,8 @@ void ExpandedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_
                  keys + ptrdiff_t{plain.width} * kPageTokens, prefetch);
   if (to_value_.encoding() != to_key_.encoding()) encode_latents(to_value_.encoding());
   kernels_for(CacheType::kF32).pack_values(project(to_value_, to_key_), values, prefetch);
+  kernels_->narrow_keys(keys, key_width_);
+  return {keys, values};
 }
 
 }  // namespace runtime

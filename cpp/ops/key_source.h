@@ -16,6 +16,12 @@ struct PageRows {
   int count;
 };
 
+// As Kernels::attend reads them.
+struct PackedPage {
+  const float* keys;
+  const float* values;
+};
+
 // Where attention gets a page of keys and values from, packed for Kernels::attend.
 class KeySource {
  public:
@@ -30,8 +36,9 @@ class KeySource {
   // How many queries should share one packing of a page.
   virtual int query_tile() const = 0;
   virtual size_t scratch_bytes() const { return 0; }
-  virtual void pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
-                    Prefetch& prefetch) const = 0;
+  // `keys` and `values` are room for the result, if it is not in the cache already.
+  virtual PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+                          Prefetch& prefetch) const = 0;
 
  protected:
   KeySource(const Kernels& kernels, CachePtr cache);
@@ -55,8 +62,8 @@ class CachedKeys : public KeySource {
              int value_width);
 
   int query_tile() const override;
-  void pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
-            Prefetch& prefetch) const override;
+  PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+                  Prefetch& prefetch) const override;
 
  private:
   int value_column_;
@@ -71,8 +78,8 @@ class ExpandedKeys : public KeySource {
 
   int query_tile() const override { return 1024; }
   size_t scratch_bytes() const override;
-  void pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
-            Prefetch& prefetch) const override;
+  PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
+                  Prefetch& prefetch) const override;
 
  private:
   int widest_projection() const;

@@ -7,18 +7,12 @@
 
 #include "kernels/kernels.h"
 #include "ops/activations.h"
+#include "ops/tiling.h"
 #include "quant/matrix.h"
 
 namespace runtime {
 
 using MatrixPtr = std::shared_ptr<Matrix>;
-
-// Some panels of one matrix in a stack.
-struct PanelRange {
-  int matrix;
-  int first;
-  int count;
-};
 
 // Input rows in a projection's encoding.
 struct InputRows {
@@ -47,39 +41,9 @@ class Projection {
  private:
   const Kernels* kernels_;
   const FormKernels* kernel_;
+  std::shared_ptr<const OneDnnMatmul> onednn_;
   MatrixPtr weight_;
   std::vector<float> bias_;
 };
-
-// Cuts a product into tasks of some rows by some panels.
-class Tiling {
- public:
-  static constexpr int kMostRows = 512;
-  static constexpr int kMostPanels = 8;
-  static constexpr int kMostColumns = kMostPanels * kPanelRows;
-
-  Tiling() = default;
-  // Tiles are a multiple of `granule` panels wide. There are at least `wanted`, where that is
-  // cheap.
-  Tiling(const Matrix& weight, int rows, int granule, int wanted);
-
-  int column_tiles() const { return ceil_div(panels_, tile_panels_); }
-  int tasks() const { return column_tiles() * ceil_div(rows_, tile_rows_); }
-  int first_row(int task) const { return task / column_tiles() * tile_rows_; }
-  int row_count(int task) const { return lesser(tile_rows_, rows_ - first_row(task)); }
-  PanelRange panels(int task, int matrix = 0) const {
-    const int first = task % column_tiles() * tile_panels_;
-    return {matrix, first, lesser(tile_panels_, panels_ - first)};
-  }
-
- private:
-  int panels_ = 1;
-  int rows_ = 0;
-  int tile_panels_ = 1;
-  int tile_rows_ = 1;
-};
-
-// Enough tasks for stealing to even out the workers' ends.
-inline constexpr int kTasksPerWorker = 8;
 
 }  // namespace runtime

@@ -41,6 +41,7 @@ class HeadReader {
 
   const Kernels& kernels() const { return parts_.front().source->kernels(); }
   int width() const { return width_; }
+  int first_part_width() const { return padded(parts_.front().width); }
   void check_rows(const Step& step) const;
   void read(int row, int head, float* out) const;
 

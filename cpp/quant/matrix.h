@@ -3,10 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "quant/format.h"
 
 namespace runtime {
+
+class OneDnnMatmul;
 
 struct MatrixShape {
   int count;  // experts or heads; each is contiguous
@@ -37,6 +40,10 @@ class Matrix {
   }
   void pack_panel(int matrix, int index, const uint8_t* first_row, ptrdiff_t stride);
 
+  // Ops built after it is set multiply through it. Null leaves them to our kernels.
+  const std::shared_ptr<const OneDnnMatmul>& onednn() const { return onednn_; }
+  void use_onednn(std::shared_ptr<const OneDnnMatmul> matmul) { onednn_ = std::move(matmul); }
+
  private:
   size_t offset(int matrix, int index) const {
     return (static_cast<size_t>(matrix) * panels_ + index) * layout_.panel_bytes;
@@ -48,6 +55,7 @@ class Matrix {
   int panels_;
   std::shared_ptr<uint8_t> memory_;
   std::shared_ptr<const Codebook> codebook_;
+  std::shared_ptr<const OneDnnMatmul> onednn_;
 };
 
 }  // namespace runtime

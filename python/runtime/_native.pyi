@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 _Integers: TypeAlias = NDArray[np.int32]
 _Floats: TypeAlias = Sequence[float]
 
+VALUE_STRIP: int
 PAGE_TOKENS: int
 SEGMENT_TOKENS: int
 
@@ -26,6 +27,7 @@ class CacheType(Enum):
     F32 = ...
     F16 = ...
     Q8_0 = ...
+    FIXED = ...
 
 class Pairing(Enum):
     ADJACENT = ...
@@ -74,6 +76,16 @@ class Matrix:
         /,
     ) -> None: ...
 
+class OneDnnMatmul:
+    declined: bool
+    def __init__(self, kernels: Kernels, format: Format, columns: int, /) -> None: ...
+    @staticmethod
+    def handles(format: Format, /) -> bool: ...
+    def speedup(self) -> float: ...
+    def take_over(self, weight: Matrix, /) -> None: ...
+
+def onednn_version() -> str: ...
+def uses_tiles(kernels: Kernels, format: Format, /) -> bool: ...
 def all_formats() -> list[Format]: ...
 def pack(
     pool: Pool, loads: Sequence[tuple[Matrix, int, int, int, NDArray[np.uint8]]], /
@@ -237,3 +249,46 @@ class Program:
         /,
     ) -> NDArray[np.float32]: ...
     def take_phase_seconds(self) -> list[float]: ...
+
+def locate_rows(
+    tokens: _Integers,
+    offsets: _Integers,
+    past: _Integers,
+    pages: _Integers,
+    outputs: _Integers,
+    vocabulary: int,
+    page_count: int,
+    /,
+) -> _Integers: ...
+def form_of(format: Format, /) -> dict[str, int]: ...
+def packed_view(matrix: Matrix, /) -> NDArray[np.uint8]: ...
+def codebook_words(codebook: Codebook, /) -> _Integers: ...
+def unpack(
+    kernels: Kernels,
+    format: Format,
+    columns: int,
+    skipped: int,
+    codebook: Codebook | None,
+    packed: NDArray[np.uint8],
+    /,
+) -> NDArray[np.float32]: ...
+
+class ExpertShard:
+    def __init__(
+        self, team: int, op: Op, input: Activations, routes: Activations, output: Activations, /
+    ) -> None: ...
+
+class ExpertQueue:
+    def __init__(
+        self,
+        pool: Pool,
+        arenas: Sequence[Arena],
+        layers: Sequence[Sequence[ExpertShard]],
+        posted: _Integers,
+        answered: _Integers,
+        inputs: NDArray[np.float32],
+        routes: NDArray[np.float32],
+        results: NDArray[np.float32],
+    ) -> None: ...
+    def serve(self, first: int, stop: int, rows: int, patience: float, /) -> int: ...
+    def take_busy_seconds(self) -> float: ...

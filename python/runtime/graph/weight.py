@@ -8,16 +8,21 @@ from dataclasses import dataclass
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
+from runtime.graph.row_formats import ROW_FORMATS
+from runtime.graph.row_formats import Bytes as Bytes
+from runtime.graph.row_formats import Floats as Floats
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
+BYTE_TYPES = ("U8", "F8_E4M3", "F8_E8M0")  # safetensors' own; only ever parts of a row format
 
 
 def block_size(type_name: str) -> tuple[int, int]:
     """Values and bytes in one block of a storage type."""
+    if type_name in ROW_FORMATS:
+        return ROW_FORMATS[type_name].values, ROW_FORMATS[type_name].block_bytes
+    if type_name in BYTE_TYPES:
+        return 1, 1
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
 
 
@@ -33,7 +38,7 @@ class Weight:
 
     name: str
     shape: tuple[int, ...]
-    type: str  # ggml's name, such as "Q8_0"
+    type: str  # ggml's name, such as "Q8_0", or one of ROW_FORMATS
     read: Callable[[int, int], Bytes]
 
     @property
@@ -47,7 +52,7 @@ class Weight:
     @property
     def row_bytes(self) -> int:
         values, size = block_size(self.type)
-        return self.columns // values * size
+        return -(-self.columns // values) * size
 
     @property
     def nbytes(self) -> int:
@@ -55,8 +60,15 @@ class Weight:
 
     def read_floats(self, start: int, stop: int) -> Floats:
         """Rows `start:stop`, dequantized."""
-        values = gguf.dequantize(self.read(start, stop), gguf.GGMLQuantizationType[self.type])
-        return np.array(values, np.float32).reshape(stop - start, self.columns)
+        # As one long row: `gguf` pays a fixed price for every 16.
+        blocks = self.read(start, stop).reshape(1, -1)
+        if self.type in ROW_FORMATS:
+            values = ROW_FORMATS[self.type].dequantize(blocks)
+        else:
+            values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[self.type])
+        padded = self.columns + -self.columns % block_size(self.type)[0]
+        rows = values.reshape(stop - start, padded)[:, : self.columns]
+        return np.require(rows, np.float32, ["C", "W"])
 
     def floats(self) -> Floats:
         """The whole tensor, dequantized: for norms, biases and other small weights."""

@@ -47,7 +47,7 @@ class AttentionTest : public testing::TestWithParam<std::tuple<const Kernels*, A
 };
 
 std::string case_name(const testing::TestParamInfo<AttentionTest::ParamType>& info) {
-  constexpr const char* kForms[] = {"_grouped", "_absorbed", "_expanded", "_mixed"};
+  constexpr const char* kForms[] = {"_grouped", "_fixed", "_absorbed", "_expanded", "_mixed"};
   const auto [tier, form] = info.param;
   return identifier(*tier) + kForms[static_cast<int>(form)];
 }
@@ -55,8 +55,9 @@ std::string case_name(const testing::TestParamInfo<AttentionTest::ParamType>& in
 INSTANTIATE_TEST_SUITE_P(
     , AttentionTest,
     testing::Combine(testing::ValuesIn(tested_tiers()),
-                     testing::Values(AttentionForm::kGrouped, AttentionForm::kAbsorbed,
-                                     AttentionForm::kExpanded, AttentionForm::kMixed)),
+                     testing::Values(AttentionForm::kGrouped, AttentionForm::kFixed,
+                                     AttentionForm::kAbsorbed, AttentionForm::kExpanded,
+                                     AttentionForm::kMixed)),
     case_name);
 
 // The latent forms share their weights and inputs, so this also holds them to each other.

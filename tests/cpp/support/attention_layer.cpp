@@ -36,7 +36,7 @@ MatrixPtr transposed(const Weights& weights) {
 
 Row softmax_average(const Row& scores, const Table& values) {
   const double largest = std::ranges::max(scores);
-  Row sum(kValueWidth);
+  Row sum(values[0].size());
   double total = 0;
   for (size_t key = 0; key < scores.size(); ++key) {
     const double weight = std::exp(scores[key] - largest);
@@ -54,21 +54,24 @@ struct AttentionLayer::Heads {
 };
 
 AttentionLayer::AttentionLayer(const Kernels& tier, AttentionForm form, const LayerOptions& options)
-    : rig_(tier, {options.workers}), latent_(form != AttentionForm::kGrouped) {
+    : rig_(tier, {options.workers}),
+      latent_(form >= AttentionForm::kAbsorbed),
+      value_width_(form == AttentionForm::kFixed ? 2 * kValueStrip : kValueWidth) {
   queries_ = rig_.rows(kMostRows, kHeads * (latent_ ? kPlainWidth + kRotaryWidth : kKeyWidth));
   keys_ = rig_.rows(kMostRows, latent_ ? kRotaryWidth : kKeyHeads * kKeyWidth);
-  values_ = rig_.rows(kMostRows, latent_ ? kLatentWidth : kKeyHeads * kValueWidth);
+  values_ = rig_.rows(kMostRows, latent_ ? kLatentWidth : kKeyHeads * value_width_);
   turns_ = rig_.rows(kMostRows, 2 * kRotaryWidth);
-  output_ = rig_.rows(kMostRows, kHeads * kValueWidth);
-  cache_ =
-      std::make_shared<Cache>(rig_.arena(), options.cache, kPages, latent_ ? 1 : kKeyHeads, 64);
+  output_ = rig_.rows(kMostRows, kHeads * value_width_);
+  const CacheType type = form == AttentionForm::kFixed ? CacheType::kFixed : options.cache;
+  cache_ = std::make_shared<Cache>(rig_.arena(), type, kPages, latent_ ? 1 : kKeyHeads,
+                                   32 + round_up(value_width_, 32));
   // As a freed page may hold anything, these hold NaNs.
   std::memset(cache_->rows(0, 0), 0xff, cache_->rows(kPages, 0) - cache_->rows(0, 0));
 
   ops_.emplace_back(new RopeTable({std::begin(kFrequencies), std::end(kFrequencies)},
                                   latent_ ? Pairing::kAdjacent : Pairing::kHalf, kMagnitude,
                                   turns_));
-  if (form == AttentionForm::kGrouped) wire_grouped(options);
+  if (!latent_) wire_grouped(options);
   if (form == AttentionForm::kAbsorbed) wire_latent(options, kMostRows + 1);
   if (form == AttentionForm::kExpanded) wire_latent(options, 1);
   if (form == AttentionForm::kMixed) wire_latent(options, 8);
@@ -90,10 +93,10 @@ void AttentionLayer::attend(const std::vector<HeadPart>& query, std::shared_ptr<
 
 void AttentionLayer::wire_grouped(const LayerOptions& options) {
   ops_.emplace_back(new CacheWrite({part(keys_, 0, kKeyWidth, kKeyWidth, true),
-                                    part(values_, 0, kValueWidth, kValueWidth, false)},
+                                    part(values_, 0, value_width_, value_width_, false)},
                                    cache_));
   attend({part(queries_, 0, kKeyWidth, kKeyWidth, true)},
-         std::make_shared<CachedKeys>(rig_.tier(), cache_, kKeyWidth, 32, kValueWidth), {},
+         std::make_shared<CachedKeys>(rig_.tier(), cache_, kKeyWidth, 32, value_width_), {},
          options.partial_rows, output_);
 }
 
@@ -175,7 +178,7 @@ AttentionLayer::Heads AttentionLayer::heads_of(const Text& text, int position) c
       const int key_head = head / (kHeads / kKeyHeads);
       heads.queries[head] = turned(query, position);
       heads.keys[head] = turned(part_of(key, key_head * width, width), position);
-      heads.values[head] = part_of(value, key_head * kValueWidth, kValueWidth);
+      heads.values[head] = part_of(value, key_head * value_width_, value_width_);
     }
   }
   return heads;

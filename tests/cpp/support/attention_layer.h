@@ -12,8 +12,9 @@
 
 namespace runtime {
 
+// kFixed is kGrouped with wider values, in fixed-point pages whatever the options say.
 // kMixed absorbs short chunks and expands long ones, as a real model does.
-enum class AttentionForm : uint8_t { kGrouped, kAbsorbed, kExpanded, kMixed };
+enum class AttentionForm : uint8_t { kGrouped, kFixed, kAbsorbed, kExpanded, kMixed };
 
 struct LayerOptions {
   int workers = 1;
@@ -65,6 +66,7 @@ class AttentionLayer {
 
   Rig rig_;
   bool latent_;
+  int value_width_;
   Weights to_key_;
   Weights to_value_;
   ActivationsPtr queries_, keys_, values_, turns_, output_;

@@ -36,7 +36,8 @@ inline double product_noise(const Kernels& tier, std::string_view format) {
 }
 
 inline double cache_noise(CacheType type) {
-  return type == CacheType::kF32 ? 0 : type == CacheType::kF16 ? kHalfNoise : kByteNoise;
+  if (type == CacheType::kQ8) return kByteNoise;
+  return type == CacheType::kF16 ? kHalfNoise : 0;
 }
 
 }  // namespace runtime

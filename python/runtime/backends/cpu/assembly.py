@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from runtime import _native
+from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.formats import codebook_of
 from runtime.backends.cpu.hardware import node_of, start_pool
 from runtime.backends.cpu.loading import load_weights
@@ -23,9 +24,16 @@ def assemble(
         )
         for part in plan.recipe.slices
     }
+    for part, choice in choose_linears(plan.kernels, plan.recipe).items():
+        if choice.onednn:
+            choice.onednn.take_over(matrices[part])
     caches = {
         cache: _native.Cache(
-            arenas[cache.team], plan.cache_type, plan.page_count, cache.heads, cache.width
+            arenas[cache.team],
+            cache.stored_as(plan.cache_type),
+            plan.page_count,
+            cache.heads,
+            cache.width,
         )
         for cache in plan.recipe.caches
     }

@@ -75,7 +75,9 @@ class AttentionLowering:
             self._part(self._columns(value, team, scaled(heads, width)), width, rope)
             for value, width, rope in cached
         ]
-        cache = CachePages(team, len(heads), sum(padded(width) for _, width, _ in cached))
+        in_strips = isinstance(op, ops.Attention) and op.value_width % _native.VALUE_STRIP == 0
+        row_width = sum(padded(width) for _, width, _ in cached)
+        cache = CachePages(team, len(heads), row_width, can_be_fixed=in_strips)
         self._recipe.add("cache write", team, Call(_native.CacheWrite, parts, cache), cache)
         return cache
 

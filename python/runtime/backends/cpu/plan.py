@@ -142,6 +142,3 @@ class MemoryPlan:
         lengths = range(_SHORTEST_CONTEXT, longest, _SHORTEST_CONTEXT)
         fitting = bisect_left(lengths, True, key=too_long)
         return lengths[fitting - 1] if fitting else min(longest, _SHORTEST_CONTEXT)
-
-
-plan_memory = MemoryPlan

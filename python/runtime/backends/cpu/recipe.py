@@ -101,9 +101,14 @@ class CachePages:
     team: int
     heads: int
     width: int
+    can_be_fixed: bool  # laid out as attention reads it, in 16-bit fixed point
 
-    def bytes_per_token(self, cache_type: _native.CacheType) -> int:
-        return self.heads * _native.cache_bytes(cache_type, self.width)
+    def stored_as(self, asked: _native.CacheType) -> _native.CacheType:
+        fixed = self.can_be_fixed and asked is _native.CacheType.F16
+        return _native.CacheType.FIXED if fixed else asked
+
+    def bytes_per_token(self, asked: _native.CacheType) -> int:
+        return self.heads * _native.cache_bytes(self.stored_as(asked), self.width)
 
 
 class Call:

@@ -7,7 +7,7 @@ import pytest
 
 from runtime.backends.cpu import CpuBackend, loading
 from runtime.backends.cpu.attention import shortest_expanded_chunk
-from runtime.backends.cpu.plan import plan_memory
+from runtime.backends.cpu.plan import MemoryPlan
 from runtime.graph import Graph, ops
 from support.backend_runs import (
     ATTENTION_NOISE,
@@ -125,7 +125,7 @@ def test_an_8_bit_cache_is_smaller_and_close(name):
     graph = graph_of(ATTENTION[name])
     logits = logits_of(graph, TOKENS, (262, 263), kv_type="q8_0", tensor_parallel=2)
     assert ATTENTION_NOISE < worst_error(logits, reference_logits(graph, TOKENS)) < BYTE_NOISE
-    halves, codes = (plan_memory(graph, kv_type=kind).total().cache for kind in ("f16", "q8_0"))
+    halves, codes = (MemoryPlan(graph, kv_type=kind).total().cache for kind in ("f16", "q8_0"))
     assert codes * 64 == halves * 34
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.formats import FORMATS
-from runtime.backends.cpu.plan import plan_memory
+from runtime.backends.cpu.plan import MemoryPlan
 from runtime.errors import ModelError
 from runtime.graph import ops
 from runtime.graph.weight import block_size
@@ -73,4 +73,4 @@ def test_packed_size_is_within_five_percent_of_the_source(type_name, shards):
     table = blocks.matrix(64, 256)
     graph = ending_in(blocks.mlp(ops.Embed(table), 768), head=table)
     source = sum(weight.nbytes for weight in graph.weights)
-    assert plan_memory(graph, tensor_parallel=shards).total().weights == pytest.approx(source, 0.05)
+    assert MemoryPlan(graph, tensor_parallel=shards).total().weights == pytest.approx(source, 0.05)

@@ -17,7 +17,7 @@ from runtime import _native
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.assembly import assemble
 from runtime.backends.cpu.formats import FORMATS
-from runtime.backends.cpu.plan import plan_memory
+from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, padded
 from support.backend_runs import batch_of, integers
 from support.random_graphs import Blocks
@@ -117,7 +117,7 @@ def calls_in(argument):
 @pytest.fixture(scope="module")
 def wiring():
     """A plan, and each place where it passes an argument to a native constructor."""
-    plan = plan_memory(GRAPH, **OPTIONS)
+    plan = MemoryPlan(GRAPH, **OPTIONS)
     tasks = [task.call for phase in plan.recipe.phases for task in phase]
     return plan, [(call, i) for call in calls_in(tasks) for i in range(len(call.arguments))]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from runtime.backends.cpu import CpuBackend
-from runtime.backends.cpu.plan import plan_memory
+from runtime.backends.cpu.plan import MemoryPlan
 from runtime.errors import ModelError
 from runtime.graph import Graph, Weight, ops
 from runtime.machine import read_machine
@@ -62,7 +62,7 @@ CACHE_PER_TOKEN = LAYERS * (512 + 64) * 2
 
 def test_full_size_deepseek_is_planned_from_its_header(machine_with):
     graph = deepseek_v3(61)
-    plan = plan_memory(graph, machine=machine_with([32, 32], free=[384, 384]))
+    plan = MemoryPlan(graph, machine=machine_with([32, 32], free=[384, 384]))
     plan.check()
     assert source_bytes(graph) == pytest.approx(671e9 * 34 / 32, 0.01)
     assert plan.total().weights == pytest.approx(source_bytes(graph), 0.005)
@@ -73,7 +73,7 @@ def test_full_size_deepseek_is_planned_from_its_header(machine_with):
 
 @pytest.mark.parametrize("nodes", [2, 4, 8])
 def test_each_node_gets_an_even_slice_of_one_copy(nodes, machine_with):
-    plan = plan_memory(MODEL, machine=machine_with([2] * nodes, free=[48 / nodes + 2] * nodes))
+    plan = MemoryPlan(MODEL, machine=machine_with([2] * nodes, free=[48 / nodes + 2] * nodes))
     plan.check()
     assert [team.node for team in plan.teams] == list(range(nodes))
     assert plan.shards.count == nodes
@@ -86,7 +86,7 @@ def test_each_node_gets_an_even_slice_of_one_copy(nodes, machine_with):
 @pytest.mark.parametrize("graph", [MODEL, Blocks("Q8_0").model(256)], ids=["large", "small"])
 def test_two_shards_on_one_node_cost_under_five_percent(graph, machine_with):
     options = {"machine": machine_with([4], free=[64]), "context": 1024}
-    one, two = (plan_memory(graph, tensor_parallel=n, **options).total() for n in (1, 2))
+    one, two = (MemoryPlan(graph, tensor_parallel=n, **options).total() for n in (1, 2))
     assert one.weights <= two.weights < 1.05 * one.weights
     assert two.cache == one.cache
 
@@ -102,7 +102,7 @@ def test_two_shards_on_one_node_cost_under_five_percent(graph, machine_with):
 )
 def test_only_usable_nodes_get_shards(cores, layout, nodes, threads, machine_with):
     machine = machine_with(cores, **layout)
-    plan = plan_memory(MODEL, machine=machine)
+    plan = MemoryPlan(MODEL, machine=machine)
     plan.check()
     assert [team.node for team in plan.teams] == nodes
     assert plan.total().weights == pytest.approx(source_bytes(MODEL), 0.05)
@@ -152,7 +152,7 @@ def test_what_does_not_fit_is_refused_before_any_read(free, options, message, ma
 
 
 def test_the_advice_for_a_full_node_works(machine_with):
-    plan = plan_memory(MODEL, machine=machine_with([2, 2], free=[64, 8]), tensor_parallel=1)
+    plan = MemoryPlan(MODEL, machine=machine_with([2, 2], free=[64, 8]), tensor_parallel=1)
     plan.check()
     assert [(team.node, len(team.workers)) for team in plan.teams] == [(None, 4)]
 
@@ -166,17 +166,17 @@ def test_a_cgroup_limit_counts(tmp_path):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_default_context_is_cut_to_fit(nodes, machine_with):
     spare = GIB
-    weights = plan_memory(MODEL, machine=machine_with([1] * nodes)).by_team()[0].weights
+    weights = MemoryPlan(MODEL, machine=machine_with([1] * nodes)).by_team()[0].weights
     machine = machine_with([1] * nodes, free=[(weights + spare) / GIB] * nodes)
-    plan = plan_memory(MODEL, machine=machine)
+    plan = MemoryPlan(MODEL, machine=machine)
     plan.check()
     assert plan.context < MODEL.context_length
     assert 0.8 * spare < plan.by_team()[0].total - weights < spare
-    assert plan_memory(MODEL, machine=machine, kv_type="q8_0").context > 1.5 * plan.context
+    assert MemoryPlan(MODEL, machine=machine, kv_type="q8_0").context > 1.5 * plan.context
 
 
 def test_working_memory_grows_slower_than_the_cache(machine_with):
-    plan = plan_memory(MODEL, machine=machine_with([4]))
+    plan = MemoryPlan(MODEL, machine=machine_with([4]))
     short, long = plan.total(2**12), plan.total(2**20)
     assert long.working - short.working < (long.cache - short.cache) / 4
 

@@ -1,0 +1,115 @@
+// What the hybrid back end needs besides the CPU's own parts: packed bytes and the expert queue.
+#include <pybind11/chrono.h>
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <utility>
+
+#include "base/error.h"
+#include "bindings/module.h"
+#include "program/expert_queue.h"
+#include "quant/matrix.h"
+
+namespace runtime {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+template <class T>
+std::span<T> span_of(Array<T>& array) {
+  return {array.mutable_data(), static_cast<size_t>(array.size())};
+}
+
+// Each field of the format's Form under its own name, and the sizes that follow from them.
+py::dict form_of(const Format& format) {
+  using py::literals::operator""_a;
+  const Form& form = forms::kAll[format.form];
+  const auto number = [](auto value) { return static_cast<int>(value); };
+  return py::dict("coding"_a = number(form.coding), "bits"_a = form.bits, "zero"_a = form.zero,
+                  "span"_a = form.span, "group"_a = form.group, "scale"_a = number(form.scale),
+                  "multiplier_bits"_a = form.multiplier_bits, "step"_a = form.step,
+                  "offset"_a = form.offset, "divisor"_a = form.divisor,
+                  "minimum"_a = number(form.minimum), "minimum_bits"_a = form.minimum_bits,
+                  "indices"_a = form.indices, "index_high_bits"_a = form.index_high_bits,
+                  "signs"_a = number(form.signs), "octet_sign_bits"_a = form.octet_sign_bits,
+                  "block_multiplier_bits"_a = form.block_multiplier_bits,
+                  "header_bytes"_a = format.header_bytes, "block_bytes"_a = format.block_bytes,
+                  "bf16_scales"_a = number(format.bf16_scales));
+}
+
+// [matrix][byte], sharing the matrix's memory and keeping it alive.
+Array<uint8_t> packed_view(const std::shared_ptr<Matrix>& matrix) {
+  require(matrix != nullptr, "a matrix is missing");
+  const auto bytes = static_cast<py::ssize_t>(matrix->layout().panel_bytes) * matrix->panels();
+  return Array<uint8_t>({py::ssize_t{matrix->count()}, bytes}, matrix->panel(0, 0),
+                        py::cast(matrix));
+}
+
+Array<int32_t> codebook_words(const Codebook& codebook) {
+  return Array<int32_t>(sizeof(Codebook) / 4, reinterpret_cast<const int32_t*>(&codebook));
+}
+
+// The rows of whole panels, padding included, from bytes that may lie anywhere.
+Array<float> unpack(const Kernels& kernels, const Format& format, int columns, int skipped,
+                    const std::shared_ptr<Codebook>& codebook, const Array<uint8_t>& packed) {
+  const Matrix one_panel(format, {1, kPanelRows, columns, skipped}, nullptr, codebook);
+  const PanelLayout& layout = one_panel.layout();
+  require(packed.size() % layout.panel_bytes == 0, "packed rows come in whole panels");
+  const auto rows = static_cast<py::ssize_t>(packed.size() / layout.panel_bytes) * kPanelRows;
+  Array<float> values({rows, py::ssize_t{padded(columns)}});
+  for (py::ssize_t row = 0; row < rows; ++row) {
+    kernels.forms[format.form].dequantize(
+        layout, packed.data() + row / kPanelRows * layout.panel_bytes,
+        static_cast<int>(row % kPanelRows), values.mutable_data(row));
+  }
+  return values;
+}
+
+// A queue with the arrays of its mailbox, which it keeps alive.
+struct HeldQueue {
+  HeldQueue(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>> arenas,
+            std::vector<ExpertQueue::Layer> layers, Array<int32_t> posted, Array<int32_t> answered,
+            Array<float> inputs, Array<float> routes, Array<float> results)
+      : arrays(py::make_tuple(posted, answered, inputs, routes, results)),
+        queue(std::move(pool), std::move(arenas), std::move(layers),
+              {span_of(posted), span_of(answered), span_of(inputs), span_of(routes),
+               span_of(results)}) {}
+
+  py::tuple arrays;
+  ExpertQueue queue;
+};
+
+void bind_queue(py::module_& module) {
+  using Rows = ActivationsPtr;
+  // A converted array would be a copy, which the sender never sees.
+  const auto shared = [](const char* name) { return py::arg(name).noconvert(); };
+  py::class_<ExpertShard>(module, "ExpertShard")
+      .def(py::init<int, std::shared_ptr<Op>, Rows, Rows, Rows>());
+  py::class_<HeldQueue>(module, "ExpertQueue")
+      .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
+                    std::vector<ExpertQueue::Layer>, Array<int32_t>, Array<int32_t>, Array<float>,
+                    Array<float>, Array<float>>(),
+           py::arg("pool"), py::arg("arenas"), py::arg("layers"), shared("posted"),
+           shared("answered"), shared("inputs"), shared("routes"), shared("results"))
+      .def(
+          "serve",
+          [](HeldQueue& held, int first, int stop, int rows,
+             std::chrono::duration<double> patience) {
+            return held.queue.serve(first, stop, rows, patience);
+          },
+          py::call_guard<py::gil_scoped_release>())
+      .def("take_busy_seconds", [](HeldQueue& held) { return held.queue.take_busy_seconds(); });
+}
+
+}  // namespace
+
+void bind_hybrid(py::module_& module) {
+  module.def("form_of", form_of);
+  module.def("packed_view", packed_view);
+  module.def("codebook_words", codebook_words);
+  module.def("unpack", unpack);
+  bind_queue(module);
+}
+
+}  // namespace runtime

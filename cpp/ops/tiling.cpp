@@ -1,0 +1,26 @@
+#include "ops/tiling.h"
+
+namespace runtime {
+
+Tiling::Tiling(const Matrix& weight, int rows, int granule, int wanted)
+    : panels_(weight.panels()), rows_(rows) {
+  // A task that streams its weights should last a few microseconds. One with more rows works on
+  // pairs of panels, and unpacks them again for each tile of rows.
+  constexpr int kStreamingRows = 4;
+  constexpr size_t kStreamedBytes = 48 << 10;
+  constexpr int kFewestRows = 48;
+  const bool streams = rows <= kStreamingRows;
+  if (!streams) granule = 2;
+
+  tile_rows_ = rows == 0 ? 1 : ceil_div(rows, ceil_div(rows, kMostRows));
+  tile_panels_ = kMostPanels;
+  while (tile_panels_ > granule &&
+         (tasks() < (streams ? wanted : 4 * wanted) ||
+          (streams && tile_panels_ * weight.layout().panel_bytes > kStreamedBytes))) {
+    tile_panels_ /= 2;
+  }
+  while (2 * tasks() < wanted && tile_rows_ >= 2 * kFewestRows)
+    tile_rows_ = ceil_div(tile_rows_, 2);
+}
+
+}  // namespace runtime

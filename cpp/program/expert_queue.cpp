@@ -1,0 +1,147 @@
+#include "program/expert_queue.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Longer than a GPU takes between two layers of decode. After it, the sender may need this core.
+constexpr auto kSpinTime = std::chrono::microseconds(500);
+constexpr int kColumnsPerSum = 512;
+
+// Experts look at nothing in a step but its number of rows.
+Batch batch_with_outputs(int rows) { return {{0}, {0, 1}, {0}, {0}, std::vector<int32_t>(rows)}; }
+
+}  // namespace
+
+ExpertQueue::ExpertQueue(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>> arenas,
+                         std::vector<Layer> layers, Mailbox mailbox)
+    : pool_(std::move(pool)),
+      arenas_(std::move(arenas)),
+      layers_(std::move(layers)),
+      mailbox_(mailbox) {
+  require(pool_ && std::cmp_equal(arenas_.size(), pool_->teams()) &&
+              std::ranges::count(arenas_, nullptr) == 0,
+          "a queue needs an arena for each team");
+  require(!mailbox_.posted.empty() && !mailbox_.answered.empty(), "a mailbox needs its flags");
+  size_t scratch_bytes = 0;
+  for (const Layer& layer : layers_) {
+    require(!layer.empty(), "a layer needs a shard");
+    for (const ExpertShard& shard : layer) {
+      check(shard);
+      require_rows(shard.output, layer.front().output->width());
+      scratch_bytes = std::max(scratch_bytes, shard.op->scratch_bytes());
+    }
+  }
+  for (int team = 0; team < pool_->teams(); ++team) {
+    for (uint8_t*& scratch : scratch_.emplace_back(pool_->team_size(team)))
+      scratch = arenas_[team]->allocate(scratch_bytes);
+  }
+}
+
+void ExpertQueue::check(const ExpertShard& shard) const {
+  require(shard.op && shard.team >= 0 && shard.team < pool_->teams(),
+          "a shard needs an op and a team");
+  const size_t capacity = mailbox_.posted.size();
+  const auto require_fit = [&](const ActivationsPtr& rows, size_t floats) {
+    require(rows && rows->row_set() == RowSet::kOutputs && rows->width() * capacity <= floats &&
+                std::cmp_greater_equal(rows->capacity(), capacity),
+            "a shard's rows do not match the mailbox");
+  };
+  require_fit(shard.input, mailbox_.inputs.size());
+  require_fit(shard.routes, mailbox_.routes.size());
+  require_fit(shard.output, mailbox_.results.size());
+}
+
+int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<double> patience) {
+  require(first >= 0 && first <= stop && std::cmp_less_equal(stop, layers_.size()),
+          "a layer is out of range");
+  require(rows > 0 && std::cmp_less_equal(rows, mailbox_.posted.size()),
+          "the rows do not fit the mailbox");
+  const std::scoped_lock lock(serving_);
+  const Step step(batch_with_outputs(rows), {});
+  for (int index = first; index < stop; ++index) {
+    for (const ExpertShard& shard : layers_[index])
+      shard.op->prepare(step, pool_->team_size(shard.team));
+  }
+
+  int missing = stop;
+  pool_->run([&](Worker& worker) {
+    const bool leads = worker.team() == 0 && worker.index() == 0;
+    for (int index = first; index < stop; ++index) {
+      if (leads && !await_rows(index + 1, rows, patience)) missing = index;
+      worker.wait_for_all_teams();
+      if (missing == index) return;
+      const auto start = Clock::now();
+      for (const ExpertShard& shard : layers_[index]) {
+        if (shard.team == worker.team()) compute(shard, step, rows, worker);
+      }
+      add_shards(layers_[index], rows, worker);
+      if (!leads) continue;
+      std::atomic_ref(mailbox_.answered[0]).store(index + 1, std::memory_order_release);
+      busy_ += Clock::now() - start;
+    }
+  });
+  return missing;
+}
+
+bool ExpertQueue::await_rows(int ticket, int rows, std::chrono::duration<double> patience) const {
+  const auto start = Clock::now();
+  for (int32_t& flag : mailbox_.posted.first(rows)) {
+    while (std::atomic_ref(flag).load(std::memory_order_acquire) != ticket) {
+      const auto waited = Clock::now() - start;
+      if (waited > patience) return false;
+      if (waited > kSpinTime) std::this_thread::yield();
+    }
+  }
+  return true;
+}
+
+void ExpertQueue::compute(const ExpertShard& shard, const Step& step, int rows,
+                          Worker& worker) const {
+  worker.share(rows, [&](int row) {
+    const auto receive = [row](const Activations& target, std::span<const float> source) {
+      target.store(row, 0, &source[static_cast<size_t>(row) * target.width()], target.width());
+      target.finish_row(row);
+    };
+    receive(*shard.input, mailbox_.inputs);
+    receive(*shard.routes, mailbox_.routes);
+  });
+  uint8_t* scratch = scratch_[worker.team()][worker.index()];
+  for (int stage = 0; stage < shard.op->stages(); ++stage) {
+    worker.share(shard.op->tasks(stage),
+                 [&](int task) { shard.op->run(step, stage, task, scratch); });
+  }
+}
+
+// The first team adds the shards in their order.
+void ExpertQueue::add_shards(const Layer& layer, int rows, Worker& worker) const {
+  if (pool_->teams() > 1) worker.wait_for_all_teams();
+  if (worker.team() != 0) return;
+  const Kernels& kernels = layer.front().output->kernels();
+  const int width = layer.front().output->width();
+  const int pieces = ceil_div(width, kColumnsPerSum);
+  worker.share(rows * pieces, [&](int task) {
+    const int row = task / pieces;
+    const int column = task % pieces * kColumnsPerSum;
+    float* sum = &mailbox_.results[static_cast<size_t>(row) * width + column];
+    for (const ExpertShard& shard : layer) {
+      const auto apply = &shard == layer.data() ? kernels.scale : kernels.add_scaled;
+      apply(shard.output->floats(row) + column, 1, std::min(kColumnsPerSum, width - column), sum);
+    }
+  });
+}
+
+double ExpertQueue::take_busy_seconds() {
+  const std::scoped_lock lock(serving_);
+  return std::exchange(busy_, {}).count();
+}
+
+}  // namespace runtime
