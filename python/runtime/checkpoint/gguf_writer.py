@@ -8,12 +8,11 @@ import numpy as np
 
 from runtime.checkpoint.checkpoint import Checkpoint
 from runtime.checkpoint.layout import KEY_UP_BY_ROWS
-from runtime.checkpoint.partial import PartialFile
+from runtime.checkpoint.partial import PartialFile, pieces
 from runtime.errors import ModelError
 from runtime.graph import Weight
 from runtime.progress import Progress
 
-_BYTES_PER_READ = 8 << 20
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 _Type = gguf.GGUFValueType
 
@@ -25,9 +24,8 @@ def write_gguf(checkpoint: Checkpoint, output: PartialFile, progress: Progress |
     _write_header(checkpoint, tensors, output)
     output.file.write(bytes(-output.size % _ALIGNMENT))
     for weight in tensors.values():
-        step = max(1, _BYTES_PER_READ // weight.row_bytes)
-        for start in range(0, weight.rows, step):
-            done += output.file.write(weight.read(start, min(start + step, weight.rows)).data)
+        for piece in pieces(weight):
+            done += output.file.write(piece.data)
             if progress:
                 progress("Converting", done, total)
         output.file.write(bytes(-weight.nbytes % _ALIGNMENT))

@@ -120,9 +120,6 @@ def model_keys(config: Settings) -> Keys:
     if not (kind := MODEL_TYPES.get(name)):
         known = ", ".join(MODEL_TYPES)
         raise ModelError(f"the model type {name!r} is not supported; these are: {known}")
-    if "quantization_config" in config:
-        method = config.section("quantization_config").text("quant_method", "an unnamed method")
-        raise ModelError(f"safetensors quantized with {method} are not supported; use a GGUF")
     if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
         raise ModelError(f"the activation {activation!r} is not supported")
     keys = _common_keys(config, kind) | kind.keys(config)

@@ -1,18 +1,20 @@
 """A Hugging Face folder, presented as the GGUF that it would convert to."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.hf_config import model_keys, sampling_keys
 from runtime.checkpoint.hf_names import IN_LAYER, gguf_name
+from runtime.checkpoint.hf_quantization import PART_TYPES, joiner
 from runtime.checkpoint.hf_rope import llama3_divisors, rope_settings
-from runtime.checkpoint.layout import HARMLESS_EXTRA
+from runtime.checkpoint.layout import HARMLESS_EXTRA, Tensors
 from runtime.checkpoint.quantize import encoded, stays_float32
 from runtime.checkpoint.safetensors_reader import read_json, read_safetensors
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import pairs_made_adjacent
 from runtime.errors import ModelError
-from runtime.graph import Weight
+from runtime.graph.weight import FLOAT_TYPES
 
 CONFIG_FILE = "config.json"
 
@@ -25,24 +27,30 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelError(f"the folder has no {CONFIG_FILE}{advice}")
     config = Settings(read_json(folder / CONFIG_FILE))
     with blaming(folder / CONFIG_FILE):
-        metadata = model_keys(config)
+        metadata, join = model_keys(config), joiner(config)
     if (path := folder / "generation_config.json").exists():
         with blaming(path):
             metadata |= sampling_keys(Settings(read_json(path)))
     described = Checkpoint(folder, metadata, {})
-    return Checkpoint(folder, metadata, _read_tensors(described, config))
+    stored = join(stored_tensors(described, PART_TYPES)) if join else stored_tensors(described)
+    return Checkpoint(folder, metadata, _named_tensors(described, config, stored))
 
 
-def _read_tensors(model: Checkpoint, config: Settings) -> dict[str, Weight]:
+def stored_tensors(model: Checkpoint, types: Sequence[str] = FLOAT_TYPES) -> Tensors:
+    """The tensors of a folder that its model runs on, as they are named and laid out there."""
     layers = model.settings.integer("block_count")
 
     def is_wanted(name: str) -> bool:
         layer = IN_LAYER.fullmatch(name)  # those past the count only draft tokens
         return not HARMLESS_EXTRA.fullmatch(name) and not (layer and int(layer[1]) >= layers)
 
+    return read_safetensors(model.path, is_wanted, types)
+
+
+def _named_tensors(model: Checkpoint, config: Settings, stored: Tensors) -> Tensors:
     half_paired = _half_paired(model, config)
-    tensors: dict[str, Weight] = {}
-    for stored_name, weight in read_safetensors(model.path, is_wanted).items():
+    tensors: Tensors = {}
+    for stored_name, weight in stored.items():
         name = gguf_name(stored_name)
         if name in tensors:
             raise ModelError(f"tensor {name} is stored in two forms")

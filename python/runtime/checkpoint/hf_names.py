@@ -2,6 +2,8 @@
 
 import re
 
+from runtime.checkpoint.eight_bit import SMOOTHING
+
 _GLOBALS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 
 # Within a layer, after Mixtral's and Granite's `block_sparse_moe` has been read as `mlp`.
@@ -49,6 +51,8 @@ _ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)")
 
 def gguf_name(name: str) -> str:
     """An unknown name is returned as it is, to be refused as a leftover."""
+    if name.endswith(SMOOTHING):
+        return gguf_name(name.partition(SMOOTHING)[0]) + SMOOTHING
     if not (match := IN_LAYER.fullmatch(name)):
         module, _, suffix = name.rpartition(".")
         return f"{_GLOBALS[module]}.{suffix}" if module in _GLOBALS else name

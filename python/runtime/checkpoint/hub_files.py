@@ -17,7 +17,7 @@ from runtime.errors import ModelError
 _REFERENCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
-_SMALL_FILES = (
+SMALL_FILES = (
     *_VOCABULARIES,
     CONFIG_FILE,
     INDEX_FILE,
@@ -60,7 +60,7 @@ class HubModel:
         ggufs = [n for n in names if n.endswith(".gguf") and not re.search("mmproj|imatrix", n)]
         has_safetensors = CONFIG_FILE in names and (SINGLE_FILE in names or INDEX_FILE in names)
         if has_safetensors and not self.quant and not (ggufs and self.prefers_gguf):
-            return [name for name in _SMALL_FILES if name in names]
+            return [name for name in SMALL_FILES if name in names]
         if not ggufs:
             wanted = "GGUF file" if self.quant else "GGUF or safetensors model"
             raise ModelError(f"{self.repository} holds no {wanted}")

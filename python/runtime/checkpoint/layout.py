@@ -11,6 +11,7 @@ from typing import Any
 
 from runtime.checkpoint import views
 from runtime.checkpoint.checkpoint import Checkpoint
+from runtime.checkpoint.eight_bit import fold_smoothing
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
 from runtime.errors import ModelError
@@ -22,7 +23,7 @@ KEY_UP_BY_ROWS = "attn_k_b_t"
 Tensors = dict[str, Weight]
 
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
-_ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,9})\.weight")
+_ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,9})(\.weight\w*)")
 # In either naming: vision, audio and drafting modules, rotary tables, scales for FP8 caches.
 HARMLESS_EXTRA = re.compile(
     r"(model\.)?(v|a|mm|mtp|visual|vision_tower|mm_projector|multi_modal_projector)\..*"
@@ -40,6 +41,7 @@ def normalized(checkpoint: Checkpoint) -> Checkpoint:
     for name in list(tensors):
         if match := _IN_LAYER.fullmatch(name):
             _unfuse(tensors, match[2], f"blk.{match[1]}.", settings.at_layer(int(match[1])))
+    fold_smoothing(tensors)
     if any(KEY_UP_BY_ROWS in name for name in tensors):
         metadata |= _split_latent_keys(settings)
     return replace(checkpoint, metadata=metadata, tensors=tensors)
@@ -68,14 +70,14 @@ def _add(tensors: Tensors, new: Tensors) -> None:
 
 
 def _stack_experts(tensors: Tensors) -> None:
-    stacks: dict[str, dict[int, Weight]] = defaultdict(dict)
+    stacks: dict[tuple[str, str], dict[int, Weight]] = defaultdict(dict)
     for name in list(tensors):
         if match := _ONE_EXPERT.fullmatch(name):
-            stacks[match[1]][int(match[2])] = tensors.pop(name)
-    for stem, experts in stacks.items():
+            stacks[match[1], match[3]][int(match[2])] = tensors.pop(name)
+    for (stem, suffix), experts in stacks.items():
         if missing := [index for index in range(len(experts)) if index not in experts]:
-            raise ModelError(f"tensor {stem}.{missing[0]}.weight is missing")
-        name = f"{stem}_exps.weight"
+            raise ModelError(f"tensor {stem}.{missing[0]}{suffix} is missing")
+        name = f"{stem}_exps{suffix}"
         _add(tensors, {name: views.stacked(name, [experts[i] for i in range(len(experts))])})
 
 

@@ -1,8 +1,9 @@
-"""Writing a file under a temporary name, so that only a whole one ever has its own."""
+"""Writing a file or folder under a temporary name, so that only a whole one ever has its own."""
 
 import fcntl
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from runtime.errors import ModelError
+from runtime.graph.weight import Bytes, Weight
+
+_BYTES_PER_PIECE = 8 << 20
+
+
+def pieces(weight: Weight) -> Iterator[Bytes]:
+    """All of a tensor, a few megabytes at a time."""
+    step = max(1, _BYTES_PER_PIECE // weight.row_bytes)
+    for start in range(0, weight.rows, step):
+        yield weight.read(start, min(start + step, weight.rows))
+
+
+def expect_room(place: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(place).free):
+        raise ModelError(f"{needed:,} bytes of disk are needed, but only {free:,} are free")
 
 
 @dataclass(frozen=True)
@@ -23,9 +39,7 @@ class PartialFile:
         return self.path.stat().st_size
 
     def expect_room(self, total: int) -> None:
-        needed, free = total - self.size, shutil.disk_usage(self.path).free
-        if needed > free:
-            raise ModelError(f"{needed:,} bytes of disk are needed, but only {free:,} are free")
+        expect_room(self.path, total - self.size)
 
     def finish(self) -> None:
         self.file.flush()
@@ -54,3 +68,18 @@ def partial_file(target: Path, *, resumable: bool = False) -> Iterator[PartialFi
                 if partial.is_in_place() and not (resumable and partial.size):
                     path.unlink()
             return
+
+
+@contextmanager
+def partial_folder(target: Path) -> Iterator[Path]:
+    """A folder that becomes `target` if all goes well. It replaces nothing but an empty one."""
+    target = target.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ModelError("the output exists already; name a new or empty folder")
+    with tempfile.TemporaryDirectory(".partial", f"{target.name}.", target.parent) as private:
+        (folder := Path(private) / target.name).mkdir()  # with the usual permissions
+        yield folder
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        folder.replace(target)

@@ -1,7 +1,7 @@
 """The tensors of a safetensors folder, under the names they are stored with."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,9 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def read_safetensors(folder: Path, is_wanted: Callable[[str], bool]) -> dict[str, Weight]:
+def read_safetensors(
+    folder: Path, is_wanted: Callable[[str], bool], types: Sequence[str] = FLOAT_TYPES
+) -> dict[str, Weight]:
     paths = weight_files(folder)
     if missing := [path.name for path in paths if not path.exists()]:
         pickled = any(folder.glob("pytorch_model*.bin"))
@@ -42,7 +44,7 @@ def read_safetensors(folder: Path, is_wanted: Callable[[str], bool]) -> dict[str
     tensors: dict[str, Weight] = {}
     for path in paths:
         with blaming(path):
-            found = _read_file(WeightFile(path), is_wanted)
+            found = _read_file(WeightFile(path), is_wanted, types)
             if repeated := tensors.keys() & found.keys():
                 raise ModelError(f"tensor {min(repeated)} is in another shard too")
         tensors |= found
@@ -66,7 +68,9 @@ def _are_sizes(*values: Any) -> bool:
     return len(values) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in values)
 
 
-def _read_file(file: WeightFile, is_wanted: Callable[[str], bool]) -> dict[str, Weight]:
+def _read_file(
+    file: WeightFile, is_wanted: Callable[[str], bool], types: Sequence[str]
+) -> dict[str, Weight]:
     file.expect_size(8)
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
     tensors = {}
@@ -75,7 +79,7 @@ def _read_file(file: WeightFile, is_wanted: Callable[[str], bool]) -> dict[str, 
         if name == "__metadata__" or not is_wanted(name):
             continue
         match entry:
-            case {"dtype": kind} if kind not in FLOAT_TYPES:
+            case {"dtype": kind} if kind not in types:
                 raise ModelError(f"tensor {name} has the unsupported type {kind}")
             case {"dtype": kind, "shape": [*shape], "data_offsets": [start, stop]} if _are_sizes(
                 *shape, start, stop

@@ -1,6 +1,5 @@
 """A stack of small matrices, each transposed as it is read."""
 
-import gguf
 import numpy as np
 
 from runtime.checkpoint.views import piecewise
@@ -18,13 +17,11 @@ def transposed(name: str, source: Weight) -> Weight:
         type_name = "F16" if height % _Q8_0_VALUES else "Q8_0"
 
     def read(matrix: int, start: int, stop: int) -> Bytes:
-        rows = source.read(matrix * height, (matrix + 1) * height)
+        rows = (matrix * height, (matrix + 1) * height)
         if source.type in FLOAT_TYPES:
-            values = rows.view(f"u{block_size(type_name)[1]}")[:, start:stop]
+            values = source.read(*rows).view(f"u{block_size(type_name)[1]}")[:, start:stop]
             return values.T.copy().view(np.uint8)
-        # As few long rows as possible: `gguf` pays a fixed price for every 16.
-        floats = gguf.dequantize(rows.reshape(1, -1), gguf.GGMLQuantizationType[source.type])
-        columns = floats.reshape(height, width)[:, start:stop]
+        columns = source.read_floats(*rows)[:, start:stop]
         if type_name == "F16":
             return columns.T.astype(np.float16, order="C").view(np.uint8)
         return _columns_as_q8_0(columns)

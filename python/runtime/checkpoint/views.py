@@ -1,13 +1,39 @@
 """Lazy rearrangements of whole rows, which leave quantized blocks as they are."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from runtime.errors import ModelError
 from runtime.graph.weight import Bytes, Weight
+
+_MAX_THREADS = 8  # more only queue for the interpreter's lock
+
+
+def computed(
+    name: str, shape: tuple[int, ...], type_name: str, make: Callable[[int, int], Bytes], task: int
+) -> Weight:
+    """Rows come from `make(start, stop)`, on several threads and about `task` values at a time."""
+    layout = Weight(name, shape, type_name, make)
+    step = max(1, task // layout.columns)
+
+    def read(start: int, stop: int) -> Bytes:
+        if 0 < stop - start <= step:
+            return make(start, stop)
+        rows = np.empty((stop - start, layout.row_bytes), np.uint8)
+
+        def fill(first: int) -> None:
+            rows[first : first + step] = make(start + first, min(start + first + step, stop))
+
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
+            list(pool.map(fill, range(0, len(rows), step)))
+        return rows
+
+    return replace(layout, read=read)
 
 
 def piecewise(layout: Weight, piece_rows: int, read: Callable[[int, int, int], Bytes]) -> Weight:

@@ -1,38 +1,16 @@
 """Every family, from every kind of file, through the CPU back end."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
-from runtime.backends.cpu import CpuBackend
 from runtime.checkpoint import locate_model, open_checkpoint, quantized, save_gguf
-from runtime.graph import Batch
-from runtime.models import build_graph
 from support.gguf_files import GgufContents, with_legacy_latent_layout
 from support.llama_cpp_converter import convert_with_llama_cpp
+from support.logits import logits_of, row_errors
 from support.tiny_models import VARIANTS, tiny_model
 
 IN_LLAMA_CPP = [name for name, variant in VARIANTS.items() if variant.in_llama_cpp]
 DEEPSEEKS = ["v2-lite", "v2", "v3", "kimi-k2", "glm-flash"]
-
-
-def logits_of(checkpoint, tokens, *steps, **options):
-    """The logits of every token, once for each number of tokens per step."""
-    graph = build_graph(checkpoint)
-    with closing(CpuBackend(graph, context=128, chunk=128, **options)) as backend:
-        pages = np.arange(backend.page_count, dtype=np.int32)[None]
-
-        def run(start, stop):
-            ids = np.int32(tokens[start:stop])
-            rows = np.arange(len(ids), dtype=np.int32)
-            return backend.step(Batch(ids, np.int32([0, len(ids)]), np.int32([start]), pages, rows))
-
-        return [np.vstack([run(i, i + n) for i in range(0, len(tokens), n)]) for n in steps]
-
-
-def row_errors(actual, expected):
-    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 def assert_matches(path, name, **options):
