@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from runtime.backends.devices import check_device, open_backend
 from runtime.checkpoint import Checkpoint, locate_model, open_checkpoint, quantized
 from runtime.engine import Engine, Request, Sampling
 from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
@@ -24,8 +25,6 @@ from runtime.text import Answer, ChatTemplate, Tokenizer
 
 PathLike = str | os.PathLike[str]
 
-DEVICES = ("auto", "cpu")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Loader:
@@ -36,6 +35,7 @@ class Loader:
     offline: bool = False
     quantize: str | None = None
     device: str = "auto"
+    gpu_memory: float | None = None
     threads: int | None = None
     tensor_parallel: int | None = None
     context: int | None = None
@@ -45,8 +45,7 @@ class Loader:
     chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.device not in DEVICES:
-            raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {self.device!r}")
+        check_device(self.device, self.gpu_memory)
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise ValueError("chat_template_kwargs must be a mapping")
         for name in ("threads", "tensor_parallel", "context", "chunk"):
@@ -56,7 +55,15 @@ class Loader:
 
     @property
     def backend_options(self) -> dict[str, Any]:
-        names = ("threads", "tensor_parallel", "context", "chunk", "kv_type")
+        names = (
+            "device",
+            "gpu_memory",
+            "threads",
+            "tensor_parallel",
+            "context",
+            "chunk",
+            "kv_type",
+        )
         return {name: getattr(self, name) for name in names}
 
     def checkpoint(self, progress: Progress | None = None) -> Checkpoint:
@@ -66,9 +73,7 @@ class Loader:
         return checkpoint if self.quantize is None else quantized(checkpoint, self.quantize)
 
     def backend(self, graph: Graph, progress: Progress | None = None) -> Backend:
-        from runtime.backends.cpu import CpuBackend
-
-        return CpuBackend(graph, **self.backend_options, progress=progress)
+        return open_backend(graph, progress, **self.backend_options)
 
     def responder(
         self,
@@ -122,6 +127,7 @@ class LLM:
         offline: bool = False,
         quantize: str | None = None,
         device: str = "auto",
+        gpu_memory: float | None = None,
         threads: int | None = None,
         tensor_parallel: int | None = None,
         context: int | None = None,

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from runtime.backends.cpu import isa_name
+from runtime.backends.cpu.dispatch import choose_linears, describe_linears, describe_onednn
 from runtime.backends.cpu.limits import measure_limits
-from runtime.backends.cpu.plan import plan_memory
+from runtime.backends.cpu.plan import MemoryPlan
+from runtime.backends.devices import plan_backend
 from runtime.cli import flags
 from runtime.cli.common import Parser
 from runtime.machine import Machine, read_machine
@@ -27,6 +29,7 @@ def main() -> None:
     checkpoint = loader.checkpoint() if named else None
 
     print(f"instruction set: {isa_name()}")
+    print(describe_onednn())
     print(*describe_machine(read_machine()), sep="\n")
     print(f"GPU: {', '.join(find_gpus(Path('/'))) or 'none'}", flush=True)
     limits = measure_limits(loader.threads)
@@ -34,11 +37,16 @@ def main() -> None:
     print(f"arithmetic: {limits.ops_per_second / 1e12:.2f} TOPS")
     if checkpoint:
         graph = build_graph(checkpoint)
-        plan = plan_memory(graph, **loader.backend_options)
+        plan = plan_backend(graph, **loader.backend_options)
         print(f"\nmodel: {loader.name(checkpoint)} ({checkpoint.architecture})")
         print(*plan.lines(), sep="\n")
-        print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
-        print(f"prefill: up to {limits.prefill_rate(graph):.0f} tokens/s, by the arithmetic")
+        if isinstance(plan, MemoryPlan):
+            print(*describe_linears(choose_linears(plan.kernels, plan.recipe)), sep="\n")
+            print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
+            print(f"prefill: up to {limits.prefill_rate(graph):.0f} tokens/s, by the arithmetic")
+        elif plan.host_bytes_per_token:
+            rate = limits.bytes_per_second / plan.host_bytes_per_token
+            print(f"decode: up to {rate:.1f} tokens/s, by the bandwidth, if routing is even")
         print(end="", flush=True)
         plan.check()
 

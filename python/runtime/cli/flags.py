@@ -8,8 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from runtime.backends.devices import DEVICES
 from runtime.engine import Sampling
-from runtime.llm import DEVICES, Loader
+from runtime.llm import Loader
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -55,8 +56,8 @@ _PASTED_FLAGS: list[tuple[tuple[str, ...], int | str | None, str]] = [
     (("--jinja",), 0, "the model's chat template is always used"),
     (("-fmoe",), 0, "experts are always fused"),
     (("-mla",), None, "the form of latent attention is chosen for each step"),
-    (("-ngl", "--gpu-layers", "--n-gpu-layers"), None, "every layer runs on the CPU"),
-    (("-cmoe", "--cpu-moe"), 0, "experts always run on the CPU"),
+    (("-ngl", "--gpu-layers", "--n-gpu-layers"), None, "layers are placed by --device"),
+    (("-cmoe", "--cpu-moe"), 0, "experts that do not fit a GPU run on the CPU"),
     (("--no-mmap",), 0, "weights are always read into memory"),
 ]
 
@@ -79,7 +80,8 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("machine").add_argument
     add("-t", "--threads", **count, help="default: the usable physical cores")
     add("--tensor-parallel", **count, help="default: the NUMA nodes in use")
-    add("--device", choices=DEVICES, default="auto")
+    add("--device", default="auto", help=f"{DEVICES}; auto takes a usable GPU")
+    add("--gpu-memory", type=float, metavar="GIB", help="default: all that is free")
 
     add = parser.add_argument_group("context").add_argument
     add("-c", "--ctx-size", dest="context", **count, help="tokens in the cache")

@@ -1,0 +1,1 @@
+"""Runs a graph on a GPU, with the routed experts that do not fit there on the CPU."""

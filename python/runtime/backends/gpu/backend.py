@@ -1,0 +1,176 @@
+"""The hybrid back end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+
+from runtime import _native
+from runtime.backends.cpu.plan import size_text
+from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.inputs import Integers, Layout, locate, padding_batch
+from runtime.backends.gpu.interpreter import Interpreter
+from runtime.backends.gpu.plan import HybridPlan
+from runtime.errors import ModelError
+from runtime.graph import Batch
+from runtime.graph.weight import Floats
+from runtime.progress import Progress
+
+
+class _Bucket:
+    """Decode steps of up to `rows` sequences, padded to that and replayed from one recording."""
+
+    def __init__(self, rows: int, page_count: int, device: Device) -> None:
+        self.rows = rows
+        self.layout = Layout(rows, rows, rows, page_count)
+        self.staged = device.shared(self.layout.size, dtype=torch.int32)
+        self.block = self.staged.to(device.place, copy=True)
+        self.replay: Callable[[], None] | None = None
+        self._array = self.staged.numpy()
+        self._padding = padding_batch(rows, page_count)
+        self._padding_places = locate(self._padding, 1, page_count + 1)
+
+    def stage(self, batch: Batch, places: Integers) -> None:
+        if len(batch.tokens) < self.rows:
+            self.layout.write(self._padding, self._padding_places, self._array)
+        self.layout.write(batch, places, self._array)
+
+
+class HybridBackend:
+    """Implements `Backend`, and owns the device."""
+
+    def __init__(self, plan: HybridPlan, device: Device, progress: Progress | None = None) -> None:
+        self.plan, self.device = plan, device
+        self.vocab_size = plan.vocab_size
+        self.chunk = plan.chunk
+        self.context = plan.context
+        self.page_size = _native.PAGE_TOKENS
+        self.page_count = plan.page_count
+        self._interpreter: Interpreter | None = None
+        self._buckets: dict[int, _Bucket] = {}
+        try:
+            plan.check()
+            with self._on_device():
+                self._interpreter = Interpreter(plan, device, progress)
+                self._logits = device.shared(plan.logit_rows, self.vocab_size, dtype=torch.float32)
+                self._warm_up()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def interpreter(self) -> Interpreter:
+        if self._interpreter is None:
+            raise ValueError("the model is closed")
+        return self._interpreter
+
+    def step(self, batch: Batch) -> Floats:
+        experts = self.interpreter.experts
+        places = locate(batch, self.vocab_size, self.page_count)
+        rows, outputs = len(batch.tokens), len(batch.outputs)
+        if max(rows, outputs) > self.chunk:
+            raise ValueError("the batch has more rows than the chunk size")
+        if int(places[0].max()) >= self.page_count * self.page_size:
+            raise ValueError("a sequence is longer than the context")
+        decodes = rows == len(batch.past) and batch.outputs.tolist() == list(range(rows))
+        run = self._decode if decodes and rows <= self.plan.logit_rows else self._run
+        logits = np.empty((outputs, self.vocab_size), np.float32)
+        with self._on_device(), experts.step(rows, outputs) if experts else nullcontext():
+            run(batch, places, logits)
+        return logits
+
+    def copy_page(self, source: int, target: int) -> None:
+        if not (0 <= source < self.page_count and 0 <= target < self.page_count):
+            raise ValueError("a page is out of range")
+        with self._on_device():
+            self.interpreter.copy_page(source, target)
+
+    def describe(self) -> str:
+        plan, threads = self.plan, sum(len(team.workers) for team in self.plan.host.teams)
+        facts = [f"{plan.card.name} ({size_text(plan.total)})", plan.placement()]
+        if not plan.is_whole:
+            cpu = f"{plan.host.kernels.name}, {threads} thread" + "s" * (threads > 1)
+            facts.append(f"{size_text(plan.host_bytes)} of experts on the host ({cpu})")
+        return ", ".join([*facts, f"context {plan.context}"])
+
+    def close(self) -> None:
+        # Host memory must outlive its pinning, and device memory must go before the device.
+        experts = self._interpreter and self._interpreter.experts
+        host = experts and experts.host
+        self._interpreter, self._buckets, experts = None, {}, None
+        self.device.close()
+        del host
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        try:
+            with self.device.active():
+                yield
+        except torch.OutOfMemoryError:
+            raise ModelError(
+                f"the GPU ran out of memory short of the planned {size_text(self.plan.total)}; "
+                "another program may have taken some, and --gpu-memory sets a lower limit"
+            ) from None
+        except MemoryError:
+            raise ModelError("the system refused memory for the model's weights") from None
+
+    def _warm_up(self) -> None:
+        """Compiles the usual kernels, records the smallest bucket and times the experts."""
+
+        def prefill(most: int) -> int:
+            rows = min(most, self.chunk)
+            tokens = np.random.default_rng(0).integers(self.vocab_size, size=rows, dtype=np.int32)
+            pages = np.arange(self.page_count, dtype=np.int32)[None]
+            offsets = np.array([0, rows], np.int32)
+            self.step(Batch(tokens, offsets, offsets[:1], pages, offsets[:1]))
+            return rows
+
+        self.step(padding_batch(1, 0))
+        if self.interpreter.experts:
+            self.interpreter.experts.calibrate(prefill)
+
+    def _run(self, batch: Batch, places: Integers, logits: Floats) -> None:
+        rows, piece = len(batch.tokens), self.plan.logit_rows
+        layout = Layout(rows, len(batch.past), len(batch.outputs), batch.pages.shape[1])
+        block = np.zeros(layout.size, np.int32)
+        layout.write(batch, places, block)
+        longest = int(np.diff(batch.offsets).max())
+        step = layout.inputs(torch.from_numpy(block).to(self.device.place), longest)
+        self.interpreter.run_body(step, rows)
+        for first in range(0, len(logits), piece):
+            self._fetch_logits(first, min(piece, len(logits) - first))
+            self._read_logits(logits[first : first + piece])
+        self.device.synchronize()
+
+    def _decode(self, batch: Batch, places: Integers, logits: Floats) -> None:
+        rows = len(batch.tokens)
+        size = min(1 << (rows - 1).bit_length(), self.plan.logit_rows)
+        if size not in self._buckets:
+            self._buckets[size] = _Bucket(size, self.page_count, self.device)
+        bucket = self._buckets[size]
+        bucket.stage(batch, places)
+        if bucket.replay:
+            bucket.replay()
+            if self.interpreter.experts:
+                self.interpreter.experts.answer_all(rows)
+            self._read_logits(logits)
+            return
+
+        def work(live: int | None = None) -> None:
+            bucket.block.copy_(bucket.staged, non_blocking=True)
+            self.interpreter.run_body(bucket.layout.inputs(bucket.block, 1), live)
+            self._fetch_logits(0, size)
+
+        # Kernels cannot be compiled during a recording, so the first such step is run as it is.
+        work(rows)
+        self._read_logits(logits)
+        if self.device.can_record:
+            bucket.replay = self.device.record(work)
+
+    def _fetch_logits(self, first: int, count: int) -> None:
+        self._logits[:count].copy_(self.interpreter.run_head(first, count), non_blocking=True)
+
+    def _read_logits(self, out: Floats) -> None:
+        self.device.synchronize()
+        np.multiply(self._logits.numpy()[: len(out)], self.plan.listing.logit_scale, out=out)

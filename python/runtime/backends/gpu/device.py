@@ -1,0 +1,177 @@
+"""The GPU's streams, graphs and pinned memory, and a stand-in for it that runs on the CPU."""
+
+import logging
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.backends.gpu import reference
+from runtime.backends.gpu.plan import Card
+from runtime.errors import ModelError
+from runtime.machine import read_machine
+
+Copies = list[tuple[Tensor, Tensor]]  # target and source
+
+_DRIVER_BYTES = 768 << 20
+_OLDEST_CAPABILITY = (8, 0)
+
+
+class Device:
+    """The stand-in. Work is done at once, but a recording replays on a thread of its own."""
+
+    can_record = True
+
+    def __init__(self, kernels: Any = reference) -> None:
+        self.kernels = kernels
+        self.place = torch.device("cpu")
+        self._thread = ThreadPoolExecutor(1, "runtime-device")
+        self._replay: Future[None] | None = None
+
+    def card(self) -> Card:
+        return Card("torch on the CPU", read_machine().available_memory // 2, 0)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Surrounds all other calls."""
+        yield
+
+    def shared(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Zeroed host memory that kernels can read and write."""
+        return torch.zeros(shape, dtype=dtype)
+
+    def pin(self, tensors: Iterable[Tensor]) -> None:
+        """Lets uploads read this host memory in place, until `close`."""
+
+    def upload(self, copies: Copies, after: Any) -> Any:
+        """Copies beside the kernels, once the mark `after` is reached. Returns a mark."""
+        for target, source in copies:
+            target.copy_(source)
+
+    def mark(self) -> Any:
+        """Stands for the end of all kernels launched so far."""
+
+    def wait_for(self, mark: Any) -> None:
+        """Holds back later kernels."""
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that starts `work` and returns at once."""
+
+        def replay() -> None:
+            self._replay = self._thread.submit(work)
+
+        return replay
+
+    def is_idle(self) -> bool:
+        return self._replay is None or self._replay.done()
+
+    def synchronize(self) -> None:
+        replay, self._replay = self._replay, None
+        if replay:
+            replay.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+class Cuda(Device):
+    def __init__(self, index: int) -> None:
+        """Raises ModelError, with the reason, if that GPU cannot be used."""
+        if not torch.cuda.is_available():
+            built = torch.version.cuda is not None
+            raise ModelError("torch finds no usable GPU" if built else "this torch has no CUDA")
+        if index >= (count := torch.cuda.device_count()):
+            raise ModelError(f"there is no cuda:{index}; the last GPU is cuda:{count - 1}")
+        if torch.cuda.get_device_capability(index) < _OLDEST_CAPABILITY:
+            name = torch.cuda.get_device_name(index)
+            raise ModelError(f"the {name} is too old: compute capability 8.0 is needed")
+        from runtime.backends.gpu import kernels
+
+        self.kernels = kernels
+        self.place = torch.device("cuda", index)
+        # A replay that blocked would wait for experts that its own thread has yet to compute.
+        self.can_record = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
+        self._cuda: Any = torch.cuda
+        self._pinned: list[int] = []
+        try:
+            self._stream, self._uploads = (self._cuda.Stream(index) for _ in range(2))
+        except RuntimeError as error:
+            raise ModelError(f"cuda:{index} cannot start: {str(error).splitlines()[0]}") from None
+
+    def card(self) -> Card:
+        free, _ = torch.cuda.mem_get_info(self.place)
+        return Card(torch.cuda.get_device_name(self.place), free, _DRIVER_BYTES)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.cuda.device(self.place), torch.cuda.stream(self._stream):
+            yield
+
+    def shared(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, pin_memory=True)
+
+    def pin(self, tensors: Iterable[Tensor]) -> None:
+        for start, end in _page_spans(tensors):
+            if int(self._cuda.cudart().cudaHostRegister(start, end - start, 0)):
+                with suppress(RuntimeError):  # the next launch reports that error, and clears it
+                    torch.zeros(1, device=self.place)
+                logging.getLogger("runtime").warning(
+                    "warning: not all experts could be pinned in memory, which slows prefill"
+                )
+                return
+            self._pinned.append(start)
+
+    def upload(self, copies: Copies, after: Any) -> Any:
+        if after:
+            self._uploads.wait_event(after)
+        with torch.cuda.stream(self._uploads):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+        return self._uploads.record_event()
+
+    def mark(self) -> Any:
+        return self._stream.record_event()
+
+    def wait_for(self, mark: Any) -> None:
+        self._stream.wait_event(mark)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    def is_idle(self) -> bool:
+        return bool(self._stream.query())
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+        self._uploads.synchronize()
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # a GPU that has failed has nothing more to give back
+            self.synchronize()
+            while self._pinned:
+                self._cuda.cudart().cudaHostUnregister(self._pinned.pop())
+            torch.cuda.empty_cache()
+
+
+def _page_spans(tensors: Iterable[Tensor]) -> list[list[int]]:
+    """Whole pages that cover the tensors. No page can be pinned twice."""
+    spans: list[list[int]] = []
+    for address, nbytes in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
+        start = address // mmap.PAGESIZE * mmap.PAGESIZE
+        end = -(-(address + nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+        if spans and start < spans[-1][1]:
+            spans[-1][1] = end
+        else:
+            spans.append([start, end])
+    return spans

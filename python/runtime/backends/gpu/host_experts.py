@@ -1,0 +1,95 @@
+"""The experts in host memory, and the queue through which the device has the CPU run them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from runtime import _native
+from runtime._native import Encoding, RowSet
+from runtime.backends.cpu.recipe import Slice
+from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.loading import Packer, bytes_of
+from runtime.backends.gpu.plan import HybridPlan
+
+_PATIENCE = 0.25  # seconds between checks that the device is still at work
+_EVERY_TICKET = 2**31 - 1
+
+
+class Mailbox(NamedTuple):
+    """As cpp/program/expert_queue.h describes it."""
+
+    posted: Tensor
+    answered: Tensor
+    inputs: Tensor
+    routes: Tensor
+    results: Tensor
+
+
+class HostExperts:
+    def __init__(self, plan: HybridPlan, device: Device, packer: Packer) -> None:
+        self._device = device
+        ops, kernels = plan.listing.experts, plan.host.kernels
+        width, used = max(op.width for op in ops), max(op.route.used for op in ops)
+        flags = (device.shared(size, dtype=torch.int32) for size in (plan.chunk, 1))
+        rows = (
+            device.shared(plan.chunk * n, dtype=torch.float32) for n in (width, 2 * used, width)
+        )
+        self.mailbox = Mailbox(*flags, *rows)
+        self._posted, self._answered, *arrays = (tensor.numpy() for tensor in self.mailbox)
+
+        @cache  # layers run in turn, so they share their rows
+        def activations(
+            role: tuple[str, int], team: int, capacity: int, width: int, *encodings: Encoding
+        ) -> _native.Activations:
+            arena, wanted = packer.arenas[team], sorted({Encoding.F32, *encodings})
+            return _native.Activations(kernels, arena, capacity, width, RowSet.OUTPUTS, wanted)
+
+        def shard(
+            index: int, used: int, parts: tuple[Slice, ...], matrices: list[_native.Matrix]
+        ) -> _native.ExpertShard:
+            gate, up, down = (kernels.input_of(part.format) for part in parts)
+            team, (_, inner, width, _) = parts[0].team, parts[0].shape
+            x = activations(("input", index), team, plan.chunk, width, gate, up)
+            routes = activations(("routes", index), team, plan.chunk, 2 * used)
+            hidden = activations(("hidden", index), team, plan.chunk * used, inner, down)
+            output = activations(("output", index), team, plan.chunk, width)
+            op = _native.Experts(x, routes, matrices[0], matrices[1], matrices[2], hidden, output)
+            return _native.ExpertShard(team, op, x, routes, output)
+
+        layers = []
+        self.weights: list[list[list[Tensor]]] = []  # [layer][shard][gate, up, down]
+        for op, shards in zip(ops, plan.slices, strict=True):
+            kept = packer.keep([part for parts in shards for part in parts])
+            trios = [kept[start : start + 3] for start in range(0, len(kept), 3)]
+            layers.append([shard(i, op.route.used, shards[i], m) for i, m in enumerate(trios)])
+            self.weights.append([[bytes_of(matrix) for matrix in trio] for trio in trios])
+        device.pin(tensor for layer in self.weights for trio in layer for tensor in trio)
+        self._queue = _native.ExpertQueue(
+            packer.pool, packer.arenas, layers, self._posted, self._answered, *arrays
+        )
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Tickets start again. However the step ends, no kernel is left waiting for one."""
+        self._posted[:] = self._answered[:] = 0
+        try:
+            yield
+        finally:
+            self._answered[:] = _EVERY_TICKET
+            self._device.synchronize()
+
+    def answer(self, first: int, stop: int, rows: int) -> None:
+        """Runs these layers as the device posts them."""
+        was_idle = False
+        while (first := self._queue.serve(first, stop, rows, _PATIENCE)) < stop:
+            if was_idle:
+                self._device.synchronize()  # raises the device's own error, if it has one
+                raise RuntimeError(f"the device stopped before layer {first} of the experts")
+            was_idle = self._device.is_idle()
+
+    def take_busy_seconds(self) -> float:
+        return self._queue.take_busy_seconds()

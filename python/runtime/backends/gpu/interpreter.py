@@ -1,0 +1,114 @@
+"""Gives a listing its memory, and runs its instructions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime import _native
+from runtime.backends.cpu.recipe import BLOCK, padded
+from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.experts import Experts
+from runtime.backends.gpu.inputs import Inputs
+from runtime.backends.gpu.listing import CachePages, HeadPart, Rows, Shared, Stack, Vector
+from runtime.backends.gpu.loading import Packer
+from runtime.backends.gpu.memory import Arena, Cache
+from runtime.backends.gpu.plan import HybridPlan
+from runtime.backends.gpu.products import Products
+from runtime.graph import Weight
+from runtime.progress import Progress
+
+
+class Interpreter:
+    def __init__(self, plan: HybridPlan, device: Device, progress: Progress | None) -> None:
+        self._plan, listing = plan, plan.listing
+        size = plan.total - plan.card.overhead
+        self._arena = arena = Arena(torch.empty(size, dtype=torch.uint8, device=device.place))
+        self._workspace = arena.take(plan.chunk * plan.row_bytes)
+        scratch, packer = arena.take(plan.scratch), Packer(plan, progress)
+        self._products = Products(device.kernels, scratch)
+        self._real: dict[Any, Any] = {Shared.SCRATCH: scratch}
+        self._real |= {stack: packer.upload(stack, arena) for stack in listing.every(Stack)}
+        self._real |= {vector: self._vector(vector) for vector in listing.every(Vector)}
+        self._real |= {pages: self._cache(pages) for pages in listing.every(CachePages)}
+        self._real |= {rows: self._view(rows) for rows in listing.every(Rows)}
+        vocabulary = self._real[listing.head.arguments[1]].rows
+        self._logits = arena.take(plan.logit_rows, 1, vocabulary, dtype=torch.float32)
+
+        plain = ("embed", "combine", "place_heads", "attend")
+        self._operations: dict[str, Callable[..., None]] = {
+            name: getattr(device.kernels, name) for name in plain
+        }
+        self._operations["linear"] = self._products.linear
+        self.experts: Experts | None = None
+        if listing.experts:
+            self.experts = experts = Experts(plan, device, arena, packer, self._products)
+            self._operations["route"] = experts.route
+            self._operations["start_experts"] = experts.start
+            self._operations["finish_experts"] = experts.finish
+        self._only_for_outputs = [
+            any(isinstance(leaf, Rows) and leaf.buffer.on_outputs for leaf in instruction.leaves())
+            for instruction in listing.body
+        ]
+
+    def run_body(self, step: Inputs, live: int | None) -> None:
+        """With `live`, the rows before any padding, the CPU's experts are run on the way."""
+        counts = (len(step.tokens), len(step.outputs))
+        for (name, arguments), late in zip(
+            self._plan.listing.body, self._only_for_outputs, strict=True
+        ):
+            if late and not counts[1]:
+                continue
+            if name == "finish_experts" and self.experts and live:
+                self.experts.answer(arguments[0], counts[late] - (counts[0] - live))
+            self._operations[name](*self._resolve(arguments, step, counts))
+
+    def run_head(self, first: int, count: int) -> Tensor:
+        """Unscaled logits of at most `plan.logit_rows` outputs, valid until the next call."""
+        x, weight, bias = (self._real.get(symbol) for symbol in self._plan.listing.head.arguments)
+        assert x is not None and weight is not None
+        self._products.linear(x[first : first + count], weight, bias, self._logits[:count])
+        return self._logits[:count, 0]
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in (real for real in self._real.values() if isinstance(real, Cache)):
+            for tensor in (cache.values, cache.scales):
+                if tensor is not None:
+                    pages = tensor.view(self._plan.page_count + 1, -1)
+                    pages[target] = pages[source]
+
+    def _resolve(self, argument: Any, step: Inputs, counts: tuple[int, int]) -> Any:
+        kind = type(argument)
+        if kind is Rows:
+            return self._real[argument][: counts[argument.buffer.on_outputs]]
+        if kind is list or kind is HeadPart:
+            items = [self._resolve(item, step, counts) for item in argument]
+            return items if kind is list else HeadPart(*items)
+        if argument is Shared.STEP:
+            return step
+        return self._real[argument] if kind in (Stack, Vector, CachePages, Shared) else argument
+
+    def _vector(self, vector: Vector) -> Tensor:
+        source = vector.source
+        values = source.floats() if isinstance(source, Weight) else source.frequencies
+        return self._arena.copy_of(torch.tensor(values, dtype=torch.float32))
+
+    def _cache(self, pages: CachePages) -> Cache:
+        heads = ((self._plan.page_count + 1) * _native.PAGE_TOKENS, pages.heads)
+        take = self._arena.take
+        if not self._plan.quantized_cache:
+            return Cache(take(*heads, pages.width, dtype=torch.float16), None, pages.widths)
+        scales = take(*heads, pages.width // BLOCK, dtype=torch.float16)
+        return Cache(take(*heads, pages.width, dtype=torch.int8), scales, pages.widths)
+
+    def _view(self, rows: Rows) -> Tensor:
+        buffer, chunk = rows.buffer, self._plan.chunk
+        start = chunk * self._plan.buffer_offsets[buffer]
+        memory = self._workspace[start : start + chunk * buffer.row_bytes]
+        values, stride = memory.view(getattr(torch, buffer.element)), padded(buffer.width)
+        offset = values.storage_offset() + rows.start
+        if not rows.heads:
+            return values.as_strided((chunk, rows.width), (stride, 1), offset)
+        shape = (chunk, rows.heads, rows.width)
+        return values.as_strided(shape, (stride, rows.head_stride, 1), offset)

@@ -1,0 +1,185 @@
+"""Paged causal attention, grouped or latent, with an online softmax.
+
+A program takes a tile of the queries that share one cached head, token by token and head by head.
+When that leaves the chip idle, as in decode, the keys are split too and a second kernel merges.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from runtime import _native
+from runtime.backends.cpu.recipe import padded
+from runtime.backends.gpu.inputs import Inputs
+from runtime.backends.gpu.kernels.common import ceil_div, chip_of, power_of_two
+from runtime.backends.gpu.memory import Cache
+
+_PAGE = constexpr(_native.PAGE_TOKENS)
+_NO_SCORE = constexpr(-1e30)
+_MOST_SPLITS = constexpr(32)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    heads: int
+    kv_heads: int
+    widths: tuple[int, int]
+    sizes: tuple[int, int]  # the widths as powers of two
+    cached: int  # width of a head in the cache
+    second_start: int
+    value: int  # which part is the value
+    queries: int  # in a tile
+    keys: int
+
+
+@triton.jit
+def _load_query(query: tensor, start: tensor, WIDTH: constexpr, SIZE: constexpr) -> tensor:
+    column = tl.arange(0, SIZE)[None, :]
+    return tl.load(query + start[:, None] + column, column < WIDTH, 0.0)
+
+
+@triton.jit
+def _load_cached(
+    values: tensor, scales: tensor, start: tensor, seen: tensor, WIDTH: constexpr, SIZE: constexpr
+) -> tensor:
+    column = tl.arange(0, SIZE)[None, :]
+    mask = seen[:, None] & (column < WIDTH)
+    part = tl.load(values + start[:, None] + column, mask, 0)
+    if scales is not None:
+        part = part.to(tl.float16) * tl.load(scales + start[:, None] // 32 + column // 32, mask, 0)
+    return part
+
+
+@triton.jit(do_not_specialize=["table_stride", "splits"])
+def _attend(
+    query: tensor,
+    query_stride: tensor,
+    second_query: tensor,
+    second_stride: tensor,
+    values: tensor,
+    scales: tensor,
+    offsets: tensor,
+    pasts: tensor,
+    pages: tensor,
+    table_stride: tensor,
+    scale: tensor,
+    splits: tensor,
+    partials: tensor,
+    out: tensor,
+    out_stride: tensor,
+    S: constexpr,
+) -> None:
+    GROUP: constexpr = S.heads // S.kv_heads
+    WIDTH: constexpr = S.widths[S.value]
+    # The last tiles see the most keys, so they go first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    sequence, kv_head, split = (
+        tl.program_id(1),
+        tl.program_id(2) // splits,
+        tl.program_id(2) % splits,
+    )
+    first_row, past = tl.load(offsets + sequence), tl.load(pasts + sequence)
+    count = (tl.load(offsets + sequence + 1) - first_row) * GROUP
+    if tile * S.queries < count:
+        wanted = tile * S.queries + tl.arange(0, S.queries)
+        item = tl.minimum(wanted, count - 1)
+        row, head = (first_row + item // GROUP).to(tl.int64), kv_head * GROUP + item % GROUP
+        position = past + item // GROUP
+        q = _load_query(query, row * query_stride + head * S.widths[0], S.widths[0], S.sizes[0])
+        if second_query is not None:
+            start = row * second_stride + head * S.widths[1]
+            second_q = _load_query(second_query, start, S.widths[1], S.sizes[1])
+
+        end = past + (tl.minimum((tile + 1) * S.queries, count) - 1) // GROUP + 1
+        share = tl.cdiv(end, splits * S.keys) * S.keys
+        largest = tl.full((S.queries,), _NO_SCORE, tl.float32)
+        total = tl.zeros((S.queries,), tl.float32)
+        mixed = tl.zeros((S.queries, S.sizes[S.value]), tl.float32)
+        for first in range(split * share, tl.minimum(end, (split + 1) * share), S.keys):
+            page = tl.load(pages + sequence * table_stride + first // _PAGE).to(tl.int64)
+            within = tl.arange(0, S.keys)
+            key, slot = first + within, page * _PAGE + first % _PAGE + within
+            at = (slot * S.kv_heads + kv_head) * S.cached
+            one = _load_cached(values, scales, at, key < end, S.widths[0], S.sizes[0])
+            at += S.second_start
+            two = _load_cached(values, scales, at, key < end, S.widths[1], S.sizes[1])
+            scores = tl.dot(q, tl.trans(one))
+            if second_query is not None:
+                scores = tl.dot(second_q, tl.trans(two), scores)
+            scores = tl.where(key[None, :] <= position[:, None], scores * scale, -float("inf"))
+            raised = tl.maximum(largest, tl.max(scores, 1))
+            weights, kept = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
+            total, largest = total * kept + tl.sum(weights, 1), raised
+            value = one if S.value == 0 else two
+            mixed = tl.dot(weights.to(tl.float16), value, mixed * kept[:, None])
+
+        column = tl.arange(0, S.sizes[S.value])[None, :]
+        mask = (wanted < count)[:, None] & (column < WIDTH)
+        if partials is None:
+            target = out + (row * out_stride + head * WIDTH)[:, None] + column
+            tl.store(target, mixed / total[:, None], mask)
+        else:
+            partial = partials + ((row * S.heads + head) * splits + split) * (WIDTH + 4)
+            tl.store(partial[:, None] + column, mixed, mask)
+            tl.store(partial + WIDTH, largest, wanted < count)
+            tl.store(partial + WIDTH + 1, total, wanted < count)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(partials: tensor, splits: tensor, out: tensor, out_stride: tensor, S: constexpr) -> None:
+    WIDTH: constexpr = S.widths[S.value]
+    row, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, _MOST_SPLITS)
+    column = tl.program_id(2) * 128 + tl.arange(0, 128)
+    partial = partials + ((row * S.heads + head) * splits + split) * (WIDTH + 4)
+    largest = tl.load(partial + WIDTH, split < splits, _NO_SCORE)
+    totals = tl.load(partial + WIDTH + 1, split < splits, 0.0)
+    mask = (split < splits)[:, None] & (column < WIDTH)[None, :]
+    mixed = tl.load(partial[:, None] + column[None, :], mask, 0.0)
+    weights = tl.exp2(largest - tl.max(largest))
+    result = tl.sum(mixed * weights[:, None], 0) / tl.sum(totals * weights)
+    tl.store(out + row * out_stride + head * WIDTH + column, result, column < WIDTH)
+
+
+def _tiles(queries: int, widest: int, has_large_tiles: bool) -> tuple[int, int, int]:
+    """Queries and keys in a tile, and warps."""
+    if widest > 128:
+        return (16 if queries <= 16 or not has_large_tiles else 32), 32, 8
+    return (16, 64, 4) if queries <= 16 else (64, 64, 4)
+
+
+def attend(
+    step: Inputs,
+    query: Tensor,
+    second_query: Tensor | None,
+    cache: Cache,
+    scale: float,
+    scratch: Tensor,
+    out: Tensor,
+) -> None:
+    (rows, heads, width), (_, kv_heads, cached) = out.shape, cache.values.shape
+    chip, queries = chip_of(out.device), step.longest * heads // kv_heads
+    first, second = (max(16, power_of_two(size)) for size in cache.widths)
+    *tile, warps = _tiles(queries, max(first, second), chip.has_large_tiles)
+    parts = (cache.widths, (first, second), cached, padded(cache.widths[0]))
+    shape = _Shape(heads, kv_heads, *parts, int(second_query is None), *tile)
+
+    tiles, sequences = ceil_div(queries, shape.queries), len(step.past)
+    room = len(scratch) // (4 * rows * heads * (width + 4))
+    wanted = 2 * chip.processors // (tiles * sequences * kv_heads)
+    splits = max(1, min(wanted, room, _MOST_SPLITS.value))
+    partials = scratch.view(torch.float32) if splits > 1 else None
+    _attend[tiles, sequences, kv_heads * splits](
+        *(query, query.stride(0)),
+        *(second_query, 0 if second_query is None else second_query.stride(0)),
+        *(cache.values, cache.scales, step.offsets, step.past, step.pages, step.pages.stride(0)),
+        *(scale * math.log2(math.e), splits, partials, out, out.stride(0), shape),
+        num_warps=warps,
+        num_stages=2,
+    )
+    if partials is not None:
+        _merge[rows, heads, ceil_div(width, 128)](partials, splits, out, out.stride(0), shape)

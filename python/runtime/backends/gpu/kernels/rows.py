@@ -1,0 +1,87 @@
+"""Kernels that treat each row alone: embedding, and sums with their norms."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from runtime.backends.gpu.inputs import Inputs
+from runtime.backends.gpu.kernels.common import ceil_div, power_of_two, write
+from runtime.backends.gpu.kernels.reader import layout_of, read_block
+from runtime.backends.gpu.memory import Packed, form_of
+
+
+@triton.jit
+def _embed(
+    table: tensor,
+    panel_bytes: tensor,
+    blocks: tensor,
+    skipped: tensor,
+    codebook: tensor,
+    tokens: tensor,
+    out: tensor,
+    out_stride: tensor,
+    F: constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.load(tokens + row)
+    index = tl.minimum(tl.program_id(1) * 32 + tl.arange(0, 32), blocks - 1)
+    panel = table + (token // 16).to(tl.int64) * panel_bytes
+    values = read_block(panel, index, token % 16, skipped, codebook, F)
+    for column in tl.static_range(32):  # a row of a buffer is padded to whole blocks
+        tl.store(out + row * out_stride + index * 32 + column, values[column])
+
+
+def embed(table: Packed, step: Inputs, out: Tensor) -> None:
+    layout = layout_of(table)
+    _embed[len(out), ceil_div(layout[1], 32)](
+        *(table.data, *layout, table.codebook, step.tokens, out, out.stride(0)),
+        form_of(table.type),
+        num_warps=1,
+    )
+
+
+@triton.jit
+def _combine(
+    terms: tuple[tensor, ...],
+    strides: tuple[tensor, ...],
+    factors: tuple[tensor, ...],
+    picks: tensor,
+    total: tensor,
+    norm: tensor,
+    eps: tensor,
+    out: tensor,
+    out_stride: tensor,
+    width: tensor,
+    WIDTH: constexpr,
+) -> None:
+    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    source = row if picks is None else tl.load(picks + row).to(tl.int64)
+    column, inside = tl.program_id(1) * width + within, within < width
+    x = tl.zeros((WIDTH,), tl.float32)
+    for i in tl.static_range(len(terms)):
+        x += tl.load(terms[i] + source * strides[i] + column, inside, 0.0) * factors[i]
+    if norm is not None:
+        weight = tl.load(norm + within, inside)
+        if total is not None:
+            tl.store(total + row * out_stride + column, x, inside)
+        x *= tl.rsqrt(tl.sum(x * x) / width + eps) * weight
+    write(out + row * out_stride + column, x, inside)
+
+
+def combine(
+    terms: list[Tensor],
+    factors: tuple[float, ...],
+    picks: Inputs | None,
+    total: Tensor | None,
+    norm: Tensor | None,
+    eps: float,
+    out: Tensor,
+) -> None:
+    width = out.shape[1] if norm is None else len(norm)
+    _combine[len(out), out.shape[1] // width](
+        *(tuple(terms), tuple(term.stride(0) for term in terms), factors),
+        *(picks and picks.outputs, total, norm, eps, out, out.stride(0)),
+        *(width, power_of_two(width)),
+        num_warps=8,
+    )

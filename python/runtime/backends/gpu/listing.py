@@ -1,0 +1,175 @@
+"""A GPU program described without allocating it, so that memory is planned first.
+
+An instruction's arguments may stand for memory that does not exist yet (`Rows`, `Stack`, `Vector`,
+`CachePages`, `Shared`), or be lists or `HeadPart`s of such.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum, auto
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
+
+from runtime.backends.cpu.recipe import BLOCK, Slice, padded
+from runtime.graph import Weight, ops
+
+PANEL = 16  # rows that a packed matrix interleaves
+FEW_ROWS = 64  # the largest captured step; no experts are streamed for so few
+
+Element = Literal["float16", "float32", "int32"]
+
+
+def whole_panels(rows: int) -> int:
+    return -(-rows // PANEL) * PANEL
+
+
+class Store(IntEnum):
+    """How a product meets what its output already holds."""
+
+    SET = 0
+    ADD = 1
+    GATE = 2  # silu(held) * product
+
+
+class Shared(Enum):
+    STEP = auto()  # the step's `Inputs`
+    SCRATCH = auto()  # bytes that last for one instruction
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    width: int
+    element: Element
+    on_outputs: bool  # a row for each output, or else for each token
+
+    @property
+    def row_bytes(self) -> int:
+        return padded(self.width) * (2 if self.element == "float16" else 4)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Columns of a buffer, as `[rows, width]`, or with `heads` as `[rows, heads, width]`."""
+
+    buffer: Buffer
+    start: int
+    width: int
+    heads: int = 0
+    head_stride: int = 0
+
+    def columns(self, start: int, width: int) -> Rows:
+        return replace(self, start=self.start + start, width=width)
+
+    def by_head(self, heads: int = 1) -> Rows:
+        width = self.width // heads
+        return replace(self, width=width, heads=heads, head_stride=width)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Weights of one type and one input width, packed one below the other."""
+
+    weights: tuple[Weight, ...]
+
+    @property
+    def slices(self) -> list[Slice]:
+        return [Slice.of(weight, 0) for weight in self.weights]
+
+    @property
+    def first_rows(self) -> list[int]:
+        return [0, *accumulate(whole_panels(len(part.rows)) for part in self.slices[:-1])]
+
+    @property
+    def rows(self) -> int:
+        return self.first_rows[-1] + len(self.slices[-1].rows)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.slices)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A norm's weight, a bias, or RoPE's frequencies."""
+
+    source: Weight | ops.Rope
+
+    @property
+    def nbytes(self) -> int:
+        source = self.source
+        return 4 * (source.columns if isinstance(source, Weight) else len(source.frequencies))
+
+
+@dataclass(frozen=True, eq=False)
+class CachePages:
+    """Each head of a token is two parts: key and value, or latent and rotated key."""
+
+    heads: int
+    widths: tuple[int, int]
+
+    @property
+    def width(self) -> int:
+        return sum(map(padded, self.widths))
+
+    def bytes_per_token(self, quantized: bool) -> int:
+        return self.heads * (self.width + 2 * self.width // BLOCK if quantized else 2 * self.width)
+
+
+class HeadPart(NamedTuple):
+    """`[rows, heads, width]` values on their way to attention."""
+
+    source: Any
+    norm: Any  # each head's weight, or None
+    eps: float
+    turned: bool
+
+
+class Instruction(NamedTuple):
+    name: str
+    arguments: list[Any]
+
+    def leaves(self) -> Iterator[Any]:
+        pending = list(self.arguments)
+        while pending:
+            argument = pending.pop()
+            if isinstance(argument, list | HeadPart):
+                pending += argument
+            else:
+                yield argument
+
+
+@dataclass
+class Listing:
+    """The head comes apart from the body, since it runs on a few outputs at a time."""
+
+    body: list[Instruction] = field(default_factory=list)
+    head: Instruction = field(init=False)
+    logit_scale: float = 1.0
+    experts: list[ops.Experts] = field(default_factory=list)  # an index here is a "layer"
+    experts_on_outputs: list[bool] = field(default_factory=list)
+
+    def every(self, kind: type[Any]) -> list[Any]:
+        leaves = (leaf for step in (*self.body, self.head) for leaf in step.leaves())
+        return list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, kind)))
+
+    def lay_out_buffers(self) -> tuple[dict[Buffer, int], int]:
+        """Each buffer's offset and the size of them all, in bytes for each row of a chunk."""
+        lives: dict[Buffer, list[int]] = {}
+        for index, instruction in enumerate((*self.body, self.head)):
+            for buffer in (leaf.buffer for leaf in instruction.leaves() if isinstance(leaf, Rows)):
+                lives.setdefault(buffer, [index, index])[1] = index
+
+        offsets: dict[Buffer, int] = {}
+        alive: list[Buffer] = []
+        for buffer, (first, _) in lives.items():
+            alive = sorted((b for b in alive if lives[b][1] >= first), key=offsets.__getitem__)
+            offset = 0
+            for other in alive:
+                if offset + buffer.row_bytes <= offsets[other]:
+                    break
+                offset = offsets[other] + other.row_bytes
+            offsets[buffer] = offset
+            alive.append(buffer)
+        return offsets, max(offset + buffer.row_bytes for buffer, offset in offsets.items())

@@ -1,0 +1,222 @@
+"""Turns a graph into a listing with few instructions, since each costs a kernel launch.
+
+Sums stay lists of terms until a norm needs them. Linear layers of one input and type become one
+product. Head norms, RoPE and the cache write are one instruction. Experts are started where the
+graph has them and finished at the first use of their result, so what lies between overlaps them.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from runtime.backends.gpu.listing import (
+    Buffer,
+    CachePages,
+    Element,
+    HeadPart,
+    Instruction,
+    Listing,
+    Rows,
+    Shared,
+    Stack,
+    Store,
+    Vector,
+)
+from runtime.graph import Graph, Weight, ops
+
+_Terms = list[tuple[Rows, float]]
+
+
+def lower(graph: Graph) -> Listing:
+    lowering = _Lowering(graph)
+    # Taking the sums in order keeps the recursion to the depth of one block.
+    for op in graph.ops:
+        if isinstance(op, ops.Add):
+            lowering.terms(op)
+    lowering.logits(graph.logits)
+    return lowering.listing
+
+
+def _vector(source: Weight | ops.Rope | None) -> Vector | None:
+    return Vector(source) if source else None
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.listing = Listing()
+        self._terms: dict[ops.Op, _Terms] = {}
+        self._unfinished: tuple[Rows, Instruction] | None = None
+        self._users: dict[ops.Op, list[ops.Op]] = defaultdict(list)
+        self._on_outputs: set[ops.Op] = set()
+        for op in graph.ops:
+            for source in op.inputs:
+                self._users[source].append(op)
+            if isinstance(op, ops.OutputRows) or self._on_outputs.intersection(op.inputs):
+                self._on_outputs.add(op)
+
+    def logits(self, op: ops.Op) -> None:
+        if isinstance(op, ops.Scale):
+            self.listing.logit_scale *= op.factor
+            return self.logits(op.x)
+        if not isinstance(op, ops.Linear) or op not in self._on_outputs:
+            raise ValueError("a graph must end in a linear layer on the output rows")
+        arguments = [self._whole(op.x).by_head(), Stack((op.weight,)), _vector(op.bias)]
+        self._finish_experts()
+        self.listing.head = Instruction("linear", arguments)
+
+    def terms(self, op: ops.Op) -> _Terms:
+        if op not in self._terms:
+            self._terms[op] = self._lower(op)
+        return self._terms[op]
+
+    def _lower(self, op: ops.Op) -> _Terms:
+        match op:
+            case ops.Add():
+                # Lowering a branch may collapse the residual's terms, so read them afterwards.
+                self.terms(op.left)
+                right = self.terms(op.right)
+                return self.terms(op.left) + right
+            case ops.Scale():
+                return [(rows, factor * op.factor) for rows, factor in self.terms(op.x)]
+            case ops.OutputRows():
+                rows = self._combine(op.x, self._rows(op), picks=Shared.STEP)
+            case ops.Embed():
+                self._emit("embed", Stack((op.table,)), Shared.STEP, rows := self._rows(op))
+            case ops.RmsNorm():
+                rows = self._combine(op.x, self._rows(op, "float16"), norm=op)
+            case ops.Linear():
+                rows = self._linear(op)
+            case ops.GatedActivation():
+                x, rows = self._whole(op.x).by_head(), self._rows(op, "float16")
+                self._product(x, op.gate, rows.by_head(), op.gate_bias)
+                self._product(x, op.up, rows.by_head(), op.up_bias, Store.GATE)
+            case ops.Attention():
+                rows = self._grouped_attention(op)
+            case ops.LatentAttention():
+                rows = self._latent_attention(op)
+            case ops.Experts():
+                rows = self._experts(op)
+            case _:
+                raise ValueError(f"only experts can read a {type(op).__name__}")
+        return [(rows, 1.0)]
+
+    def _emit(self, name: str, *arguments: Any) -> None:
+        instruction = Instruction(name, list(arguments))
+        used = {leaf.buffer for leaf in instruction.leaves() if isinstance(leaf, Rows)}
+        if self._unfinished and self._unfinished[0].buffer in used:
+            self._finish_experts()
+        self.listing.body.append(instruction)
+
+    def _rows(self, op: ops.Op, element: Element = "float32", width: int = 0) -> Rows:
+        width = width or op.width
+        return Rows(Buffer(width, element, op in self._on_outputs), 0, width)
+
+    def _is_whole(self, op: ops.Op) -> bool:
+        return [factor for _, factor in self.terms(op)] == [1]
+
+    def _whole(self, op: ops.Op) -> Rows:
+        if not self._is_whole(op):
+            self._terms[op] = [(self._combine(op, self._rows(op)), 1.0)]
+        return self.terms(op)[0][0]
+
+    def _combine(
+        self, op: ops.Op, out: Rows, norm: ops.RmsNorm | None = None, picks: Shared | None = None
+    ) -> Rows:
+        terms, factors = zip(*self.terms(op), strict=True)
+        keeps_sum = norm and len(self._users[op]) > 1 and not self._is_whole(op)
+        total = self._rows(op) if keeps_sum else None
+        weight, eps = (Vector(norm.weight), norm.eps) if norm else (None, 0.0)
+        self._emit("combine", list(terms), factors, picks, total, weight, eps, out)
+        if total:
+            self._terms[op] = [(total, 1.0)]
+        return out
+
+    def _product(
+        self,
+        x: Rows,
+        weight: Weight,
+        out: Rows,
+        bias: Weight | None = None,
+        store: Store = Store.SET,
+    ) -> None:
+        self._emit("linear", x, Stack((weight,)), _vector(bias), out, store)
+
+    def _linear(self, op: ops.Linear) -> Rows:
+        alike = [
+            other
+            for other in self._users[op.x]
+            if isinstance(other, ops.Linear)
+            and (other is op or not (op.bias or other.bias))
+            and other.weight.type == op.weight.type
+        ]
+        x, stack = self._whole(op.x), Stack(tuple(other.weight for other in alike))
+        out = self._rows(op, width=stack.rows)
+        self._emit("linear", x.by_head(), stack, _vector(op.bias), out.by_head())
+        for other, start in zip(alike, stack.first_rows, strict=True):
+            self._terms[other] = [(out.columns(start, other.width), 1.0)]
+        return self._terms[op][0][0]
+
+    def _part(self, op: ops.Op, heads: int, turned: bool) -> HeadPart:
+        if isinstance(op, ops.RmsNorm) and op.weight.columns * heads == op.width:
+            return HeadPart(self._whole(op.x).by_head(heads), Vector(op.weight), op.eps, turned)
+        return HeadPart(self._whole(op).by_head(heads), None, 0.0, turned)
+
+    def _place_heads(
+        self, op: ops.Attention | ops.LatentAttention, *parts: HeadPart
+    ) -> tuple[Rows, CachePages]:
+        """Gives the turned queries, and the cache that takes the other two parts."""
+        query, first, second = (part.source for part in parts)
+        turned = self._rows(op, "float16", op.heads * query.width).by_head(op.heads)
+        cache = CachePages(first.heads, (first.width, second.width))
+        self._emit("place_heads", Shared.STEP, *parts, op.rope, _vector(op.rope), turned, cache)
+        return turned, cache
+
+    def _grouped_attention(self, op: ops.Attention) -> Rows:
+        query, cache = self._place_heads(
+            op,
+            self._part(op.query, op.heads, op.rope is not None),
+            self._part(op.key, op.kv_heads, op.rope is not None),
+            self._part(op.value, op.kv_heads, False),
+        )
+        out = self._rows(op, "float16")
+        heads = out.by_head(op.heads)
+        self._emit("attend", Shared.STEP, query, None, cache, op.scale, Shared.SCRATCH, heads)
+        return out
+
+    def _latent_attention(self, op: ops.LatentAttention) -> Rows:
+        query = self._whole(op.query).by_head(op.heads)
+        rotated, cache = self._place_heads(
+            op,
+            HeadPart(query.columns(op.plain_width, op.rope.width), None, 0.0, True),
+            self._part(op.latent, 1, False),
+            self._part(op.rotary_key, 1, True),
+        )
+        absorbed, mixed = (
+            self._rows(op, "float16", op.heads * op.latent.width).by_head(op.heads)
+            for _ in range(2)
+        )
+        out = self._rows(op, "float16")
+        self._product(query.columns(0, op.plain_width), op.query_to_latent, absorbed)
+        self._emit("attend", Shared.STEP, absorbed, rotated, cache, op.scale, Shared.SCRATCH, mixed)
+        self._product(mixed, op.latent_to_value, out.by_head(op.heads))
+        return out
+
+    def _experts(self, op: ops.Experts) -> Rows:
+        x, logits = self._whole(op.x), self._whole(op.route.logits)
+        self._finish_experts()  # there is one mailbox
+        layer, used = len(self.listing.experts), op.route.used
+        self.listing.experts.append(op)
+        self.listing.experts_on_outputs.append(op in self._on_outputs)
+        choices = [self._rows(op, "float32", 2 * used), self._rows(op, "int32", used)]
+        lists = self._rows(op, "int32", logits.width)
+        hidden = self._rows(op, "float16", used * op.down.columns).by_head(used)
+        products = self._rows(op, "float32", used * op.width).by_head(used)
+        self._emit("route", layer, Shared.STEP, logits, _vector(op.route.bias), *choices)
+        self._emit("start_experts", layer, x, *choices, lists, hidden, products)
+        out = self._rows(op)
+        self._unfinished = out, Instruction("finish_experts", [layer, *choices, products, out])
+        return out
+
+    def _finish_experts(self) -> None:
+        if self._unfinished:
+            self.listing.body.append(self._unfinished[1])
+        self._unfinished = None

@@ -1,0 +1,113 @@
+"""Device memory, and the shapes that kernels see in it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import astuple, dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from runtime import _native
+from runtime.backends.cpu.formats import FORMATS, codebook_of
+from runtime.backends.cpu.recipe import Slice
+from runtime.backends.gpu.listing import PANEL, whole_panels
+from runtime.backends.gpu.plan import ALIGNMENT
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Form:
+    """The fields of a Form in cpp/quant/forms.h, with enums as their numbers."""
+
+    coding: int
+    bits: int
+    zero: int
+    span: int
+    group: int
+    scale: int
+    multiplier_bits: int
+    step: int
+    offset: int
+    divisor: int
+    minimum: int
+    minimum_bits: int
+    indices: int
+    index_high_bits: int
+    signs: int
+    octet_sign_bits: int
+    block_multiplier_bits: int
+    header_bytes: int
+    block_bytes: int
+    bf16_scales: int
+
+    def __repr__(self) -> str:
+        """Triton puts this in the names of functions and of cached kernels."""
+        return "_".join(map(str, astuple(self))).replace("-", "m")
+
+
+@cache
+def form_of(type_name: str) -> Form:
+    return Form(**_native.form_of(FORMATS[type_name]))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A stack of matrices in the layout that the CPU uses."""
+
+    data: Tensor  # [matrices, bytes]
+    type: str
+    rows: int
+    columns: int
+    skipped: int  # columns of the first span that lie before the slice
+    codebook: Tensor | None
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.data.shape[1] * PANEL // whole_panels(self.rows)
+
+    def holding(self, data: Tensor) -> Packed:
+        return replace(self, data=data)
+
+    def row_range(self, start: int, stop: int) -> Packed:
+        """`start` is the first row of a panel."""
+        first, end = (whole_panels(row) // PANEL * self.panel_bytes for row in (start, stop))
+        return replace(self, data=self.data[:, first:end], rows=stop - start)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """`[slots, heads, width]` halves, or bytes under one of `scales` for every 32."""
+
+    values: Tensor
+    scales: Tensor | None
+    widths: tuple[int, int]  # each part is padded to a multiple of 32
+
+
+class Arena:
+    """One allocation of the planned size. Nothing is taken from it once the model is loaded."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+        self._used = 0
+        self._codebooks: dict[str, Tensor] = {}
+
+    def take(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        start, self._used = self._used, self._used + -(-nbytes // ALIGNMENT) * ALIGNMENT
+        return self._memory[start : start + nbytes].view(dtype).view(shape)
+
+    def copy_of(self, source: Tensor) -> Tensor:
+        return self.take(*source.shape, dtype=source.dtype).copy_(source)
+
+    def packed(self, part: Slice, count: int) -> Packed:
+        """Room for `count` matrices like the slice's."""
+        matrices, rows, columns, skipped = part.shape
+        data, name = self.take(count, part.nbytes // matrices), part.weight.type
+        return Packed(data, name, rows, columns, skipped, self.codebook(name))
+
+    def codebook(self, type_name: str) -> Tensor | None:
+        if type_name not in self._codebooks and (tables := codebook_of(type_name)):
+            words = torch.from_numpy(_native.codebook_words(tables))
+            self._codebooks[type_name] = self.copy_of(words)
+        return self._codebooks.get(type_name)

@@ -1,0 +1,237 @@
+"""What goes on the GPU, worked out from a model's header alone.
+
+In order: every weight but the routed experts, working memory, the cache, room to stream experts
+through, and then as many experts as still fit.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from runtime import _native
+from runtime.backends.cpu.plan import MemoryPlan, size_text
+from runtime.backends.cpu.recipe import Slice, padded
+from runtime.backends.cpu.shards import Shards
+from runtime.backends.gpu.listing import FEW_ROWS, CachePages, Stack, Vector, whole_panels
+from runtime.backends.gpu.lowering import lower
+from runtime.errors import ModelError
+from runtime.graph import Graph, ops
+
+ALIGNMENT = 256  # of everything in device memory
+_DEFAULT_CHUNK = 4096  # long enough to hide the streaming of every expert
+_SHORT = 256  # tokens; cutting a default chunk or context below this is no help
+_CONTEXT_BEFORE_WHOLE = 8192  # a default context is cut this far if the whole model then fits
+_MOST_SCRATCH = 512 << 20
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    free: int  # bytes
+    overhead: int  # what the driver takes for a process: its context, kernels and graphs
+
+
+def expert_slices(op: ops.Experts, shards: Shards) -> list[tuple[Slice, Slice, Slice]]:
+    """Gate, up and down of each shard."""
+    return [
+        (
+            Slice.of(op.gate, team, rows=inner),
+            Slice.of(op.up, team, rows=inner),
+            Slice.of(op.down, team, columns=inner),
+        )
+        for team, inner in shards.columns(op.down.columns)
+    ]
+
+
+def unpacked_bytes(rows: int, columns: int) -> int:
+    return 2 * whole_panels(rows) * padded(columns)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class HybridPlan:
+    """`options` are those of `MemoryPlan`. `resident_share` caps the experts kept on the GPU."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        card: Card,
+        gpu_memory: float | None = None,
+        *,
+        resident_share: float = 1.0,
+        **options: Any,
+    ) -> None:
+        self.host = MemoryPlan(graph, **options)  # checks the options, and forms the teams
+        self.card, self.vocab_size = card, graph.vocab_size
+        self.budget = min(card.free, int(gpu_memory * 2**30)) if gpu_memory else card.free
+        self.quantized_cache = self.host.cache_type is _native.CacheType.Q8_0
+        self.listing = listing = lower(graph)
+        self.buffer_offsets, self.row_bytes = listing.lay_out_buffers()
+        self.counts = [op.route.logits.width for op in listing.experts]
+        self._weights = sum(
+            _aligned(x.nbytes) for x in listing.every(Stack) + listing.every(Vector)
+        )
+        self._token_bytes = sum(
+            cache.bytes_per_token(self.quantized_cache) for cache in listing.every(CachePages)
+        )
+
+        spare = self.budget - card.overhead - self._weights
+        longest = options.get("context") or graph.context_length
+        self.chunk = self._chunk(options.get("chunk"), longest, spare // 4)
+        self.scratch = self._scratch(min(_MOST_SCRATCH, spare // 16))
+        self.logit_rows = min(FEW_ROWS, self.chunk)
+        self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
+        self._working += 4 * self.logit_rows * padded(graph.vocab_size)
+        spare -= self._working
+
+        self._cut_experts(Shards(1, 1))
+        fixed = options.get("context")
+        least = self._cache_bytes(fixed or min(longest, _CONTEXT_BEFORE_WHOLE))
+        self.is_whole = not self.counts or (
+            resident_share == 1 and self._bytes_of(self.counts) + least <= spare
+        )
+        if self.is_whole:
+            self.resident, self.group_size, self.ring_slots = self.counts, 0, 0
+            self.context = fixed or self._context(longest, spare - self._bytes_of(self.counts))
+        else:
+            self._cut_experts(self.host.shards)
+            self.group_size = min(max(self.counts), self.scratch // self._largest_unpacked_expert())
+            self.context = fixed or self._context(longest, spare - 2 * self.slot_bytes)
+            self._place_experts(spare - self._cache_bytes(self.context), resident_share)
+        self.chunk = min(self.chunk, self.context)
+
+    @property
+    def page_count(self) -> int:
+        return -(-self.context // _native.PAGE_TOKENS)
+
+    @property
+    def slot_bytes(self) -> int:
+        """Room for one shard of a group of streamed experts."""
+        sizes = (
+            sum(_aligned(self.group_size * part.nbytes // len(part.matrices)) for part in shard)
+            for shards in self.slices
+            for shard in shards
+        )
+        return max(sizes, default=0)
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """Bytes of GPU memory."""
+        return {
+            "weights": self._weights,
+            "experts": self._bytes_of(self.resident),
+            "cache": self._cache_bytes(self.context),
+            "streaming": self.ring_slots * self.slot_bytes,
+            "working": self._working,
+            "driver": self.card.overhead,
+        }
+
+    @property
+    def total(self) -> int:
+        return sum(self.usage.values())
+
+    @property
+    def host_bytes(self) -> int:
+        """The host keeps every expert, so that any can leave the GPU."""
+        return 0 if self.is_whole else self._bytes_of(self.counts)
+
+    @property
+    def host_bytes_per_token(self) -> float:
+        """What the CPU reads in decode, if the routers favour no expert."""
+        layers = zip(self.listing.experts, self.resident, self.expert_bytes, strict=True)
+        return sum(op.route.used * size * (1 - n / op.route.logits.width) for op, n, size in layers)
+
+    def check_gpu(self) -> None:
+        if self.total > self.budget:
+            shorter = self.total - self.usage["cache"] < self.budget
+            advice = "a shorter context (-c), --kv-type q8_0" if shorter else "more GPU memory"
+            raise ModelError(
+                f"the model needs {self._usage_text()} on the GPU with a context of "
+                f"{self.context}, but {size_text(self.budget)} is available; "
+                f"use {advice} or --device cpu"
+            )
+
+    def check(self) -> None:
+        """Raises ModelError if the model does not fit."""
+        self.check_gpu()
+        if self.host_bytes > (available := self.host.machine.available_memory):
+            raise ModelError(
+                f"the model's experts need {size_text(self.host_bytes)} of host memory, "
+                f"but {size_text(available)} is available; use a smaller quantization"
+            )
+
+    def placement(self) -> str:
+        if self.is_whole:
+            return "the whole model on the GPU"
+        return f"{sum(self.resident)} of {sum(self.counts)} experts on the GPU"
+
+    def lines(self) -> list[str]:
+        available = size_text(self.host.machine.available_memory)
+        return [
+            f"context {self.context}, chunk {self.chunk}, {self.placement()}",
+            f"{self._usage_text()} on {self.card.name}, of {size_text(self.budget)} available",
+            f"{size_text(self.host_bytes)} of experts in host memory, of {available} available",
+        ]
+
+    def _usage_text(self) -> str:
+        parts = (f"{name} {size_text(size)}" for name, size in self.usage.items() if size)
+        return f"{size_text(self.total)} ({', '.join(parts)})"
+
+    def _chunk(self, wanted: int | None, longest: int, room: int) -> int:
+        chunk = wanted or _DEFAULT_CHUNK
+        while not wanted and chunk > _SHORT and chunk * self.row_bytes > room:
+            chunk //= 2
+        return min(chunk, longest)
+
+    def _scratch(self, room: int) -> int:
+        """For unpacked weights. A matrix can be taken a panel at a time, but not a stack."""
+        least, most = self._largest_unpacked_expert(), 0
+        for stack in self.listing.every(Stack):
+            count, _, columns, _ = stack.slices[0].shape
+            whole = count * unpacked_bytes(stack.rows, columns)
+            least = max(least, whole if count > 1 else unpacked_bytes(1, columns))
+            most = max(most, whole)
+        most = max(most, max(self.counts, default=0) * self._largest_unpacked_expert())
+        return _aligned(max(least, min(room, most)))
+
+    def _largest_unpacked_expert(self) -> int:
+        weights = (weight for op in self.listing.experts for weight in (op.gate, op.down))
+        return max((unpacked_bytes(*weight.shape[1:]) for weight in weights), default=0)
+
+    def _small_tables(self) -> int:
+        """Ranks and counts of experts, codebooks, and the padding between allocations."""
+        layers = len(self.listing.every(CachePages)) + len(self.counts) * self.host.shards.count
+        return 16 * (len(self.counts) + 1) * max(self.counts, default=0) + 1024 * layers + (1 << 17)
+
+    def _cache_bytes(self, context: int) -> int:
+        """With a spare page, which the padding rows of a captured step write to."""
+        return (-(-context // _native.PAGE_TOKENS) + 1) * _native.PAGE_TOKENS * self._token_bytes
+
+    def _context(self, longest: int, room: int) -> int:
+        if self._cache_bytes(longest) <= room:
+            return longest
+        fitting = (room // self._token_bytes - _native.PAGE_TOKENS) // _SHORT * _SHORT
+        return min(longest, max(_SHORT, fitting))
+
+    def _cut_experts(self, shards: Shards) -> None:
+        self.slices = [expert_slices(op, shards) for op in self.listing.experts]
+        self.expert_bytes = [
+            sum(part.nbytes for shard in layer for part in shard) // count
+            for layer, count in zip(self.slices, self.counts, strict=True)
+        ]
+
+    def _bytes_of(self, counts: list[int]) -> int:
+        return sum(count * size for count, size in zip(counts, self.expert_bytes, strict=True))
+
+    def _place_experts(self, room: int, most_share: float) -> None:
+        groups_in_layer = -(-max(self.counts) // self.group_size) * max(map(len, self.slices))
+        self.ring_slots = max(2, min(2 * groups_in_layer, room // 2 // self.slot_bytes))
+        room = max(0, room - self.ring_slots * self.slot_bytes)
+        share = min(most_share, room / self._bytes_of(self.counts))
+        self.resident = [int(share * count) for count in self.counts]
+        room -= self._bytes_of(self.resident)
+        for layer, size in enumerate(self.expert_bytes):
+            if size <= room and self.resident[layer] + 1 <= most_share * self.counts[layer]:
+                self.resident[layer] += 1
+                room -= size

@@ -1,0 +1,249 @@
+"""The kernels in plain torch: what `hybrid-cpu` runs, and what the Triton kernels must match.
+
+Every function writes into tensors that it is given, and a half saturates in place of overflowing.
+"""
+
+import time
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from runtime import _native
+from runtime.backends.cpu.formats import FORMATS, codebook_of
+from runtime.backends.cpu.hardware import select_kernels
+from runtime.backends.cpu.recipe import BLOCK, padded
+from runtime.backends.gpu.inputs import Inputs
+from runtime.backends.gpu.listing import HeadPart, Store
+from runtime.backends.gpu.memory import Cache, Packed
+from runtime.graph import ops
+
+if TYPE_CHECKING:
+    from runtime.backends.gpu.host_experts import Mailbox
+
+_LARGEST_HALF = 65504.0
+
+
+def _write(out: Tensor, values: Tensor) -> None:
+    is_half = out.dtype is torch.float16
+    out.copy_(values.clamp(-_LARGEST_HALF, _LARGEST_HALF) if is_half else values)
+
+
+def _floats(weight: Packed) -> Tensor:
+    """`[matrices, rows, columns]`"""
+    layout = (FORMATS[weight.type], weight.columns, weight.skipped, codebook_of(weight.type))
+    packed = weight.data.cpu().contiguous().numpy()
+    rows = torch.from_numpy(_native.unpack(select_kernels(), *layout, packed))
+    stack = rows.view(len(packed), -1, rows.shape[1])[:, : weight.rows, : weight.columns]
+    return stack.to(weight.data.device)
+
+
+def _normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    if weight is None:
+        return x
+    pieces = x.unflatten(-1, (-1, len(weight)))
+    return (pieces * (pieces.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).flatten(-2)
+
+
+def embed(table: Packed, step: Inputs, out: Tensor) -> None:
+    out.copy_(_floats(table)[0, step.tokens])
+
+
+def combine(
+    terms: list[Tensor],
+    factors: tuple[float, ...],
+    picks: Inputs | None,
+    total: Tensor | None,
+    norm: Tensor | None,
+    eps: float,
+    out: Tensor,
+) -> None:
+    """Adds the terms, into `total` too, and normalises. With `picks`, only its output rows."""
+    x = torch.stack([t.float() * factor for t, factor in zip(terms, factors, strict=True)]).sum(0)
+    x = x[picks.outputs] if picks else x
+    if total is not None:
+        total.copy_(x)
+    _write(out, _normalized(x, norm, eps))
+
+
+def _multiply(
+    x: Tensor, stack: Tensor, picks: Tensor | None, bias: Tensor | None, out: Tensor, store: Store
+) -> None:
+    if picks is None:
+        picks = torch.arange(len(stack), device=x.device).expand(len(x), -1)
+    for index, matrix in enumerate(stack):
+        where = picks == index
+        values = x[where].float() @ matrix.float().T + (0 if bias is None else bias)
+        held = out[where]
+        if store is Store.ADD:
+            values += held
+        elif store is Store.GATE:
+            values *= torch.nn.functional.silu(held.float())
+        _write(held, values)
+        out[where] = held
+
+
+def gemv(
+    x: Tensor,
+    weight: Packed,
+    out: Tensor,
+    store: Store,
+    bias: Tensor | None = None,
+    picks: Tensor | None = None,
+) -> None:
+    """`x[row, i]` by matrix `i`, or by matrix `picks[row, i]` if the stack has it."""
+    _multiply(x, _floats(weight), picks, bias, out, store)
+
+
+def unpack(weight: Packed, scratch: Tensor) -> Tensor:
+    """`[matrices, columns, rows]` halves, which may be padded."""
+    values = _floats(weight).transpose(1, 2)
+    return scratch[: 2 * values.numel()].view(torch.float16).view(values.shape).copy_(values)
+
+
+def gemm(
+    x: Tensor,
+    unpacked: Tensor,
+    out: Tensor,
+    store: Store,
+    bias: Tensor | None = None,
+    lists: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> None:
+    """`x[row, i]` by matrix `i`, or each matrix by the choices that `list_choices` gave it."""
+    picks = None
+    if lists is not None and lengths is not None:
+        picks = torch.full(x.shape[:2], -1, device=x.device)
+        for matrix in range(len(unpacked)):
+            picks.view(-1)[lists[: int(lengths[matrix]), matrix]] = matrix
+    _multiply(x.half(), unpacked.transpose(1, 2), picks, bias, out, store)
+
+
+def _turned(x: Tensor, rope: ops.Rope, angles: Tensor) -> Tensor:
+    pairs = len(rope.frequencies)
+    adjacent = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+    a, b = adjacent if rope.pairing == "adjacent" else (slice(pairs), slice(pairs, 2 * pairs))
+    cosines, sines, out = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude, x.clone()
+    out[..., a] = x[..., a] * cosines - x[..., b] * sines
+    out[..., b] = x[..., b] * cosines + x[..., a] * sines
+    return out
+
+
+def place_heads(
+    step: Inputs,
+    query: HeadPart,
+    first: HeadPart,
+    second: HeadPart,
+    rope: ops.Rope | None,
+    frequencies: Tensor | None,
+    out: Tensor,
+    cache: Cache,
+) -> None:
+    """Normalises and turns each part. The query goes to `out`, and the others to the cache."""
+
+    def ready(part: HeadPart) -> Tensor:
+        x = _normalized(part.source.float(), part.norm, part.eps)
+        if not (part.turned and rope and frequencies is not None):
+            return x
+        return _turned(x, rope, step.positions[:, None, None] * frequencies)
+
+    _write(out, ready(query))
+    parts = [ready(first), ready(second)]
+    row = torch.cat([torch.nn.functional.pad(x, (0, -x.shape[2] % BLOCK)) for x in parts], 2)
+    if cache.scales is not None:
+        blocks = row.unflatten(2, (-1, BLOCK))
+        scales = blocks.abs().amax(3, keepdim=True) / 127
+        cache.scales[step.slots] = scales[..., 0].half()
+        row = (blocks / scales.clamp(min=1e-30)).round().flatten(2)
+    cache.values[step.slots] = row.clamp(-_LARGEST_HALF, _LARGEST_HALF).to(cache.values.dtype)
+
+
+def attend(
+    step: Inputs,
+    query: Tensor,
+    second_query: Tensor | None,
+    cache: Cache,
+    scale: float,
+    scratch: Tensor,
+    out: Tensor,
+) -> None:
+    """With `second_query` both cached parts are keys and the first is the value too."""
+    offsets, page = step.offsets.tolist(), _native.PAGE_TOKENS
+    for sequence, past in enumerate(step.past.tolist()):
+        rows = slice(offsets[sequence], offsets[sequence + 1])
+        positions = torch.arange(past + rows.stop - rows.start, device=query.device)
+        slots = step.pages[sequence, positions // page] * page + positions % page
+        cached = cache.values[slots].float()
+        if cache.scales is not None:
+            cached *= cache.scales[slots].repeat_interleave(BLOCK, 2)
+        cached = cached.repeat_interleave(query.shape[1] // cached.shape[1], 1)
+        first = cached[:, :, : cache.widths[0]]
+        second = cached[:, :, padded(cache.widths[0]) :][:, :, : cache.widths[1]]
+        scores = torch.einsum("qhd,khd->hqk", query[rows].float(), first)
+        if second_query is not None:
+            scores += torch.einsum("qhd,khd->hqk", second_query[rows].float(), second)
+        scores.masked_fill_(positions > positions[past:, None], -torch.inf)
+        values = second if second_query is None else first
+        out[rows] = torch.einsum("hqk,khd->qhd", (scores * scale).softmax(2), values)
+
+
+def route(
+    logits: Tensor,
+    rule: ops.Route,
+    bias: Tensor | None,
+    rank_of: Tensor,
+    picks: Tensor,
+    live: Tensor,
+    routes: Tensor,
+    ranks: Tensor,
+) -> None:
+    """Writes the experts and then their weights, and their ranks. Counts live rows in `picks`."""
+    scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
+    merit = (scores if bias is None else scores + bias).unflatten(1, (rule.groups, -1))
+    groups = merit.topk(min(rule.group_rank, merit.shape[2])).values.sum(2)
+    dropped = torch.ones_like(groups, dtype=torch.bool)
+    dropped.scatter_(1, groups.topk(rule.groups_used).indices, False)
+    chosen = merit.masked_fill(dropped[:, :, None], -torch.inf).flatten(1).topk(rule.used).indices
+    weights = scores.gather(1, chosen)
+    if rule.normalize:
+        weights /= weights.sum(1, keepdim=True) + 1e-20
+    routes.copy_(torch.cat([chosen, weights * rule.scale], 1))
+    ranks.copy_(rank_of[chosen])
+    picks += chosen[: int(live)].flatten().bincount(minlength=len(picks))
+
+
+def list_choices(ranks: Tensor, lists: Tensor, lengths: Tensor) -> None:
+    """Column `r` of `lists` takes `row * used + choice` for each choice of rank `r`."""
+    for rank in range(lists.shape[1]):
+        (choices,) = (ranks.flatten() == rank).nonzero(as_tuple=True)
+        lists[: len(choices), rank], lengths[rank] = choices, len(choices)
+
+
+def post(
+    x: Tensor, routes: Tensor, ranks: Tensor, on_device: int, mailbox: "Mailbox", ticket: int
+) -> None:
+    """Sends the rows to the CPU, with expert -1 for the choices that the device has."""
+    experts, weights = routes.chunk(2, 1)
+    taken = ranks < on_device
+    left = torch.cat([experts.masked_fill(taken, -1), weights.masked_fill(taken, 0)], 1)
+    mailbox.inputs[: x.numel()] = x.flatten()
+    mailbox.routes[: left.numel()] = left.flatten()
+    mailbox.posted[: len(x)] = ticket
+
+
+def collect(
+    products: Tensor,
+    routes: Tensor,
+    ranks: Tensor,
+    on_device: int,
+    mailbox: "Mailbox | None",
+    ticket: int,
+    out: Tensor,
+) -> None:
+    """The weighted sum of the device's products, and of the CPU's answer once that has come."""
+    weighted = products * routes[:, ranks.shape[1] :, None]
+    out.copy_(weighted.masked_fill((ranks >= on_device)[:, :, None], 0).sum(1))
+    if mailbox:
+        while mailbox.answered < ticket:
+            time.sleep(0)
+        out += mailbox.results[: out.numel()].view(out.shape).to(out.device)

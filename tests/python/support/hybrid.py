@@ -1,0 +1,59 @@
+"""Hybrid back ends on tiny models, and the steps that their tests run."""
+
+import os
+from contextlib import closing
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from runtime.backends.gpu.backend import HybridBackend
+from runtime.backends.gpu.device import Cuda, Device
+from runtime.backends.gpu.plan import HybridPlan
+from runtime.checkpoint import open_checkpoint
+from runtime.engine.batching import Span, build_batch, in_chunks
+from runtime.errors import ModelError
+from runtime.models import build_graph
+from support.tiny_models import tiny_model
+
+
+def open_device(name):
+    """`triton` is a GPU, or else Triton's interpreter under TRITON_INTERPRET=1."""
+    if name == "hybrid-cpu":
+        return Device()
+    if name == "triton" and os.environ.get("TRITON_INTERPRET") and find_spec("triton"):
+        from runtime.backends.gpu import kernels
+
+        return Device(kernels)
+    try:
+        return Cuda(0)
+    except ModelError as problem:
+        pytest.skip(f"needs a GPU: {problem}")
+
+
+def tiny_graph(name):
+    return build_graph(open_checkpoint(tiny_model(name).folder))
+
+
+def hybrid(graph, device, *, streamed=None, **options):
+    device = open_device(device)
+    options = {"context": 512, "chunk": 128, "threads": 2, "resident_share": 0} | options
+    backend = HybridBackend(HybridPlan(graph, device.card(), **options), device)
+    if backend.interpreter.experts:
+        backend.interpreter.experts.streamed_share = streamed
+    return closing(backend)
+
+
+def logits_of(backend, tokens, per_step, past=0, pages=None):
+    pages = np.arange(backend.page_count, dtype=np.int32)[::-1] if pages is None else pages
+    batches = in_chunks(Span(tokens, past, np.int32(pages), len(tokens)), per_step)
+    return np.vstack([backend.step(batch) for batch in batches])
+
+
+def step(backend, *spans):
+    """Each span is tokens, past and pages; every row gives logits."""
+    return backend.step(build_batch([Span(t, past, np.int32(p), len(t)) for t, past, p in spans]))
+
+
+def row_errors(actual, expected):
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
