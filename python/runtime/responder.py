@@ -20,6 +20,7 @@ from runtime.engine.sampling import overlay
 from runtime.graph.weight import Floats
 from runtime.text import (
     Answer,
+    CallStart,
     ChatTemplate,
     Detokenizer,
     Event,
@@ -73,7 +74,11 @@ class Generation:
     _job: Job
     _parser: ReplyParser | _PlainParser
     prompt_logprobs: list[Logprobs]  # if asked for: one for each prompt token but the first
+    _parallel_calls: bool
     tokens: list[int] = field(default_factory=list)
+    scored_tokens: list[Token] = field(default_factory=list)  # the same, if logprobs are asked for
+    reasoning_tokens: int = 0  # how many of the first `tokens` the reasoning took
+    end_token: Token | None = None  # if the model ended the reply itself; not in `tokens`
     events: list[Event] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     latest: Update = field(default_factory=lambda: Update([], 0, 0, None, 0, 0))
@@ -81,6 +86,11 @@ class Generation:
     @property
     def prompt_length(self) -> int:
         return self._job.prompt_length
+
+    @property
+    def sampled(self) -> int:
+        """How many tokens the model has written, its end token included."""
+        return len(self.tokens) + (self.end_token is not None)
 
     @property
     def stop_string(self) -> str | None:
@@ -117,16 +127,29 @@ class Generation:
         self.latest = update
         for token in update.tokens:
             piece.tokens.append(token)
-            piece.events.extend(self._parser.push(token.id))
             self.tokens.append(token.id)
-            if self.stop_string:
+            if token.logprobs:
+                self.scored_tokens.append(token)
+            if not self._take(self._parser.push(token.id), piece):
                 self._engine.cancel(self._job, "stop")
-                break
-        if self.stop_string or update.finish_reason:
-            piece.events.extend(self._parser.finish())
-            self.finish_reason = "stop" if self.stop_string else update.finish_reason
-        self.events += piece.events
+                self.finish_reason = "stop"
+                return piece
+        if update.finish_reason:
+            whole = self._take(self._parser.finish(), piece)
+            self.finish_reason = update.finish_reason if whole else "stop"
+            self.end_token = update.end_token
         return piece
+
+    def _take(self, events: list[Event], piece: Piece) -> bool:
+        """False if the reply ends here, at a stop string or before one call too many."""
+        for event in events:
+            if isinstance(event, CallStart) and event.index and not self._parallel_calls:
+                return False
+            if isinstance(event, Reasoning):
+                self.reasoning_tokens = len(self.tokens)
+            piece.events.append(event)
+            self.events.append(event)
+        return not self.stop_string
 
 
 @dataclass(frozen=True)
@@ -146,6 +169,7 @@ class Responder:
         *,
         tools: Tools | None = None,
         add_generation_prompt: bool = True,
+        continue_last: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         # A template may drop the reasoning in past replies, so those are not counted.
@@ -155,6 +179,7 @@ class Responder:
             messages,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
+            continue_last=continue_last,
             variables={**self.variables, **(variables or {})},
         )
 
@@ -170,6 +195,7 @@ class Responder:
         *,
         chat: bool,
         tools: Tools | None = None,
+        parallel_calls: bool = True,
         constraint: Constraint | None = None,
         logit_bias: Mapping[int, float] | None = None,
         top_logprobs: int | None = None,
@@ -202,7 +228,8 @@ class Responder:
             if chat
             else _PlainParser(self.tokenizer, stops)
         )
-        return Generation(self.engine, self.engine.submit(request), parser, prompt_logprobs)
+        job = self.engine.submit(request)
+        return Generation(self.engine, job, parser, prompt_logprobs, parallel_calls)
 
     def _refuse_if_hopeless(self, text: str) -> None:
         """Counts a huge text in slices, to give up long before its end."""

@@ -25,6 +25,7 @@ class Update:
     finish_reason: FinishReason | None
     prefill_seconds: float  # from submission, so time in the queue counts
     decode_seconds: float
+    end_token: Token | None = None  # the stop token, if one ended the job
 
 
 class Job:
@@ -42,6 +43,7 @@ class Job:
         if request.sampling.max_tokens is not None:
             self._max_length = min(context, len(prompt) + request.sampling.max_tokens)
         self._unread: list[Token] = []
+        self._end_token: Token | None = None
         self._prefilled = 0
         self._finish_reason: FinishReason | None = None
         self._error: BaseException | None = None
@@ -66,6 +68,7 @@ class Job:
         if token is None:
             return "length" if stop == len(tokens) else None
         if token.id in self._request.stop_tokens:
+            self._end_token = token
             return "stop"
         tokens.append(token.id)
         self._unread.append(token)
@@ -90,4 +93,5 @@ class Job:
             None if self._error else self._finish_reason,
             self._prefill_end - self._submitted,
             self._stepped - self._prefill_end,
+            self._end_token,
         )

@@ -70,7 +70,7 @@ def _read_message(given: Any, where: str) -> Json:
     message = {key: value for key, value in plain_data(given, where).items() if value is not None}
     if message.get("role") not in _ROLES:
         raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}")
-    message["content"] = _read_content(message.get("content", ""), f"{where}.content")
+    message["content"] = read_content(message.get("content", ""), f"{where}.content")
     for key in ("reasoning_content", "thinking", "reasoning"):
         if isinstance(reasoning := message.get(key), str):  # templates differ in which they read
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
@@ -85,7 +85,7 @@ def _read_message(given: Any, where: str) -> Json:
     return message
 
 
-def _read_content(content: Any, where: str) -> str:
+def read_content(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):

@@ -1,6 +1,7 @@
 """A conversation as prompt tokens, through the model's own chat template."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from functools import cached_property
@@ -80,9 +81,13 @@ class ChatTemplate:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
+        continue_last: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """Messages and tools are in OpenAI's shape. Raises ValueError for bad ones."""
+        """Messages and tools are in OpenAI's shape. Raises ValueError for bad ones.
+
+        With `continue_last`, the prompt ends where the last message's text does.
+        """
         if not self._source:
             raise ValueError(
                 "the model has no chat template; give one with --chat-template-file, "
@@ -102,15 +107,21 @@ class ChatTemplate:
         turns, listed, extra = disguise.hide(given)
         self._reveal_reasoning(turns, disguise)
         dialect = self._with_tools if listed else self._plain
+        if cut := secrets.token_hex(16) if continue_last else "":
+            turns[-1]["content"] += cut
         text = dialect.render(
             {
                 "documents": None,
                 **(extra or {}),
                 "messages": adapt(turns, listed, dialect),
                 "tools": listed or None,
-                "add_generation_prompt": add_generation_prompt,
+                "add_generation_prompt": add_generation_prompt and not continue_last,
             }
         )
+        if cut:
+            text, found, _ = text.partition(cut)
+            if not found:
+                raise ValueError("the chat template drops the last message, so it cannot go on")
         require_unicode(text)
         tokenizer = self._tokenizer
         tokens = tokenizer._encode_around(tokenizer._any_marker, text, disguise.restore)

@@ -1,0 +1,120 @@
+"""`python -m runtime.serve`"""
+
+import logging
+import re
+import signal
+from argparse import ArgumentTypeError, Namespace
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from runtime.cli import flags
+from runtime.cli.common import Parser, progress_bars
+from runtime.cli.screen import note
+from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
+from runtime.engine.sampling import overlay
+from runtime.server.listener import is_loopback, listen, url_of
+
+if TYPE_CHECKING:
+    from runtime.server.runner import Runner
+
+
+def main() -> None:
+    args = _parse_flags()
+    loader, sampling = flags.loader_from(args), flags.sampling_from(args)
+    listener = listen(args.host, args.port)
+    url, local = url_of(listener), is_loopback(listener)
+    if not local and not args.api_key:
+        note(f"warning: anyone who can reach {url} can use the model; set --api-key")
+
+    # Imported only now, so that a bad flag or a busy port is reported at once.
+    from runtime.server.guard import Access
+    from runtime.server.runner import Runner
+    from runtime.server.service import Service
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("runtime.server").setLevel(logging.INFO)
+    service = Service()
+    with Runner(service, listener, Access(args.api_key, args.cors_origins, local)) as runner:
+        note(f"Listening on {url}; loading the model")
+        with progress_bars() as progress:
+            responder = loader.responder(
+                progress, max_sequences=args.parallel, max_queue=args.max_queue
+            )
+        with closing(responder.engine):
+            name, defaults = args.alias or responder.name, overlay(responder.defaults, sampling)
+            note(f"{name}: {responder.engine.backend.describe()}")
+            _drain_on_signals(runner)
+            service.open(replace(responder, name=name, defaults=defaults))
+            note(f"Ready at {url}")
+            runner.wait()
+
+
+def _drain_on_signals(runner: "Runner") -> None:
+    def drain(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
+        runner.drain()
+        note("Finishing the requests in progress; a second signal ends them")
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, drain)
+
+
+def _port(text: str) -> int:
+    if (port := flags.at_least(0)(text)) > 65535:
+        raise ArgumentTypeError(f"needs a number from 0 to 65535, not {text!r}")
+    return port
+
+
+def _key(text: str) -> str:
+    """An empty key is most likely an unset shell variable, and must not open the server."""
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ArgumentTypeError("needs one or more ASCII characters, with no spaces")
+    return text
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    origins = tuple(origin.strip().rstrip("/").lower() for origin in text.split(","))
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+            raise ArgumentTypeError(f"needs origins such as https://example.com, not {origin!r}")
+    return origins
+
+
+def _parse_flags() -> Namespace:
+    parser = Parser(
+        "python -m runtime.serve",
+        description="Serve a model with OpenAI's and Anthropic's APIs, and a chat page.",
+    )
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=_port, default=8080, help="0 takes any free one; default: %(default)s")
+    add("--api-key", type=_key, metavar="KEY", help="what clients must send")
+    add("-a", "--alias", metavar="NAME", help="the model's name in replies")
+    add(
+        "-np",
+        "--parallel",
+        type=flags.at_least(1),
+        default=MAX_SEQUENCES,
+        metavar="N",
+        help="requests that run at once; default: %(default)s",
+    )
+    add(
+        "--max-queue",
+        type=flags.at_least(0),
+        default=MAX_QUEUE,
+        metavar="N",
+        help="requests that may wait; default: %(default)s",
+    )
+    add(
+        "--cors-origins",
+        type=_origins,
+        default=(),
+        metavar="LIST",
+        help="web origins whose pages may call the server, separated by commas, or *",
+    )
+    flags.add_model_flags(parser)
+    flags.add_sampling_flags(parser)
+    flags.add_template_flags(parser)
+    return parser.parse_args()

@@ -1,0 +1,92 @@
+"""What an API must provide: a body that makes a task, and a writer for the reply."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+from runtime.responder import Piece
+from runtime.server.bodies import Fields
+from runtime.server.errors import ApiError
+from runtime.server.reply import Block, Choice, Reply, block_started_by
+from runtime.server.task import Task
+from runtime.text import CallStart
+from runtime.text.messages import Json
+
+
+def to_json(value: object) -> str:
+    """In ASCII, since some clients also end a line at U+2028 and its like."""
+    return json.dumps(value, separators=(",", ":"))
+
+
+class Writer(ABC):
+    """Puts a finished reply into one JSON object, or a running one into server-sent events.
+
+    A stream is `opening`, `update` for each piece, then `closing` or `failure`.
+    """
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def opening(self) -> Iterable[str]:
+        return ()
+
+    @abstractmethod
+    def update(self, choice: Choice, piece: Piece) -> Iterable[str]: ...
+
+    @abstractmethod
+    def keep_alive(self) -> str: ...
+
+    @abstractmethod
+    def closing(self) -> Iterable[str]: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> str: ...
+
+
+class BlockWriter(Writer):
+    """For the APIs that stream a single choice as numbered blocks, each opened and closed."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self.choice = reply.choices[0]
+        self._block: Block | None = None
+        self._index = -1
+
+    def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
+        for event in piece.events:
+            if started := block_started_by(event, self._block):
+                if self._block:
+                    yield from self.close_block(self._index, self._block, cut_off=False)
+                self._block, self._index = started, self._index + 1
+                yield from self.open_block(self._index, started)
+            if self._block and not isinstance(event, CallStart):
+                self._block.pieces.append(event.text)
+                yield self.extend_block(self._index, self._block, event.text)
+        if self._block and choice.ending:
+            yield from self.close_block(self._index, self._block, choice.ending == "length")
+
+    def event(self, kind: str, **fields: object) -> str:
+        return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
+
+    @abstractmethod
+    def open_block(self, index: int, block: Block) -> Iterable[str]: ...
+
+    @abstractmethod
+    def extend_block(self, index: int, block: Block, text: str) -> str: ...
+
+    @abstractmethod
+    def close_block(self, index: int, block: Block, cut_off: bool) -> Iterable[str]: ...
+
+
+class GenerationBody(Fields):
+    stream: bool = False
+
+    @abstractmethod
+    def task(self) -> Task:
+        """Raises ValueError for what the types of the fields could not rule out."""
+
+    @abstractmethod
+    def writer(self, reply: Reply) -> Writer: ...

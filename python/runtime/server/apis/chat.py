@@ -1,0 +1,109 @@
+"""OpenAI's /v1/chat/completions."""
+
+from collections.abc import Iterable, Iterator
+
+from pydantic import Field
+
+from runtime.engine import Token
+from runtime.responder import Piece
+from runtime.server.adapter import Writer
+from runtime.server.apis.choices import ChoicesBody, ChoicesWriter, TopCount, finite
+from runtime.server.apis.options import TemplateFields, ToolMode, tool_use
+from runtime.server.reply import Choice, Reply
+from runtime.server.task import Chat, Task
+from runtime.text import Answer, CallArguments, CallStart, Event, Reasoning
+from runtime.text.messages import Json
+
+
+class ChatBody(ChoicesBody, TemplateFields):
+    messages: list[Json]
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: ToolMode | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    functions: list[Json] = Field(default_factory=list)
+
+    def task(self) -> Task:
+        if self.functions:
+            raise ValueError("functions is not supported; send tools")
+        use = tool_use(self.tool_choice, self.parallel_tool_calls)
+        chat = Chat(self.messages, self.tools, use, self.variables(effort=self.reasoning_effort))
+        return self.task_for([chat], self.top_logprobs if self.logprobs else None)
+
+    def writer(self, reply: Reply) -> Writer:
+        return _ChatWriter(reply, self)
+
+
+class _ChatWriter(ChoicesWriter):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, reply: Reply, body: ChatBody) -> None:
+        super().__init__(reply, body)
+        self._with_logprobs = body.logprobs
+
+    def whole_choice(self, choice: Choice) -> Json:
+        generation = choice.generation
+        message: Json = {"role": "assistant", "content": generation.text}
+        if reasoning := generation.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := [_call(b.call_id, b.name, b.text) for b in choice.blocks if b.kind == "call"]:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return {
+            "index": choice.index,
+            "message": message,
+            "logprobs": self._logprobs(generation.scored_tokens),
+            "finish_reason": choice.ending,
+        }
+
+    def opening(self) -> Iterator[str]:
+        for choice in self.reply.choices:
+            yield self._chunk(choice, {"role": "assistant", "content": ""})
+
+    def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
+        deltas = [_delta(event) for event in piece.events]
+        logprobs = self._logprobs(piece.tokens) if piece.tokens else None
+        for delta in deltas or ([{}] if logprobs else []):
+            yield self._chunk(choice, delta, logprobs=logprobs)
+            logprobs = None
+        if choice.ending:
+            yield self._chunk(choice, {}, finish_reason=choice.ending)
+
+    def _chunk(self, choice: Choice, delta: Json, **fields: object) -> str:
+        return self.chunk({"index": choice.index, "delta": delta, "finish_reason": None, **fields})
+
+    def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
+        if not self._with_logprobs:
+            return None
+        content = [
+            {
+                **self._entry(token.id, scores.chosen),
+                "top_logprobs": [self._entry(*rival) for rival in scores.top.items()],
+            }
+            for token in tokens
+            if (scores := token.logprobs)
+        ]
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        text, data = self.spell(token)
+        return {"token": text, "bytes": list(data), "logprob": finite(logprob)}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _delta(event: Event) -> Json:
+    match event:
+        case Answer(text):
+            return {"content": text}
+        case Reasoning(text):
+            return {"reasoning_content": text}
+        case CallStart(index, call_id, name):
+            return {"tool_calls": [{"index": index, **_call(call_id, name, "")}]}
+        case CallArguments(index, text):
+            return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}

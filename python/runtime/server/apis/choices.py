@@ -1,0 +1,114 @@
+"""What OpenAI's chat completions and plain completions have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from runtime.server.adapter import Writer, to_json
+from runtime.server.apis.options import SampledBody, Stop, Stops, schema_of
+from runtime.server.bodies import Fields
+from runtime.server.errors import ApiError
+from runtime.server.reply import Choice, Reply, new_id
+from runtime.server.task import Prompt, Task
+from runtime.text.messages import Json
+
+MAX_TOP_LOGPROBS = 20
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class _StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(SampledBody):
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n: int = Field(1, ge=1)
+    stop: Stop | Stops = ""
+    logit_bias: dict[str, float] = Field(default_factory=dict)
+    response_format: Json | None = None
+    regex: str | None = None
+    ignore_eos: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+    def task_for(
+        self, prompts: Sequence[Prompt], top_logprobs: int | None, score_prompt: bool = False
+    ) -> Task:
+        if not all(key.isdecimal() for key in self.logit_bias):
+            raise ValueError("the keys of logit_bias must be token ids")
+        limit = self.max_completion_tokens
+        return Task(
+            prompts,
+            self.sampling(self.max_tokens if limit is None else limit, self.stop),
+            choices=self.n,
+            schema=schema_of(self.response_format, "response_format"),
+            regex=self.regex,
+            logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
+            top_logprobs=top_logprobs,
+            score_prompt=score_prompt,
+            ignore_eos=self.ignore_eos,
+        )
+
+
+class ChoicesWriter(Writer):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, reply: Reply, body: ChoicesBody) -> None:
+        super().__init__(reply)
+        self._include_usage = body.stream_options.include_usage
+        self._head = {"id": new_id(self.id_prefix), "created": reply.created, "model": reply.model}
+
+    @abstractmethod
+    def whole_choice(self, choice: Choice) -> Json: ...
+
+    def whole(self) -> Json:
+        choices = [self.whole_choice(choice) for choice in self.reply.choices]
+        return {**self._head, "object": self.whole_object, "choices": choices, **self._usage()}
+
+    def chunk(self, *choices: Json, **fields: object) -> str:
+        return _data({**self._head, "object": self.chunk_object, "choices": choices, **fields})
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def closing(self) -> Iterator[str]:
+        if self._include_usage:
+            yield self.chunk(**self._usage())
+        yield "data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        return _data(error.for_openai())
+
+    def spell(self, token: int) -> tuple[str, bytes]:
+        """A token that is part of a character is named by its bytes, so that names differ."""
+        tokenizer = self.reply.tokenizer
+        data = tokenizer.token_bytes(token) if token < tokenizer.vocab_size else b""
+        try:
+            return data.decode(), data
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+
+    def _usage(self) -> Json:
+        usage = self.reply.usage
+        counts = {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }
+        return {"usage": counts}
+
+
+def finite(logprob: float) -> float:
+    return max(_LOWEST_LOGPROB, logprob)
+
+
+def _data(value: Json) -> str:
+    return f"data: {to_json(value)}\n\n"

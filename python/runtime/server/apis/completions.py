@@ -1,0 +1,115 @@
+"""OpenAI's /v1/completions."""
+
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from runtime.engine import Logprobs, Token
+from runtime.responder import Piece
+from runtime.server.adapter import Writer
+from runtime.server.apis.choices import ChoicesBody, ChoicesWriter, TopCount, finite
+from runtime.server.reply import Choice, Reply
+from runtime.server.task import Task
+from runtime.text import Answer, Detokenizer, Tokenizer
+from runtime.text.messages import Json
+
+
+class CompletionBody(ChoicesBody):
+    prompt: str | list[int] | list[str | list[int]]
+    echo: bool = False
+    logprobs: TopCount | None = None
+    suffix: str = ""
+    best_of: int = 1
+
+    @property
+    def prompts(self) -> Sequence[str | list[int]]:
+        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
+            return self.prompt
+        return [cast(str | list[int], self.prompt)]
+
+    def task(self) -> Task:
+        if self.suffix:
+            raise ValueError("suffix is not supported; write the model's infill markers in prompt")
+        if self.best_of > self.n:
+            raise ValueError("best_of is not supported; ask for n choices with logprobs")
+        return self.task_for(self.prompts, self.logprobs, self.echo and self.logprobs is not None)
+
+    def writer(self, reply: Reply) -> Writer:
+        return _CompletionWriter(reply, self)
+
+
+class _Offsets:
+    """Where each token starts in a choice's text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+        self.length = 0
+
+    def push(self, token: int) -> int:
+        start = self.length
+        self.length += len(self._detokenizer.push(token))
+        return start
+
+
+class _CompletionWriter(ChoicesWriter):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, reply: Reply, body: CompletionBody) -> None:
+        super().__init__(reply, body)
+        self._body = body
+        self._offsets: dict[Choice, _Offsets] = {}  # of the choices that have begun
+
+    def whole_choice(self, choice: Choice) -> Json:
+        return self._part(choice, choice.generation.text, choice.generation.scored_tokens)
+
+    def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
+        if piece.tokens or choice.ending:
+            text = "".join(event.text for event in piece.events if isinstance(event, Answer))
+            yield self.chunk(self._part(choice, text, piece.tokens))
+
+    def _part(self, choice: Choice, text: str, tokens: list[Token]) -> Json:
+        """The first part of a choice starts with the echo."""
+        rows: list[tuple[Token, int]] = []
+        if choice not in self._offsets:
+            self._offsets[choice] = _Offsets(self.reply.tokenizer)
+            if self._body.echo:
+                echo = self._echo(choice)
+                text, rows = echo + text, self._prompt_rows(choice, echo)
+        logprobs = None
+        if self._body.logprobs is not None:
+            # lm-eval asks for one token and drops the last entry, so the end token must have one.
+            end = choice.generation.end_token
+            offsets = self._offsets[choice]
+            rows += [(token, offsets.push(token.id)) for token in tokens + ([end] if end else [])]
+            logprobs = self._columns(rows)
+        ending = choice.ending
+        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": ending}
+
+    def _echo(self, choice: Choice) -> str:
+        given = self._body.prompts[choice.index // self._body.n]
+        return given if isinstance(given, str) else self.reply.tokenizer.decode(given)
+
+    def _prompt_rows(self, choice: Choice, echo: str) -> list[tuple[Token, int]]:
+        if self._body.logprobs is None:
+            return []
+        offsets = self._offsets[choice]
+        starts = [offsets.push(token) for token in choice.prompt]
+        # The tokenizer may have put BOS and a space before the text.
+        added, offsets.length = offsets.length - len(echo), len(echo)
+        tokens = map(Token, choice.prompt, [None, *choice.generation.prompt_logprobs])
+        return [(token, max(0, at - added)) for token, at in zip(tokens, starts, strict=True)]
+
+    def _columns(self, rows: list[tuple[Token, int]]) -> Json:
+        scores = [token.logprobs for token, _ in rows]
+        return {
+            "tokens": [self.spell(token.id)[0] for token, _ in rows],
+            "token_logprobs": [score and finite(score.chosen) for score in scores],
+            "top_logprobs": [score and self._top(score) for score in scores],
+            "text_offset": [offset for _, offset in rows],
+        }
+
+    def _top(self, scores: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in scores.top.items():
+            top.setdefault(self.spell(token)[0], finite(logprob))
+        return top

@@ -1,0 +1,156 @@
+"""Anthropic's /v1/messages and its count_tokens."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from runtime.responder import Piece
+from runtime.server.adapter import BlockWriter, Writer
+from runtime.server.apis.message_blocks import Turn, read_system, read_turns, write_block
+from runtime.server.apis.options import SampledBody, Stops, TemplateFields, schema_of
+from runtime.server.bodies import Fields
+from runtime.server.errors import ApiError
+from runtime.server.reply import Block, Choice, Reply, new_id
+from runtime.server.service import Service
+from runtime.server.task import Chat, Task, ToolUse
+from runtime.text.messages import Json
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "answer": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class _Tool(Fields):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def tool_use(self) -> ToolUse:
+        if self.type != "tool":
+            parallel = not self.disable_parallel_tool_use
+            return ToolUse(self.type != "none", self.type == "any", parallel)
+        if not self.name:
+            raise ValueError("a tool_choice of type tool needs a name")
+        return ToolUse(force=self.name)
+
+
+class _Thinking(Fields):
+    type: str
+
+
+class _OutputConfig(Fields):
+    format: Json | None = None
+
+
+class CountBody(TemplateFields):
+    messages: list[Turn] = Field(min_length=1)
+    system: str | list[Json] = ""
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    thinking: _Thinking | None = None
+
+    def chat(self) -> Chat:
+        messages = read_system(self.system) + read_turns(self.messages)
+        tools = [
+            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+            for tool in self.tools
+            if tool.type in (None, "custom")  # the others are defined by Anthropic's own servers
+        ]
+        last = messages[-1]
+        return Chat(
+            messages,
+            tools,
+            self.tool_choice.tool_use(),
+            self.variables(self.thinking.type != "disabled" if self.thinking else None),
+            continue_last=last["role"] == "assistant" and not last["tool_calls"],
+        )
+
+    def answer(self, service: Service) -> Json:
+        return {"input_tokens": len(service.encode(self.chat()))}
+
+
+class MessagesBody(CountBody, SampledBody):
+    max_tokens: int | None = None
+    stop_sequences: Stops = Field(default_factory=list)
+    output_config: _OutputConfig = _OutputConfig()
+
+    def task(self) -> Task:
+        schema = schema_of(self.output_config.format, "output_config.format")
+        sampling = self.sampling(self.max_tokens, self.stop_sequences)
+        return Task([self.chat()], sampling, schema=schema)
+
+    def writer(self, reply: Reply) -> Writer:
+        return _MessageWriter(reply)
+
+
+class _MessageWriter(BlockWriter):
+    _started = False
+
+    def whole(self) -> Json:
+        content = [write_block(block) for block in self.choice.blocks]
+        return {**self._empty_message(), "content": content, **self._stop()}
+
+    def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
+        if not self._started:  # not in `opening`, since its usage says how much was cached
+            self._started = True
+            yield self.event("message_start", message=self._empty_message())
+        yield from super().update(choice, piece)
+
+    def keep_alive(self) -> str:
+        return self.event("ping")
+
+    def open_block(self, index: int, block: Block) -> Iterator[str]:
+        yield self.event("content_block_start", index=index, content_block=write_block(block))
+
+    def extend_block(self, index: int, block: Block, text: str) -> str:
+        kind, key = _DELTAS[block.kind]
+        return self.event("content_block_delta", index=index, delta={"type": kind, key: text})
+
+    def close_block(self, index: int, block: Block, cut_off: bool) -> Iterator[str]:
+        yield self.event("content_block_stop", index=index)
+
+    def closing(self) -> Iterator[str]:
+        yield self.event("message_delta", delta=self._stop(), usage=self._usage())
+        yield self.event("message_stop")
+
+    def failure(self, error: ApiError) -> str:
+        return self.event("error", error=error.for_anthropic()["error"])
+
+    def _empty_message(self) -> Json:
+        return {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": self.reply.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _stop(self) -> Json:
+        ending = self.choice.ending or "stop"
+        stop = self.choice.generation.stop_string if ending == "stop" else None
+        reason = "stop_sequence" if stop else _STOP_REASONS[ending]
+        return {"stop_reason": reason, "stop_sequence": stop}
+
+    def _usage(self) -> Json:
+        """In this API, the input does not include what was cached."""
+        usage = self.reply.usage
+        return {
+            "input_tokens": usage.prompt - usage.cached,
+            "cache_read_input_tokens": usage.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.output,
+        }

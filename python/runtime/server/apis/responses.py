@@ -1,0 +1,177 @@
+"""OpenAI's /v1/responses. Nothing is stored, so each request carries its whole history."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from pydantic import Field
+
+from runtime.server.adapter import BlockWriter, Writer
+from runtime.server.apis.options import SampledBody, TemplateFields, ToolMode, schema_of, tool_use
+from runtime.server.apis.response_items import read_items, write_item, write_part
+from runtime.server.bodies import Fields
+from runtime.server.errors import ApiError
+from runtime.server.reply import Block, Reply, new_id
+from runtime.server.task import Chat, Task
+from runtime.text.messages import Json
+
+_NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
+_TEXT_EVENTS = {
+    "reasoning": "response.reasoning_text",
+    "answer": "response.output_text",
+    "call": "response.function_call_arguments",
+}
+
+
+class _Text(Fields):
+    format: Json | None = None
+
+
+class _Reasoning(Fields):
+    effort: str | None = None
+
+
+class ResponsesBody(SampledBody, TemplateFields):
+    input: str | list[Json]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: ToolMode | Json = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    metadata: dict[str, str] = Field(default_factory=dict)
+    previous_response_id: Any = None
+    conversation: Any = None
+    prompt: Any = None
+    background: bool = False
+
+    @property
+    def functions(self) -> list[Json]:
+        """Agents offer hosted tools, such as web search, to every server; those are left out."""
+        return [tool for tool in self.tools if tool.get("type", "function") == "function"]
+
+    def task(self) -> Task:
+        for name in _NEED_STORAGE:
+            if getattr(self, name):
+                raise ValueError(f"{name} is not supported: nothing is stored, so send all input")
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        keys = ("name", "description", "parameters")
+        chat = Chat(
+            [*messages, *read_items(self.input)],
+            [{key: tool.get(key) for key in keys} for tool in self.functions],
+            tool_use(self.tool_choice, self.parallel_tool_calls),
+            self.variables(effort=self.reasoning.effort),
+        )
+        schema = schema_of(self.text.format, "text.format")
+        return Task([chat], self.sampling(self.max_output_tokens), schema=schema)
+
+    def writer(self, reply: Reply) -> Writer:
+        return _ResponseWriter(reply, self)
+
+
+class _ResponseWriter(BlockWriter):
+    def __init__(self, reply: Reply, body: ResponsesBody) -> None:
+        super().__init__(reply)
+        self._body = body
+        self._id = new_id("")
+        self._sequence = count()
+
+    def whole(self) -> Json:
+        blocks, usage = self.choice.blocks, self.reply.usage
+        cut_off = self.choice.ending == "length"
+        return self._response(
+            "incomplete" if cut_off else "completed",
+            incomplete_details={"reason": "max_output_tokens"} if cut_off else None,
+            output=[
+                self._finished_item(index, block, cut_off and block is blocks[-1])
+                for index, block in enumerate(blocks)
+            ],
+            usage={
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.output,
+            },
+        )
+
+    def event(self, kind: str, **fields: object) -> str:
+        return super().event(kind, sequence_number=next(self._sequence), **fields)
+
+    def opening(self) -> Iterator[str]:
+        yield self.event("response.created", response=self._response("in_progress"))
+        yield self.keep_alive()
+
+    def keep_alive(self) -> str:
+        """An event, since this API's clients do not count a comment as a sign of life."""
+        return self.event("response.in_progress", response=self._response("in_progress"))
+
+    def open_block(self, index: int, block: Block) -> Iterator[str]:
+        item = write_item(self._item_id(index), block, "in_progress")
+        yield self.event("response.output_item.added", output_index=index, item=item)
+        if block.kind != "call":
+            yield self._part_event("response.content_part.added", index, block)
+
+    def extend_block(self, index: int, block: Block, text: str) -> str:
+        return self._text_event("delta", index, block, delta=text)
+
+    def close_block(self, index: int, block: Block, cut_off: bool) -> Iterator[str]:
+        if block.kind == "call":
+            yield self._text_event("done", index, block, name=block.name, arguments=block.text)
+        else:
+            yield self._text_event("done", index, block, text=block.text)
+            yield self._part_event("response.content_part.done", index, block)
+        item = self._finished_item(index, block, cut_off)
+        yield self.event("response.output_item.done", output_index=index, item=item)
+
+    def closing(self) -> Iterator[str]:
+        response = self.whole()
+        yield self.event(f"response.{response['status']}", response=response)
+
+    def failure(self, error: ApiError) -> str:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        response = self._response("failed", error={"code": code, "message": error.message})
+        return self.event("response.failed", response=response)
+
+    def _response(self, status: str, **fields: object) -> Json:
+        body = self._body
+        return {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": self.reply.created,
+            "model": self.reply.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "temperature": body.temperature,
+            "top_p": body.top_p,
+            "tool_choice": body.tool_choice,
+            "tools": body.functions,
+            "store": False,
+            **fields,
+        }
+
+    def _item_id(self, index: int) -> str:
+        return f"item_{self._id}_{index}"
+
+    def _finished_item(self, index: int, block: Block, cut_off: bool) -> Json:
+        return write_item(self._item_id(index), block, "incomplete" if cut_off else "completed")
+
+    def _part_event(self, kind: str, index: int, block: Block) -> str:
+        return self.event(kind, **self._place(index, block), part=write_part(block))
+
+    def _text_event(self, stage: str, index: int, block: Block, **fields: object) -> str:
+        if block.kind == "answer":
+            fields["logprobs"] = []
+        kind = f"{_TEXT_EVENTS[block.kind]}.{stage}"
+        return self.event(kind, **self._place(index, block), **fields)
+
+    def _place(self, index: int, block: Block) -> Json:
+        place: Json = {"item_id": self._item_id(index), "output_index": index}
+        return place if block.kind == "call" else {**place, "content_index": 0}

@@ -1,0 +1,153 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from runtime.server.adapter import GenerationBody, to_json
+from runtime.server.apis.chat import ChatBody
+from runtime.server.apis.completions import CompletionBody
+from runtime.server.apis.messages import CountBody, MessagesBody
+from runtime.server.apis.models import describe_model, list_models
+from runtime.server.apis.responses import ResponsesBody
+from runtime.server.apis.tokens import DetokenizeBody, TokenizeBody
+from runtime.server.bodies import parse_body, read_body
+from runtime.server.delivery import CLIENT_LEFT, Delivery
+from runtime.server.errors import ApiError
+from runtime.server.guard import Access, Guard
+from runtime.server.metrics import Metrics
+from runtime.server.service import Service
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_GENERATIONS: dict[str, type[GenerationBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+Query = CountBody | TokenizeBody | DetokenizeBody
+_QUERIES: dict[str, type[Query]] = {
+    "/v1/messages/count_tokens": CountBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/chat.css": ("chat.css", "text/css"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/markdown.js": ("markdown.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_PREPARING_THREADS = 4
+
+
+def create_app(service: Service, access: Access) -> FastAPI:
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
+    routes = _Routes(service)
+
+    def add(method: str, path: str, handler: Handler) -> None:
+        async def endpoint(request: Request) -> Response:
+            try:
+                return await handler(request)
+            except ClientDisconnect:
+                return Response(status_code=CLIENT_LEFT)
+            except Exception as error:
+                failure = ApiError.of(error)
+                if path in _GENERATIONS:
+                    routes.metrics.record_refusal(path, failure.status, failure.message)
+                return failure.response(request)
+
+        app.add_route(path, endpoint, [method])
+
+    for path, generation in _GENERATIONS.items():
+        add("POST", path, partial(routes.generate, path, generation))
+    for path, query in _QUERIES.items():
+        add("POST", path, partial(routes.answer, query))
+    for path, (name, media_type) in _PAGE_FILES.items():
+        content = (Path(__file__).with_name("static") / name).read_bytes()
+        add("GET", path, partial(_page_file, content, media_type))
+    add("GET", "/health", routes.health)
+    add("GET", "/metrics", routes.scrape)
+    add("GET", "/v1/models", routes.models)
+    add("GET", "/v1/models/{name:path}", routes.model)
+
+    app.add_middleware(Guard, access=access, open_paths={"/health", *_PAGE_FILES})
+    if access.origins:  # outside the guard, since a preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app
+
+
+class _Routes:
+    def __init__(self, service: Service) -> None:
+        self.metrics = Metrics(service)
+        self._service = service
+        self._started = int(time.time())
+        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+        self._free_threads = asyncio.Semaphore(_PREPARING_THREADS)
+
+    async def generate(self, route: str, kind: type[GenerationBody], request: Request) -> Response:
+        def start(data: bytearray) -> Response:
+            body = parse_body(data, kind)
+            reply = self._service.start(body.task())
+            report = partial(self.metrics.record, route, reply)
+            return Delivery(body.writer(reply), body.stream, report)
+
+        return await self._prepare(request, start)
+
+    async def answer(self, kind: type[Query], request: Request) -> Response:
+        return await self._prepare(
+            request, lambda data: _json(parse_body(data, kind).answer(self._service))
+        )
+
+    async def health(self, _: Request) -> Response:
+        ready = self._service.ready
+        return _json({"status": "ok" if ready else "loading"}, 200 if ready else 503)
+
+    async def scrape(self, _: Request) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self, _: Request) -> Response:
+        return _json(list_models(self._service.responder, self._started))
+
+    async def model(self, _: Request) -> Response:
+        return _json(describe_model(self._service.responder, self._started))
+
+    async def _prepare(self, request: Request, work: Callable[[bytearray], Response]) -> Response:
+        """Parsing, rendering and tokenizing are slow: off the loop, and not for one who left."""
+        data = await read_body(request)
+        async with self._free_threads:
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, data)
+
+
+def _json(value: object, status: int = 200) -> Response:
+    return Response(to_json(value), status, media_type="application/json")
+
+
+async def _page_file(content: bytes, media_type: str, _: Request) -> Response:
+    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = f"there is no route {request.method} {request.scope['path']:.200}"
+    response = ApiError(error.status_code, message).response(request)
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,74 @@
+"""Reads a request's body, within limits, into a checked model."""
+
+import json
+import math
+import re
+from typing import TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from runtime.server.errors import ApiError
+from runtime.text.tokenizer import require_unicode
+
+MAX_BODY_BYTES = 32 << 20
+
+# In an error's location, pydantic names the member of a union that it tried.
+_UNION_MEMBER = re.compile(r"str|int|_?[A-Z]\w*|.*\[.*")
+
+
+class Fields(BaseModel):
+    """Unknown fields are ignored, since clients send those of many servers."""
+
+    model_config = ConfigDict(strict=True)
+
+
+Body = TypeVar("Body", bound=Fields)
+
+
+async def read_body(request: Request) -> bytearray:
+    too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+    return data
+
+
+def parse_body(data: bytearray, kind: type[Body]) -> Body:
+    """Raises ValueError. A field that is null counts as absent."""
+    try:
+        value = json.loads(data, parse_float=_finite, parse_constant=_finite)
+        text = json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        raise ValueError("the body is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"the body is not JSON: {error}") from None
+    require_unicode(text)
+    if not isinstance(value, dict):
+        raise ValueError("the body must be a JSON object")
+    try:
+        return kind.model_validate({key: item for key, item in value.items() if item is not None})
+    except ValidationError as error:
+        raise ValueError(_describe(error)) from None
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number
+
+
+def _describe(error: ValidationError) -> str:
+    """The deepest fault, which in a union is that of the member that came closest."""
+    fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
+    place = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part:.40}"
+        for part in fault["loc"]
+        if not _UNION_MEMBER.fullmatch(str(part))
+    )
+    problem = re.sub(r" or instance of \w+", "", fault["msg"])
+    return f"{place.lstrip('.')}: {problem[0].lower()}{problem[1:]:.200}"

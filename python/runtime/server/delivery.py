@@ -1,0 +1,123 @@
+"""Sends a reply as it is generated, and stops it when the client leaves."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterable
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from runtime.server.adapter import Writer, to_json
+from runtime.server.errors import ApiError
+from runtime.server.reply import Choice
+
+KEEP_ALIVE_SECONDS = 5.0
+CLIENT_LEFT = 499  # never sent: the status in the log and the metrics
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+Work = Coroutine[None, None, None]
+
+
+class Delivery(Response):
+    """Reads the writer's reply out, and cancels it whatever happens. `report` gets the status."""
+
+    def __init__(self, writer: Writer, stream: bool, report: Callable[[int], None]) -> None:
+        super().__init__()
+        self._writer = writer
+        self._stream = stream
+        self._report = report
+        self._outcome = CLIENT_LEFT
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+        try:
+            await _race(work, _until_disconnect(receive))
+        finally:
+            self._writer.reply.cancel()
+            self._report(self._outcome)
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def read(choice: Choice) -> None:
+            while not choice.generation.finish_reason:
+                await choice.generation.read_async()
+
+        try:
+            await _all(map(read, self._writer.reply.choices))
+            response = Response(to_json(self._writer.whole()), media_type="application/json")
+        except Exception as error:
+            response = ApiError.of(error).response(Request(scope))
+        self._outcome = response.status_code
+        await response(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        writer, stream = self._writer, _Stream(send)
+
+        async def relay(choice: Choice) -> None:
+            # A client that does not read blocks `write`, and the engine then pauses its job.
+            while not choice.generation.finish_reason:
+                await stream.write(writer.update(choice, await choice.generation.read_async()))
+
+        async def relay_all() -> None:
+            await _all(map(relay, writer.reply.choices))
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await stream.write(writer.opening())
+            await _race(relay_all(), stream.keep_alive(writer.keep_alive))
+            last, self._outcome = "".join(writer.closing()), 200
+        except Exception as error:
+            failure = ApiError.of(error)
+            last, self._outcome = writer.failure(failure), failure.status
+        await send({"type": "http.response.body", "body": last.encode()})
+
+
+class _Stream:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._written = time.monotonic()
+        self._turn = asyncio.Lock()  # events leave in the order in which they were made
+
+    async def write(self, events: Iterable[str]) -> None:
+        if body := "".join(events).encode():
+            async with self._turn:
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            self._written = time.monotonic()
+
+    async def keep_alive(self, event: Callable[[], str]) -> None:
+        while True:
+            await asyncio.sleep(self._written + KEEP_ALIVE_SECONDS - time.monotonic())
+            if time.monotonic() >= self._written + KEEP_ALIVE_SECONDS:
+                await self.write([event()])
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _race(*work: Work) -> None:
+    await _run(work, asyncio.FIRST_COMPLETED)
+
+
+async def _all(work: Iterable[Work]) -> None:
+    await _run(work, asyncio.FIRST_EXCEPTION)
+
+
+async def _run(work: Iterable[Work], until: str) -> None:
+    """Cancels what is unfinished at the end, and raises the first failure as it is."""
+    tasks = [asyncio.create_task(one) for one in work]
+    try:
+        await asyncio.wait(tasks, return_when=until)
+    finally:
+        for task in tasks:
+            task.cancel()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result

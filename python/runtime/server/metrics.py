@@ -1,0 +1,82 @@
+"""What the server tells its operator: Prometheus metrics, and a log line for each reply."""
+
+import logging
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from runtime.server.reply import Reply
+from runtime.server.service import Service
+
+_log = logging.getLogger(__name__)
+
+# By their names in the engine's `Stats`.
+_GAUGES = {
+    "running": ("requests_running", "Sequences being computed"),
+    "waiting": ("requests_waiting", "Sequences queued, preempted or waiting for their reader"),
+    "pages": ("cache_pages", "Pages in the cache"),
+    "pages_in_use": ("cache_pages_in_use", "Pages that running sequences hold"),
+    "pages_cached": ("cache_pages_reusable", "Other pages that hold a reusable prefix"),
+}
+_COUNTERS = {
+    "steps": "Steps of the model",
+    "prompt_tokens": "Prompt tokens, the cached ones included",
+    "cached_tokens": "Prompt tokens that came from the cache",
+    "generated_tokens": "Tokens generated",
+    "preemptions": "Sequences set aside for want of pages",
+}
+_FIRST_TOKEN_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_TOKEN_BUCKETS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56)
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.registry = registry = CollectorRegistry()
+        self._requests = Counter(
+            "runtime_requests", "Requests to generate", ["route", "status"], registry=registry
+        )
+        self._first_token = Histogram(
+            "runtime_time_to_first_token_seconds",
+            "From joining the queue to the first token",
+            buckets=_FIRST_TOKEN_BUCKETS,
+            registry=registry,
+        )
+        self._per_token = Histogram(
+            "runtime_time_per_output_token_seconds",
+            "Each sequence's mean time between tokens",
+            buckets=_TOKEN_BUCKETS,
+            registry=registry,
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        if not self._service.ready:
+            return
+        stats = self._service.responder.engine.stats()
+        for field, (name, about) in _GAUGES.items():
+            yield GaugeMetricFamily(f"runtime_{name}", about, getattr(stats, field))
+        for name, about in _COUNTERS.items():
+            yield CounterMetricFamily(f"runtime_{name}", about, getattr(stats, name))
+
+    def record_refusal(self, route: str, status: int, message: str) -> None:
+        self._requests.labels(route, status).inc()
+        _log.info("%s %d: %a", route, status, message)
+
+    def record(self, route: str, reply: Reply, status: int) -> None:
+        self._requests.labels(route, status).inc()
+        rate = 0.0
+        for generation in (choice.generation for choice in reply.choices):
+            if count := generation.sampled:
+                self._first_token.observe(generation.latest.prefill_seconds)
+            if count > 1 and (seconds := generation.latest.decode_seconds):
+                self._per_token.observe(seconds / (count - 1))
+                rate += (count - 1) / seconds
+        usage, waited = reply.usage, reply.choices[0].generation.latest.prefill_seconds
+        _log.info(
+            "%s %d: prompt of %d tokens (%d cached) in %.2f s, reply of %d at %.1f tokens/s",
+            *(route, status, usage.prompt, usage.cached, waited, usage.output, rate),
+        )

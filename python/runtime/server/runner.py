@@ -1,0 +1,55 @@
+"""Runs uvicorn in a thread, which leaves the main one to load the model and to take signals."""
+
+import socket
+import threading
+from typing import Self
+
+import uvicorn
+
+from runtime.server.app import create_app
+from runtime.server.guard import Access
+from runtime.server.service import Service
+
+# Longer than clients keep an idle connection, so that none reuses one just as it closes.
+_IDLE_SECONDS = 120
+
+
+class Runner:
+    """Serves inside `with`; leaving it drops the requests that are left."""
+
+    def __init__(self, service: Service, listener: socket.socket, access: Access) -> None:
+        config = uvicorn.Config(
+            create_app(service, access),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        self._listener = listener
+        self._ended = threading.Event()  # a join that Ctrl-C interrupts cannot be repeated
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._run, name="http", daemon=True).start()
+        return self
+
+    def drain(self) -> None:
+        """Takes no more requests, and ends once those in progress have."""
+        self._server.should_exit = True
+
+    def wait(self) -> None:
+        # Python runs a signal's handler only in this thread, even if another thread received it.
+        while not self._ended.wait(0.5):
+            pass
+
+    def __exit__(self, *_: object) -> None:
+        self._server.should_exit = self._server.force_exit = True
+        self.wait()
+
+    def _run(self) -> None:
+        try:
+            self._server.run([self._listener])
+        finally:
+            self._ended.set()
