@@ -76,7 +76,6 @@ def test_the_model_survives(name, tmp_path):
     model = to_w8a8(tiny_model(name).folder, tmp_path / "out")
     downs = [w.type for role, w in model.tensors.items() if "ffn_down" in role and w.shape[1:]]
     assert set(downs) == {"W8A8"}
-    print(name, median_error(model, name))
     assert median_error(model, name) < 0.06
     assert list(tmp_path.iterdir()) == [tmp_path / "out"]
 

@@ -38,7 +38,6 @@ def test_on_every_tier_and_in_shards(name, form, tmp_path, monkeypatch):
         monkeypatch.setenv("RUNTIME_ISA", tier)
         for logits in logits_of(packed, tokens, 32, 1, threads=shards, tensor_parallel=shards):
             # The budget of Q8_0, whose activations are rounded likewise; routes flip now and then.
-            print(name, form, tier, shards, np.median(row_errors(logits, expected)))
             assert np.median(row_errors(logits, expected)) < 0.06, (tier, shards)
 
 

@@ -1,6 +1,7 @@
 """Runs a model as if oneDNN had won its trials, in a process that no OpenMP has touched.
 
 Prints three parts: oneDNN's log of the trials, its log of the model's step, and a JSON report.
+With a second argument there are no trials, so oneDNN is chosen even where its sums are wrong.
 """
 
 import ctypes
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from runtime import _native
 from runtime.backends.cpu import CpuBackend, dispatch
 from runtime.graph import ops
 from runtime.graph.row_formats import ROW_FORMATS
@@ -38,7 +40,7 @@ def count_threads():
     return len(list(Path("/proc/self/task").iterdir()))
 
 
-def main(type_name):
+def main(type_name, untried=False):
     blocks = PlainBlocks(type_name)
     x = blocks.embed(96)
     x = ops.Add(blocks.mlp(x, 160, bias=True), blocks.experts(x, 128, count=3))
@@ -49,6 +51,8 @@ def main(type_name):
     ours = logits_of(graph, tokens)
 
     dispatch._MOST_SMALL_ROWS = dispatch._LEAST_SPEEDUP = 0
+    if untried:
+        _native.OneDnnMatmul.speedup = lambda _: 1
     threads, affinity = count_threads(), os.sched_getaffinity(0)
     backend = CpuBackend(graph, threads=2, tensor_parallel=1, context=320)
     print("=====", flush=True)
@@ -67,4 +71,4 @@ def main(type_name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""The choice of a kernel for each weight, and oneDNN as its own log shows it."""
+"""The choice of a kernel for each weight, and proof that oneDNN runs when it is chosen."""
 
 import json
 import os
@@ -41,12 +41,12 @@ def head_alone(type_name, rows=640):
     return ending_in(blocks.embed(64, vocabulary=700), blocks.matrix(rows, 64))
 
 
-def run(type_name, **environment):
+def run(type_name, *flags, **environment):
     """What `support.onednn_run` reports, the calls that oneDNN logged, and the warnings."""
     if _native.uses_tiles(_native.select_kernels(""), FORMATS[type_name]):
         pytest.skip("AMX comes before oneDNN")
     result = subprocess.run(
-        [sys.executable, "-m", "support.onednn_run", type_name],
+        [sys.executable, "-m", "support.onednn_run", type_name, *flags],
         cwd=Path(support.__file__).parents[1],
         env=os.environ | {"DNNL_VERBOSE": "1", "OMP_NUM_THREADS": "4"} | environment,
         capture_output=True,
@@ -70,7 +70,8 @@ def test_the_build_found_onednn():
 def test_onednn_runs_on_our_threads_and_matches_float64(type_name, tolerance):
     report, calls, warnings = run(type_name, OMP_PROC_BIND="true")
     assert [line.split(": ")[1] for line in report["choices"] if type_name in line] == ["oneDNN"]
-    assert calls > 0 and not warnings
+    assert calls > 0 or type_name == "W8A8"  # oneDNN 2 does not log its int8 GEMM; see below
+    assert not warnings
     assert report["error"] < tolerance
     assert report["same as our kernels"]
     assert report["threads added"] == 1  # the second worker
@@ -88,9 +89,17 @@ def test_declined_shapes_warn_once_and_fall_back():
 
 @needs_onednn
 def test_sums_that_saturate_are_refused():
-    report, calls, _ = run("W8A8", DNNL_MAX_CPU_ISA="AVX2")
+    report, _, _ = run("W8A8", DNNL_MAX_CPU_ISA="AVX2")
     assert "W8A8 linears (7): vector kernels (oneDNN's sums differ)" in report["choices"]
-    assert calls == 0 and report["same as our kernels"]
+    assert report["same as our kernels"]
+
+
+@needs_onednn
+def test_the_int8_sums_in_the_logits_are_onednn_s_own():
+    """Held to AVX2 its sums saturate, which ours never do, so wrong logits are its signature."""
+    report, _, _ = run("W8A8", "untried", DNNL_MAX_CPU_ISA="AVX2")
+    assert "W8A8 linears (7): oneDNN" in report["choices"]
+    assert report["error"] > 10 * BYTE_NOISE
 
 
 @needs_onednn
