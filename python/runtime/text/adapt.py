@@ -20,7 +20,7 @@ def adapt(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Jso
         _describe_tools(messages, tools, dialect.call_style or HERMES)
     if any("tool_calls" in message or message["role"] == "tool" for message in messages):
         messages = _adapt_calls(messages, dialect)
-    return _place_system_messages(messages, dialect)
+    return _alternate(_place_system_messages(messages, dialect), dialect)
 
 
 def _joined(*texts: str | None) -> str:
@@ -124,3 +124,20 @@ def _place_system_messages(messages: list[Json], dialect: Dialect) -> list[Json]
             placed.append({**message, "role": "user"} if misplaced else message)
             folded = misplaced
     return placed
+
+
+def _alternate(messages: list[Json], dialect: Dialect) -> list[Json]:
+    """Where user and assistant must take turns, a message out of turn joins the one before it.
+
+    Calls and their results are within the assistant's turn.
+    """
+    result: list[Json] = []
+    for message in messages:
+        roles = (result[-1]["role"] if result else None, message["role"])
+        out_of_turn = roles in (("user", "user"), ("tool", "user"), ("assistant", "assistant"))
+        calls = out_of_turn and ("tool_calls" in message or "tool_calls" in result[-1])
+        if out_of_turn and not calls and not dialect.takes_turns_in_any_order:
+            result[-1]["content"] = _joined(result[-1]["content"], message["content"])
+        else:
+            result.append(message)
+    return result

@@ -59,6 +59,10 @@ class Dialect:
         return "sample_system" in text.partition("sample_assistant")[2]
 
     @cached_property
+    def takes_turns_in_any_order(self) -> bool:
+        return self._try(_say("user"), _say("user")).count("sample_user") > 1
+
+    @cached_property
     def lists_tools(self) -> bool:
         return "sample_description" in self._try(_say("user"), tools=True)
 

@@ -1,3 +1,4 @@
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -148,6 +149,16 @@ def test_an_agent_conversation_loses_nothing(llama_cpp_dir, name):
     for expected in [*said, "The book tool", *(result["content"] for result in results)]:
         assert text.count(expected) == 1, expected
     assert "None" not in text
+
+
+@every_family
+def test_turns_need_not_alternate(llama_cpp_dir, name):
+    def say(role, *numbers):
+        return [{"role": role, "content": f"line {number}"} for number in numbers]
+
+    messages = [*say("user", 1, 2), *say("assistant", 3, 4), *say("user", 5), *calling(CALLS[:1])]
+    text = rendered(real_template(llama_cpp_dir, name), [*messages, *say("user", 6)], tools=TOOLS)
+    assert re.findall(r"line (\d)", text) == list("123456")
 
 
 @every_family
