@@ -4,7 +4,7 @@ import logging
 import re
 import signal
 from argparse import ArgumentTypeError, Namespace
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -35,19 +35,20 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("runtime.server").setLevel(logging.INFO)
     service = Service()
-    with Runner(service, listener, Access(args.api_key, args.cors_origins, local)) as runner:
+    access = Access(args.api_key, args.cors_origins, local)
+    with ExitStack() as after_serving, Runner(service, listener, access) as runner:
         note(f"Listening on {url}; loading the model")
         with progress_bars() as progress:
             responder = loader.responder(
                 progress, max_sequences=args.parallel, max_queue=args.max_queue
             )
-        with closing(responder.engine):
-            name, defaults = args.alias or responder.name, overlay(responder.defaults, sampling)
-            note(f"{name}: {responder.engine.backend.describe()}")
-            _drain_on_signals(runner)
-            service.open(replace(responder, name=name, defaults=defaults))
-            note(f"Ready at {url}")
-            runner.wait()
+        after_serving.callback(responder.engine.close)
+        name, defaults = args.alias or responder.name, overlay(responder.defaults, sampling)
+        note(f"{name}: {responder.engine.backend.describe()}")
+        _drain_on_signals(runner)
+        service.open(replace(responder, name=name, defaults=defaults))
+        note(f"Ready at {url}")
+        runner.wait()
 
 
 def _drain_on_signals(runner: "Runner") -> None:

@@ -1,20 +1,22 @@
 """Reads a request's body, within limits, into a checked model."""
 
+import asyncio
 import json
 import math
 import re
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runtime.server.errors import ApiError
 from runtime.text.tokenizer import require_unicode
 
 MAX_BODY_BYTES = 32 << 20
+MAX_SILENT_SECONDS = 60.0  # or half a body would hold its memory, and a shutdown, for ever
 
 # In an error's location, pydantic names the member of a union that it tried.
-_UNION_MEMBER = re.compile(r"str|int|_?[A-Z]\w*|.*\[.*")
+_UNION_MEMBER = re.compile(r"(constrained-)?str|int|_?[A-Z]\w*|.*\[.*")
 
 
 class Fields(BaseModel):
@@ -25,16 +27,25 @@ class Fields(BaseModel):
 
 Body = TypeVar("Body", bound=Fields)
 
+_Item = TypeVar("_Item")
+# A list that is checked up to its first fault: a report on each of millions would take gigabytes.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+
 
 async def read_body(request: Request) -> bytearray:
     too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(MAX_SILENT_SECONDS) as silence:
+            async for piece in request.stream():
+                data += piece
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large
+                silence.reschedule(asyncio.get_running_loop().time() + MAX_SILENT_SECONDS)
+    except TimeoutError:
+        raise ApiError(408, f"the body stopped for {MAX_SILENT_SECONDS:g} seconds") from None
     return data
 
 
@@ -64,7 +75,8 @@ def _finite(text: str) -> float:
 
 def _describe(error: ValidationError) -> str:
     """The deepest fault, which in a union is that of the member that came closest."""
-    fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
+    faults = error.errors(include_input=False)
+    fault = max(faults, key=lambda one: (len(one["loc"]), not one["type"].endswith("_type")))
     place = "".join(
         f"[{part}]" if isinstance(part, int) else f".{part:.40}"
         for part in fault["loc"]

@@ -1,5 +1,6 @@
 """Runs uvicorn in a thread, which leaves the main one to load the model and to take signals."""
 
+import asyncio
 import socket
 import threading
 from typing import Self
@@ -12,6 +13,18 @@ from runtime.server.service import Service
 
 # Longer than clients keep an idle connection, so that none reuses one just as it closes.
 _IDLE_SECONDS = 120
+
+
+class _Server(uvicorn.Server):
+    """uvicorn's own `force_exit` leaves connections open, and logs each as a failure."""
+
+    dropping = False
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([draining], timeout=0.05))[0]:
+            for connection in list(self.server_state.connections) if self.dropping else ():
+                connection.transport.abort()
 
 
 class Runner:
@@ -27,7 +40,7 @@ class Runner:
             server_header=False,
             timeout_keep_alive=_IDLE_SECONDS,
         )
-        self._server = uvicorn.Server(config)
+        self._server = _Server(config)
         self._listener = listener
         self._ended = threading.Event()  # a join that Ctrl-C interrupts cannot be repeated
 
@@ -45,7 +58,7 @@ class Runner:
             pass
 
     def __exit__(self, *_: object) -> None:
-        self._server.should_exit = self._server.force_exit = True
+        self._server.should_exit = self._server.dropping = True
         self.wait()
 
     def _run(self) -> None:

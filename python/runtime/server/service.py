@@ -8,7 +8,6 @@ from runtime.server.errors import ApiError
 from runtime.server.reply import Choice, Reply
 from runtime.server.task import Chat, Prompt, Task
 from runtime.text import Constraint
-from runtime.text.messages import read_tools
 
 MAX_CHOICES = 128
 
@@ -34,7 +33,6 @@ class Service:
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, Chat):
-            read_tools(prompt.tools)  # bad ones are refused even if they are not on offer
             return self.responder.encode_chat(
                 prompt.messages,
                 tools=prompt.offered_tools,

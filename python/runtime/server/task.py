@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from runtime.engine import Sampling
 from runtime.responder import Messages, Tools
+from runtime.text.messages import read_tools
+
+NO_TOOLS: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class ToolUse:
     """Which of a chat's tools the model may call, or must."""
 
-    allowed: bool = True
     force: bool | str = False  # True for any tool, or the name of one
     parallel: bool = True
+    only: frozenset[str] | None = None  # by name; the model is not told of the others
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,10 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continue_last: bool = False
 
-    @property
+    @cached_property
     def offered_tools(self) -> Tools:
-        return self.tools if self.tool_use.allowed else ()
+        only = self.tool_use.only
+        return [t for t in read_tools(self.tools) if only is None or t["function"]["name"] in only]
 
 
 Prompt = Chat | str | list[int]

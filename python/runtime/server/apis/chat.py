@@ -9,6 +9,7 @@ from runtime.responder import Piece
 from runtime.server.adapter import Writer
 from runtime.server.apis.choices import ChoicesBody, ChoicesWriter, TopCount, finite
 from runtime.server.apis.options import TemplateFields, ToolMode, tool_use
+from runtime.server.bodies import Items
 from runtime.server.reply import Choice, Reply
 from runtime.server.task import Chat, Task
 from runtime.text import Answer, CallArguments, CallStart, Event, Reasoning
@@ -16,14 +17,14 @@ from runtime.text.messages import Json
 
 
 class ChatBody(ChoicesBody, TemplateFields):
-    messages: list[Json]
-    tools: list[Json] = Field(default_factory=list)
+    messages: Items[Json]
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolMode | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    functions: list[Json] = Field(default_factory=list)
+    functions: Items[Json] = Field(default_factory=list)
 
     def task(self) -> Task:
         if self.functions:

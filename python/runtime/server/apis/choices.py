@@ -29,7 +29,7 @@ class ChoicesBody(SampledBody):
     max_completion_tokens: int | None = None
     n: int = Field(1, ge=1)
     stop: Stop | Stops = ""
-    logit_bias: dict[str, float] = Field(default_factory=dict)
+    logit_bias: Json = Field(default_factory=dict)  # the engine checks the values
     response_format: Json | None = None
     regex: str | None = None
     ignore_eos: bool = False

@@ -7,6 +7,7 @@ from runtime.engine import Logprobs, Token
 from runtime.responder import Piece
 from runtime.server.adapter import Writer
 from runtime.server.apis.choices import ChoicesBody, ChoicesWriter, TopCount, finite
+from runtime.server.bodies import Items
 from runtime.server.reply import Choice, Reply
 from runtime.server.task import Task
 from runtime.text import Answer, Detokenizer, Tokenizer
@@ -14,7 +15,7 @@ from runtime.text.messages import Json
 
 
 class CompletionBody(ChoicesBody):
-    prompt: str | list[int] | list[str | list[int]]
+    prompt: str | Items[int] | Items[str | Items[int]]
     echo: bool = False
     logprobs: TopCount | None = None
     suffix: str = ""

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic_core import from_json
 
-from runtime.server.bodies import Fields
+from runtime.server.bodies import Fields, Items
 from runtime.server.reply import Block
 from runtime.text.messages import Json, read_content
 
@@ -14,10 +14,13 @@ from runtime.text.messages import Json, read_content
 # and would leave nothing to reuse.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
+# Clients do not send reasoning back unless it has a signature. Nothing checks it.
+SIGNATURE = "unsigned"
+
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
+    content: str | Items[Json]
 
 
 def read_system(system: str | list[Json]) -> list[Json]:
@@ -74,7 +77,7 @@ def _read_others(role: str, blocks: list[Json], where: str) -> list[Json]:
 
 def write_block(block: Block) -> Json:
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE}
     if block.kind == "answer":
         return {"type": "text", "text": block.text}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}

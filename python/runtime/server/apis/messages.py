@@ -7,13 +7,13 @@ from pydantic import Field
 
 from runtime.responder import Piece
 from runtime.server.adapter import BlockWriter, Writer
-from runtime.server.apis.message_blocks import Turn, read_system, read_turns, write_block
+from runtime.server.apis.message_blocks import SIGNATURE, Turn, read_system, read_turns, write_block
 from runtime.server.apis.options import SampledBody, Stops, TemplateFields, schema_of
-from runtime.server.bodies import Fields
+from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
 from runtime.server.reply import Block, Choice, Reply, new_id
 from runtime.server.service import Service
-from runtime.server.task import Chat, Task, ToolUse
+from runtime.server.task import NO_TOOLS, Chat, Task, ToolUse
 from runtime.text.messages import Json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -38,8 +38,8 @@ class _ToolChoice(Fields):
 
     def tool_use(self) -> ToolUse:
         if self.type != "tool":
-            parallel = not self.disable_parallel_tool_use
-            return ToolUse(self.type != "none", self.type == "any", parallel)
+            only = NO_TOOLS if self.type == "none" else None
+            return ToolUse(self.type == "any", not self.disable_parallel_tool_use, only)
         if not self.name:
             raise ValueError("a tool_choice of type tool needs a name")
         return ToolUse(force=self.name)
@@ -54,9 +54,9 @@ class _OutputConfig(Fields):
 
 
 class CountBody(TemplateFields):
-    messages: list[Turn] = Field(min_length=1)
-    system: str | list[Json] = ""
-    tools: list[_Tool] = Field(default_factory=list)
+    messages: Items[Turn] = Field(min_length=1)
+    system: str | Items[Json] = ""
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking | None = None
 
@@ -111,13 +111,17 @@ class _MessageWriter(BlockWriter):
         return self.event("ping")
 
     def open_block(self, index: int, block: Block) -> Iterator[str]:
-        yield self.event("content_block_start", index=index, content_block=write_block(block))
+        empty = write_block(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        yield self.event("content_block_start", index=index, content_block=empty)
 
     def extend_block(self, index: int, block: Block, text: str) -> str:
         kind, key = _DELTAS[block.kind]
         return self.event("content_block_delta", index=index, delta={"type": kind, key: text})
 
     def close_block(self, index: int, block: Block, cut_off: bool) -> Iterator[str]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": SIGNATURE}
+            yield self.event("content_block_delta", index=index, delta=delta)
         yield self.event("content_block_stop", index=index)
 
     def closing(self) -> Iterator[str]:

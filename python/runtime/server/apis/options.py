@@ -6,15 +6,15 @@ from pydantic import AliasChoices, Field
 
 from runtime.engine import Sampling
 from runtime.server.adapter import GenerationBody
-from runtime.server.bodies import Fields
-from runtime.server.task import ToolUse
+from runtime.server.bodies import Fields, Items
+from runtime.server.task import NO_TOOLS, ToolUse
 from runtime.text.messages import Json
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
-Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 ToolMode = Literal["auto", "none", "required"]
 
 
@@ -65,10 +65,24 @@ def tool_use(choice: ToolMode | Json, parallel: bool) -> ToolUse:
     """From `tool_choice`, as either of OpenAI's APIs writes it."""
     match choice:
         case str():
-            return ToolUse(choice != "none", choice == "required", parallel)
-        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)} if name:
+            return ToolUse(choice == "required", parallel, NO_TOOLS if choice == "none" else None)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
+            "type": "allowed_tools",
+            "mode": "auto" | "required" as mode,
+            "tools": list(tools),
+        }:
+            names = frozenset(filter(None, map(_function_name, tools)))
+            return ToolUse(force=mode == "required", parallel=parallel, only=names)
+        case _ if name := _function_name(choice):
             return ToolUse(force=name)
-    raise ValueError("tool_choice must be auto, none, required or a function with a name")
+    raise ValueError("tool_choice must be auto, none, required, allowed_tools or a named function")
+
+
+def _function_name(reference: Any) -> str | None:
+    match reference:
+        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return name
+    return None
 
 
 def schema_of(answer_format: Any, where: str) -> Json | None:

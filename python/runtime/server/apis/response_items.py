@@ -1,9 +1,45 @@
 """The items of OpenAI's /v1/responses: read as chat messages, and written from blocks."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from runtime.server.reply import Block
 from runtime.text.messages import Json, read_content
+
+
+@dataclass(frozen=True)
+class Function:
+    namespace: str | None
+    name: str
+    definition: Json
+
+    @property
+    def full_name(self) -> str:
+        return _full_name(self.namespace, self.name)
+
+    def for_model(self) -> Json:
+        details = {key: self.definition.get(key) for key in ("description", "parameters")}
+        return {"name": self.full_name, **details}
+
+
+def _full_name(namespace: object, name: str) -> str:
+    """Chat templates know no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def read_functions(tools: list[Any], namespace: str | None = None) -> Iterator[Function]:
+    """Agents offer hosted tools, such as web search, to every server; those are left out."""
+    for tool in tools:
+        match tool:
+            case {"type": "namespace", "name": str(name), "tools": list(members)} if not namespace:
+                yield from read_functions(members, name)
+            case {"type": str(kind)} if kind not in ("function", "namespace"):
+                pass
+            case {"type": "function", "name": str(name)} if name:
+                yield Function(namespace, name, tool)
+            case _:
+                raise ValueError("each tool needs a type and a name, and a namespace its tools")
 
 
 def read_items(items: str | list[Json]) -> list[Json]:
@@ -29,6 +65,7 @@ def read_items(items: str | list[Json]) -> list[Json]:
                 if text := _reasoning_text(item.get("content") or item.get("summary")):
                     assistant()["reasoning_content"] = text
             case {"type": "function_call", "call_id": str(call_id), "name": str(name)}:
+                name = _full_name(item.get("namespace"), name)
                 function = {"name": name, "arguments": item.get("arguments")}
                 assistant()["tool_calls"].append({"id": call_id, "function": function})
             case {"type": "function_call_output", "call_id": str(call_id), "output": output}:

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from runtime.server.adapter import BlockWriter, Writer
 from runtime.server.apis.options import SampledBody, TemplateFields, ToolMode, schema_of, tool_use
-from runtime.server.apis.response_items import read_items, write_item, write_part
-from runtime.server.bodies import Fields
+from runtime.server.apis.response_items import read_functions, read_items, write_item, write_part
+from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
 from runtime.server.reply import Block, Reply, new_id
 from runtime.server.task import Chat, Task
@@ -32,34 +32,28 @@ class _Reasoning(Fields):
 
 
 class ResponsesBody(SampledBody, TemplateFields):
-    input: str | list[Json]
+    input: str | Items[Json]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[Json] = Field(default_factory=list)
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolMode | Json = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: Json = Field(default_factory=dict)
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
     background: bool = False
-
-    @property
-    def functions(self) -> list[Json]:
-        """Agents offer hosted tools, such as web search, to every server; those are left out."""
-        return [tool for tool in self.tools if tool.get("type", "function") == "function"]
 
     def task(self) -> Task:
         for name in _NEED_STORAGE:
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported: nothing is stored, so send all input")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        keys = ("name", "description", "parameters")
         chat = Chat(
             [*messages, *read_items(self.input)],
-            [{key: tool.get(key) for key in keys} for tool in self.functions],
+            [function.for_model() for function in read_functions(self.tools)],
             tool_use(self.tool_choice, self.parallel_tool_calls),
             self.variables(effort=self.reasoning.effort),
         )
@@ -76,6 +70,7 @@ class _ResponseWriter(BlockWriter):
         self._body = body
         self._id = new_id("")
         self._sequence = count()
+        self._functions = {function.full_name: function for function in read_functions(body.tools)}
 
     def whole(self) -> Json:
         blocks, usage = self.choice.blocks, self.reply.usage
@@ -108,7 +103,7 @@ class _ResponseWriter(BlockWriter):
         return self.event("response.in_progress", response=self._response("in_progress"))
 
     def open_block(self, index: int, block: Block) -> Iterator[str]:
-        item = write_item(self._item_id(index), block, "in_progress")
+        item = self._item(index, block, "in_progress")
         yield self.event("response.output_item.added", output_index=index, item=item)
         if block.kind != "call":
             yield self._part_event("response.content_part.added", index, block)
@@ -117,12 +112,12 @@ class _ResponseWriter(BlockWriter):
         return self._text_event("delta", index, block, delta=text)
 
     def close_block(self, index: int, block: Block, cut_off: bool) -> Iterator[str]:
+        item = self._finished_item(index, block, cut_off)
         if block.kind == "call":
-            yield self._text_event("done", index, block, name=block.name, arguments=block.text)
+            yield self._text_event("done", index, block, name=item["name"], arguments=block.text)
         else:
             yield self._text_event("done", index, block, text=block.text)
             yield self._part_event("response.content_part.done", index, block)
-        item = self._finished_item(index, block, cut_off)
         yield self.event("response.output_item.done", output_index=index, item=item)
 
     def closing(self) -> Iterator[str]:
@@ -152,7 +147,7 @@ class _ResponseWriter(BlockWriter):
             "temperature": body.temperature,
             "top_p": body.top_p,
             "tool_choice": body.tool_choice,
-            "tools": body.functions,
+            "tools": body.tools,
             "store": False,
             **fields,
         }
@@ -160,8 +155,14 @@ class _ResponseWriter(BlockWriter):
     def _item_id(self, index: int) -> str:
         return f"item_{self._id}_{index}"
 
+    def _item(self, index: int, block: Block, status: str) -> Json:
+        item = write_item(self._item_id(index), block, status)
+        if (function := self._functions.get(block.name)) and function.namespace:
+            item |= {"namespace": function.namespace, "name": function.name}
+        return item
+
     def _finished_item(self, index: int, block: Block, cut_off: bool) -> Json:
-        return write_item(self._item_id(index), block, "incomplete" if cut_off else "completed")
+        return self._item(index, block, "incomplete" if cut_off else "completed")
 
     def _part_event(self, kind: str, index: int, block: Block) -> str:
         return self.event(kind, **self._place(index, block), part=write_part(block))

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from runtime.server.bodies import Fields
+from runtime.server.bodies import Fields, Items
 from runtime.server.service import Service
 from runtime.text.messages import Json
 
@@ -21,7 +21,7 @@ class TokenizeBody(Fields):
 
 
 class DetokenizeBody(Fields):
-    tokens: list[int] = Field(max_length=MAX_CHARACTERS)
+    tokens: Items[int] = Field(max_length=MAX_CHARACTERS)
 
     def answer(self, service: Service) -> Json:
         return {"content": service.responder.tokenizer.decode(self.tokens)}

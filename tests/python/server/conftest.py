@@ -1,0 +1,64 @@
+import threading
+from dataclasses import replace
+
+import pytest
+
+from runtime.engine import Engine
+from support.scripted_model import scripted_responder
+from support.serving import PATIENCE, server_thread
+
+
+@pytest.fixture(scope="module")
+def server():
+    with server_thread() as client:
+        yield client
+
+
+@pytest.fixture
+def serving(server):
+    """Puts a scripted model behind the server. The client has its `engine` and the `prompts`."""
+    engines = []
+
+    def load(reply, *, slots=16, queue=256, **options):
+        prompts = []
+
+        def noting(prompt):
+            if prompts[-1:] != [prompt]:
+                prompts.append(prompt)
+            return reply(prompt) if callable(reply) else reply
+
+        responder = scripted_responder(noting, **{"context": 4096, "chunk": 256, **options})
+        engines.append(Engine(responder.engine.backend, max_sequences=slots, max_queue=queue))
+        server.service.open(replace(responder, engine=engines[-1]))
+        server.engine, server.prompts, server.tokenizer = engines[-1], prompts, responder.tokenizer
+        return server
+
+    yield load
+    for engine in engines:
+        engine.close()
+
+
+class Gate:
+    """Holds each of the model's steps until the test allows it."""
+
+    def __init__(self):
+        self._permits = threading.Semaphore(0)
+        self.arrivals = 0
+
+    def __call__(self, batch):
+        self.arrivals += 1
+        assert self._permits.acquire(timeout=PATIENCE)
+
+    def allow(self, steps):
+        self._permits.release(steps)
+
+    def open(self):
+        self.allow(100_000)
+
+
+@pytest.fixture
+def gate(serving):
+    """Set it as the back end's `before_step`. It opens before the engine closes."""
+    gate = Gate()
+    yield gate
+    gate.open()

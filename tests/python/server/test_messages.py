@@ -1,0 +1,130 @@
+import json
+
+import anthropic
+import pytest
+
+from support.scripted_model import THINKING
+from support.serving import ASK, MESSAGES, hermes
+from support.text_models import CALLS, CHATML
+from support.text_models import TOOLS as OPENAI_TOOLS
+
+TOOLS = [
+    {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
+    for f in (tool["function"] for tool in OPENAI_TOOLS)
+]
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def create(request, server):
+    def ask(messages=ASK, max_tokens=1000, **fields):
+        fields |= {"model": "any", "messages": messages, "max_tokens": max_tokens}
+        if request.param == "whole":
+            return server.anthropic.messages.create(**fields)
+        with server.anthropic.messages.stream(**fields) as stream:
+            return stream.get_final_message()
+
+    return ask
+
+
+def test_a_reply_its_usage_and_the_count(serving, create):
+    client = serving(b"Hello.")
+    given = {"system": "Be brief.", "tools": TOOLS}
+    first, again = create(**given), create(**given)
+    assert [(block.type, block.text) for block in first.content] == [("text", "Hello.")]
+    assert (first.stop_reason, first.usage.output_tokens) == ("end_turn", 7)
+    count = client.anthropic.messages.count_tokens(model="any", messages=ASK, **given).input_tokens
+    assert (first.usage.input_tokens, first.usage.cache_read_input_tokens) == (count, 0)
+    assert (again.usage.input_tokens, again.usage.cache_read_input_tokens) == (1, count - 1)
+
+
+def test_why_it_stopped(serving, create):
+    serving(b"one END two")
+    stopped, cut = create(stop_sequences=["x", "END"]), create(max_tokens=2)
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "END")
+    assert stopped.content[0].text == "one "
+    assert (cut.stop_reason, cut.stop_sequence, cut.content[0].text) == ("max_tokens", None, "on")
+
+
+def test_thinking_text_and_calls_make_a_round_trip(serving, create):
+    template = THINKING.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
+    client = serving("<think>Hm.</think>On it." + hermes(CALLS), template=template)
+    reply = create(tools=[*TOOLS, {"type": "web_search_20250305", "name": "web_search"}])
+    thinking, text, *uses = reply.content
+    assert (thinking.thinking, text.text, reply.stop_reason) == ("Hm.", "On it.", "tool_use")
+    assert thinking.signature and [(use.name, use.input) for use in uses] == CALLS
+
+    results = [
+        {"type": "tool_result", "tool_use_id": uses[0].id, "content": "first result"},
+        {"type": "tool_result", "tool_use_id": uses[1].id, "content": [text]},
+        {"type": "text", "text": "Go on.", "cache_control": {"type": "ephemeral"}},
+    ]
+    turns = [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+    create([*ASK, *turns], tools=TOOLS)
+    said = ["Hm.|On it.", '"code": "007"', "first result", "On it.", "Go on."]
+    rest = client.prompts[-1]
+    for part in said:
+        _, found, rest = rest.partition(part)
+        assert found, part
+
+
+def test_events_come_in_order(serving):
+    client = serving(b"<think>a</think>b", template=THINKING)
+    text = client.fetch(MESSAGES, {"messages": ASK, "stream": True}).text
+    events = [event.split("\n") for event in text.strip().split("\n\n")]
+    kinds = [name.removeprefix("event: ") for name, _ in events]
+    assert kinds == [json.loads(data.removeprefix("data: "))["type"] for _, data in events]
+    start, delta, stop = (f"content_block_{stage}" for stage in ("start", "delta", "stop"))
+    blocks = [start, delta, delta, stop, start, delta, stop]
+    assert kinds == ["message_start", *blocks, "message_delta", "message_stop"]
+
+
+def test_a_call_cut_off_keeps_its_whole_arguments(serving, create):
+    said = hermes(CALLS)
+    serving(said.encode())
+    reply = create(tools=TOOLS, max_tokens=said.index("007"))
+    assert (reply.stop_reason, reply.content[0].input) == ("max_tokens", {"window": True})
+
+
+@pytest.mark.parametrize(
+    ("choice", "said", "names"),
+    [
+        ({"type": "auto", "disable_parallel_tool_use": True}, hermes(CALLS), ["book"]),
+        ({"type": "none"}, hermes(CALLS), []),
+        ({"type": "tool", "name": "get-time"}, "No.", ["get-time"]),
+    ],
+)
+def test_tool_choice(serving, create, choice, said, names):
+    serving(said)
+    blocks = create(tools=TOOLS, tool_choice=choice).content
+    assert [block.name for block in blocks if block.type == "tool_use"] == names
+
+
+def test_a_format_and_the_switch_for_thinking(serving, create):
+    client = serving("Not JSON", template="{{ enable_thinking }}" + CHATML)
+    config = {"format": {"type": "json_schema", "schema": {"const": [1]}}}
+    reply = create(output_config=config, thinking={"type": "disabled"})
+    assert json.loads(reply.content[0].text) == [1] and client.prompts[0].startswith("False")
+
+
+def test_a_last_assistant_turn_is_continued(serving, create):
+    serving(b"Once upon a time")
+    reply = create([*ASK, {"role": "assistant", "content": "O"}])
+    assert reply.content[0].text == "nce upon a time"
+
+
+def test_the_billing_header_does_not_spoil_the_cache(serving, create):
+    client = serving("Fine.")
+    for digest in ("0a1b2", "f9e8d"):
+        header = f"x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch={digest};"
+        reply = create(system=[{"type": "text", "text": text} for text in (header, "Be brief.")])
+    assert reply.usage.input_tokens == 1
+    assert client.prompts[0].startswith("<|im_start|>system\nBe brief.")
+
+
+def test_errors_reach_the_sdk(serving, create):
+    client = serving("Fine.", context=64)
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long.* holds 64"):
+        create(system="word " * 100)
+    client.engine.backend.before_step = lambda batch: 1 / 0
+    with pytest.raises(anthropic.APIStatusError, match="see the server's log"):
+        create()
