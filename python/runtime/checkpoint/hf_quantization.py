@@ -37,7 +37,7 @@ def joiner(config: Settings) -> Joiner | None:
             f"safetensors quantized with {method} are not supported;"
             f" these are: {', '.join(_METHODS)}"
         )
-    join = _METHODS[method](config.section("quantization_config"), config)
+    join = _METHODS[method](config.section("quantization_config"))
 
     def join_all(tensors: Tensors) -> Tensors:
         joined = join({n: w for n, w in tensors.items() if not n.endswith(_STATIC_SCALES)})
@@ -86,7 +86,7 @@ def _tile(settings: Settings, key: str) -> Tile | None:
     raise _unsupported(f"an FP8 {key} whose width is not a multiple of 128")
 
 
-def _awq(settings: Settings, config: Settings) -> Joiner:
+def _awq(settings: Settings) -> Joiner:
     packing = settings.text("version", settings.text("format", "gemm")).lower()
     if not (join := {"gemm": groupwise.awq_gemm, "gemv": groupwise.awq_gemv}.get(packing)):
         raise _unsupported(f"the AWQ packing {packing}")
@@ -101,7 +101,7 @@ def _awq(settings: Settings, config: Settings) -> Joiner:
     return partial(_join_modules, mark=".qweight", join=join_module)
 
 
-def _gptq(settings: Settings, config: Settings) -> Joiner:
+def _gptq(settings: Settings) -> Joiner:
     version = settings.text("checkpoint_format", settings.text("format", "gptq")).lower()
     if version not in ("gptq", "gptq_v2"):
         raise _unsupported(f"the GPTQ format {version}")
@@ -112,20 +112,21 @@ def _gptq(settings: Settings, config: Settings) -> Joiner:
 
     def join_module(tensors: Tensors, module: str) -> Weight:
         # Older writers gave every module a bias of zeros, whether or not the model has one.
-        if not config.flag("attention_bias" if ".self_attn." in module else "mlp_bias", False):
-            tensors.pop(f"{module}.bias", None)
+        bias = tensors.get(f"{module}.bias")
+        if bias and bias.type in FLOAT_TYPES and not bias.floats().any():
+            del tensors[f"{module}.bias"]
         return groupwise.gptq(tensors, module, grouping, zero_offset=int(version == "gptq"))
 
     return partial(_join_modules, mark=".qweight", join=join_module)
 
 
-def _fp8(settings: Settings, config: Settings) -> Joiner:
+def _fp8(settings: Settings) -> Joiner:
     if (kind := settings.text("fmt", "e4m3")) != "e4m3":
         raise _unsupported(f"FP8 in {kind}")
     return partial(_join_bytes, tile=_tile(settings, "weight_block_size"))
 
 
-def _compressed_tensors(settings: Settings, config: Settings) -> Joiner:
+def _compressed_tensors(settings: Settings) -> Joiner:
     if (name := settings.text("format")) not in _COMPRESSED_FORMATS:
         raise _unsupported(f"the compressed-tensors format {name}")
     if (name := settings.section("sparsity_config").text("format", "dense")) != "dense":
@@ -162,7 +163,7 @@ def _code_bits(scheme: Settings) -> int:
     return bits
 
 
-_METHODS: dict[str, Callable[[Settings, Settings], Joiner]] = {
+_METHODS: dict[str, Callable[[Settings], Joiner]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,

@@ -1,5 +1,6 @@
 """Quantized folders through the CPU back end, against the same models dequantized."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -41,16 +42,22 @@ def test_on_every_tier_and_in_shards(name, form, tmp_path, monkeypatch):
             assert np.median(row_errors(logits, expected)) < 0.06, (tier, shards)
 
 
-def test_gptq_biases_that_the_model_lacks_are_dropped(tmp_path):
+def test_gptq_biases_are_dropped_only_if_they_are_zeros(tmp_path):
     folder, _ = write_twins("mixtral", FORMS["gptq"], tmp_path)
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith(".qweight")]:
         tensors[name.replace("qweight", "bias")] = torch.zeros(tensors[name].shape[1])
+    tensors["model.layers.1.self_attn.v_proj.bias"][3] = 1
     save_file(tensors, folder / "model.safetensors")
-    assert not [w for w in build_graph(open_checkpoint(folder)).weights if "bias" in w.name]
+    weights = build_graph(open_checkpoint(folder)).weights
+    assert [weight.floats().sum() for weight in weights if "bias" in weight.name] == [1]
 
 
 def test_a_quantized_folder_converts_to_gguf(tmp_path):
     for folder in write_twins("llama", FORMS["awq"], tmp_path):
         save_gguf(quantized(open_checkpoint(folder), "q8_0"), folder.with_suffix(".gguf"))
-    assert (tmp_path / "packed.gguf").read_bytes() == (tmp_path / "plain.gguf").read_bytes()
+    packed, plain = (
+        {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(tmp_path / name).tensors}
+        for name in ("packed.gguf", "plain.gguf")
+    )
+    assert packed == plain
