@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <tuple>
 
@@ -121,8 +122,9 @@ Integers locate_rows(const Integers& tokens, const Integers& offsets, const Inte
 
 py::array_t<float> run_step(Program& program, const Integers& tokens, const Integers& offsets,
                             const Integers& past, const Integers& pages, const Integers& outputs,
-                            int logits_width) {
+                            int logits_width, const std::optional<Integers>& states) {
   Batch batch = batch_of(tokens, offsets, past, pages, outputs);
+  if (states) batch.states = copy_of(*states, 2);
   require(logits_width >= 0, "the logits' width is out of range");
   py::array_t<float> logits({outputs.size(), py::ssize_t{logits_width}});
   const Step step(std::move(batch), {logits.mutable_data(), logits_width});
@@ -139,7 +141,8 @@ void bind_program(py::module_& module) {
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
                     std::vector<Phase>>())
-      .def("run", run_step)
+      .def("run", run_step, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("states") = py::none())
       .def("take_phase_seconds", &Program::take_phase_seconds, WithoutGil());
 }
 

@@ -1,4 +1,5 @@
 #include <pybind11/native_enum.h>
+#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
 #include "bindings/module.h"
@@ -6,6 +7,7 @@
 #include "ops/attention.h"
 #include "ops/cache.h"
 #include "ops/combine.h"
+#include "ops/delta_net.h"
 #include "ops/embed.h"
 #include "ops/experts.h"
 #include "ops/gated.h"
@@ -18,6 +20,10 @@ namespace {
 
 using Floats = std::vector<float>;
 using Rows = ActivationsPtr;
+// For values too many to pass as a list.
+using FloatArray = py::array_t<float, py::array::c_style>;
+
+Floats flat(const FloatArray& array) { return {array.data(), array.data() + array.size()}; }
 
 // Python's own enums, which cannot hold a number that has no name.
 void bind_enums(py::module_& module) {
@@ -65,9 +71,34 @@ void bind_attention(py::module_& module) {
   Shared<RopeTable, Op>(module, "RopeTable").def(py::init<Floats, Pairing, float, Rows>());
   Shared<CacheWrite, Op>(module, "CacheWrite").def(py::init<std::vector<HeadPart>, CachePtr>());
   Shared<HeadLinear, Op>(module, "HeadLinear").def(py::init<HeadPart, MatrixPtr, Lengths, Rows>());
+  py::class_<AttentionExtras>(module, "AttentionExtras").def(py::init<int, Floats, Rows, int>());
   Shared<Attention, Op>(module, "Attention")
       .def(py::init<std::vector<HeadPart>, int, float, std::shared_ptr<KeySource>, Lengths, Rows,
-                    Rows>());
+                    Rows, AttentionExtras>(),
+           py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("extras") = AttentionExtras{});
+}
+
+void bind_experts(py::module_& module) {
+  py::class_<ExpertExtras>(module, "ExpertExtras")
+      .def(py::init([](const FloatArray& gate_bias, const FloatArray& up_bias,
+                       const FloatArray& down_bias, float slope, float limit) {
+        return ExpertExtras{flat(gate_bias), flat(up_bias), flat(down_bias), {slope, limit}};
+      }));
+  Shared<Experts, Op>(module, "Experts")
+      .def(py::init<Rows, Rows, MatrixPtr, MatrixPtr, MatrixPtr, Rows, Rows, ExpertExtras>(),
+           py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("extras") = ExpertExtras{});
+}
+
+void bind_delta_net(py::module_& module) {
+  module.def("head_state_bytes", DeltaNet::head_state_bytes);
+  py::class_<StateSlots>(module, "StateSlots").def(py::init<std::shared_ptr<Arena>, int>());
+  py::class_<DeltaWeights>(module, "DeltaWeights")
+      .def(py::init<std::vector<int>, Floats, Floats, Floats, Floats, float>());
+  Shared<DeltaNet, Op>(module, "DeltaNet")
+      .def(
+          py::init<std::vector<HeadPart>, std::vector<HeadPart>, DeltaWeights, StateSlots, Rows>());
 }
 
 void bind_dispatch(py::module_& module) {
@@ -93,7 +124,7 @@ void bind_ops(py::module_& module) {
   Shared<Activations>(module, "Activations")
       .def(py::init<const Kernels&, std::shared_ptr<Arena>, int, int, RowSet,
                     const std::vector<Encoding>&>());
-  py::class_<Term>(module, "Term").def(py::init<Rows, float>());
+  py::class_<Term>(module, "Term").def(py::init<Rows, float>()).def(py::init<Rows, float, Rows>());
   py::class_<Norm>(module, "Norm").def(py::init<Floats, float>());
   py::class_<RoutingRule>(module, "RoutingRule")
       .def(py::init<int, bool, bool, float, Floats, int, int, int>());
@@ -107,9 +138,9 @@ void bind_ops(py::module_& module) {
   Shared<GatedActivation, Op>(module, "GatedActivation")
       .def(py::init<Rows, MatrixPtr, Floats, MatrixPtr, Floats, Rows>());
   Shared<Route, Op>(module, "Route").def(py::init<Rows, RoutingRule, Rows>());
-  Shared<Experts, Op>(module, "Experts")
-      .def(py::init<Rows, Rows, MatrixPtr, MatrixPtr, MatrixPtr, Rows, Rows>());
+  bind_experts(module);
   bind_attention(module);
+  bind_delta_net(module);
   bind_dispatch(module);
 }
 

@@ -57,6 +57,8 @@ RUNTIME_INLINE inline void weigh(const Attend& job, ptrdiff_t first,
       constexpr int kKey = V * kLanes;
       F32 x = load_floats(&scores[r][kKey]) * (load_floats(key_scales + kKey) * query_scale);
       if (visible < kPageTokens) x = lane_numbers() < visible - kKey ? x : splat(2 * kNoScore);
+      if (visible > job.window)
+        x = lane_numbers() < visible - job.window - kKey ? splat(2 * kNoScore) : x;
       store_unaligned(&scores[r][kKey], x);
       largest = max(largest, x);
     });
@@ -98,7 +100,8 @@ template <int Rows>
 [[gnu::noinline]] void attend_tile(const Attend& shared, ptrdiff_t first, Prefetch& upcoming) {
   const Attend job = shared;
   const int visible = lesser(kPageTokens, job.positions[first + Rows - 1] - job.first_position + 1);
-  if (visible <= 0) return;
+  const int forgotten = job.positions[first] - job.first_position + 1 - job.window;
+  if (visible <= 0 || forgotten >= kPageTokens) return;
   Prefetch prefetch = upcoming;
   alignas(64) float scores[Rows][kPageTokens];
   multiply_strip<Rows>(job.queries + first * job.key_width, job.key_width, job.keys,

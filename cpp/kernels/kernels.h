@@ -114,6 +114,23 @@ struct Attend {
   int key_width;
   int value_width;  // a multiple of 64
   float* softmax;
+  int window;  // a query sees only this many keys, its own included
+};
+
+// Value columns of a delta net's matrix that are stored together: [strip][key][column].
+inline constexpr int kStateStrip = 32;
+
+// For each token in turn: state = decay * state; state += key ⊗ rate * (value - key · state);
+// out = query · state. Both widths are multiples of 32.
+struct DeltaRule {
+  const float* rows;  // each token's query, key and value
+  const float* decays;
+  const float* rates;
+  int count;
+  int key_width;
+  int value_width;
+  float* state;
+  float* out;
 };
 
 enum class Pairing : uint8_t { kAdjacent, kHalf };
@@ -130,6 +147,11 @@ struct Kernels {
   // Adds the softmax of later keys into `total`.
   void (*merge_softmax)(const float* later, int value_width, float* total);
 
+  // out = silu(the sum of `taps` rows, each times its own row of weights)
+  void (*convolve)(const float* rows, ptrdiff_t stride, const float* weights, int taps, int width,
+                   float* out);
+  void (*delta_rule)(const DeltaRule&);
+
   // `count` is a multiple of 32.
   void (*encode[kEncodingCount])(const float* x, int count, uint8_t* out);
   void (*scale)(const float* x, float factor, int count, float* out);
@@ -137,6 +159,10 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   // gate = silu(gate) * up
   void (*silu_multiply)(float* gate, const float* up, int count);
+  // With gate at most `limit` and up within it: gate = gate * sigmoid(slope * gate) * (up + 1)
+  void (*clamped_multiply)(float* gate, const float* up, float slope, float limit, int count);
+  // x = x * sigmoid(gate)
+  void (*sigmoid_multiply)(float* x, const float* gate, int count);
   // `turns` holds the cosine for each of the `width` values, then the sine that its partner adds.
   void (*rotate)(float* x, const float* turns, int width, Pairing);
 

@@ -22,6 +22,7 @@ void add_plain_matmuls(Kernels&);
 void add_attention(Kernels&);
 void add_cache_kernels(Kernels&);
 void add_vector_kernels(Kernels&);
+void add_recurrence(Kernels&);
 void add_probes(Kernels&);
 
 using U32 = uint32_t __attribute__((vector_size(sizeof(I32))));
@@ -142,6 +143,11 @@ inline F32 power_of_two(F32 x) {
   series = multiply_add(series, fraction, splat(6.9314718e-1F));
   series = multiply_add(series, fraction, splat(1.0F));
   return x < -100.0F ? F32{} : series * as_float((whole + 127) << 23);
+}
+
+inline F32 times_sigmoid(F32 x, F32 gate) {
+  constexpr float kLog2E = 1.44269504F;
+  return x / (1.0F + power_of_two(gate * -kLog2E));
 }
 
 // Compared as integers, so that a NaN is the largest and reaches the result through the scale.

@@ -10,6 +10,7 @@ Kernels make_kernels() {
   add_attention(kernels);
   add_cache_kernels(kernels);
   add_vector_kernels(kernels);
+  add_recurrence(kernels);
   add_probes(kernels);
   return kernels;
 }

@@ -48,10 +48,23 @@ void rms_norm(const float* x, const float* weight, float eps, int count, float* 
 }
 
 void silu_multiply(float* gate, const float* up, int count) {
-  constexpr float kLog2E = 1.44269504F;
   for_each_vector(count, [&](int i, auto at) {
     const F32 x = at.load(gate + i);
-    at.store(gate + i, x * at.load(up + i) / (1.0F + power_of_two(x * -kLog2E)));
+    at.store(gate + i, times_sigmoid(x * at.load(up + i), x));
+  });
+}
+
+void clamped_multiply(float* gate, const float* up, float slope, float limit, int count) {
+  for_each_vector(count, [&](int i, auto at) {
+    const F32 x = min(splat(limit), at.load(gate + i));
+    const F32 y = min(splat(limit), max(splat(-limit), at.load(up + i)));
+    at.store(gate + i, times_sigmoid(x * (y + 1.0F), x * slope));
+  });
+}
+
+void sigmoid_multiply(float* x, const float* gate, int count) {
+  for_each_vector(count, [&](int i, auto at) {
+    at.store(x + i, times_sigmoid(at.load(x + i), at.load(gate + i)));
   });
 }
 
@@ -127,6 +140,8 @@ void add_vector_kernels(Kernels& kernels) {
   kernels.add_scaled = add_scaled;
   kernels.rms_norm = rms_norm;
   kernels.silu_multiply = silu_multiply;
+  kernels.clamped_multiply = clamped_multiply;
+  kernels.sigmoid_multiply = sigmoid_multiply;
   kernels.rotate = rotate;
 }
 

@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 #include <utility>
 
@@ -11,6 +12,7 @@ namespace {
 
 constexpr int kMergedPerTask = 4;
 constexpr int kFewestQueries = 12;
+constexpr int kNoWindow = 1 << 30;  // the longest sequence
 
 }  // namespace
 
@@ -42,12 +44,13 @@ struct Attention::Workspace {
 
 Attention::Attention(std::vector<HeadPart> query, int heads, float scale,
                      std::shared_ptr<KeySource> source, Lengths lengths, ActivationsPtr partials,
-                     ActivationsPtr output)
+                     ActivationsPtr output, AttentionExtras extras)
     : query_(std::move(query), heads),
       source_(std::move(source)),
       lengths_(lengths),
       partials_(std::move(partials)),
       output_(std::move(output)),
+      extras_(std::move(extras)),
       scale_(scale * std::numbers::log2e_v<float>) {
   require(source_ && heads % source_->heads() == 0,
           "the query heads do not divide among the key heads");
@@ -58,6 +61,13 @@ Attention::Attention(std::vector<HeadPart> query, int heads, float scale,
   require(output_ && output_->width() == int64_t{heads} * source_->value_width() &&
               output_->takes_pieces_of(source_->value_width()),
           "attention's output does not fit its heads");
+  require(extras_.window >= 0, "the window is out of range");
+  if (extras_.window == 0 || extras_.window > kNoWindow) extras_.window = kNoWindow;
+  require(extras_.sinks.empty() || std::cmp_equal(extras_.sinks.size(), heads),
+          "there must be a sink for each head");
+  require(!extras_.gate || (extras_.gate->has(Encoding::kF32) && extras_.gate_column >= 0 &&
+                            extras_.gate_column <= extras_.gate->width() - output_->width()),
+          "the gate does not cover attention's output");
 }
 
 size_t Attention::scratch_bytes() const { return Workspace(*this, nullptr).bytes; }
@@ -66,6 +76,8 @@ void Attention::prepare(const Step& step, int workers) {
   query_.check_rows(step);
   source_->cache().check_pages(step);
   require(output_->rows_in(step) == step.rows(), "attention needs every token's row");
+  require(!extras_.gate || extras_.gate->rows_in(step) == step.rows(),
+          "attention needs every token's row");
   const int key_heads = source_->heads();
   const auto tiles_of = [&](const Job& job) { return key_heads * ceil_div(job.queries, job.tile); };
 
@@ -83,7 +95,8 @@ void Attention::prepare(const Step& step, int workers) {
   int64_t partials = 0;
   tasks_[0] = tasks_[1] = 0;
   for (Job& job : jobs_) {
-    const int segments = ceil_div(job.sequence.past + job.sequence.length, kSegmentTokens);
+    const int segments = ceil_div(job.sequence.past + job.sequence.length, kSegmentTokens) -
+                         first_key(job.sequence.past) / kSegmentTokens;
     const int64_t needed = int64_t{key_heads} * segments * job.queries;
     if (too_few && segments > 1 && partials + needed <= partials_->capacity()) {
       job.splits = segments;
@@ -130,15 +143,17 @@ void Attention::attend(const Job& job, int task, uint8_t* scratch) const {
   const auto row = [&](size_t offset, ptrdiff_t i) { return work.at(offset) + i * softmax_width_; };
   if (job.splits > 1) {
     const int segment = task / tiles % job.splits;
-    attend_segment(tile, segment, work, work.at(work.total));
+    attend_segment(tile, first_key(job.sequence.past) / kSegmentTokens + segment, work,
+                   work.at(work.total));
     for (int i = 0; i < tile.count; ++i) {
       std::copy_n(row(work.total, i), softmax_width_,
                   partial(job, tile.key_head, segment, first + i));
     }
     return;
   }
-  attend_segment(tile, 0, work, work.at(work.total));
-  for (int segment = 1; segment * kSegmentTokens <= positions[tile.count - 1]; ++segment) {
+  int segment = first_key(positions[0]) / kSegmentTokens;
+  attend_segment(tile, segment, work, work.at(work.total));
+  while (++segment * kSegmentTokens <= positions[tile.count - 1]) {
     attend_segment(tile, segment, work, work.at(work.segment));
     for (int i = 0; i < tile.count; ++i) {
       kernels.merge_softmax(row(work.segment, i), softmax_width_ - kSoftmaxTail,
@@ -158,17 +173,19 @@ void Attention::attend_segment(const Tile& tile, int segment, const Workspace& w
   const int* positions = work.at<int>(work.positions);
   const int end = positions[tile.count - 1] + 1;
   const int segment_end = std::min(end, (segment + 1) * kSegmentTokens);
-  for (int start = segment * kSegmentTokens; start < segment_end; start += kPageTokens) {
+  const int first_page = first_key(positions[0]) / kPageTokens;
+  for (int start = std::max(segment * kSegmentTokens, first_page * kPageTokens);
+       start < segment_end; start += kPageTokens) {
     const int index = start / kPageTokens;
     Prefetch prefetch = start + kPageTokens < end
                             ? source_->memory_of(pages[index + 1], tile.key_head)
-                            : source_->memory_of(pages[0], tile.key_head + 1);
+                            : source_->memory_of(pages[first_page], tile.key_head + 1);
     const PackedPage page =
         source_->pack({pages[index], tile.key_head, std::min(kPageTokens, end - start)},
                       work.at(work.keys), work.at(work.values), work.scratch, prefetch);
 
     query_.kernels().attend({work.at(work.queries), positions, tile.count, page.keys, page.values,
-                             start, query_.width(), value_width, softmax},
+                             start, query_.width(), value_width, softmax, extras_.window},
                             prefetch);
   }
 }
@@ -194,9 +211,18 @@ float* Attention::partial(const Job& job, int key_head, int segment, int query) 
 
 void Attention::finish(const Job& job, int key_head, int query, float* softmax) const {
   const int width = source_->value_width();
-  query_.kernels().scale(softmax, 1 / softmax[softmax_width_ - kSoftmaxTail + 1], width, softmax);
-  output_->store(job.sequence.first_row + query / group_,
-                 (key_head * group_ + query % group_) * width, softmax, width);
+  const int row = job.sequence.first_row + query / group_;
+  const int head = key_head * group_ + query % group_;
+  const float* tail = softmax + softmax_width_ - kSoftmaxTail;
+  float total = tail[1];
+  if (!extras_.sinks.empty())
+    total += std::exp2(extras_.sinks[head] * std::numbers::log2e_v<float> - tail[0]);
+  query_.kernels().scale(softmax, 1 / total, width, softmax);
+  if (extras_.gate) {
+    const float* gate = extras_.gate->floats(row) + extras_.gate_column + head * width;
+    query_.kernels().sigmoid_multiply(softmax, gate, width);
+  }
+  output_->store(row, head * width, softmax, width);
 }
 
 }  // namespace runtime

@@ -10,6 +10,15 @@
 
 namespace runtime {
 
+// What some families add to plain attention.
+struct AttentionExtras {
+  int window = 0;            // if set, a query sees only this many keys, its own included
+  std::vector<float> sinks;  // for each head, a score that has no value
+  // If set, the output is multiplied by the sigmoid of its columns from `gate_column`.
+  ActivationsPtr gate;
+  int gate_column = 0;
+};
+
 // Causal attention over a paged cache, for grouped queries and for both forms of latent attention.
 //
 // Keys are taken in segments at fixed positions, each with its own softmax, merged in order. One
@@ -24,7 +33,8 @@ class Attention : public Op {
 
   // `partials` is room for the softmaxes of separate segments, in rows of `softmax_width`.
   Attention(std::vector<HeadPart> query, int heads, float scale, std::shared_ptr<KeySource> source,
-            Lengths lengths, ActivationsPtr partials, ActivationsPtr output);
+            Lengths lengths, ActivationsPtr partials, ActivationsPtr output,
+            AttentionExtras extras = {});
 
   int stages() const override { return 2; }
   size_t scratch_bytes() const override;
@@ -38,7 +48,7 @@ class Attention : public Op {
     Sequence sequence;
     int queries;
     int tile;           // queries in a task
-    int splits;         // 1, or the number of segments
+    int splits;         // 1, or the number of segments in sight
     int first_partial;  // its rows are [key head][segment][query]
     int first_task[2];
   };
@@ -52,6 +62,7 @@ class Attention : public Op {
 
   struct Workspace;
 
+  int first_key(int position) const { return std::max(0, position + 1 - extras_.window); }
   void attend(const Job& job, int task, uint8_t* scratch) const;
   void attend_segment(const Tile& tile, int segment, const Workspace& work, float* softmax) const;
   void merge(const Job& job, int task, float* total) const;
@@ -63,6 +74,7 @@ class Attention : public Op {
   Lengths lengths_;
   ActivationsPtr partials_;
   ActivationsPtr output_;
+  AttentionExtras extras_;
   float scale_;
   int group_;
   int softmax_width_;

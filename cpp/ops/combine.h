@@ -10,6 +10,7 @@ namespace runtime {
 struct Term {
   ActivationsPtr value;
   float factor;
+  ActivationsPtr gate{};  // if set, one logit for each row, whose sigmoid joins the factor
 };
 
 // A weight narrower than the row normalises each piece of that width alone. None is no norm.

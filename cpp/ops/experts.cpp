@@ -8,13 +8,14 @@
 namespace runtime {
 
 Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up,
-                 MatrixPtr down, ActivationsPtr hidden, ActivationsPtr output)
+                 MatrixPtr down, ActivationsPtr hidden, ActivationsPtr output, ExpertExtras extras)
     : input_(std::move(input)),
       routes_(std::move(routes)),
       output_(std::move(output)),
-      gated_({kernels_of(input_), std::move(gate)}, {kernels_of(input_), std::move(up)}, input_,
-             hidden),
-      down_(kernels_of(input_), std::move(down)),
+      gated_({kernels_of(input_), std::move(gate), std::move(extras.gate_bias)},
+             {kernels_of(input_), std::move(up), std::move(extras.up_bias)}, input_, hidden,
+             extras.clamp),
+      down_(kernels_of(input_), std::move(down), std::move(extras.down_bias)),
       used_(routes_ ? routes_->width() / 2 : 0) {
   require(used_ > 0, "experts need routes");
   require_rows(routes_, 2 * used_);

@@ -9,13 +9,21 @@
 
 namespace runtime {
 
+// What some families add to plain experts. A bias is empty, or [expert][row].
+struct ExpertExtras {
+  std::vector<float> gate_bias;
+  std::vector<float> up_bias;
+  std::vector<float> down_bias;
+  Clamp clamp;
+};
+
 // All of a layer's routed experts as one job, with the tokens grouped by expert.
 class Experts : public Op {
  public:
   // `routes` is Route's output; a negative expert there is a choice that is computed elsewhere.
   // `hidden` has a row for each choice of each token.
   Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up, MatrixPtr down,
-          ActivationsPtr hidden, ActivationsPtr output);
+          ActivationsPtr hidden, ActivationsPtr output, ExpertExtras extras = {});
 
   int stages() const override { return kStageCount; }
   size_t scratch_bytes() const override { return GatedProjection::kScratchBytes; }

@@ -8,8 +8,8 @@
 namespace runtime {
 
 GatedProjection::GatedProjection(Projection gate, Projection up, const ActivationsPtr& input,
-                                 ActivationsPtr output)
-    : gate_(std::move(gate)), up_(std::move(up)), output_(std::move(output)) {
+                                 ActivationsPtr output, Clamp clamp)
+    : gate_(std::move(gate)), up_(std::move(up)), clamp_(clamp), output_(std::move(output)) {
   gate_.require_input(input);
   up_.require_input(input);
   require(gate_.weight().count() == up_.weight().count() &&
@@ -29,7 +29,12 @@ void GatedProjection::apply(const PanelRange& panels, const InputRows& for_gate,
   gate_.apply(panels, for_gate, gates, stride, scratch, up_.start_of(panels));
   up_.apply(panels, for_up, ups, stride, scratch,
             gate_.start_of({panels.matrix, panels.first + panels.count, 0}));
-  output_->kernels().silu_multiply(gates, ups, static_cast<int>(for_gate.count * stride));
+  const auto values = static_cast<int>(for_gate.count * stride);
+  if (clamp_.limit > 0) {
+    output_->kernels().clamped_multiply(gates, ups, clamp_.slope, clamp_.limit, values);
+  } else {
+    output_->kernels().silu_multiply(gates, ups, values);
+  }
   for (int row = 0; row < for_gate.count; ++row) {
     output_->store(first_output_row + row, column, gates + row * stride, count);
   }

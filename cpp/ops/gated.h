@@ -8,6 +8,12 @@
 
 namespace runtime {
 
+// With a limit, Kernels::clamped_multiply takes the place of silu(gate) * up.
+struct Clamp {
+  float slope = 1;
+  float limit = 0;
+};
+
 // silu(gate · x) * (up · x), made and encoded a tile at a time so that it never leaves the cache.
 class GatedProjection {
  public:
@@ -17,7 +23,7 @@ class GatedProjection {
   static constexpr int kGranule = kBlockColumns / kPanelRows;
 
   GatedProjection(Projection gate, Projection up, const ActivationsPtr& input,
-                  ActivationsPtr output);
+                  ActivationsPtr output, Clamp clamp = {});
 
   const Projection& gate() const { return gate_; }
   const Projection& up() const { return up_; }
@@ -30,6 +36,7 @@ class GatedProjection {
  private:
   Projection gate_;
   Projection up_;
+  Clamp clamp_;
   ActivationsPtr output_;
 };
 

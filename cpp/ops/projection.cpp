@@ -16,8 +16,14 @@ Projection::Projection(const Kernels& kernels, MatrixPtr weight, std::vector<flo
   require(!onednn_ || onednn_->stands_in_for(*kernel_, *weight_),
           "oneDNN was set up for another type, width or instruction set");
   if (bias_.empty()) return;
-  require(std::cmp_equal(bias_.size(), weight_->rows()), "a bias is not as long as its weight");
-  bias_.resize(padded(weight_->rows()));
+  const ptrdiff_t rows = weight_->rows();
+  require(std::cmp_equal(bias_.size(), rows * weight_->count()),
+          "a bias is not as long as its weight");
+  const ptrdiff_t stride = ptrdiff_t{weight_->panels()} * kPanelRows;
+  std::vector<float> by_panel(stride * weight_->count());
+  for (int matrix = 0; matrix < weight_->count(); ++matrix)
+    std::copy_n(bias_.begin() + matrix * rows, rows, by_panel.begin() + matrix * stride);
+  bias_ = std::move(by_panel);
 }
 
 void Projection::apply(const PanelRange& range, const InputRows& input, float* out,
@@ -38,7 +44,8 @@ void Projection::apply(const PanelRange& range, const InputRows& input, float* o
     kernel_->matmul(job);
   }
   for (int row = 0; !bias_.empty() && row < input.count; ++row) {
-    kernels_->add_scaled(&bias_[size_t{kPanelRows} * range.first], 1, range.count * kPanelRows,
+    const size_t panel = static_cast<size_t>(range.matrix) * weight_->panels() + range.first;
+    kernels_->add_scaled(&bias_[kPanelRows * panel], 1, range.count * kPanelRows,
                          out + row * stride);
   }
 }

@@ -20,7 +20,7 @@ struct InputRows {
   int count;
 };
 
-// A stack of packed matrices with its kernel, and a bias if the stack is one matrix.
+// A stack of packed matrices with its kernel, and maybe a bias for each.
 class Projection {
  public:
   Projection(const Kernels& kernels, MatrixPtr weight, std::vector<float> bias = {});

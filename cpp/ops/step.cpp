@@ -26,6 +26,23 @@ Step::Step(Batch batch, Logits logits) : batch_(std::move(batch)), logits_(logit
   }
   for (const int32_t row : batch_.outputs)
     require(row >= 0 && row < rows(), "an output row is out of range");
+  assign_states();
+}
+
+void Step::assign_states() {
+  const std::vector<int32_t>& states = batch_.states;
+  require(states.empty() || states.size() == 2 * sequences_.size(),
+          "every sequence needs two states");
+  for (size_t s = 0; s < sequences_.size(); ++s) {
+    const int source = states.empty() ? static_cast<int>(s) : states[2 * s];
+    const int target = states.empty() ? source : states[2 * s + 1];
+    require(source >= 0 && target >= 0, "a state is out of range");
+    require(states.empty() || std::ranges::count(states, target) == 1 + (source == target),
+            "a state that one sequence writes is used by another");
+    sequences_[s].source_state = source;
+    sequences_[s].target_state = target;
+    highest_state_ = std::max({highest_state_, source, target});
+  }
 }
 
 void Step::add_sequence(const Sequence& sequence, size_t table_size) {

@@ -14,6 +14,7 @@ struct Batch {
   std::vector<int32_t> past;
   std::vector<int32_t> pages;  // [sequences][equal tables]
   std::vector<int32_t> outputs;
+  std::vector<int32_t> states{};  // [sequences][source, target], or empty
 };
 
 struct Sequence {
@@ -21,6 +22,8 @@ struct Sequence {
   int length;
   int past;
   const int32_t* pages;
+  int source_state = 0;
+  int target_state = 0;
 };
 
 // The sequences that an op serves, by their number of new tokens.
@@ -51,10 +54,12 @@ class Step {
   int position(int row) const { return positions_[row]; }
   int page(int row) const { return row_pages_[row]; }
   int highest_page() const { return highest_page_; }
+  int highest_state() const { return highest_state_; }
   const Logits& logits() const { return logits_; }
 
  private:
   void add_sequence(const Sequence& sequence, size_t table_size);
+  void assign_states();
 
   Batch batch_;
   Logits logits_;
@@ -62,6 +67,7 @@ class Step {
   std::vector<int> positions_;
   std::vector<int> row_pages_;
   int highest_page_ = 0;
+  int highest_state_ = 0;
 };
 
 }  // namespace runtime

@@ -107,7 +107,9 @@ class Activations:
     ) -> None: ...
 
 class Term:
-    def __init__(self, value: Activations, factor: float, /) -> None: ...
+    def __init__(
+        self, value: Activations, factor: float, gate: Activations | None = ..., /
+    ) -> None: ...
 
 class Norm:
     def __init__(self, weight: _Floats, eps: float, /) -> None: ...
@@ -194,6 +196,17 @@ class GatedActivation(Op):
 class Route(Op):
     def __init__(self, logits: Activations, rule: RoutingRule, output: Activations, /) -> None: ...
 
+class ExpertExtras:
+    def __init__(
+        self,
+        gate_bias: NDArray[np.float32],
+        up_bias: NDArray[np.float32],
+        down_bias: NDArray[np.float32],
+        slope: float,
+        limit: float,
+        /,
+    ) -> None: ...
+
 class Experts(Op):
     def __init__(
         self,
@@ -204,6 +217,7 @@ class Experts(Op):
         down: Matrix,
         hidden: Activations,
         output: Activations,
+        extras: ExpertExtras = ...,
         /,
     ) -> None: ...
 
@@ -220,6 +234,11 @@ class HeadLinear(Op):
         self, input: HeadPart, weights: Matrix, lengths: Lengths, output: Activations, /
     ) -> None: ...
 
+class AttentionExtras:
+    def __init__(
+        self, window: int, sinks: _Floats, gate: Activations | None, gate_column: int, /
+    ) -> None: ...
+
 class Attention(Op):
     def __init__(
         self,
@@ -229,6 +248,35 @@ class Attention(Op):
         source: KeySource,
         lengths: Lengths,
         partials: Activations,
+        output: Activations,
+        extras: AttentionExtras = ...,
+        /,
+    ) -> None: ...
+
+def head_state_bytes(key_width: int, value_width: int, taps: int, /) -> int: ...
+
+class StateSlots:
+    def __init__(self, arena: Arena, count: int, /) -> None: ...
+
+class DeltaWeights:
+    def __init__(
+        self,
+        key_heads: Sequence[int],
+        convolution: _Floats,
+        decay_scales: _Floats,
+        decay_biases: _Floats,
+        norm: _Floats,
+        eps: float,
+        /,
+    ) -> None: ...
+
+class DeltaNet(Op):
+    def __init__(
+        self,
+        keyed: Sequence[HeadPart],
+        valued: Sequence[HeadPart],
+        weights: DeltaWeights,
+        slots: StateSlots,
         output: Activations,
         /,
     ) -> None: ...
@@ -246,6 +294,7 @@ class Program:
         pages: _Integers,
         outputs: _Integers,
         logits_width: int,
+        states: _Integers | None = ...,
         /,
     ) -> NDArray[np.float32]: ...
     def take_phase_seconds(self) -> list[float]: ...

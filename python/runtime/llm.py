@@ -90,6 +90,8 @@ class Loader:
         tokenizer = Tokenizer.from_metadata(checkpoint.metadata)
         template = ChatTemplate.from_metadata(checkpoint.metadata, tokenizer, source)
         backend = self.backend(graph, progress)
+        if backend.state_count:
+            raise ValueError("the engine cannot schedule a model with recurrent layers")
         return Responder(
             self.name(checkpoint),
             Engine(backend, max_sequences=max_sequences, max_queue=max_queue),

@@ -60,6 +60,8 @@ class _Run:
                 return left + right
             case ops.Scale() as op, [x]:
                 return x * np.float32(op.factor)
+            case ops.SigmoidGate(), [x, logit]:
+                return x * _sigmoid(logit)
             case ops.OutputRows(), [x]:
                 return x
             case ops.RmsNorm() as op, [x]:
@@ -78,7 +80,7 @@ class _Run:
                 query, key = self._heads(query, op.heads), self._heads(key, op.kv_heads)
                 if op.rope:
                     query, key = _turned(query, op.rope), _turned(key, op.rope)
-                return _attend(query, key, self._heads(value, op.kv_heads), op.scale)
+                return _attend(query, key, self._heads(value, op.kv_heads), op.scale, op.window)
             case ops.LatentAttention() as op, [query, latent, rotary_key]:
                 return self._latent_attention(op, query, latent, rotary_key)
             case ops.Route() as op, [logits]:
@@ -146,13 +148,14 @@ def _turned(heads: Floats, rope: ops.Rope, start: int = 0) -> Floats:
     return turned
 
 
-def _attend(query: Floats, key: Floats, value: Floats, scale: float) -> Floats:
+def _attend(query: Floats, key: Floats, value: Floats, scale: float, reach: int = 0) -> Floats:
     windows, heads, length, _ = query.shape
-    future = np.triu(np.full((length, length), -np.inf, np.float32), 1)
+    seen = np.tri(length) > np.tri(length, k=-(reach or length))
+    hidden = np.where(seen, 0, -np.inf).astype(np.float32)
     mixed = np.empty((windows, length, heads, value.shape[-1]), np.float32)
     for window, head in np.ndindex(windows, heads):
         shared = (window, head * key.shape[1] // heads)
-        scores = query[window, head] * np.float32(scale) @ key[shared].T + future
+        scores = query[window, head] * np.float32(scale) @ key[shared].T + hidden
         mixed[window, :, head] = _softmax(scores) @ value[shared]
     return mixed.reshape(windows * length, -1)
 

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from runtime.checkpoint.checkpoint import Checkpoint
-from runtime.checkpoint.layout import KEY_UP_BY_ROWS
+from runtime.checkpoint.layout import KEY_UP_BY_ROWS, name_in_files
 from runtime.checkpoint.partial import PartialFile, pieces
 from runtime.errors import ModelError
 from runtime.graph import Weight
@@ -18,7 +18,11 @@ _Type = gguf.GGUFValueType
 
 
 def write_gguf(checkpoint: Checkpoint, output: PartialFile, progress: Progress | None) -> None:
-    tensors = {n: w for n, w in checkpoint.tensors.items() if f".{KEY_UP_BY_ROWS}." not in n}
+    tensors = {
+        name_in_files(checkpoint.architecture, name): weight
+        for name, weight in checkpoint.tensors.items()
+        if f".{KEY_UP_BY_ROWS}." not in name
+    }
     total, done = sum(weight.nbytes for weight in tensors.values()), 0
     output.expect_room(total)
     _write_header(checkpoint, tensors, output)

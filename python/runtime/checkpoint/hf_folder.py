@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
-from runtime.checkpoint.hf_config import model_keys, sampling_keys
+from runtime.checkpoint.hf_config import model_keys, sampling_keys, text_settings
+from runtime.checkpoint.hf_layouts import in_gguf_layout
 from runtime.checkpoint.hf_names import IN_LAYER, gguf_name
 from runtime.checkpoint.hf_quantization import PART_TYPES, joiner
 from runtime.checkpoint.hf_rope import llama3_divisors, rope_settings
@@ -25,8 +26,8 @@ def read_folder(folder: Path) -> Checkpoint:
         inside = min(folder.glob("*.gguf"), default=None)
         advice = f"; for a GGUF, name the file itself, such as {inside}" if inside else ""
         raise ModelError(f"the folder has no {CONFIG_FILE}{advice}")
-    config = Settings(read_json(folder / CONFIG_FILE))
     with blaming(folder / CONFIG_FILE):
+        config = text_settings(Settings(read_json(folder / CONFIG_FILE)))
         metadata, join = model_keys(config), joiner(config)
     if (path := folder / "generation_config.json").exists():
         with blaming(path):
@@ -48,15 +49,18 @@ def stored_tensors(model: Checkpoint, types: Sequence[str] = FLOAT_TYPES) -> Ten
 
 
 def _named_tensors(model: Checkpoint, config: Settings, stored: Tensors) -> Tensors:
-    half_paired = _half_paired(model, config)
     tensors: Tensors = {}
     for stored_name, weight in stored.items():
         name = gguf_name(stored_name)
         if name in tensors:
             raise ModelError(f"tensor {name} is stored in two forms")
-        if pairs := half_paired.get(name.split(".")[-2:][0]):
+        if pairs := _half_pairs(model, config, stored_name, name):
             weight = pairs_made_adjacent(weight, *pairs)
-        tensors[name] = encoded(weight, "F32") if stays_float32(name, weight) else weight
+        tensors[name] = weight
+    tensors = {
+        name: encoded(weight, "F32") if stays_float32(name, weight) else weight
+        for name, weight in in_gguf_layout(model, tensors).items()
+    }
     if "output.weight" not in tensors and not config.flag("tie_word_embeddings", False):
         raise ModelError("tensor lm_head.weight is missing, and the embeddings are not tied")
 
@@ -68,14 +72,23 @@ def _named_tensors(model: Checkpoint, config: Settings, stored: Tensors) -> Tens
     return tensors
 
 
-def _half_paired(model: Checkpoint, config: Settings) -> dict[str, tuple[int, int]]:
-    """Tensors whose RoPE pairs GGUF keeps adjacent and the folder does not: heads, turned rows."""
-    heads = model.settings.integer("attention.head_count")
-    rotated = model.settings.integer("rope.dimension_count")
-    if model.architecture in ("llama", "granite", "granitemoe"):
-        kv_heads = model.settings.integer("attention.head_count_kv")
-        return {"attn_q": (heads, rotated), "attn_k": (kv_heads, rotated)}
-    if model.architecture == "deepseek2" and not config.flag("rope_interleave", True):
-        query = (heads, rotated)
-        return {"attn_q": query, "attn_q_b": query, "attn_kv_a_mqa": (1, rotated)}
-    return {}
+def _half_pairs(
+    model: Checkpoint, config: Settings, stored_name: str, name: str
+) -> tuple[int, int] | None:
+    """Heads and turned rows, if GGUF keeps this tensor's RoPE pairs adjacent and folders do not."""
+    role, layer = name.split(".")[-2:][0], IN_LAYER.fullmatch(stored_name)
+    if not layer or role not in ("attn_q", "attn_q_b", "attn_k", "attn_kv_a_mqa"):
+        return None
+    is_adjacent = model.architecture in ("llama", "deci", "granite", "granitemoe")
+    if layer[2].startswith("attention."):  # Mistral's own format, whose pairs are adjacent
+        if not is_adjacent:
+            raise ModelError(f"tensor {stored_name} has no place in a {model.architecture} model")
+        return None
+    if model.architecture == "deepseek2":
+        is_adjacent = not config.flag("rope_interleave", True)
+    if not is_adjacent:
+        return None
+    settings = model.settings.at_layer(int(layer[1]))
+    key = "attention.head_count_kv" if role == "attn_k" else "attention.head_count"
+    heads = 1 if role == "attn_kv_a_mqa" else settings.integer(key, least=1)
+    return heads, settings.integer("rope.dimension_count")

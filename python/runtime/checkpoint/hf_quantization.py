@@ -6,6 +6,7 @@ from functools import partial
 from runtime.checkpoint import groupwise
 from runtime.checkpoint.eight_bit import ROW_FORMAT_OF, SMOOTHING_VERSION, scaled_bytes
 from runtime.checkpoint.layout import Tensors
+from runtime.checkpoint.mxfp4 import join_mxfp4
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.graph.weight import BYTE_TYPES, FLOAT_TYPES, Weight
@@ -168,4 +169,5 @@ _METHODS: dict[str, Callable[[Settings], Joiner]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gptq": _gptq,
+    "mxfp4": lambda settings, config: join_mxfp4,
 }

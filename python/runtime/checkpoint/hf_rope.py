@@ -14,7 +14,10 @@ def rope_settings(config: Settings) -> Settings:
     """transformers 5 nests all of them; older files keep the base apart from the scaling."""
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     nested = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    return Settings({**outer, "rope_type": nested.values.get("type"), **nested.values})
+    values = {**outer, "rope_type": nested.values.get("type"), **nested.values}
+    if values["rope_type"] == "dynamic" and "num_key_value_heads_per_layer" in config:
+        values["rope_type"] = "default"  # DeciLM-7B's, which changes nothing within its context
+    return Settings(values)
 
 
 def scaling_keys(rope: Settings, context: int, *, scales_scores: bool) -> dict[str, Any]:

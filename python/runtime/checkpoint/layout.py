@@ -1,13 +1,16 @@
 """Undoes the ways in which files fuse, scatter and pad out tensors, so that wiring sees one form.
 
-In that form Q, K and V are separate, experts are stacked with gate and up apart, and latent
-attention has llama.cpp's split layout plus `KEY_UP_BY_ROWS`.
+In that form attention's Q, K and V are separate, experts are stacked with gate and up apart, latent
+attention has llama.cpp's split layout plus `KEY_UP_BY_ROWS`, a delta net has `attn_qkv` and
+`attn_gate`, and the second norm of a layer is `ffn_norm`.
 """
 
 import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from runtime.checkpoint import views
 from runtime.checkpoint.checkpoint import Checkpoint
@@ -20,6 +23,10 @@ from runtime.graph import Weight
 # `attn_k_b` with each head transposed, [heads, plain, latent]. No file has this name.
 KEY_UP_BY_ROWS = "attn_k_b_t"
 
+# Architectures whose attention has a gate, which follows each head's query in `attn_q`.
+WITH_DELTA_NETS = ("qwen3next", "qwen35moe")
+_WITH_POST_ATTENTION_NORM = ("glm4moe", "gpt-oss", *WITH_DELTA_NETS)
+
 Tensors = dict[str, Weight]
 
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
@@ -31,6 +38,13 @@ HARMLESS_EXTRA = re.compile(
 )
 
 
+def name_in_files(architecture: str, name: str) -> str:
+    """What GGUF calls a tensor of the normal form."""
+    if architecture in _WITH_POST_ATTENTION_NORM:
+        return name.replace(".ffn_norm.", ".post_attention_norm.")
+    return name
+
+
 def normalized(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.tensors:
         return checkpoint
@@ -39,6 +53,9 @@ def normalized(checkpoint: Checkpoint) -> Checkpoint:
     tensors = _without_extras(dict(checkpoint.tensors), settings, metadata)
     _stack_experts(tensors)
     for name in list(tensors):
+        plain = name.replace(".post_attention_norm.", ".ffn_norm.")
+        if plain != name == name_in_files(checkpoint.architecture, plain):
+            _add(tensors, {plain: tensors.pop(name)})
         if match := _IN_LAYER.fullmatch(name):
             _unfuse(tensors, match[2], f"blk.{match[1]}.", settings.at_layer(int(match[1])))
     fold_smoothing(tensors)
@@ -83,7 +100,10 @@ def _stack_experts(tensors: Tensors) -> None:
 
 def _unfuse(tensors: Tensors, role: str, layer: str, settings: Settings) -> None:
     stem, _, suffix = role.partition(".")
-    if stem == "attn_qkv" and suffix in ("weight", "bias"):
+    if role == "ssm_in.weight":
+        return _add(tensors, _delta_net_inputs(tensors.pop(layer + role), layer, settings))
+    is_attention = f"{layer}ssm_conv1d.weight" not in tensors
+    if stem == "attn_qkv" and suffix in ("weight", "bias") and is_attention:
         sizes = _qkv_sizes(settings)
     elif role in ("ffn_gate_up_exps.weight", "ffn_gate_up_shexp.weight"):
         half = tensors[layer + role].shape[-2:][0] // 2
@@ -101,7 +121,19 @@ def _qkv_sizes(settings: Settings) -> dict[str, int]:
     kv_heads = settings.integer("attention.head_count_kv", heads)
     key = settings.integer("attention.key_length", settings.integer("embedding_length") // heads)
     value = settings.integer("attention.value_length", key)
-    return {"attn_q": heads * key, "attn_k": kv_heads * key, "attn_v": kv_heads * value}
+    query = key + value if settings.prefix[:-1] in WITH_DELTA_NETS else key
+    return {"attn_q": heads * query, "attn_k": kv_heads * key, "attn_v": kv_heads * value}
+
+
+def _delta_net_inputs(fused: Weight, layer: str, settings: Settings) -> Tensors:
+    """Folders and early files keep each key head's query, key, values and gates together."""
+    groups, key = settings.integer("ssm.group_count", least=1), settings.integer("ssm.state_size")
+    values = settings.integer("ssm.inner_size") // groups
+    *convolved, gate = views.grouped_rows(fused, [key, key, values, values], groups)
+    return {
+        f"{layer}attn_qkv.weight": views.picked(fused, np.concatenate(convolved)),
+        f"{layer}attn_gate.weight": views.picked(fused, gate),
+    }
 
 
 def _latent_head_widths(settings: Settings) -> tuple[int, int]:

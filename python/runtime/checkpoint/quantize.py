@@ -9,10 +9,11 @@ import numpy as np
 from runtime.checkpoint.checkpoint import Checkpoint
 from runtime.checkpoint.k_quants import K_QUANTS
 from runtime.checkpoint.views import computed
-from runtime.graph.weight import Bytes, Weight, block_size
+from runtime.graph.weight import FLOAT_TYPES, Bytes, Weight, block_size
 
 _VALUES_PER_TASK = 1 << 17  # keeps numpy's temporaries in the cache
 _SENSITIVE = re.compile(r"blk\.(\d+)\.(attn_v|ffn_down(_exps|_shexp)?)\.weight")
+_SMALL_MATRICES = (".bias", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ def quantized(checkpoint: Checkpoint, type_name: str) -> Checkpoint:
 
 
 def stays_float32(name: str, weight: Weight) -> bool:
-    """Norms, biases and routers: small, and an error in them is costly."""
-    return len(weight.shape) == 1 or name.endswith(".ffn_gate_inp.weight")
+    """Norms, biases, routers and convolutions: small, and an error in them is costly."""
+    return len(weight.shape) == 1 or name.endswith(_SMALL_MATRICES)
 
 
 def _is_sensitive(checkpoint: Checkpoint, name: str) -> bool:
@@ -67,6 +68,8 @@ def _type_for(recipe: Recipe, checkpoint: Checkpoint, name: str) -> str:
     weight = checkpoint.tensors[name]
     if stays_float32(name, weight):
         return "F32"
+    if weight.type == "MXFP4" and recipe.usual not in FLOAT_TYPES:
+        return weight.type  # as trained: another quantization could only be larger or worse
     head = "output.weight" if "output.weight" in checkpoint.tensors else "token_embd.weight"
     chosen = recipe.usual
     if recipe.head and name == head:

@@ -14,6 +14,7 @@ from runtime.graph.weight import FLOAT_TYPES, Weight
 MAX_JSON_BYTES = 100_000_000  # the format's own limit on a header
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_MISTRAL_FILES = ("consolidated.safetensors", "consolidated.safetensors.index.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -24,12 +25,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights; some may be missing."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [folder / SINGLE_FILE]
-    places = read_json(folder / INDEX_FILE).get("weight_map")
+    present = (
+        name for name in (SINGLE_FILE, INDEX_FILE, *_MISTRAL_FILES) if (folder / name).exists()
+    )
+    if not (first := next(present, SINGLE_FILE)).endswith(".json"):
+        return [folder / first]
+    places = read_json(folder / first).get("weight_map")
     names = list(places.values()) if isinstance(places, dict) else []
     if not names or not all(isinstance(n, str) and n.isprintable() and "/" not in n for n in names):
-        raise ModelError(f"{INDEX_FILE} does not map tensors to files of this folder")
+        raise ModelError(f"{first} does not map tensors to files of this folder")
     return [folder / name for name in sorted(set(names))]
 
 

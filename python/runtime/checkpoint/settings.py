@@ -50,6 +50,13 @@ class Settings:
             raise self._wrong(key, value, "a string")
         return value
 
+    def each_layer(self, key: str, length: int) -> list[Settings]:
+        """The settings of each layer, once the key is known to hold a list that long."""
+        value = self.values.get(self.prefix + key)
+        if not isinstance(value, list) or len(value) < length:
+            raise self._wrong(key, value, f"a list of {length}")
+        return [self.at_layer(layer) for layer in range(length)]
+
     def section(self, key: str) -> Settings:
         """A nested object; empty if absent."""
         value = self._get(key, {})

@@ -41,7 +41,9 @@ _READERS = {
     "ffn_norm": r"ffn_(gate|up)\w*",
 }
 # An error in a router is costly, and latent attention needs its up-projection transposed too.
-_KEPT_AS_FLOATS = ("ffn_gate_inp", "attn_kv_b")
+_KEPT_AS_FLOATS = ("ffn_gate_inp", "ffn_gate_inp_shexp", "attn_kv_b")
+# Their norms have readers, or their experts a layout, that smoothing does not know.
+_UNSUPPORTED = ("deci", "gpt-oss", "qwen3next", "qwen35moe")
 
 
 def save_w8a8(
@@ -54,6 +56,8 @@ def save_w8a8(
     config = read_json(model.path / CONFIG_FILE) if model.path.is_dir() else None
     if config is None or config.get("quantization_config") is not None:
         raise ModelError(f"{model.path}: w8a8 is made from a safetensors folder of floats")
+    if model.architecture in _UNSUPPORTED:
+        raise ModelError(f"{model.path}: w8a8 cannot be made from a {model.architecture} model")
     stored = stored_tensors(model)
     if not any(_is_quantized(name, weight) for name, weight in stored.items()):
         raise ModelError(f"{model.path}: w8a8 needs rows that are a multiple of 32 long")

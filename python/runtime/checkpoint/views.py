@@ -1,4 +1,4 @@
-"""Lazy rearrangements of whole rows, which leave quantized blocks as they are."""
+"""Lazy rearrangements of tensors, which leave quantized blocks as they are."""
 
 import math
 import os
@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime.errors import ModelError
-from runtime.graph.weight import Bytes, Weight
+from runtime.graph.weight import Bytes, Floats, Weight, block_size
 
 _MAX_THREADS = 8  # more only queue for the interpreter's lock
 
@@ -72,11 +73,60 @@ def stacked(name: str, parts: Sequence[Weight]) -> Weight:
     return piecewise(layout, first.rows, lambda piece, start, stop: parts[piece].read(start, stop))
 
 
-def split(weight: Weight, sizes: dict[str, int]) -> dict[str, Weight]:
-    """Cuts each matrix of `weight` between rows, or a vector between values, into named parts."""
+def mapped(weight: Weight, change: Callable[[Floats], Floats], columns: int = 0) -> Weight:
+    """A small tensor in F32, with `change` applied to its rows, which may alter their length."""
+
+    def read(start: int, stop: int) -> Bytes:
+        rows = change(weight.read_floats(start, stop))
+        return np.ascontiguousarray(rows, np.float32).view(np.uint8)
+
+    return Weight(weight.name, (*weight.shape[:-1], columns or weight.columns), "F32", read)
+
+
+def picked(weight: Weight, order: NDArray[np.intp]) -> Weight:
+    """These rows of each matrix, or these values of a vector."""
     if len(weight.shape) == 1:
-        parts = split(_as_column(weight), sizes)
-        return {name: _as_vector(part) for name, part in parts.items()}
+        return mapped(weight, lambda values: values[:, order], len(order))
+    height = weight.shape[-2]
+
+    def read(matrix: int, start: int, stop: int) -> Bytes:
+        wanted = matrix * height + order[start:stop]
+        first = int(wanted.min())
+        return weight.read(first, int(wanted.max()) + 1)[wanted - first]
+
+    shape = (*weight.shape[:-2], len(order), weight.columns)
+    return piecewise(replace(weight, shape=shape), len(order), read)
+
+
+def picked_columns(weight: Weight, order: NDArray[np.intp]) -> Weight:
+    """Each row cut into as many equal runs of whole blocks as `order` has, in that order."""
+    if weight.columns % (len(order) * block_size(weight.type)[0]):
+        raise ModelError(f"the blocks of tensor {weight.name} do not lie within {len(order)} heads")
+
+    def read(start: int, stop: int) -> Bytes:
+        runs = weight.read(start, stop).reshape(stop - start, len(order), -1)
+        return runs.take(order, axis=1).reshape(stop - start, -1)
+
+    return replace(weight, read=read)
+
+
+def grouped_rows(weight: Weight, sizes: Sequence[int], groups: int) -> list[NDArray[np.intp]]:
+    """The rows of each part, in a matrix that repeats parts of these sizes `groups` times."""
+    height, expected = weight.shape[-2:][0], groups * sum(sizes)
+    if height != expected or min(sizes) < 1:
+        raise ModelError(f"tensor {weight.name} has {height} rows, expected {expected}")
+    parts = np.split(np.arange(height).reshape(groups, -1), np.cumsum(sizes[:-1]), axis=1)
+    return [part.ravel() for part in parts]
+
+
+def split(weight: Weight, sizes: dict[str, int], groups: int = 1) -> dict[str, Weight]:
+    """Cuts each matrix of `weight` between rows, or a vector between values, into named parts.
+
+    With `groups`, the parts repeat that many times, and each gathers its rows from all.
+    """
+    if len(weight.shape) == 1 or groups > 1:
+        parts = zip(sizes, grouped_rows(weight, list(sizes.values()), groups), strict=True)
+        return {name: replace(picked(weight, rows), name=name) for name, rows in parts}
     height = weight.shape[-2]
     if sum(sizes.values()) != height or min(sizes.values()) < 1:
         raise ModelError(f"tensor {weight.name} has {height} rows, expected {sum(sizes.values())}")

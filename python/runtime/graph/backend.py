@@ -14,6 +14,7 @@ class Backend(Protocol):
     context: int  # most tokens in one sequence
     page_size: int
     page_count: int  # ceil(context / page_size); low pages first keeps resident memory small
+    state_count: int  # slots for the states of recurrent layers; 0 if the model has none
 
     def step(self, batch: Batch) -> Floats:
         """Caches the batch's tokens and returns new `[len(batch.outputs), vocab_size]` logits."""

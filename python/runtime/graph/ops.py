@@ -73,6 +73,17 @@ class Scale(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class SigmoidGate(Op):
+    """Each row of `x` times the sigmoid of its one `logit`."""
+
+    x: Op
+    logit: Op
+
+    def __post_init__(self) -> None:
+        _expect(self.logit.width == 1, "a gate has more than one value for each token")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class OutputRows(Op):
     """Keeps only the rows that need logits."""
 
@@ -153,6 +164,9 @@ class Attention(Op):
     kv_heads: int
     scale: float
     rope: Rope | None
+    window: int = 0  # if set, a query sees only this many keys, its own included
+    sinks: Weight | None = None  # for each head, an unscaled score that has no value
+    gate: Op | None = None  # the result is multiplied by its sigmoid
 
     def __post_init__(self) -> None:
         heads, kv_heads = self.heads, self.kv_heads
@@ -161,6 +175,11 @@ class Attention(Op):
         _expect(self.key.width % kv_heads == 0, "the keys do not divide into heads")
         _expect(self.value.width % kv_heads == 0, "the values do not divide into heads")
         _expect(not self.rope or self.rope.width <= self.key_width, "RoPE is wider than a head")
+        _expect(
+            not self.gate or self.gate.width == self.width, "a gate is not as wide as its heads"
+        )
+        if self.sinks:
+            _expect_shape(self.sinks, heads)
 
     @property
     def key_width(self) -> int:
@@ -218,6 +237,71 @@ class LatentAttention(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class DeltaNet(Op):
+    """Gated delta-rule attention. In place of a cache, each value head keeps a matrix.
+
+    Query, key and value pass through a causal convolution and SiLU, and the first two are scaled
+    to unit length. For each token a head's matrix `m` then decays and learns:
+
+        m *= exp(decay_scale * softplus(decay + decay_bias))
+        m += key ⊗ (value - key · m) * sigmoid(rate)
+
+    The result is norm(query · m / sqrt(key_width)) * silu(gate).
+    """
+
+    query: Op
+    key: Op
+    value: Op
+    gate: Op
+    rate: Op  # one logit for each value head
+    decay: Op  # likewise
+    convolution: Weight  # [query, key and value channels, taps], the oldest token's tap first
+    decay_scale: Weight
+    decay_bias: Weight
+    norm: Weight
+    eps: float
+    key_heads: int
+    tiled: bool  # value head `h` reads key head `h % key_heads`; otherwise neighbours share one
+
+    def __post_init__(self) -> None:
+        heads, key_heads = self.heads, self.key_heads
+        _expect(0 < key_heads <= heads and heads % key_heads == 0, f"{heads}/{key_heads} heads")
+        _expect(self.query.width == self.key.width, "queries and keys differ in width")
+        _expect(self.key.width % key_heads == 0, "the keys do not divide into heads")
+        _expect(self.value.width % heads == 0, "the values do not divide into heads")
+        _expect(self.gate.width == self.width, "a gate is not as wide as its heads")
+        _expect(self.decay.width == heads, "a head lacks its decay")
+        _expect(self.taps <= 64, f"a convolution over {self.taps} tokens")
+        _expect_shape(self.convolution, 2 * self.key.width + self.width, self.taps)
+        _expect_shape(self.decay_scale, heads)
+        _expect_shape(self.decay_bias, heads)
+        _expect_shape(self.norm, self.value_width)
+
+    @property
+    def heads(self) -> int:
+        return self.rate.width
+
+    @property
+    def key_width(self) -> int:
+        return self.key.width // self.key_heads
+
+    @property
+    def value_width(self) -> int:
+        return self.value.width // self.heads
+
+    @property
+    def taps(self) -> int:
+        return self.convolution.columns
+
+    @property
+    def width(self) -> int:
+        return self.value.width
+
+    def key_head_of(self, head: int) -> int:
+        return head % self.key_heads if self.tiled else head * self.key_heads // self.heads
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Route(Op):
     """Picks `used` experts for each token. Only `Experts` reads the result.
 
@@ -245,6 +329,14 @@ class Route(Op):
             _expect_shape(self.bias, experts)
 
 
+@dataclass(frozen=True)
+class Clamp:
+    """With gate at most `limit` and up within it: gate * sigmoid(slope * gate) * (up + 1)."""
+
+    slope: float
+    limit: float
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Experts(Op):
     """The weighted sum of the gated MLPs that `route` picked."""
@@ -254,9 +346,17 @@ class Experts(Op):
     gate: Weight  # [experts, inner, width]
     up: Weight
     down: Weight  # [experts, width, inner]
+    gate_bias: Weight | None = None  # [experts, inner]
+    up_bias: Weight | None = None
+    down_bias: Weight | None = None  # [experts, width]
+    clamp: Clamp | None = None  # in place of silu(gate) * up
 
     def __post_init__(self) -> None:
         experts, inner = self.route.logits.width, self.down.columns
         _expect_shape(self.gate, experts, inner, self.width)
         _expect_shape(self.up, experts, inner, self.width)
         _expect_shape(self.down, experts, self.width, inner)
+        biases = ((self.gate_bias, inner), (self.up_bias, inner), (self.down_bias, self.width))
+        for bias, length in biases:
+            if bias:
+                _expect_shape(bias, experts, length)

@@ -1,17 +1,15 @@
 """DeepSeek V2 to R1, Kimi-K2 and GLM-4.7-Flash: latent attention and group-limited experts."""
 
 from functools import partial
-from typing import Literal
 
 from runtime.checkpoint.layout import KEY_UP_BY_ROWS
-from runtime.errors import ModelError
 from runtime.graph.ops import LatentAttention, Op, Rope, Route
 from runtime.models.blocks import decoder, mlp_or_experts
 from runtime.models.rope import read_rope, yarn_score_factor
+from runtime.models.routing import biased_route
 from runtime.models.scope import Scope
 
 _LATENT_EPS = 1e-6  # fixed in the authors' code, whatever the other norms use
-_SCORING: dict[int, Literal["softmax", "sigmoid"]] = {1: "softmax", 2: "sigmoid"}
 # Many V2 and V3 files predate the group keys: (scoring, experts) -> (groups, groups used).
 _UNSTATED_GROUPS = {("softmax", 160): (8, 3), ("sigmoid", 256): (8, 4)}
 
@@ -28,7 +26,7 @@ def _latent_attention(layer: Scope, x: Op, rope: Rope) -> Op:
     else:
         query = layer.linear("attn_q", x)
     rank = layer.settings.integer("attention.kv_lora_rank")
-    latent, rotary_key = layer.two_linears("attn_kv_a_mqa", x, rank)
+    latent, rotary_key = layer.linears("attn_kv_a_mqa", x, rank)
     query_to_latent = layer.weight("attn_k_b")
     heads = LatentAttention(
         query,
@@ -44,22 +42,4 @@ def _latent_attention(layer: Scope, x: Op, rope: Rope) -> Op:
 
 
 def _route(layer: Scope, logits: Op) -> Route:
-    settings = layer.settings
-    bias = layer.bias("exp_probs_b")
-    # Where the key is absent, the selection bias tells GLM-4.7-Flash from V2.
-    function = settings.integer("expert_gating_func", 0) or (2 if bias else 1)
-    if not (scoring := _SCORING.get(function)):
-        raise ModelError(f"the expert gating function {function} is not supported")
-    groups, groups_used = _UNSTATED_GROUPS.get((scoring, logits.width), (1, 1))
-    groups = settings.integer("expert_group_count", groups) or 1
-    return Route(
-        logits,
-        settings.integer("expert_used_count"),
-        scoring,
-        normalize=settings.flag("expert_weights_norm", False),
-        scale=settings.number("expert_weights_scale", 0.0) or 1.0,
-        bias=bias,
-        groups=groups,
-        groups_used=settings.integer("expert_group_used_count", groups_used) if groups > 1 else 1,
-        group_rank=2 if scoring == "sigmoid" else 1,
-    )
+    return biased_route(layer, logits, unstated_groups=_UNSTATED_GROUPS)

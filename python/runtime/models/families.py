@@ -7,19 +7,33 @@ from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.graph import Graph
 from runtime.graph.ops import Op
+from runtime.models.deci import deci
 from runtime.models.deepseek2 import deepseek2
+from runtime.models.glm4moe import glm4moe
+from runtime.models.gpt_oss import gpt_oss
 from runtime.models.granite import granite
 from runtime.models.llama import llama
+from runtime.models.minimax_m2 import minimax_m2
+from runtime.models.qwen2 import qwen2
 from runtime.models.qwen3 import qwen3
+from runtime.models.qwen3next import qwen3next, qwen35
 from runtime.models.scope import Scope
 
 FAMILIES: dict[str, Callable[[Scope], Op]] = {
+    "deci": deci,
     "deepseek2": deepseek2,
+    "glm4moe": glm4moe,
+    "gpt-oss": gpt_oss,
     "granite": granite,
     "granitemoe": granite,
     "llama": llama,
+    "minimax-m2": minimax_m2,
+    "qwen2": qwen2,
+    "qwen2moe": qwen2,
     "qwen3": qwen3,
+    "qwen35moe": qwen35,
     "qwen3moe": qwen3,
+    "qwen3next": qwen3next,
 }
 
 
@@ -44,8 +58,6 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
 
 
 def _exact_context(settings: Settings) -> int:
-    """A sliding window or a position-dependent temperature changes nothing within its length."""
-    limits = [
-        settings.integer(f"attention.{k}", 0) for k in ("sliding_window", "temperature_length")
-    ]
-    return min(filter(None, [settings.integer("context_length", least=1), *limits]))
+    """A position-dependent temperature changes nothing within its length."""
+    context = settings.integer("context_length", least=1)
+    return min(context, settings.integer("attention.temperature_length", 0) or context)

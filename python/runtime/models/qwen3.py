@@ -9,5 +9,5 @@ from runtime.models.scope import Scope
 
 
 def qwen3(model: Scope) -> Op:
-    attend = partial(attention, rope=read_rope(model, "half"), head_norms=True)
+    attend = partial(attention, rope=read_rope(model, "half"), norms="each head")
     return decoder(model, attend, mlp_or_experts)

@@ -14,7 +14,8 @@ from runtime.models.scope import Scope
 _MAX_WIDTH = 1 << 14
 
 
-def read_rope(model: Scope, pairing: Literal["adjacent", "half"]) -> Rope:
+def read_rope(model: Scope, pairing: Literal["adjacent", "half"], *, truncate: bool = True) -> Rope:
+    """`truncate`: whether YaRN rounds its bounds to whole pairs, if the file does not say."""
     settings = model.settings
     width = _rotated_width(settings)
     base = settings.number("rope.freq_base", 10000.0, above=1)
@@ -25,7 +26,7 @@ def read_rope(model: Scope, pairing: Literal["adjacent", "half"]) -> Rope:
     kind, factor = _scaling(settings)
     magnitude = 1.0
     if kind == "yarn":
-        slowed = _yarn_ramp(settings, width, base)
+        slowed = _yarn_ramp(settings, width, base, truncate)
         frequencies *= 1 - slowed + slowed / factor
         magnitude = _yarn_magnitude(settings, factor)
     else:
@@ -41,8 +42,12 @@ def yarn_score_factor(settings: Settings) -> float:
 
 
 def _rotated_width(settings: Settings) -> int:
-    head = settings.integer("embedding_length") // settings.integer("attention.head_count", least=1)
-    width = settings.integer("rope.dimension_count", settings.integer("attention.key_length", head))
+    key = next((k for k in ("rope.dimension_count", "attention.key_length") if k in settings), None)
+    if key:
+        width = settings.integer(key)
+    else:
+        heads = settings.at_layer(0).integer("attention.head_count", least=1)
+        width = settings.integer("embedding_length") // heads
     if width % 2 or not 0 < width <= _MAX_WIDTH:
         raise ModelError(f"RoPE cannot turn {width} values of a head")
     return width
@@ -65,7 +70,7 @@ def _scaling(settings: Settings) -> tuple[str, float]:
     return kind, settings.number(key, above=0)
 
 
-def _yarn_ramp(settings: Settings, width: int, base: float) -> NDArray[np.float64]:
+def _yarn_ramp(settings: Settings, width: int, base: float, truncate: bool) -> NDArray[np.float64]:
     """0 for pairs that turn often within the trained context, 1 for those that hardly do."""
     context = settings.integer("context_length", least=1)
     trained = settings.integer("rope.scaling.original_context_length", context, least=1)
@@ -75,7 +80,7 @@ def _yarn_ramp(settings: Settings, width: int, base: float) -> NDArray[np.float6
         return width * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(base))
 
     low, high = pair_that_turns("fast", 32.0), pair_that_turns("slow", 1.0)
-    if settings.flag("rope.scaling.yarn_truncate", True):
+    if settings.flag("rope.scaling.yarn_truncate", truncate):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, width - 1)
     return np.clip((np.arange(width // 2) - low) / max(high - low, 0.001), 0, 1)

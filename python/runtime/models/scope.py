@@ -32,10 +32,10 @@ class Scope:
     def is_last_layer(self) -> bool:
         return self.settings.layer == self.settings.integer("block_count") - 1
 
-    def weight(self, name: str) -> Weight:
-        if weight := self._take(f"{name}.weight"):
+    def weight(self, name: str, suffix: str = ".weight") -> Weight:
+        if weight := self._take(name + suffix):
             return weight
-        raise ModelError(f"tensor {self.prefix}{name}.weight is missing")
+        raise ModelError(f"tensor {self.prefix}{name}{suffix} is missing")
 
     def bias(self, name: str) -> Weight | None:
         return self._take(f"{name}.bias")
@@ -43,13 +43,13 @@ class Scope:
     def linear(self, name: str, x: Op) -> Op:
         return Linear(x, self.weight(name), self.bias(name))
 
-    def two_linears(self, name: str, x: Op, first_width: int) -> tuple[Op, Op]:
-        """One stored projection whose first `first_width` outputs are used apart from the rest."""
+    def linears(self, name: str, x: Op, *widths: int, groups: int = 1) -> list[Op]:
+        """One stored projection as several: of these widths and the rest, in each of `groups`."""
         weight, bias = self.weight(name), self.bias(name)
-        sizes = {f"{weight.name}:0": first_width, f"{weight.name}:1": weight.rows - first_width}
-        biases = split(bias, sizes) if bias else {}
-        first, rest = (Linear(x, w, biases.get(part)) for part, w in split(weight, sizes).items())
-        return first, rest
+        every_width = (*widths, weight.rows // groups - sum(widths))
+        sizes = {f"{weight.name}:{part}": width for part, width in enumerate(every_width)}
+        biases = split(bias, sizes, groups) if bias else {}
+        return [Linear(x, w, biases.get(part)) for part, w in split(weight, sizes, groups).items()]
 
     def norm(self, name: str, x: Op, eps: float | None = None, heads: int = 1) -> Op:
         weight = self.weight(name)

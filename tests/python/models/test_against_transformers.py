@@ -11,6 +11,8 @@ from support.tiny_models import VARIANTS, tiny_model
 
 IN_LLAMA_CPP = [name for name, variant in VARIANTS.items() if variant.in_llama_cpp]
 DEEPSEEKS = ["v2-lite", "v2", "v3", "kimi-k2", "glm-flash"]
+SHARDED = ["llama", "awkward", "granitemoe-shared", "qwen3", "v2-lite", "v3", "v3-unusual"]
+SHARDED += ["deci-unusual", "minimax-m2", "gpt-oss", "qwen3next", "qwen3.5"]
 
 
 def assert_matches(path, name, **options):
@@ -61,13 +63,12 @@ def test_our_gguf_has_what_llama_cpp_writes(name, llama_cpp_files, tmp_path):
     for tensor, values in theirs.tensors.items():
         np.testing.assert_allclose(ours.tensors[tensor], values, rtol=1e-6, err_msg=tensor)
     settings = {k: v for k, v in theirs.keys.items() if k.startswith(theirs.architecture)}
-    assert {key: ours.keys.get(key) for key in settings} == pytest.approx(settings)
+    for key, value in settings.items():
+        assert ours.keys.get(key) == pytest.approx(value), key
 
 
 @pytest.mark.parametrize("shards", [2, 3, 4])
-@pytest.mark.parametrize(
-    "name", ["llama", "awkward", "granitemoe-shared", "qwen3", "v2-lite", "v3", "v3-unusual"]
-)
+@pytest.mark.parametrize("name", SHARDED)
 def test_tensor_parallel(name, shards):
     assert_matches(tiny_model(name).folder, name, threads=shards, tensor_parallel=shards)
 

@@ -88,9 +88,25 @@ def test_scaling_type_none_ignores_the_factor():
     assert plain.frequencies[0] == 1
 
 
-def test_context_ends_where_a_sliding_window_would_begin():
-    assert build_graph(edited("mistral", {})).context_length == 128
-    assert build_graph(edited("qwen3", {})).context_length == 512
+def test_a_sliding_window_leaves_the_context_whole():
+    assert build_graph(edited("mistral", {})).context_length == 512
+
+
+@pytest.mark.parametrize(
+    ("pattern", "windows"),
+    [(None, [9, 0, 9]), (3, [9, 9, 0]), (0, [9, 9, 9]), ([False, True, False], [0, 9, 0])],
+)
+def test_which_layers_slide(pattern, windows):
+    graph = build_graph(edited("gpt-oss", {"attention.sliding_window_pattern": pattern}))
+    assert [op.window for op in only(graph, ops.Attention)] == windows
+
+
+def test_gpt_oss_files_without_the_key_keep_yarn_unrounded():
+    stated, unstated, rounded = (
+        only(build_graph(edited("gpt-oss", {"rope.scaling.yarn_truncate": flag})), ops.Attention)[0]
+        for flag in (False, None, True)
+    )
+    assert stated.rope == unstated.rope != rounded.rope
 
 
 def test_settings_may_be_per_layer():

@@ -20,6 +20,8 @@ def _evaluate(op, tokens, x=None, *others):
             return x + others[0]
         case ops.Scale():
             return x * op.factor
+        case ops.SigmoidGate():
+            return x * _sigmoid(others[0])
         case ops.OutputRows():
             return x
         case ops.RmsNorm():
@@ -31,9 +33,9 @@ def _evaluate(op, tokens, x=None, *others):
         case ops.GatedActivation():
             return _silu(_linear(x, op.gate, op.gate_bias)) * _linear(x, op.up, op.up_bias)
         case ops.Attention():
-            key, value = (_heads(y, op.kv_heads).repeat(op.heads // op.kv_heads, 0) for y in others)
-            query = _heads(x, op.heads)
-            return _attend(_rotated(query, op.rope), _rotated(key, op.rope), value, op.scale)
+            return _grouped_attention(op, _heads(x, op.heads), *others)
+        case ops.DeltaNet():
+            return _delta_net(op, x, *others)
         case ops.LatentAttention():
             return _latent_attention(op, _heads(x, op.heads), *others)
         case ops.Route():
@@ -54,6 +56,10 @@ def _linear(x, weight, bias):
 
 def _silu(x):
     return x / (1 + np.exp(-x))
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
 
 
 def _softmax(x):
@@ -79,9 +85,41 @@ def _rotated(x, rope):
     return x
 
 
-def _attend(query, key, value, scale):
-    scores = np.where(np.tri(query.shape[1]), query @ key.mT * scale, -np.inf)
-    return np.concatenate(_softmax(scores) @ value, axis=1)
+def _attend(query, key, value, scale, window=0, sinks=None):
+    heads, length, _ = query.shape
+    seen = np.tri(length) - np.tri(length, k=-(window or length))
+    scores = np.where(seen, query @ key.mT * scale, -np.inf)
+    sink = np.full(heads, -np.inf) if sinks is None else _values(sinks)
+    scores = np.dstack([scores, sink[:, None].repeat(length, 1)])
+    return np.concatenate(_softmax(scores)[..., :-1] @ value, axis=1)
+
+
+def _grouped_attention(op, query, key, value, gate=np.inf):
+    key, value = (_heads(y, op.kv_heads).repeat(op.heads // op.kv_heads, 0) for y in (key, value))
+    query, key = _rotated(query, op.rope), _rotated(key, op.rope)
+    return _attend(query, key, value, op.scale, op.window, op.sinks) * _sigmoid(gate)
+
+
+def _delta_net(op, query, key, value, gate, rate, decay):
+    inputs = np.pad(np.hstack([query, key, value]), ((op.taps - 1, 0), (0, 0)))
+    spans = np.lib.stride_tricks.sliding_window_view(inputs, op.taps, axis=0)
+    mixed = _silu((spans * _values(op.convolution)).sum(axis=-1))
+    query, key, value = np.split(mixed, [op.key.width, 2 * op.key.width], axis=1)
+    spread = np.tile if op.tiled else np.repeat
+    key_heads = spread(np.arange(op.key_heads), op.heads // op.key_heads)
+    query, key = (_heads(y, op.key_heads)[key_heads] for y in (query, key))
+    query, key = (y / np.sqrt((y**2).sum(axis=-1, keepdims=True) + 1e-6) for y in (query, key))
+    decay = np.exp(_values(op.decay_scale) * np.logaddexp(0, decay + _values(op.decay_bias)))
+
+    matrix = np.zeros((op.heads, op.key_width, op.value_width))
+    value, rows = _heads(value, op.heads), []
+    for t in range(len(gate)):
+        matrix *= decay[t, :, None, None]
+        surprise = value[:, [t]] - key[:, [t]] @ matrix
+        matrix += key[:, [t]].mT @ surprise * _sigmoid(rate[t, :, None, None])
+        read = query[:, [t]] @ matrix / np.sqrt(op.key_width)
+        rows.append(read / np.sqrt((read**2).mean(axis=-1, keepdims=True) + op.eps))
+    return (np.array(rows) * _values(op.norm)).reshape(gate.shape) * _silu(gate)
 
 
 def _latent_attention(op, query, latent, rotary_key):
@@ -98,7 +136,7 @@ def _among_best(ranks, count):
 
 def _route(op, logits):
     """Each expert's weight for each token."""
-    scores = _softmax(logits) if op.scoring == "softmax" else 1 / (1 + np.exp(-logits))
+    scores = _softmax(logits) if op.scoring == "softmax" else _sigmoid(logits)
     ranks = (scores + (_values(op.bias) if op.bias else 0)).reshape(len(scores), op.groups, -1)
     kept = _among_best(np.sort(ranks)[..., -op.group_rank :].sum(axis=-1), op.groups_used)
     ranks = np.where(kept[..., None], ranks, -np.inf).reshape(scores.shape)

@@ -1,5 +1,6 @@
 """Runs llama.cpp's converter on many folders in one process, since importing it is slow."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,12 +19,17 @@ def _main(tree, *arguments):
     sys.path[:1] = [tree, str(Path(tree) / "gguf-py")]
     import convert_hf_to_gguf
     from conversion.base import TextModel
+    from conversion.deci import DeciModel
 
     # It knows pre-tokenizers by a checksum of published vocabularies; the tiny one is GPT-2's.
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    DeciModel.set_vocab = TextModel.set_vocab  # it tells the tokenizer by the vocabulary's size
     for start in range(0, len(arguments), 3):
         folder, output, kind = arguments[start : start + 3]
         sys.argv[1:] = [folder, "--outfile", output, "--outtype", kind]
+        # It would insist on their drafting layers, which transformers does not make.
+        if re.search('qwen3_next|qwen3_5|glm4_moe"', Path(folder, "config.json").read_text()):
+            sys.argv.append("--no-mtp")
         convert_hf_to_gguf.main()
 
 

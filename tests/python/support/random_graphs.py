@@ -77,13 +77,13 @@ class Blocks:
         gate, up = (self.matrix(count, inner, x.width) for _ in range(2))
         return ops.Experts(x, route, gate, up, self.matrix(count, x.width, inner))
 
-    def attention(self, x, heads, kv_heads, key=24, value=20, rope=16, norm=False):
+    def attention(self, x, heads, kv_heads, key=24, value=20, rope=16, norm=False, **extras):
         queries, keys = (self.linear(x, count * key, bias=True) for count in (heads, kv_heads))
         if norm:
             queries, keys = self.norm(queries, key), self.norm(keys, key)
         values = self.linear(x, kv_heads * value)
         turns = _rope(rope, "half") if rope else None
-        mixed = ops.Attention(queries, keys, values, heads, kv_heads, key**-0.5, turns)
+        mixed = ops.Attention(queries, keys, values, heads, kv_heads, key**-0.5, turns, **extras)
         return self.linear(mixed, x.width, bias=True)
 
     def latent_attention(self, x, heads, plain=24, value=20, latent=40, query_rank=None):
@@ -99,6 +99,20 @@ class Blocks:
             self.matrix(heads, value, latent),
             plain**-0.5,
             rope,
+        )
+        return self.linear(mixed, x.width)
+
+    def delta_net(self, x, heads=4, key_heads=2, key=24, value=40, taps=4, tiled=False):
+        widths = (key_heads * key, key_heads * key, heads * value, heads * value, heads, heads)
+        mixed = ops.DeltaNet(
+            *(self.linear(x, width) for width in widths),
+            floats(self._rng.normal(0, 0.5, (sum(widths[:3]), taps))),
+            floats(-np.geomspace(1e-3, 100, heads)),
+            self.vector(heads),
+            self.vector(value, 1),
+            1e-5,
+            key_heads,
+            tiled,
         )
         return self.linear(mixed, x.width)
 

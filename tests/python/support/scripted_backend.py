@@ -6,6 +6,7 @@ page that is wrongly shared, copied or evicted changes the answer.
 
 import threading
 import zlib
+from dataclasses import astuple
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class ScriptedBackend:
         self.context = context
         self.page_size = page_size
         self.page_count = -(-context // page_size)
+        self.state_count = 0
         self.batches = []
         self.threads = set()  # every thread that has taken a step
         self.before_step = lambda batch: None
@@ -58,7 +60,7 @@ class ScriptedBackend:
 
     def _step(self, batch):
         assert 0 < len(batch.tokens) <= self.chunk
-        assert all(getattr(batch, name).dtype == np.int32 for name in batch.__slots__)
+        assert all(array is None or array.dtype == np.int32 for array in astuple(batch))
         rows = []  # for each row, its sequence's pages and its position
         for sequence, past in enumerate(batch.past):
             count = batch.offsets[sequence + 1] - batch.offsets[sequence]

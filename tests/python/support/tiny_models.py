@@ -28,6 +28,7 @@ class Variant:
     saving: dict = field(default_factory=dict)  # options of save_pretrained
     saved_as: str | None = None  # the model_type of a config.json in the older spelling
     in_llama_cpp: bool = True  # whether a GGUF from llama.cpp's converter carries all its facts
+    gains: dict = field(default_factory=dict)  # for the random tensors whose names end so
 
 
 def _rope(kind, **options):
@@ -76,6 +77,30 @@ _GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 _V2_YARN = _yarn(mscale=0.707, mscale_all_dim=0.707)
 _V3 = _LATENT | {"scoring_func": "sigmoid"} | _yarn(mscale=1.0, mscale_all_dim=1.0)
 
+_DELTA_NET = _QWEN_MOE | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "shared_expert_intermediate_size": 64,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_LONG_MEMORY = {"A_log": 10}  # some heads then forget at once, and some hardly at all
+
+
+def _blocks(*pairs):
+    """Each is an attention and an FFN: their settings, or the name of a flag."""
+    usual = {"no_op": False, "replace_with_linear": False, "n_heads_in_group": None}
+    return [
+        {
+            name: usual | {"ffn_mult": None} | ({part: True} if isinstance(part, str) else part)
+            for name, part in zip(("attention", "ffn"), pair, strict=True)
+        }
+        for pair in pairs
+    ]
+
+
 VARIANTS = {
     "llama": Variant(
         "llama", {"attention_bias": True, "mlp_bias": True} | _rope("linear", factor=2.0)
@@ -99,12 +124,40 @@ VARIANTS = {
         | {"intermediate_size": 101, "vocab_size": 277, "num_local_experts": 5},
     ),
     "mistral": Variant("mistral", {"sliding_window": 128}),
+    "mistral-window": Variant("mistral", {"sliding_window": 9}, in_llama_cpp=False),
     "mixtral": Variant("mixtral", _EXPERTS, saving={"max_shard_size": "1MB"}),
+    "deci": Variant(
+        "nemotron-nas",
+        {
+            "num_hidden_layers": 5,
+            "block_configs": _blocks(
+                ({"n_heads_in_group": 4}, {"ffn_mult": 1.3}),
+                ("replace_with_linear", {"ffn_mult": 3.5}),
+                ("no_op", "no_op"),
+                ({"n_heads_in_group": 1}, {"ffn_mult": 3.0}),
+                ("no_op", {"ffn_mult": 0.5}),
+            ),
+        },
+    ),
+    "deci-unusual": Variant(
+        "nemotron-nas",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "logit_scale": 0.3}
+        | {
+            "block_configs": _blocks(
+                ("no_op", "replace_with_linear"),
+                ({"num_key_value_heads": 2}, {"intermediate_size": 80}),
+                ({"n_heads_in_group": 4}, "no_op"),
+            )
+        },
+        in_llama_cpp=False,
+    ),
     "granite": Variant("granite", _GRANITE),
     "granitemoe": Variant("granitemoe", _GRANITE | _EXPERTS),
     "granitemoe-shared": Variant(
         "granitemoeshared", _GRANITE | _EXPERTS | {"shared_intermediate_size": 64}
     ),
+    "qwen2": Variant("qwen2", {"tie_word_embeddings": True}),
+    "qwen2moe": Variant("qwen2_moe", _QWEN_MOE | {"shared_expert_intermediate_size": 96}),
     "qwen3": Variant("qwen3", {"head_dim": 64, "num_attention_heads": 8} | _yarn()),
     "qwen3moe": Variant("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
     "qwen3moe-unusual": Variant(
@@ -112,6 +165,21 @@ VARIANTS = {
         _QWEN_MOE | {"mlp_only_layers": [1]} | _yarn(attention_factor=0.8, truncate=False),
         saving={"save_original_format": False},
         in_llama_cpp=False,
+    ),
+    "qwen3next": Variant("qwen3_next", _DELTA_NET, gains=_LONG_MEMORY),
+    "qwen3.5": Variant("qwen3_5_moe_text", _DELTA_NET, gains=_LONG_MEMORY),
+    "glm4moe": Variant(
+        "glm4_moe",
+        _GROUPS
+        | {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+        | {"head_dim": 64, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "minimax-m2": Variant("minimax_m2", _EXPERTS | {"head_dim": 64, "rotary_dim": 32}),
+    # The gains reach the clamps, and make the sinks count.
+    "gpt-oss": Variant(
+        "gpt_oss",
+        _EXPERTS | {"sliding_window": 9} | _yarn(truncate=False),
+        gains={"gate_up_proj": 5, "down_proj": 0.05, "sinks": 10},
     ),
     "v2-lite": Variant("deepseek_v2", _LATENT | _V2_YARN | {"q_lora_rank": None}),
     "v2": Variant(
@@ -156,16 +224,21 @@ def tiny_model(name):
     import torch
     import transformers
 
+    from support.deci_reference import DeciReference
+
     variant = VARIANTS[name]
     options = copy.deepcopy(_COMMON | variant.config)
-    config = transformers.AutoConfig.for_model(variant.model_type, **options)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, experts_implementation="eager"
-    ).eval()
+    if variant.model_type == DeciReference.MODEL_TYPE:
+        model = DeciReference(options)
+    else:
+        config = transformers.AutoConfig.for_model(variant.model_type, **options)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, experts_implementation="eager"
+        ).eval()
     folder = Path(_session_folder().name) / name
     with torch.no_grad():
         torch.manual_seed(0)
-        _randomise(model)
+        _randomise(model, variant.gains)
         model.save_pretrained(folder, **variant.saving)
         tokens, logits = _steady_run(model)
     _save_tokenizer(folder)
@@ -174,17 +247,18 @@ def tiny_model(name):
     return TinyModel(folder, tokens, logits)
 
 
-def _randomise(model):
+def _randomise(model, gains):
     """Every tensor matters: norms and biases are far from neutral, and attention is sharp."""
     for name, tensor in model.state_dict().items():
         if "norm" in name:
             tensor.normal_(1.0, 0.3)
-        elif tensor.ndim == 1:
+        elif tensor.ndim == 1 or name.endswith("bias"):
             tensor.normal_(0.0, 0.2)
         elif "embed_tokens" in name:
             tensor.normal_(0.0, 1.0)
         else:
             tensor.normal_(0.0, tensor.shape[-1] ** -0.5)
+        tensor *= gains.get(name.rpartition(".")[2], 1)
 
 
 def _steady_run(model):
@@ -199,7 +273,7 @@ def _steady_run(model):
 
     def note_ties(router, inputs, outputs):
         rows = inputs[0].reshape(TOKENS, -1).repeat(32, 1)
-        shaken = chosen(router.forward(rows * (1 + 3e-3 * torch.randn_like(rows))))
+        shaken = chosen(router.forward(rows * (1 + 3e-3 * torch.randn_like(rows)), *inputs[1:]))
         tied[(shaken.view(32, TOKENS, -1) != chosen(outputs)).any(dim=(0, 2))] = True
 
     for module in model.modules():

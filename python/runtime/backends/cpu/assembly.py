@@ -9,7 +9,7 @@ from runtime.backends.cpu.formats import codebook_of
 from runtime.backends.cpu.hardware import node_of, start_pool
 from runtime.backends.cpu.loading import load_weights
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, Task, Vector
+from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, States, Task, Vector
 from runtime.progress import Progress
 
 
@@ -61,6 +61,8 @@ def assemble(
                 return matrices[argument]
             case CachePages():
                 return caches[argument]
+            case States():
+                return _native.StateSlots(arenas[argument.team], plan.state_count)
             case Vector(weight=weight, part=part):
                 values = weight.floats().tolist() if weight else []
                 return values[part.start : part.stop] if part else values

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from runtime import _native
 from runtime._native import Lengths, Pairing
-from runtime.backends.cpu.recipe import BLOCK, Buffer, CachePages, Call, Slice, padded
+from runtime.backends.cpu.recipe import BLOCK, Buffer, CachePages, Call, Slice, Vector, padded
 from runtime.backends.cpu.shards import Shards, scaled
 from runtime.backends.cpu.wiring import BY_BLOCK, Wiring, floats
 from runtime.graph import ops
@@ -47,7 +47,7 @@ class AttentionLowering:
             if cached not in caches:
                 caches[cached] = self._write_cache(op, *cached)
             if isinstance(op, ops.Attention):
-                self._grouped(op, query, len(heads), caches[cached], output)
+                self._grouped(op, query, heads, caches[cached], output)
             else:
                 self._latent(op, query, heads, caches[cached], output)
             yield output, scaled(heads, op.value_width)
@@ -89,20 +89,27 @@ class AttentionLowering:
         keys: Call,
         lengths: Lengths,
         output: Buffer,
+        *extras: Call,
     ) -> None:
         width = _native.softmax_width(output.width // heads)
         partials = floats(Buffer(output.team, width, rows_per_token=0, rows_per_segment=heads))
-        call = Call(_native.Attention, query, heads, scale, keys, lengths, partials, output)
+        call = Call(
+            _native.Attention, query, heads, scale, keys, lengths, partials, output, *extras
+        )
         self._recipe.add("attention", output.team, call, partials, output)
 
     def _grouped(
-        self, op: ops.Attention, query: Located, heads: int, cache: CachePages, output: Buffer
+        self, op: ops.Attention, query: Located, heads: range, cache: CachePages, output: Buffer
     ) -> None:
         layout = (op.key_width, padded(op.key_width), op.value_width)
         keys = Call(_native.CachedKeys, self._wiring.kernels, cache, *layout)
-        self._attend(
-            [self._part(query, op.key_width, op.rope)], heads, op.scale, keys, Lengths(), output
-        )
+        gate, start = None, 0
+        if op.gate:
+            gate, start = self._columns(op.gate, output.team, scaled(heads, op.value_width))
+        sinks = Vector(op.sinks, heads)
+        extras = Call(_native.AttentionExtras, op.window, sinks, gate and floats(gate), start)
+        part = self._part(query, op.key_width, op.rope)
+        self._attend([part], len(heads), op.scale, keys, Lengths(), output, extras)
 
     def _latent(
         self,

@@ -28,6 +28,7 @@ class CpuBackend:
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
         self.page_count = plan.page_count
+        self.state_count = plan.state_count
         self._program: _native.Program | None = None
         try:
             self._program, self._caches = assemble(plan, progress)
@@ -36,7 +37,8 @@ class CpuBackend:
 
     def step(self, batch: Batch) -> Floats:
         rows = (batch.tokens, batch.offsets, batch.past, batch.pages, batch.outputs)
-        return self._running().run(*rows, padded(self.vocab_size))[:, : self.vocab_size]
+        logits = self._running().run(*rows, padded(self.vocab_size), batch.states)
+        return logits[:, : self.vocab_size]
 
     def copy_page(self, source: int, target: int) -> None:
         self._running()

@@ -1,8 +1,8 @@
 """Turns a graph into a recipe: fuses its ops and cuts them into shards.
 
-Attention, MLPs, experts and the output head are sharded; each shard ends in a partial sum. Sums
-and scales stay lists of terms until a norm needs them, which then adds, normalises and encodes in
-one pass. Everything else, the residual stream included, is repeated on every team.
+Attention, delta nets, MLPs, experts and the output head are sharded; each shard ends in a partial
+sum. Sums and scales stay lists of terms until a norm needs them, which then adds, normalises and
+encodes in one pass. Everything else, the residual stream included, is repeated on every team.
 """
 
 from collections import Counter
@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 from runtime import _native
 from runtime._native import RowSet
 from runtime.backends.cpu.attention import AttentionLowering
+from runtime.backends.cpu.delta_net import lower_delta_net
+from runtime.backends.cpu.experts import expert_extras
 from runtime.backends.cpu.formats import format_of
 from runtime.backends.cpu.recipe import BLOCK, Buffer, Call, Recipe, Slice, Vector
 from runtime.backends.cpu.shards import Shards
-from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Wiring, floats
+from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Summand, Wiring, floats
 from runtime.graph import Graph, ops
 
 
@@ -23,6 +25,7 @@ from runtime.graph import Graph, ops
 class _Term:
     by_team: list[Buffer]  # each team's own copy, or one shard's partial sum for all
     factor: float = 1.0
+    gates: list[Buffer] | None = None  # each team's copy
 
 
 def lower(graph: Graph, kernels: _native.Kernels, shards: Shards) -> Recipe:
@@ -74,9 +77,16 @@ class _Lowering:
                 return self.terms(op.left) + right
             case ops.Scale():
                 return [replace(t, factor=t.factor * op.factor) for t in self.terms(op.x)]
+            case ops.SigmoidGate():
+                gates = [self._whole(op.logit, team) for team in self._teams]
+                if any(term.gates for term in self.terms(op.x)):
+                    self._whole(op.x, 0)  # a term has room for one gate
+                return [replace(term, gates=gates) for term in self.terms(op.x)]
             case ops.OutputRows():
                 return self.terms(op.x)
-            case ops.Linear(x=ops.Attention() | ops.LatentAttention() | ops.GatedActivation()):
+            case ops.Linear(
+                x=ops.Attention() | ops.LatentAttention() | ops.DeltaNet() | ops.GatedActivation()
+            ):
                 return [_Term([part] * len(self._teams)) for part in self._project_shards(op)]
             case ops.Experts():
                 return [_Term([part] * len(self._teams)) for part in self._experts(op)]
@@ -97,10 +107,13 @@ class _Lowering:
         first, *others = self.terms(op)
         at_home = all(buffer.team == team for team, buffer in enumerate(first.by_team))
         same_rows = first.by_team[0].row_set is self._row_sets[op]
-        return not others and first.factor == 1 and at_home and same_rows
+        return not others and first.factor == 1 and not first.gates and at_home and same_rows
 
-    def _summands(self, op: ops.Op, team: int) -> list[tuple[Buffer, float]]:
-        return [(term.by_team[team], term.factor) for term in self.terms(op)]
+    def _summands(self, op: ops.Op, team: int) -> list[Summand]:
+        return [
+            Summand(term.by_team[team], term.factor, term.gates[team] if term.gates else None)
+            for term in self.terms(op)
+        ]
 
     def _whole(self, op: ops.Op, team: int) -> Buffer:
         if not self._is_whole(op):
@@ -118,7 +131,7 @@ class _Lowering:
             if isinstance(op, ops.RmsNorm) and len(columns) % op.weight.columns == 0:
                 x, start = self._columns(op.x, team, columns)
                 output = self._buffer(op, team, x.width)
-                return self.wiring.combine([(x, 1.0)], output, norm=op), start
+                return self.wiring.combine([Summand(x)], output, norm=op), start
         return self._whole(op, team), columns.start
 
     def _norm(self, op: ops.RmsNorm) -> list[Buffer]:
@@ -150,10 +163,13 @@ class _Lowering:
         return self.wiring.linear("linear", self._whole(op.x, team), weight, Vector(op.bias, rows))
 
     def _project_shards(self, op: ops.Linear) -> Iterator[Buffer]:
+        unit = min(BLOCK, format_of(op.weight).source_columns)
         if isinstance(op.x, ops.GatedActivation):
             label, shares = "mlp down", self._gated(op.x)
+        elif isinstance(op.x, ops.DeltaNet):
+            label = "delta net output"
+            shares = lower_delta_net(op.x, unit, self.wiring.recipe, self._shards, self._columns)
         else:
-            unit = min(BLOCK, format_of(op.weight).source_columns)
             label, shares = "attention output", self._attention.lower(op.x, unit)
         for x, columns in shares:
             bias = Vector(op.bias if columns.start == 0 else None)
@@ -186,6 +202,7 @@ class _Lowering:
             self.wiring.encoded(hidden, down)
             output = floats(self._buffer(op, team))
             routes = self._whole(op.route, team)
-            call = Call(_native.Experts, x, routes, gate, up, down, hidden, output)
+            extras = Call(expert_extras, op, inner)
+            call = Call(_native.Experts, x, routes, gate, up, down, hidden, output, extras)
             self.wiring.recipe.add("experts", team, call, hidden, output)
             yield output

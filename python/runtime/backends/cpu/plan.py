@@ -19,6 +19,12 @@ _MOST_CONTEXT = 1 << 28
 _SHORTEST_CONTEXT = 256  # below this, cutting the default is no help
 _WORKER_SCRATCH = 4 << 20
 _CACHE_SHARE = 0.9  # of the memory left, so that a full default cache does not starve the host
+_FEWEST_STATES, _MOST_STATES = 4, 32
+
+
+def states_that_fit(slot_bytes: int, spare: int) -> int:
+    """Recurrent states take up to a quarter of the memory that the weights leave."""
+    return slot_bytes and max(_FEWEST_STATES, min(_MOST_STATES, spare // 4 // slot_bytes))
 
 
 def size_text(nbytes: float) -> str:
@@ -78,6 +84,11 @@ class MemoryPlan:
         self._per_token = [0] * len(self.teams)
         for cache in self.recipe.caches:
             self._per_token[cache.team] += cache.bytes_per_token(self.cache_type)
+        self._per_state = [0] * len(self.teams)
+        for states in self.recipe.states:
+            self._per_state[states.team] += states.slot_bytes
+        spare = self.machine.available_memory - sum(self._weights)
+        self.state_count = states_that_fit(sum(self._per_state), spare)
         self._buffers = set(self.buffer_owners.values())
 
         longest = context or min(graph.context_length, _MOST_CONTEXT)
@@ -93,7 +104,10 @@ class MemoryPlan:
         working = [len(team.workers) * _WORKER_SCRATCH for team in self.teams]
         for buffer in self._buffers:
             working[buffer.team] += buffer.capacity(self.chunk, context) * buffer.row_bytes
-        caches = [context * size for size in self._per_token]
+        caches = [
+            context * token + self.state_count * state
+            for token, state in zip(self._per_token, self._per_state, strict=True)
+        ]
         return [Usage(*sizes) for sizes in zip(self._weights, caches, working, strict=True)]
 
     def total(self, context: int | None = None) -> Usage:

@@ -1,7 +1,8 @@
 """A native program described without allocating it, so that memory is planned first.
 
 A `Call` is a native constructor with its arguments. Those may stand for memory that does not
-exist yet (`Buffer`, `Slice`, `Vector`, `CachePages`), or be lists of such, or further calls.
+exist yet (`Buffer`, `Slice`, `Vector`, `CachePages`, `States`), or be lists of such, or
+further calls.
 """
 
 from __future__ import annotations
@@ -111,6 +112,14 @@ class CachePages:
         return self.heads * _native.cache_bytes(self.stored_as(asked), self.width)
 
 
+@dataclass(frozen=True, eq=False)
+class States:
+    """What one recurrent op remembers of each sequence."""
+
+    team: int
+    slot_bytes: int
+
+
 class Call:
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
         self.make = make
@@ -141,6 +150,7 @@ class Recipe:
         self.phases: list[list[Task]] = []
         self.slices: dict[Slice, None] = {}
         self.caches: dict[CachePages, None] = {}
+        self.states: list[States] = []
         self._written_in: dict[Buffer | CachePages, int] = {}
 
     def add(self, label: str, team: int, call: Call, *writes: Buffer | CachePages) -> None:
@@ -154,6 +164,7 @@ class Recipe:
             self._written_in[written] = max(phase, self._written_in.get(written, 0))
         self.slices |= {leaf: None for leaf in leaves if isinstance(leaf, Slice)}
         self.caches |= {leaf: None for leaf in leaves if isinstance(leaf, CachePages)}
+        self.states += [leaf for leaf in leaves if isinstance(leaf, States)]
 
     def share_buffers(self) -> dict[Buffer, Buffer]:
         """For each buffer, the one whose memory it uses: the first of its shape that is free."""

@@ -27,8 +27,8 @@ class Shards:
     def team_of(self, shard: int) -> int:
         return shard * self.teams // self.count
 
-    def columns(self, width: int) -> Iterator[tuple[int, range]]:
-        for shard, columns in enumerate(cut(width, self.count, BLOCK)):
+    def columns(self, width: int, unit: int = BLOCK) -> Iterator[tuple[int, range]]:
+        for shard, columns in enumerate(cut(width, self.count, unit)):
             if columns:
                 yield self.team_of(shard), columns
 

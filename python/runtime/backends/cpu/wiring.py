@@ -1,5 +1,7 @@
 """The tasks that every part of the lowering needs, and the encodings that join them."""
 
+from typing import NamedTuple
+
 from runtime import _native
 from runtime._native import Encoding
 from runtime.backends.cpu.recipe import Buffer, Call, Recipe, Slice, Vector
@@ -8,6 +10,12 @@ from runtime.graph import ops
 # What a writer can encode, if it makes its rows in whole blocks, or whole.
 BY_BLOCK = frozenset({Encoding.Q8, Encoding.BF16})
 BY_ROW = BY_BLOCK | {Encoding.Q8_ROW}
+
+
+class Summand(NamedTuple):
+    value: Buffer
+    factor: float = 1.0
+    gate: Buffer | None = None  # one logit for each row, whose sigmoid joins the factor
 
 
 def floats(buffer: Buffer) -> Buffer:
@@ -25,20 +33,23 @@ class Wiring:
         wanted = {self.kernels.input_of(weight.format) for weight in weights}
         if not wanted <= buffer.can_encode | {Encoding.F32}:
             copy = Buffer(buffer.team, buffer.width, buffer.row_set)
-            buffer = self.combine([(buffer, 1.0)], copy)
+            buffer = self.combine([Summand(buffer)], copy)
         buffer.encodings |= wanted
         return floats(buffer) if Encoding.Q8_ROW in wanted else buffer
 
     def combine(
         self,
-        terms: list[tuple[Buffer, float]],
+        terms: list[Summand],
         output: Buffer,
         norm: ops.RmsNorm | None = None,
         total: Buffer | None = None,
     ) -> Buffer:
         """Adds the terms, into `total` as well if it is given, and normalises them."""
         output.can_encode = BY_ROW
-        summands = [Call(_native.Term, floats(buffer), factor) for buffer, factor in terms]
+        summands = [
+            Call(_native.Term, floats(value), factor, gate and floats(gate))
+            for value, factor, gate in terms
+        ]
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
         call = Call(
             _native.Combine, summands, total, Call(_native.Norm, Vector(weight), eps), output

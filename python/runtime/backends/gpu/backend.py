@@ -47,6 +47,7 @@ class HybridBackend:
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
         self.page_count = plan.page_count
+        self.state_count = 0
         self._interpreter: Interpreter | None = None
         self._buckets: dict[int, _Bucket] = {}
         try:

@@ -21,12 +21,15 @@ from runtime.backends.gpu.listing import (
     Store,
     Vector,
 )
+from runtime.errors import ModelError
 from runtime.graph import Graph, Weight, ops
 
 _Terms = list[tuple[Rows, float]]
 
 
 def lower(graph: Graph) -> Listing:
+    if any(map(_lacks_kernels, graph.ops)):
+        raise ModelError("this family has no GPU kernels; use --device cpu")
     lowering = _Lowering(graph)
     # Taking the sums in order keeps the recursion to the depth of one block.
     for op in graph.ops:
@@ -34,6 +37,14 @@ def lower(graph: Graph) -> Listing:
             lowering.terms(op)
     lowering.logits(graph.logits)
     return lowering.listing
+
+
+def _lacks_kernels(op: ops.Op) -> bool:
+    if isinstance(op, ops.Attention):
+        return bool(op.window or op.sinks or op.gate)
+    if isinstance(op, ops.Experts):
+        return bool(op.gate_bias or op.up_bias or op.down_bias or op.clamp)
+    return isinstance(op, ops.SigmoidGate | ops.DeltaNet)
 
 
 def _vector(source: Weight | ops.Rope | None) -> Vector | None:

@@ -25,6 +25,7 @@ from support.random_graphs import Blocks
 GRAPH = Blocks("Q8_0").model()
 OPTIONS = {"threads": 1, "context": 192, "chunk": 32}
 GOOD = batch_of(([1, 2, 3], 0, [2, -1]), (range(20), 50, [1, 0]))
+ARRAYS = {name: array for name, array in asdict(GOOD).items() if array is not None}
 EDGES = st.sampled_from([-(2**31), -1, 0, 1, 31, 32, 33, 64, 150, 2**16, 2**30, 2**31 - 1])
 NUMBERS = EDGES | st.integers(-2, 70)
 
@@ -77,7 +78,7 @@ def test_a_batch_past_the_chunk_is_refused(backend):
         backend.step(batch_of((range(33), 0, [0])))
 
 
-@pytest.mark.parametrize("field", asdict(GOOD))
+@pytest.mark.parametrize("field", ARRAYS)
 def test_other_types_are_refused_and_never_truncated(backend, field):
     good = getattr(GOOD, field)
     for bad in (None, "text", good + 0.5, good.astype(np.int64) + 2**32, good.astype(object)):
@@ -86,12 +87,12 @@ def test_other_types_are_refused_and_never_truncated(backend, field):
 
 
 def test_strided_arrays_are_read_as_they_appear(backend):
-    strided = {name: array.repeat(2, -1)[..., ::2] for name, array in asdict(GOOD).items()}
+    strided = {name: array.repeat(2, -1)[..., ::2] for name, array in ARRAYS.items()}
     np.testing.assert_array_equal(backend.step(replace(GOOD, **strided)), backend.step(GOOD))
 
 
 @seeded
-@given(st.lists(st.tuples(st.sampled_from(list(asdict(GOOD))), st.integers(0, 22), NUMBERS)))
+@given(st.lists(st.tuples(st.sampled_from(list(ARRAYS)), st.integers(0, 22), NUMBERS)))
 def test_a_damaged_batch_runs_or_is_refused(backend, damage):
     arrays = asdict(GOOD)
     for field, index, value in damage:
@@ -107,7 +108,7 @@ def test_copying_a_page_outside_the_cache_is_refused(backend, pages):
 
 
 def calls_in(argument):
-    if isinstance(argument, Call):
+    if isinstance(argument, Call) and argument.make.__module__ == _native.__name__:
         yield argument
     if isinstance(argument, Call | list):
         for inner in argument.arguments if isinstance(argument, Call) else argument:
@@ -129,12 +130,13 @@ def run_rewired(plan, call, index, value):
         program, _ = assemble(plan, None)
     finally:
         call.arguments = original
-    return program.run(*asdict(GOOD).values(), padded(GRAPH.vocab_size))
+    return program.run(*ARRAYS.values(), padded(GRAPH.vocab_size))
 
 
 def test_none_is_refused_wherever_an_op_needs_an_argument(wiring):
     plan, places = wiring
-    optional = {(_native.Combine, 1), (_native.HeadPart, 4)}
+    optional = {(_native.Combine, 1), (_native.HeadPart, 4), (_native.Term, 2)}
+    optional |= {(_native.AttentionExtras, 2)}
     for call, index in {(call.make, index): (call, index) for call, index in places}.values():
         if (call.make, index) not in optional and not isinstance(call.arguments[index], bool):
             with pytest.raises((TypeError, ValueError)):

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/op.h"
+#include "ops/rope.h"
+#include "threads/arena.h"
+
+namespace runtime {
+
+// Where a recurrent op keeps its states, and how many a batch may name.
+struct StateSlots {
+  std::shared_ptr<Arena> arena;
+  int count;
+};
+
+// The weights of runtime.graph.ops.DeltaNet, for some of its value heads.
+struct DeltaWeights {
+  std::vector<int> key_heads;       // the one that each value head reads
+  std::vector<float> convolution;   // [head][tap][query, key and value, each padded]
+  std::vector<float> decay_scales;  // [head]
+  std::vector<float> decay_biases;  // [head]
+  std::vector<float> norm;
+  float eps;
+};
+
+// A gated delta net, from its input projections to its gated, normalised heads.
+//
+// A task is one value head of one sequence. A head's state is its matrix and then the inputs that
+// its convolution has yet to forget, those of the query and key included, so that tasks share
+// nothing. Tokens are taken in turn: with the matrix in the first-level cache that costs about as
+// many operations as the chunkwise form, and no result depends on where a step ends.
+class DeltaNet : public Op {
+ public:
+  static size_t head_state_bytes(int key_width, int value_width, int taps);
+
+  // `keyed` is the query and the key. `valued` is the value, the gate, and the one logit of the
+  // writing rate and of the decay.
+  DeltaNet(std::vector<HeadPart> keyed, std::vector<HeadPart> valued, DeltaWeights weights,
+           StateSlots slots, ActivationsPtr output);
+
+  size_t scratch_bytes() const override;
+  void prepare(const Step& step, int workers) override;
+  int tasks(int /*stage*/) const override { return tasks_; }
+  void run(const Step& step, int stage, int task, uint8_t* scratch) override;
+
+ private:
+  static constexpr int kBlockTokens = 64;
+
+  int heads() const { return static_cast<int>(weights_.key_heads.size()); }
+  int channels() const { return 2 * key_width_ + value_width_; }
+  int input_width() const { return keyed_.width() + valued_.width(); }
+  float* state_of(int slot, int head) const;
+  void run_block(int head, int first_row, int count, float* matrix, float* scratch) const;
+
+  DeltaWeights weights_;
+  HeadReader keyed_;
+  HeadReader valued_;
+  StateSlots slots_;
+  ActivationsPtr output_;
+  int key_width_;    // with padding
+  int value_width_;  // with padding
+  int taps_;
+  // The weights that make an RMS norm a unit length, and for queries also scale the scores.
+  std::vector<float> key_norm_;
+  std::vector<float> query_norm_;
+  size_t state_bytes_;
+  uint8_t* states_;  // [slot][head]
+  int tasks_ = 0;
+};
+
+}  // namespace runtime
