@@ -49,6 +49,13 @@ void bind_enums(py::module_& module) {
       .finalize();
 }
 
+// [page][byte], in place. The array keeps the cache alive.
+py::array_t<uint8_t> view_pages(const CachePtr& cache) {
+  const py::ssize_t page_bytes = cache->row_bytes() * kPageTokens * cache->heads();
+  return py::array_t<uint8_t>({py::ssize_t{cache->pages()}, page_bytes}, cache->rows(0, 0),
+                              py::cast(cache));
+}
+
 void bind_attention(py::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("VALUE_STRIP") = kValueStrip;
@@ -62,7 +69,8 @@ void bind_attention(py::module_& module) {
   py::class_<HeadPart>(module, "HeadPart").def(py::init<Rows, int, int, int, Rows, Pairing>());
   Shared<Cache>(module, "Cache")
       .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int>())
-      .def("copy_page", &Cache::copy_page);
+      .def("copy_page", &Cache::copy_page)
+      .def("pages", view_pages);
   const Shared<KeySource> key_source(module, "KeySource");
   Shared<CachedKeys, KeySource>(module, "CachedKeys")
       .def(py::init<const Kernels&, CachePtr, int, int, int>());

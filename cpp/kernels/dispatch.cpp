@@ -105,4 +105,21 @@ const Kernels& select_kernels(std::string_view cap) {
   return *best;
 }
 
+const Kernels& deterministic_kernels(const Kernels& tier) {
+  // Tiles take only products of many rows, and add BF16 terms in an order of their own.
+  constexpr int kBf16 = forms::index_of(forms::kBf16);
+  static const std::vector<Kernels> without_float_tiles = [] {
+    std::vector<Kernels> tiers;
+    for (const Kernels* original : available_kernels()) {
+      if (!original->forms[kBf16].uses_tiles) continue;
+      tiers.emplace_back(*original).forms[kBf16] = select_kernels("avx512").forms[kBf16];
+    }
+    return tiers;
+  }();
+  for (const Kernels& changed : without_float_tiles) {
+    if (std::string_view(changed.name) == tier.name) return changed;
+  }
+  return tier;
+}
+
 }  // namespace runtime

@@ -19,6 +19,7 @@ class Cache {
   Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads, int width);
 
   CacheType type() const { return type_; }
+  int pages() const { return pages_; }
   int heads() const { return heads_; }
   int width() const { return width_; }
   ptrdiff_t row_bytes() const { return row_bytes_; }

@@ -3,7 +3,9 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -11,12 +13,19 @@ import numpy as np
 
 from runtime.backends.devices import check_device, open_backend
 from runtime.checkpoint import Checkpoint, locate_model, open_checkpoint, quantized
+from runtime.checkpoint.fingerprint import fingerprint, model_files
 from runtime.engine import Engine, Request, Sampling
+from runtime.engine.disk_cache import DiskCache, warn_unusable
+from runtime.engine.draft_model import DraftModel, check_vocabularies
 from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
+from runtime.engine.lookup import Lookup
 from runtime.engine.sampling import model_defaults
-from runtime.files import read_text
+from runtime.engine.speculation import Drafter, Speculator
+from runtime.engine.step_costs import StepCosts
+from runtime.errors import ModelError
+from runtime.files import cache_dir, read_text
 from runtime.graph import Graph
-from runtime.graph.backend import Backend
+from runtime.graph.backend import Backend, PortablePages
 from runtime.graph.weight import Floats
 from runtime.models import build_graph
 from runtime.progress import Progress
@@ -24,6 +33,8 @@ from runtime.responder import Generation, Messages, Responder
 from runtime.text import Answer, ChatTemplate, Tokenizer
 
 PathLike = str | os.PathLike[str]
+
+SPECULATION = ("off", "lookup", "draft")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +52,10 @@ class Loader:
     context: int | None = None
     chunk: int | None = None
     kv_type: str = "f16"
+    deterministic: bool = False
+    speculate: str | None = None
+    model_draft: PathLike | None = None
+    disk_cache: float = 0
     chat_template_file: PathLike | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
@@ -52,6 +67,17 @@ class Loader:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}")
+        if not isinstance(self.deterministic, bool):
+            raise ValueError(f"deterministic must be True or False, not {self.deterministic!r}")
+        if self.speculate not in (None, *SPECULATION):
+            raise ValueError(f"speculate must be off, lookup or draft, not {self.speculate!r}")
+        if self.speculate == "draft" and self.model_draft is None:
+            raise ValueError("speculating with a draft model needs one: give -md (model_draft)")
+        if self.speculate == "lookup" and self.model_draft is not None:
+            raise ValueError("lookup uses no draft model: drop -md (model_draft) or --speculate")
+        size = self.disk_cache
+        if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size < 2**30:
+            raise ValueError(f"disk_cache must be a number of GiB, 0 or more, not {size!r}")
 
     @property
     def backend_options(self) -> dict[str, Any]:
@@ -63,6 +89,7 @@ class Loader:
             "context",
             "chunk",
             "kv_type",
+            "deterministic",
         )
         return {name: getattr(self, name) for name in names}
 
@@ -89,12 +116,25 @@ class Loader:
         graph = build_graph(checkpoint)
         tokenizer = Tokenizer.from_metadata(checkpoint.metadata)
         template = ChatTemplate.from_metadata(checkpoint.metadata, tokenizer, source)
-        backend = self.backend(graph, progress)
-        if backend.state_count:
-            raise ValueError("the engine cannot schedule a model with recurrent layers")
+        draft_graph = self._draft_graph(checkpoint, graph, progress)
+        identity = self._identity(checkpoint) if self.disk_cache else None
+        with ExitStack() as on_failure:
+            backend = self.backend(graph, progress)
+            on_failure.callback(backend.close)
+            if backend.state_count:
+                raise ValueError("the engine cannot schedule a model with recurrent layers")
+            drafter = self._drafter(draft_graph, backend, progress)
+            engine = Engine(
+                backend,
+                max_sequences=max_sequences,
+                max_queue=max_queue,
+                speculator=Speculator(drafter, StepCosts(graph.bytes_read)) if drafter else None,
+                disk=self._disk(backend, identity) if identity else None,
+            )
+            on_failure.pop_all()
         return Responder(
             self.name(checkpoint),
-            Engine(backend, max_sequences=max_sequences, max_queue=max_queue),
+            engine,
             tokenizer,
             template,
             model_defaults(checkpoint.metadata),
@@ -107,6 +147,45 @@ class Loader:
         if given and not Path(given).expanduser().exists():
             return os.fspath(given)
         return checkpoint.path.absolute().name
+
+    def _draft_graph(
+        self, target: Checkpoint, graph: Graph, progress: Progress | None
+    ) -> Graph | None:
+        if self.model_draft is None or self.speculate == "off":
+            return None
+        draft = Loader(model=self.model_draft, offline=self.offline).checkpoint(progress)
+        check_vocabularies(*(c.metadata.get("tokenizer.ggml.tokens", ()) for c in (target, draft)))
+        draft_graph = build_graph(draft)
+        if graph.is_recurrent or draft_graph.is_recurrent:
+            raise ModelError("a model with recurrent layers cannot take back a draft; drop -md")
+        return draft_graph
+
+    def _drafter(
+        self, graph: Graph | None, target: Backend, progress: Progress | None
+    ) -> Drafter | None:
+        if graph is None:
+            return None if self.speculate == "off" or target.state_count else Lookup()
+        context = min(target.context, graph.context_length)
+        loader = Loader(device="cpu", threads=self.threads, context=context, kv_type=self.kv_type)
+        return DraftModel(loader.backend(graph, progress), target.vocab_size)
+
+    def _identity(self, checkpoint: Checkpoint) -> str:
+        """Our own code counts, as any change to it may change a page's layout or its rounding."""
+        native = find_spec("runtime._native")
+        code = sorted(Path(__file__).parent.rglob("*.py"))
+        code += [Path(native.origin)] if native and native.origin else []
+        weights = fingerprint(model_files(checkpoint.path))
+        return f"{weights} {(self.quantize or '').lower()} {fingerprint(code)}"
+
+    def _disk(self, backend: Backend, identity: str) -> DiskCache | None:
+        if backend.state_count or not isinstance(backend, PortablePages):
+            return None
+        folder, limit = cache_dir() / "prefixes", int(self.disk_cache * 2**30)
+        try:
+            return DiskCache(backend, backend.page_size, identity, folder, limit)
+        except OSError as error:
+            warn_unusable(folder, error)
+            return None
 
 
 @dataclass(frozen=True)
@@ -135,6 +214,10 @@ class LLM:
         context: int | None = None,
         chunk: int | None = None,
         kv_type: str = "f16",
+        deterministic: bool = False,
+        speculate: str | None = None,
+        model_draft: PathLike | None = None,
+        disk_cache: float = 0,
         chat_template_file: PathLike | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:

@@ -49,8 +49,8 @@ class Ours(Engine):
 
     def measure(self, job: Job, settings: str) -> Sample:
         if job.scenario.kind == "start":
-            chat = job.command([sys.executable, "-m", "runtime.chat"], "--raw -p Hello -n 1")
-            done = process.run(chat)
+            flags = "--raw -p Hello -n 1 --speculate off --no-disk-cache"
+            done = process.run(job.command([sys.executable, "-m", "runtime.chat"], flags))
             return Sample(self.name, settings, done.seconds_to_marker, done.peak_memory)
         extra = {"decode": "-d", "parallel": "--parallel"}.get(job.scenario.kind)
         flags = f"{job.flags()} {extra} {job.scenario.size}" if extra else job.flags()

@@ -1,7 +1,24 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _never_the_users_cache(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RUNTIME_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch):
+    """No test finds what another one cached."""
+    with tempfile.TemporaryDirectory(prefix="runtime-cache-") as folder:
+        monkeypatch.setenv("RUNTIME_CACHE_DIR", folder)
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

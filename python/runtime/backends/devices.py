@@ -65,6 +65,8 @@ def _choose(
     if name == "cpu" or (name == "auto" and not _has_gpu()):
         return None
     try:
+        if options.get("deterministic"):
+            raise ModelError("--deterministic needs --device cpu")
         device = _open_device("cuda" if name == "auto" else name)
         from runtime.backends.gpu.plan import HybridPlan
 

@@ -62,15 +62,10 @@ def _limits(graph: Graph, trials: list[Trial], threads: int | None) -> list[floa
 
     limits = measure_limits(threads)
 
-    def bytes_read(rows: int) -> float:
-        """In one step: rows share a weight, but each picks its own experts."""
-        shares = graph.weights_per_token()
-        return sum(weight.nbytes * (1 - (1 - share) ** rows) for weight, share in shares)
-
     def limit(trial: Trial) -> float:
         if trial.prompt:
             return limits.prefill_rate(graph)
-        gain = trial.parallel * bytes_read(1) / bytes_read(trial.parallel)
+        gain = trial.parallel * graph.bytes_read(1) / graph.bytes_read(trial.parallel)
         return min(limits.decode_rate(graph) * gain, limits.prefill_rate(graph))
 
     return [limit(trial) for trial in trials]

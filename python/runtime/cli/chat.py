@@ -50,6 +50,7 @@ def _parse_flags() -> Namespace:
         help="answer in JSON that fits this schema; {} allows any",
     )
     flags.add_model_flags(parser)
+    flags.add_reply_flags(parser)
     flags.add_sampling_flags(parser)
     flags.add_template_flags(parser)
     return parser.parse_args()

@@ -10,7 +10,9 @@ from typing import Any
 
 from runtime.backends.devices import DEVICES
 from runtime.engine import Sampling
-from runtime.llm import Loader
+from runtime.llm import SPECULATION, Loader
+
+_DISK_CACHE_GIB = 8
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -82,6 +84,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("--tensor-parallel", **count, help="default: the NUMA nodes in use")
     add("--device", default="auto", help=f"{DEVICES}; auto takes a usable GPU")
     add("--gpu-memory", type=float, metavar="GIB", help="default: all that is free")
+    add("--deterministic", action="store_true", help="the same logits whatever else runs (CPU)")
 
     add = parser.add_argument_group("context").add_argument
     add("-c", "--ctx-size", dest="context", **count, help="tokens in the cache")
@@ -93,6 +96,27 @@ def add_model_flags(parser: ArgumentParser) -> None:
         if values == "?":
             options["choices"] = ("on", "off", "auto", "0", "1", reason)
         parser.add_argument(*names, action=_Ignore, default=SUPPRESS, **options)
+
+
+def add_reply_flags(parser: ArgumentParser) -> None:
+    """For the commands that generate. Those that measure take no short cuts."""
+    add = parser.add_argument_group("speculation and the disk cache").add_argument
+    add("--speculate", choices=SPECULATION, help="default: lookup, or draft with -md")
+    add("-md", "--model-draft", metavar="MODEL", help="a small model with the same vocabulary")
+    add(
+        "--disk-cache",
+        type=float,
+        default=_DISK_CACHE_GIB,
+        metavar="GIB",
+        help="most disk for keeping conversations across restarts; default: %(default)s",
+    )
+    add(
+        "--no-disk-cache",
+        dest="disk_cache",
+        action="store_const",
+        const=0,
+        help="neither read nor write it",
+    )
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:

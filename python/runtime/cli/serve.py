@@ -116,6 +116,7 @@ def _parse_flags() -> Namespace:
         help="web origins whose pages may call the server, separated by commas, or *",
     )
     flags.add_model_flags(parser)
+    flags.add_reply_flags(parser)
     flags.add_sampling_flags(parser)
     flags.add_template_flags(parser)
     return parser.parse_args()

@@ -16,6 +16,7 @@ class Span(NamedTuple):
     past: int
     pages: NDArray[np.int32]
     outputs: int  # how many of its last rows need logits
+    drafted: int = 0  # how many of its last tokens are guesses
 
 
 def build_batch(spans: Sequence[Span]) -> Batch:

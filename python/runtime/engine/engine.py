@@ -6,18 +6,22 @@ readers in an event loop need a thread of the engine's own.
 """
 
 import threading
+import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from runtime.engine.batching import Span, build_batch
+from runtime.engine.disk_cache import DiskCache
 from runtime.engine.interrupts import DeferredInterrupt
 from runtime.engine.job import Job, Update
 from runtime.engine.pages import PagePool
 from runtime.engine.request import FinishReason, Request, Token
 from runtime.engine.scheduler import Scheduler, Sequence
+from runtime.engine.speculation import Speculator
 from runtime.graph.backend import Backend
+from runtime.graph.weight import Floats
 
 MAX_SEQUENCES = 16
 MAX_QUEUE = 256
@@ -38,22 +42,34 @@ class Stats:
     steps: int
     prompt_tokens: int
     cached_tokens: int
+    restored_tokens: int  # read from disk
     generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     preemptions: int
     finished: dict[FinishReason, int]
 
 
 class Engine:
-    """Owns the back end. Any thread may call any method; each job has one reader."""
+    """Owns all that it is given. Any thread may call any method; each job has one reader."""
 
     def __init__(
-        self, backend: Backend, *, max_sequences: int = MAX_SEQUENCES, max_queue: int = MAX_QUEUE
+        self,
+        backend: Backend,
+        *,
+        max_sequences: int = MAX_SEQUENCES,
+        max_queue: int = MAX_QUEUE,
+        speculator: Speculator | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         if max_sequences < 1 or max_queue < 0:
             raise ValueError("at least one request must be able to run, and 0 or more to wait")
         self.backend = backend
         self._max_queue = max_queue
-        self._scheduler = Scheduler(self._empty_pool(), backend.chunk, max_sequences)
+        self._speculator = speculator
+        self._disk = disk
+        save = disk.save if disk else None
+        self._scheduler = Scheduler(self._empty_pool(), backend.chunk, max_sequences, save)
         self._jobs: dict[Sequence, Job] = {}  # those that have not ended
         self._totals: Counter[str] = Counter()
         self._finished: Counter[FinishReason] = Counter()
@@ -121,13 +137,16 @@ class Engine:
                 steps=self._totals["steps"],
                 prompt_tokens=self._totals["prompt"],
                 cached_tokens=self._totals["cached"],
+                restored_tokens=self._totals["restored"],
                 generated_tokens=self._totals["generated"],
+                drafted_tokens=self._totals["drafted"],
+                accepted_tokens=self._totals["accepted"],
                 preemptions=scheduler.preemptions,
                 finished=dict(self._finished),
             )
 
     def close(self) -> None:
-        """Fails the jobs that are left, waits for the step in progress and frees the back end."""
+        """Fails the jobs that are left, waits for the step and the disk, and frees the model."""
         with DeferredInterrupt():
             with self._changed:
                 if self._closed:
@@ -140,7 +159,11 @@ class Engine:
                 self._scheduler.drop_ended()
             if self._thread:
                 self._thread.join()
-            self.backend.close()
+        with closing(self.backend):
+            if self._speculator:
+                self._speculator.close()
+            if self._disk:
+                self._disk.close()
 
     def _empty_pool(self) -> PagePool:
         return PagePool(self.backend.page_count, self.backend.page_size, self.backend.copy_page)
@@ -182,31 +205,76 @@ class Engine:
             jobs = self._jobs.copy()  # as they are now: any may be cancelled during the step
             self._scheduler.drop_ended()
             spans = self._scheduler.plan()
-        if not spans:
-            return
-        logits = self.backend.step(build_batch(list(spans.values())))
-        outcomes: list[Token | Exception | None] = []
-        row = 0
+            restoring = [sequence for sequence in self._scheduler.running if sequence.restoring]
+        if spans:
+            self._compute(spans, jobs)
+        for sequence in restoring:
+            self._restore(sequence)
+
+    def _compute(self, spans: dict[Sequence, Span], jobs: dict[Sequence, Job]) -> None:
+        speculator = self._add_drafts(spans, jobs)
+        batch, started = build_batch(list(spans.values())), time.perf_counter()
+        logits = self.backend.step(batch)
+        if speculator:
+            speculator.costs.observe(len(spans), len(batch.tokens), time.perf_counter() - started)
+        choices, row = [], 0
         for sequence, span in spans.items():
-            stop = span.past + len(span.tokens)
-            try:
-                outcomes.append(jobs[sequence].choose(logits[row : row + span.outputs], stop))
-            except Exception as error:
-                outcomes.append(error)
+            choices.append(_outcomes(jobs[sequence], logits[row : row + span.outputs], span))
             row += span.outputs
         with self._changed:
             self._totals["steps"] += 1
-            for (sequence, span), outcome in zip(spans.items(), outcomes, strict=True):
-                self._scheduler.commit(sequence, span.tokens)
-                if not sequence.ended:
-                    self._deliver(jobs[sequence], span, outcome)
+            for (sequence, span), outcomes in zip(spans.items(), choices, strict=True):
+                known, accepted = len(span.tokens) - span.drafted, len(outcomes) - 1
+                self._totals["drafted"] += span.drafted
+                self._totals["accepted"] += accepted
+                self._scheduler.commit(sequence, span.tokens[: known + accepted])
+                for stop, outcome in enumerate(outcomes, span.past + known):
+                    if not sequence.ended:
+                        self._deliver(jobs[sequence], stop, outcome)
 
-    def _deliver(self, job: Job, span: Span, outcome: Token | Exception | None) -> None:
+    def _add_drafts(
+        self, spans: dict[Sequence, Span], jobs: dict[Sequence, Job]
+    ) -> Speculator | None:
+        """Returns the speculator if it had a say: beside a prefill no arithmetic is spare."""
+        if not self._speculator:
+            return None
+        room = {}
+        for sequence, span in spans.items():
+            if (most := jobs[sequence].room_for_draft(span)) is None:
+                return None
+            room[sequence] = most
+        if drafts := self._speculator.draft(room, self.backend.chunk - len(spans)):
+            with self._changed:
+                for sequence, draft in drafts.items():
+                    spans[sequence] = self._scheduler.add_draft(sequence, spans[sequence], draft)
+        return self._speculator
+
+    def _restore(self, sequence: Sequence) -> None:
+        """Reads about a chunk of its next pages from disk, so that others keep moving."""
+        assert self._disk
+        scheduler, size = self._scheduler, self.backend.page_size
+        table, usable = scheduler.running[sequence], sequence.tokens[: sequence.next_logits]
+        images = self._disk.load(sequence.scope, usable, table.length // size)
+        for _ in range(-(-self.backend.chunk // size)):
+            if (image := next(images, None)) is None:
+                sequence.restoring = False
+                return
+            stop = (table.length // size + 1) * size
+            with self._changed:
+                scheduler.pool.reserve(table, stop)
+            self._disk.pages.write_page(table.pages[-1].index, image)
+            with self._changed:
+                self._totals["restored"] += stop - table.length
+                if sequence.cached_tokens == table.length:  # it has computed nothing yet
+                    sequence.cached_tokens = stop
+                scheduler.commit(sequence, usable[table.length : stop])
+
+    def _deliver(self, job: Job, stop: int, outcome: Token | Exception | None) -> None:
         if isinstance(outcome, Exception):
             self._end(job, "error", outcome)
             return
         self._totals["generated"] += outcome is not None
-        if reason := job.advance(span.past + len(span.tokens), outcome):
+        if reason := job.advance(stop, outcome):
             self._end(job, reason)
         _wake(job)
 
@@ -229,7 +297,20 @@ class Engine:
                 if job := self._jobs.get(sequence):
                     self._end(job, "error", error)
             self._scheduler.running.clear()
+            if self._disk:
+                self._disk.abandon()
             self._scheduler.pool = self._empty_pool()
+
+
+def _outcomes(job: Job, logits: Floats, span: Span) -> list[Token | Exception | None]:
+    """One for the span itself, and one more for each guess that was right."""
+    outcomes: list[Token | Exception | None] = []
+    try:
+        for token in job.choose(logits, span):
+            outcomes.append(token)
+    except Exception as error:
+        outcomes.append(error)
+    return outcomes or [None]
 
 
 def _wake(job: Job) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from runtime.engine.batching import Span
 from runtime.engine.request import FinishReason, Request, Token
 from runtime.engine.sampler import Sampler
 from runtime.engine.scheduler import Sequence
@@ -33,7 +34,8 @@ class Job:
 
     def __init__(self, request: Request, context: int) -> None:
         prompt = [int(token) for token in request.prompt]
-        self.sequence = Sequence(prompt, 0 if request.on_prompt_logits else len(prompt) - 1)
+        first_logits = 0 if request.on_prompt_logits else len(prompt) - 1
+        self.sequence = Sequence(prompt, first_logits, request.scope)
         self.prompt_length = len(prompt)
         self.has_news = False
         self.wake: Callable[[], object] | None = None  # called once, at the next news
@@ -49,14 +51,21 @@ class Job:
         self._error: BaseException | None = None
         self._submitted = self._prefill_end = self._stepped = time.perf_counter()
 
-    def choose(self, logits: Floats, stop: int) -> Token | None:
-        """Uses the logits of the positions just before `stop`, and samples if it is time to."""
-        observe = self._request.on_prompt_logits
+    def room_for_draft(self, span: Span) -> int | None:
+        """How many guesses could follow the span and be of use; None if it is not a decode."""
+        length = len(self.sequence.tokens)
+        decodes = self.prompt_length < length == span.past + 1
+        return self._max_length - length - 1 if decodes else None
+
+    def choose(self, logits: Floats, span: Span) -> Iterator[Token]:
+        """Uses the span's logits, and samples if it is time to."""
+        known = len(span.tokens) - span.drafted
+        observe, stop = self._request.on_prompt_logits, span.past + known
         if observe and len(logits) and stop <= self.prompt_length:
             observe(stop - len(logits), logits)
         if len(self.sequence.tokens) == stop < self._max_length:
-            return self._sampler.sample(logits[-1].copy() if observe else logits[-1])
-        return None
+            rows = logits[-1 - span.drafted :]
+            yield from self._sampler.verify(rows.copy() if observe else rows, span.tokens[known:])
 
     def advance(self, stop: int, token: Token | None) -> FinishReason | None:
         """Records a step that reached `stop`, and says why the job must end, if it must."""

@@ -2,13 +2,13 @@
 
 Pages that hold tokens form a tree: the path from the root spells the text that a page continues.
 A sequence uses every page on its path. Only full pages have children or more than one user, and
-a page with no user stays in the tree until its room is needed.
+a page with no user stays in the tree until its room is needed. Each scope has a tree of its own.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -23,6 +23,7 @@ class Page:
     tokens: list[int] = field(default_factory=list)
     parent: Page | None = None  # set with the first token
     children: list[Page] = field(default_factory=list)
+    discarded: bool = False  # set before its memory is given to another
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +31,7 @@ class PageTable:
     """One sequence's pages, of which the first `length` positions are computed."""
 
     indices: NDArray[np.int32]  # mirrors `pages`, so that a step need not walk them
+    root: Page
     pages: list[Page] = field(default_factory=list)
     length: int = 0
 
@@ -42,6 +44,7 @@ class PageTable:
 class Match:
     """The longest cached start of a text: whole pages, then `extra` tokens of `partial`."""
 
+    root: Page
     pages: list[Page]
     partial: Page | None
     extra: int
@@ -52,7 +55,7 @@ class PagePool:
         self.count = count
         self.size = size
         self._copy_page = copy_page
-        self._root = Page(-1)
+        self._roots: defaultdict[str, Page] = defaultdict(lambda: Page(-1))
         self._free = list(range(count))  # a heap: low pages first keeps resident memory small
         # Longest unused first. Paths are released from the end, so the first is always a leaf.
         self._idle: OrderedDict[Page, None] = OrderedDict()
@@ -68,9 +71,9 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.size)
 
-    def match(self, tokens: list[int]) -> Match:
+    def match(self, tokens: list[int], scope: str = "") -> Match:
         pages: list[Page] = []
-        parent = self._root
+        parent = root = self._roots[scope]
         for start in range(0, len(tokens), self.size):
             wanted = tokens[start : start + self.size]
             shared = {page: _common_length(page.tokens, wanted) for page in parent.children}
@@ -78,13 +81,14 @@ class PagePool:
                 break
             parent = max(shared, key=shared.__getitem__)
             if shared[parent] < self.size:
-                return Match(pages, parent, shared[parent])
+                return Match(root, pages, parent, shared[parent])
             pages.append(parent)
-        return Match(pages, None, 0)
+        return Match(root, pages, None, 0)
 
     def open(self, match: Match) -> PageTable:
         """A table that starts with a match made since the pool last changed."""
-        table = PageTable(np.zeros(self.count, np.int32), length=len(match.pages) * self.size)
+        indices = np.zeros(self.count, np.int32)
+        table = PageTable(indices, match.root, length=len(match.pages) * self.size)
         for page in match.pages:
             table.append(self._use(page))
         if source := match.partial:
@@ -110,7 +114,7 @@ class PagePool:
             slot, filled = divmod(table.length, self.size)
             page = table.pages[slot]
             if page.parent is None:
-                page.parent = table.pages[slot - 1] if slot else self._root
+                page.parent = table.pages[slot - 1] if slot else table.root
                 page.parent.children.append(page)
             added = tokens[done : done + self.size - filled]
             page.tokens += added
@@ -120,6 +124,11 @@ class PagePool:
             if len(page.tokens) == self.size and (twin := _superseding(page)):
                 table.pages[slot], table.indices[slot] = self._use(twin), twin.index
                 self._discard(page)
+
+    def trim(self, table: PageTable) -> None:
+        """Gives back the pages that were reserved and then not needed."""
+        while len(table.pages) > self.pages_for(table.length):
+            self._discard(table.pages.pop())
 
     def release(self, table: PageTable) -> None:
         for page in reversed(table.pages):
@@ -142,6 +151,7 @@ class PagePool:
         return Page(heapq.heappop(self._free))
 
     def _discard(self, page: Page) -> None:
+        page.discarded = True
         if page.parent:
             page.parent.children.remove(page)
         heapq.heappush(self._free, page.index)

@@ -44,6 +44,9 @@ class Request:
     top_logprobs: int | None = None  # 0 scores the chosen token alone
     # Gets a position and the logits from there on, for each prompt position once, in order.
     on_prompt_logits: Callable[[int, Floats], None] | None = None
+    # Names whatever else its keys and values depend on. Only requests of one scope share pages,
+    # also on disk, so the name must mean the same in every process.
+    scope: str = ""
 
     def check(self, vocab_size: int, context: int) -> None:
         """Refuses whatever could fail a step, since other requests share it."""

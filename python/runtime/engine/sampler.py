@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -28,6 +29,17 @@ class Sampler:
         self._penalties = _Penalties(request)
         self._biased = np.array(list(request.logit_bias), np.intp)
         self._biases = np.array(list(request.logit_bias.values()), np.float32)
+
+    def verify(self, rows: Floats, draft: list[int]) -> Iterator[Token]:
+        """Draws a token from each row, for as long as the draft has guessed the one before.
+
+        The draft has no say in a draw, only in whether the next row is usable. So the tokens, and
+        the random numbers that they take, are those of plain decoding. Overwrites `rows`.
+        """
+        for logits, guess in zip(rows, [*draft, None], strict=True):
+            yield (token := self.sample(logits))
+            if token.id != guess or token.id in self._request.stop_tokens:
+                return
 
     def sample(self, logits: Floats) -> Token:
         """Draws the next token, and takes it into account from here on. Overwrites `logits`."""

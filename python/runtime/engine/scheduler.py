@@ -1,9 +1,10 @@
 """Decides which tokens each step computes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from runtime.engine.batching import Span
-from runtime.engine.pages import PagePool, PageTable
+from runtime.engine.pages import Page, PagePool, PageTable
 
 # Beside running streams a prefill gets this fraction of a chunk, so that they keep moving.
 _PREFILL_DIVISOR = 4
@@ -15,7 +16,9 @@ class Sequence:
 
     tokens: list[int]  # the prompt, then the reply so far
     next_logits: int  # the first position whose logits are still needed, so no cache can serve it
+    scope: str = ""
     cached_tokens: int | None = None  # what the cache held when it first ran
+    restoring: bool = False  # the disk may hold its next page, so it gets no rows yet
     paused: bool = False
     ended: bool = False
 
@@ -24,14 +27,22 @@ class Scheduler:
     """A running sequence is owed pages for all its tokens; they are taken as it reaches them.
 
     The oldest running sequence is never preempted and any one fits the pool, so all finish.
+    With `save`, which sees each table that is released, sequences start as `restoring`.
     """
 
-    def __init__(self, pool: PagePool, chunk: int, max_sequences: int) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        chunk: int,
+        max_sequences: int,
+        save: Callable[[str, list[Page]], None] | None = None,
+    ) -> None:
         self.pool = pool
         self.running: dict[Sequence, PageTable] = {}  # oldest first
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._chunk = chunk
+        self._save = save
         self._max_sequences = min(max_sequences, chunk)
 
     @property
@@ -54,26 +65,42 @@ class Scheduler:
             self._admit()
         return {sequence: self._span(sequence, rows) for sequence, rows in self._share_rows()}
 
+    def add_draft(self, sequence: Sequence, span: Span, draft: list[int]) -> Span:
+        """A planned decode, followed by as much of the draft as nobody else needs pages for."""
+        table, stop = self.running[sequence], span.past + len(span.tokens)
+        room = (len(table.pages) + self._spare_pages()) * self.pool.size - stop
+        draft = draft[:room]
+        self.pool.reserve(table, stop + len(draft))
+        pages = table.indices[: len(table.pages)]
+        return Span(span.tokens + draft, span.past, pages, span.outputs + len(draft), len(draft))
+
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
         table = self.running[sequence]
         self.pool.commit(table, tokens)
+        self.pool.trim(table)
         sequence.next_logits = max(sequence.next_logits, table.length)
 
     def drop_ended(self) -> None:
         for sequence in [s for s in self.running if s.ended]:
-            self.pool.release(self.running.pop(sequence))
+            self._release(sequence)
         if self.waiting:
             self.waiting = [sequence for sequence in self.waiting if not sequence.ended]
 
     def _suspend(self, sequence: Sequence) -> None:
         """Its pages stay cached, so it resumes with whatever is left of them."""
-        self.pool.release(self.running.pop(sequence))
+        self._release(sequence)
         self.waiting.insert(0, sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        table = self.running.pop(sequence)
+        if self._save:
+            self._save(sequence.scope, table.pages[: table.length // self.pool.size])
+        self.pool.release(table)
 
     def _spare_pages(self) -> int:
         spare = self.pool.available
         for sequence, table in self.running.items():
-            spare -= self.pool.pages_for(len(sequence.tokens)) - len(table.pages)
+            spare -= max(0, self.pool.pages_for(len(sequence.tokens)) - len(table.pages))
         return spare
 
     def _admit(self) -> None:
@@ -82,12 +109,13 @@ class Scheduler:
                 return
             if sequence.paused or self._prefix_is_coming(sequence):
                 continue
-            match = self.pool.match(sequence.tokens[: sequence.next_logits])
+            match = self.pool.match(sequence.tokens[: sequence.next_logits], sequence.scope)
             shared = sum(page.users > 0 for page in match.pages)
             if self.pool.pages_for(len(sequence.tokens)) - shared > self._spare_pages():
                 return  # nobody overtakes, or a long prompt might wait for ever
             self.running[sequence] = table = self.pool.open(match)
             self.waiting.remove(sequence)
+            sequence.restoring = self._save is not None
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = table.length
 
@@ -96,14 +124,14 @@ class Scheduler:
         for other, table in self.running.items():
             end = table.length + self.pool.size
             if end <= min(len(other.tokens), sequence.next_logits) and (
-                other.tokens[:end] == sequence.tokens[:end]
+                other.scope == sequence.scope and other.tokens[:end] == sequence.tokens[:end]
             ):
                 return True
         return False
 
     def _share_rows(self) -> list[tuple[Sequence, int]]:
         """A row for each decode. Half the rest for the oldest prefill, then shortest first."""
-        pending = {s: len(s.tokens) - table.length for s, table in self.running.items()}
+        pending = {s: len(s.tokens) - t.length for s, t in self.running.items() if not s.restoring}
         rows = {sequence: 1 for sequence, count in pending.items() if count == 1}
         if prefills := [sequence for sequence in pending if sequence not in rows]:
             budget = self._chunk - len(rows)

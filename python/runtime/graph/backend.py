@@ -1,9 +1,9 @@
 """What the engine needs from anything that runs a graph."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from runtime.graph.batch import Batch
-from runtime.graph.weight import Floats
+from runtime.graph.weight import Bytes, Floats
 
 
 class Backend(Protocol):
@@ -27,3 +27,17 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""
+
+
+@runtime_checkable
+class PortablePages(Protocol):
+    """A back end whose pages can be kept on disk. Without these members it has no disk cache."""
+
+    page_bytes: int
+    numerics: str  # all that a page's bytes depend on, besides the model, the code and the tokens
+
+    def read_page(self, page: int, out: Bytes) -> None:
+        """Copies out one page of every layer. Unlike other calls, this may overlap a step."""
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        """Puts back what `read_page` gave, in this process or in another."""

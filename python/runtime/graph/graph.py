@@ -1,6 +1,6 @@
 """A whole model as a list of ops."""
 
-from runtime.graph.ops import Embed, Experts, LatentAttention, Op
+from runtime.graph.ops import DeltaNet, Embed, Experts, LatentAttention, Op
 from runtime.graph.weight import Weight
 
 
@@ -17,6 +17,11 @@ class Graph:
         return self.logits.width
 
     @property
+    def is_recurrent(self) -> bool:
+        """Whether a sequence has a state besides its pages, which cannot be taken back."""
+        return any(isinstance(op, DeltaNet) for op in self.ops)
+
+    @property
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
 
@@ -31,6 +36,11 @@ class Graph:
             elif not isinstance(op, Embed):
                 shares += [(weight, 1.0) for weight in op.weights]
         return shares
+
+    def bytes_read(self, rows: int) -> float:
+        """Of weights, in one step: rows share a weight, but each picks its own experts."""
+        shares = self.weights_per_token()
+        return sum(weight.nbytes * (1 - (1 - share) ** rows) for weight, share in shares)
 
 
 def _in_dependency_order(last: Op) -> list[Op]:

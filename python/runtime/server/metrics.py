@@ -24,7 +24,10 @@ _COUNTERS = {
     "steps": "Steps of the model",
     "prompt_tokens": "Prompt tokens, the cached ones included",
     "cached_tokens": "Prompt tokens that came from the cache",
+    "restored_tokens": "Tokens read from the disk cache",
     "generated_tokens": "Tokens generated",
+    "drafted_tokens": "Guessed tokens that a step verified",
+    "accepted_tokens": "Guessed tokens that were right",
     "preemptions": "Sequences set aside for want of pages",
 }
 _FIRST_TOKEN_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

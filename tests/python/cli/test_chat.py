@@ -70,7 +70,7 @@ def test_a_pasted_llama_cpp_line_works(command, loaded):
     result = command(main, *pasted.split(), *ours.split())
     assert "Hi" in quoted_prompt(result)
     assert result.err.count("is ignored") == 8
-    assert loaded == [Loader(hf="a/b:Q8_0", threads=3, chunk=7)]
+    assert loaded == [Loader(hf="a/b:Q8_0", threads=3, chunk=7, disk_cache=8)]
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ class ScriptedBackend:
         self.page_size = page_size
         self.page_count = -(-context // page_size)
         self.state_count = 0
+        self.page_bytes = 8 * page_size
+        self.numerics = "scripted"
         self.batches = []
         self.threads = set()  # every thread that has taken a step
         self.before_step = lambda batch: None
@@ -85,6 +87,13 @@ class ScriptedBackend:
     def copy_page(self, source, target):
         assert source != target and not self._busy.locked()
         self._cache[target] = self._cache[source]
+
+    def read_page(self, page, out):
+        out[:] = self._cache[page].view(np.uint8)
+
+    def write_page(self, page, data):
+        assert not self._busy.locked()
+        self._cache[page] = data.view(np.int64)
 
     def describe(self):
         return f"scripted, context {self.context}"

@@ -77,7 +77,7 @@ class AttentionLowering:
         ]
         in_strips = isinstance(op, ops.Attention) and op.value_width % _native.VALUE_STRIP == 0
         row_width = sum(padded(width) for _, width, _ in cached)
-        cache = CachePages(team, len(heads), row_width, can_be_fixed=in_strips)
+        cache = CachePages(team, len(heads), row_width, can_be_fixed=in_strips, content=(op, heads))
         self._recipe.add("cache write", team, Call(_native.CacheWrite, parts, cache), cache)
         return cache
 
@@ -129,11 +129,12 @@ class AttentionLowering:
         rotated = self._part(
             (query[0], query[1] + op.plain_width), op.rope.width, op.rope, stride=stride
         )
-        threshold = shortest_expanded_chunk(op)
-        short, long = Lengths(1, threshold - 1), Lengths(threshold)
-
-        expanded = Call(_native.ExpandedKeys, self._wiring.kernels, cache, to_key, to_value)
-        self._attend([plain, rotated], count, op.scale, expanded, long, output)
+        short = Lengths()
+        if not self._recipe.deterministic:  # the two forms round differently
+            threshold = shortest_expanded_chunk(op)
+            short, long = Lengths(1, threshold - 1), Lengths(threshold)
+            expanded = Call(_native.ExpandedKeys, self._wiring.kernels, cache, to_key, to_value)
+            self._attend([plain, rotated], count, op.scale, expanded, long, output)
 
         absorbed, mixed = Buffer(team, count * latent), Buffer(team, count * latent)
         call = Call(_native.HeadLinear, plain, to_latent, short, absorbed)

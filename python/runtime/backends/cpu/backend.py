@@ -5,11 +5,12 @@ from typing import Any
 
 from runtime import _native
 from runtime.backends.cpu.assembly import assemble
+from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, size_text
 from runtime.backends.cpu.recipe import padded
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
-from runtime.graph.weight import Floats
+from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
 
@@ -18,7 +19,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 class CpuBackend:
-    """Implements `Backend`. `options` are those of `MemoryPlan`."""
+    """Implements `Backend` and `PortablePages`. `options` are those of `MemoryPlan`."""
 
     def __init__(self, graph: Graph, *, progress: Progress | None = None, **options: Any) -> None:
         self.plan = plan = MemoryPlan(graph, **options)
@@ -34,6 +35,12 @@ class CpuBackend:
             self._program, self._caches = assemble(plan, progress)
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
+        self._image = PageImage(zip(plan.recipe.caches, self._caches, strict=True))
+        self.page_bytes = self._image.nbytes
+        self.numerics = (
+            f"cpu {plan.kernels.name}, {plan.shards}, {plan.cache_type.name}, "
+            f"deterministic {plan.recipe.deterministic}"
+        )
 
     def step(self, batch: Batch) -> Floats:
         rows = (batch.tokens, batch.offsets, batch.past, batch.pages, batch.outputs)
@@ -45,6 +52,14 @@ class CpuBackend:
         for cache in self._caches:
             cache.copy_page(source, target)
 
+    def read_page(self, page: int, out: Bytes) -> None:
+        self._running()
+        self._image.read(page, out)
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        self._running()
+        self._image.write(page, data)
+
     def describe(self) -> str:
         plan, usage = self.plan, self.plan.total()
         facts = [
@@ -52,6 +67,7 @@ class CpuBackend:
             _counted(sum(len(team.workers) for team in plan.teams), "thread"),
             _counted(len(plan.teams), "node"),
             *[_counted(plan.shards.count, "shard")] * (plan.shards.count != len(plan.teams)),
+            *["deterministic"] * plan.recipe.deterministic,
             f"context {plan.context}",
             f"{size_text(usage.weights)} of weights, up to {size_text(usage.cache)} of cache",
         ]
@@ -66,7 +82,7 @@ class CpuBackend:
         return dict(sorted(seconds.items(), key=lambda item: -item[1]))
 
     def close(self) -> None:
-        self._program, self._caches = None, []
+        self._program, self._caches, self._image = None, [], PageImage([])
 
     def _running(self) -> _native.Program:
         if self._program is None:

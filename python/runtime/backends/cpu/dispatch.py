@@ -23,7 +23,8 @@ class Choice(NamedTuple):
 def choose_linears(kernels: _native.Kernels, recipe: Recipe) -> dict[Slice, Choice]:
     calls = (task.call for phase in recipe.phases for task in phase)
     leaves = (leaf for call in calls if call.make is not _native.Embed for leaf in call.leaves())
-    return {leaf: _choose(kernels, leaf) for leaf in leaves if isinstance(leaf, Slice)}
+    parts = (leaf for leaf in leaves if isinstance(leaf, Slice))
+    return {part: _choose(kernels, part, recipe.deterministic) for part in parts}
 
 
 def describe_linears(choices: dict[Slice, Choice]) -> list[str]:
@@ -41,13 +42,13 @@ def describe_onednn() -> str:
     return f"oneDNN: {_native.onednn_version() or 'not in this build'}"
 
 
-def _choose(kernels: _native.Kernels, part: Slice) -> Choice:
+def _choose(kernels: _native.Kernels, part: Slice, deterministic: bool) -> Choice:
     if _native.uses_tiles(kernels, part.format):
         return Choice("AMX tiles")
     # oneDNN would not keep to a cap on the instruction set.
     capped = kernels.name != _native.select_kernels("").name
     small = len(part.matrices) * len(part.rows) <= _MOST_SMALL_ROWS
-    if capped or small or not _native.OneDnnMatmul.handles(part.format):
+    if deterministic or capped or small or not _native.OneDnnMatmul.handles(part.format):
         return Choice("vector kernels")
     return _by_trial(kernels, part.weight.type, len(part.columns))
 

@@ -28,8 +28,8 @@ class _Term:
     gates: list[Buffer] | None = None  # each team's copy
 
 
-def lower(graph: Graph, kernels: _native.Kernels, shards: Shards) -> Recipe:
-    lowering = _Lowering(graph, kernels, shards)
+def lower(graph: Graph, kernels: _native.Kernels, shards: Shards, deterministic: bool) -> Recipe:
+    lowering = _Lowering(graph, Wiring(kernels, deterministic), shards)
     # Taking the sums in order keeps the recursion to the depth of one block.
     for op in graph.ops:
         if isinstance(op, ops.Add):
@@ -39,8 +39,8 @@ def lower(graph: Graph, kernels: _native.Kernels, shards: Shards) -> Recipe:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, kernels: _native.Kernels, shards: Shards) -> None:
-        self.wiring = Wiring(kernels)
+    def __init__(self, graph: Graph, wiring: Wiring, shards: Shards) -> None:
+        self.wiring = wiring
         self._shards = shards
         self._teams = range(shards.teams)
         self._attention = AttentionLowering(self.wiring, shards, self._columns)

@@ -63,6 +63,7 @@ class MemoryPlan:
         context: int | None = None,
         chunk: int | None = None,
         kv_type: str = "f16",
+        deterministic: bool = False,
         machine: Machine | None = None,
     ) -> None:
         _check_range("tensor_parallel", tensor_parallel, _MOST_SHARDS)
@@ -72,10 +73,12 @@ class MemoryPlan:
             raise ValueError(f"kv_type must be {' or '.join(_KV_TYPES)}, not {kv_type!r}")
         self.cache_type = _KV_TYPES[kv_type]
         self.kernels = select_kernels()
+        if deterministic:
+            self.kernels = _native.deterministic_kernels(self.kernels)
         self.machine = machine or read_machine()
         self.teams = self.machine.plan_teams(threads, tensor_parallel)
         self.shards = Shards(tensor_parallel or len(self.teams), len(self.teams))
-        self.recipe = lower(graph, self.kernels, self.shards)
+        self.recipe = lower(graph, self.kernels, self.shards, deterministic)
         self.buffer_owners = self.recipe.share_buffers()
 
         self._weights = [0] * len(self.teams)

@@ -7,7 +7,7 @@ further calls.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,6 +103,7 @@ class CachePages:
     heads: int
     width: int
     can_be_fixed: bool  # laid out as attention reads it, in 16-bit fixed point
+    content: Hashable = None  # equal for the copies that several teams keep of the same rows
 
     def stored_as(self, asked: _native.CacheType) -> _native.CacheType:
         fixed = self.can_be_fixed and asked is _native.CacheType.F16
@@ -146,7 +147,8 @@ class Task:
 class Recipe:
     """Tasks in phases. A task runs in the first phase after all that it reads is written."""
 
-    def __init__(self) -> None:
+    def __init__(self, deterministic: bool = False) -> None:
+        self.deterministic = deterministic  # no path may depend on the number of rows
         self.phases: list[list[Task]] = []
         self.slices: dict[Slice, None] = {}
         self.caches: dict[CachePages, None] = {}

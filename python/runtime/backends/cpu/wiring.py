@@ -24,9 +24,9 @@ def floats(buffer: Buffer) -> Buffer:
 
 
 class Wiring:
-    def __init__(self, kernels: _native.Kernels) -> None:
+    def __init__(self, kernels: _native.Kernels, deterministic: bool = False) -> None:
         self.kernels = kernels
-        self.recipe = Recipe()
+        self.recipe = Recipe(deterministic)
 
     def encoded(self, buffer: Buffer, *weights: Slice) -> Buffer:
         """The buffer as these weights' kernels read it: from its writer, or else from a copy."""

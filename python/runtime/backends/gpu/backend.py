@@ -1,5 +1,6 @@
 """The hybrid back end."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -14,7 +15,7 @@ from runtime.backends.gpu.interpreter import Interpreter
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.errors import ModelError
 from runtime.graph import Batch
-from runtime.graph.weight import Floats
+from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
 
@@ -38,7 +39,7 @@ class _Bucket:
 
 
 class HybridBackend:
-    """Implements `Backend`, and owns the device."""
+    """Implements `Backend` and `PortablePages`, and owns the device."""
 
     def __init__(self, plan: HybridPlan, device: Device, progress: Progress | None = None) -> None:
         self.plan, self.device = plan, device
@@ -48,14 +49,20 @@ class HybridBackend:
         self.page_size = _native.PAGE_TOKENS
         self.page_count = plan.page_count
         self.state_count = 0
+        self.numerics = (
+            f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
+            f"{plan.host.shards}, {plan.host.cache_type.name}"
+        )
         self._interpreter: Interpreter | None = None
         self._buckets: dict[int, _Bucket] = {}
+        self._in_use = threading.RLock()  # `read_page` waits for a step
         try:
             plan.check()
             with self._on_device():
                 self._interpreter = Interpreter(plan, device, progress)
                 self._logits = device.shared(plan.logit_rows, self.vocab_size, dtype=torch.float32)
                 self._warm_up()
+                self.page_bytes = sum(part.shape[1] for part in self.interpreter.cache_pages())
         except BaseException:
             self.close()
             raise
@@ -87,6 +94,16 @@ class HybridBackend:
         with self._on_device():
             self.interpreter.copy_page(source, target)
 
+    def read_page(self, page: int, out: Bytes) -> None:
+        with self._on_device():
+            for part, place in self._page_parts(page, out):
+                place.copy_(part)
+
+    def write_page(self, page: int, data: Bytes) -> None:
+        with self._on_device():
+            for part, place in self._page_parts(page, data):
+                part.copy_(place)
+
     def describe(self) -> str:
         plan, threads = self.plan, sum(len(team.workers) for team in self.plan.host.teams)
         facts = [f"{plan.card.name} ({size_text(plan.total)})", plan.placement()]
@@ -103,10 +120,16 @@ class HybridBackend:
         self.device.close()
         del host
 
+    def _page_parts(self, page: int, image: Bytes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each part of a page on the device, with its place in `image`."""
+        parts = [pages[page] for pages in self.interpreter.cache_pages()]
+        places = np.split(image, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        return zip(parts, map(torch.from_numpy, places), strict=True)
+
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         try:
-            with self.device.active():
+            with self._in_use, self.device.active():
                 yield
         except torch.OutOfMemoryError:
             raise ModelError(

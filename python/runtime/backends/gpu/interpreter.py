@@ -72,11 +72,14 @@ class Interpreter:
         return self._logits[:count, 0]
 
     def copy_page(self, source: int, target: int) -> None:
-        for cache in (real for real in self._real.values() if isinstance(real, Cache)):
-            for tensor in (cache.values, cache.scales):
-                if tensor is not None:
-                    pages = tensor.view(self._plan.page_count + 1, -1)
-                    pages[target] = pages[source]
+        for pages in self.cache_pages():
+            pages[target] = pages[source]
+
+    def cache_pages(self) -> list[Tensor]:
+        """Every part of the cache, as `[page, byte]`."""
+        caches = (real for real in self._real.values() if isinstance(real, Cache))
+        parts = (part for c in caches for part in (c.values, c.scales) if part is not None)
+        return [part.view(self._plan.page_count + 1, -1).view(torch.uint8) for part in parts]
 
     def _resolve(self, argument: Any, step: Inputs, counts: tuple[int, int]) -> Any:
         kind = type(argument)

@@ -1,0 +1,35 @@
+"""One cache page of every layer, as a single run of bytes."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+from runtime import _native
+from runtime.backends.cpu.recipe import CachePages
+from runtime.graph.weight import Bytes
+
+
+class PageImage:
+    """What several teams each keep a copy of, such as latents, is in the image once."""
+
+    def __init__(self, caches: Iterable[tuple[CachePages, _native.Cache]]) -> None:
+        copies: dict[Hashable, list[Bytes]] = defaultdict(list)
+        for planned, cache in caches:
+            copies[planned.content or planned].append(cache.pages())
+        self._parts = list(copies.values())
+        self.nbytes = sum(part[0].shape[1] for part in self._parts)
+
+    def read(self, page: int, image: Bytes) -> None:
+        for copies, place in self._places(image):
+            place[:] = copies[0][page]
+
+    def write(self, page: int, image: Bytes) -> None:
+        for copies, place in self._places(image):
+            for pages in copies:
+                pages[page] = place
+
+    def _places(self, image: Bytes) -> Iterator[tuple[list[Bytes], Bytes]]:
+        start = 0
+        for copies in self._parts:
+            stop = start + copies[0].shape[1]
+            yield copies, image[start:stop]
+            start = stop

@@ -1,0 +1,136 @@
+"""Drafts from a smaller model with the same vocabulary, which always takes its likeliest token."""
+
+import math
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+
+import numpy as np
+
+from runtime.engine.batching import Span, build_batch
+from runtime.engine.pages import PagePool, PageTable
+from runtime.engine.speculation import Guess, Odds
+from runtime.errors import ModelError
+from runtime.graph.backend import Backend
+
+# A guess's kind is the probability that the draft model gives it, cut at these.
+_CONFIDENCES = (0.3, 0.5, 0.7, 0.9, 0.98)
+_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.88, 0.96)
+_FIRST_PAUSE, _LONGEST_PAUSE = 16, 512  # in tokens, between tries while drafting does not pay
+_MOST_DIFFERENT = 0.02  # of a vocabulary: sizes of one family differ in padding and in markers
+
+
+def check_vocabularies(ours: Sequence[str], drafts: Sequence[str]) -> None:
+    same = sum(a == b for a, b in zip(ours, drafts, strict=False))
+    if same < (1 - _MOST_DIFFERENT) * len(ours):
+        raise ModelError(
+            f"the draft model has another vocabulary: it shares {same} of the model's "
+            f"{len(ours)} tokens"
+        )
+
+
+class _FullError(Exception):
+    """The draft model's cache has no room for a sequence, which then goes without guesses."""
+
+
+class DraftModel:
+    """Implements `Drafter`, and owns the back end. Guesses stay below `vocab_size`."""
+
+    def __init__(self, backend: Backend, vocab_size: int) -> None:
+        self.backend = backend
+        self.pool = PagePool(backend.page_count, backend.page_size, backend.copy_page)
+        self.step_seconds = 0.0  # for one guess, lately
+        self._vocab_size = min(vocab_size, backend.vocab_size)
+
+    def follow(self) -> "_Follower":
+        return _Follower(self)
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def run(self, table: PageTable, past: int, tokens: list[int], predict: bool) -> Guess | None:
+        """Computes the tokens without committing them. Raises _FullError if they do not fit."""
+        stop = past + len(tokens)
+        missing = self.pool.pages_for(stop) - len(table.pages)
+        if stop > self.backend.context or missing > self.pool.available:
+            raise _FullError
+        self.pool.reserve(table, stop)
+        known = [token if 0 <= token < self._vocab_size else 0 for token in tokens]
+        span, started = (
+            Span(known, past, table.indices[: len(table.pages)], predict),
+            time.perf_counter(),
+        )
+        logits = self.backend.step(build_batch([span]))
+        if not predict:
+            return None
+        row = logits[0, : self._vocab_size]
+        token = int(row.argmax())
+        best = row.item(token)
+        confidence = 1 / float(np.exp(row - best).sum()) if math.isfinite(best) else 0.0
+        if len(tokens) <= 2:
+            seconds, before = time.perf_counter() - started, self.step_seconds
+            self.step_seconds = (
+                before + (min(seconds, 2 * before) - before) / 4 if before else seconds
+            )
+        return Guess(token, bisect_right(_CONFIDENCES, confidence))
+
+
+class _Follower:
+    def __init__(self, model: DraftModel) -> None:
+        self.odds = Odds(_PRIORS)
+        self._model = model
+        self._table: PageTable | None = None
+        self._ahead: list[int] = []  # guesses computed after the table's end
+        self._usual_chance = 0.7  # of a guess that has not been made yet
+        self._pause = _FIRST_PAUSE
+        self._next_try = 0
+
+    def guess(
+        self, tokens: list[int], most: int, token_seconds: float, row_cost: float
+    ) -> list[Guess]:
+        price = self._model.step_seconds / token_seconds + row_cost  # of a guess, in tokens
+        pays = self._usual_chance > price
+        if not most or not (pays or len(tokens) >= self._next_try):
+            return []
+        guesses: list[Guess] = []
+        reach = 1.0
+        with suppress(_FullError):
+            table, guess = self._catch_up(tokens)
+            while guess:
+                guesses.append(guess)
+                chance = self.odds.chances[guess.kind]
+                self._usual_chance += (chance - self._usual_chance) / 8
+                reach *= chance
+                if len(guesses) == most or reach * self._usual_chance <= price:
+                    break
+                past = table.length + len(self._ahead)
+                following = self._model.run(table, past, [guess.token], predict=True)
+                self._ahead.append(guess.token)
+                guess = following
+        if guesses:
+            self._pause = _FIRST_PAUSE if pays else min(2 * self._pause, _LONGEST_PAUSE)
+            self._next_try = len(tokens) + self._pause
+        return guesses
+
+    def close(self) -> None:
+        if self._table:
+            self._model.pool.release(self._table)
+
+    def _catch_up(self, tokens: list[int]) -> tuple[PageTable, Guess | None]:
+        """Computes one chunk of what is new, and guesses if that reaches the end."""
+        pool = self._model.pool
+        if self._table is None:
+            match = pool.match(tokens[:-1])
+            if pool.available <= sum(not page.users for page in match.pages):
+                raise _FullError
+            self._table = pool.open(match)
+        table = self._table
+        pairs = zip(self._ahead, tokens[table.length : -1], strict=False)
+        pool.commit(table, [token for token, _ in takewhile(lambda p: p[0] == p[1], pairs)])
+        self._ahead = []
+        new = tokens[table.length : table.length + self._model.backend.chunk]
+        guess = self._model.run(table, table.length, new, table.length + len(new) == len(tokens))
+        pool.commit(table, new)
+        return table, guess
