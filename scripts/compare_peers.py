@@ -2,7 +2,8 @@
 """Compare speed with llama.cpp and ik_llama.cpp, on the same files and with the same threads.
 
 Machines drift, so the engines take turns for several rounds and the table gives ratios of
-medians. Each peer runs at every setting known to help it and is credited with its best.
+medians. Each peer runs at every setting known to help it and is credited with its best. A setting
+that ends the first round far behind the fastest peer is not run again, and its figure is starred.
 
     compare_peers.py run a.gguf b.gguf --llama-cpp BIN --ik BIN -s prefill decode -o first.json
     compare_peers.py report first.json second.json --chart speed.svg
@@ -23,6 +24,10 @@ from comparison.engines import Engine, IkLlamaCpp, Job, LlamaCpp, Ours
 from comparison.process import EngineError
 from comparison.scenario import Scenario
 from runtime.machine import read_machine
+
+Turn = tuple[Engine, str]
+
+_HOPELESS = 1.4  # times slower than the fastest peer: more than a machine drifts
 
 
 def describe_conditions(threads: int) -> str:
@@ -49,7 +54,15 @@ def alternate(engines: list[Engine], job: Job, rounds: int) -> list[results.Samp
             samples.append(engine.measure(job, settings))
             label = f"{job.model.stem}, {job.scenario.title}, {engine.name} {settings}".strip()
             print(f"{label}: {samples[-1].value:.2f}", file=sys.stderr)
+        if round_index == 0:
+            turns = contenders(turns, [job.scenario.speed(sample.value) for sample in samples])
     return samples
+
+
+def contenders(turns: list[Turn], speeds: list[float]) -> list[Turn]:
+    """The first turn is ours, and always stays."""
+    least = max(speeds[1:], default=0) / _HOPELESS
+    return turns[:1] + [turns[i] for i in range(1, len(turns)) if speeds[i] >= least]
 
 
 def run(args: argparse.Namespace) -> list[results.Row]:

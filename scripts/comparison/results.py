@@ -43,7 +43,10 @@ class Row:
         return {sample.engine: sample for sample in sorted(medians, key=self.speed)}
 
     def speed(self, sample: Sample) -> float:
-        return 1 / sample.value if self.scenario.is_duration else sample.value
+        return self.scenario.speed(sample.value)
+
+    def runs(self, like: Sample) -> int:
+        return sum((s.engine, s.settings) == (like.engine, like.settings) for s in self.samples)
 
     def ratio(self) -> float | None:
         """How many times as fast as the better peer we are."""

@@ -24,6 +24,9 @@ class Scenario:
     def is_duration(self) -> bool:
         return self.kind == "start"
 
+    def speed(self, value: float) -> float:
+        return 1 / value if self.is_duration else value
+
     @property
     def title(self) -> str:
         return {

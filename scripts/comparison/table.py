@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean
 
-from comparison.results import Row, Sample, engines, sections
+from comparison.results import OURS, Row, Sample, engines, sections
 
 
 def markdown(rows: list[Row]) -> str:
@@ -39,6 +39,7 @@ def _table(rows: list[Row]) -> str:
 
 
 def _cell(row: Row, sample: Sample) -> str:
+    star = "\\*" if row.runs(sample) < row.runs(row.best()[OURS]) else ""
     if row.scenario.is_duration:
-        return f"{sample.value:.1f} s, peak {sample.peak_memory / 1e9:.1f} GB"
-    return f"{sample.value:,.{0 if sample.value >= 100 else 1}f}"
+        return f"{sample.value:.1f} s{star}, peak {sample.peak_memory / 1e9:.1f} GB"
+    return f"{sample.value:,.{0 if sample.value >= 100 else 1}f}{star}"

@@ -36,12 +36,12 @@ def saved(path, *rows, version=1):
 def test_the_ratio_is_of_medians_against_the_better_peer_at_its_best(compare, tmp_path):
     runs = {
         (OURS, ""): [30, 3, 31],
-        ("slow", ""): [5, 5, 5],
+        ("slow", ""): [5],
         ("fast", "-a"): [10, 90, 11],
         ("fast", "-b"): [20, 19, 21],
     }
     table = compare("report", saved(tmp_path / "a.json", row("m", "decode", runs, limit=40))).stdout
-    assert "| m | 30.0 | 5.0 | 20.0 | 1.50× | 75% |" in table
+    assert r"| m | 30.0 | 5.0\* | 20.0 | 1.50× | 75% |" in table
 
 
 def test_less_time_to_start_is_better(compare, tmp_path):
