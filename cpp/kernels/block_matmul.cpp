@@ -44,9 +44,12 @@ class Sums {
       for_each_sum<1, Vectors>([&](ptrdiff_t, ptrdiff_t v)
                                    RUNTIME_INLINE { codes[v] = weights[v].codes(step); });
       for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        const I32 bytes =
-            splat(load_unaligned<int32_t>(&rows_[r][index].codes[ptrdiff_t{4} * step]));
-        dots[r][v].add(codes[v], bytes, step % kSteps, kSteps);
+        const int8_t* bytes = &rows_[r][index].codes[ptrdiff_t{4} * step];
+        if constexpr (Vectors == 1) {
+          dots[r][v].add_from_memory(codes[v], bytes);
+        } else {
+          dots[r][v].add(codes[v], splat(load_unaligned<int32_t>(bytes)), step % kSteps, kSteps);
+        }
       });
     }
     for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
@@ -66,18 +69,41 @@ class Sums {
   ptrdiff_t stride_;
 };
 
+// Fetches a fixed distance ahead of the reading: through the job's panels, and on into the next's.
+class ReadAhead {
+ public:
+  RUNTIME_INLINE ReadAhead(const Matmul& job, ptrdiff_t panel) : upcoming_(job.upcoming) {
+    const size_t bytes = job.panel_count * job.layout->panel_bytes;
+    next_ = job.panels + panel * job.layout->panel_bytes + lesser(kStreamDistance, bytes);
+    end_ = job.panels + bytes;
+  }
+
+  template <int Bytes>
+  RUNTIME_INLINE void advance() {
+    const uint8_t* first = next_ < end_ ? next_ : upcoming_ + (next_ - end_);
+#pragma GCC unroll 16
+    for (int offset = 0; offset < Bytes; offset += kCacheLine) __builtin_prefetch(first + offset);
+    next_ += Bytes;
+  }
+
+ private:
+  const uint8_t* next_;
+  const uint8_t* end_;
+  const uint8_t* upcoming_;
+};
+
 template <Form F, int Rows>
 [[gnu::noinline]] void multiply_direct(const Matmul& job) {
   const PanelLayout layout = *job.layout;
   for (ptrdiff_t panel = 0; panel < job.panel_count; ++panel) {
+    ReadAhead ahead(job, panel);
     Sums<packed_codes(F), kPanelVectors, Rows> sums(job.rows, job.out + panel * kPanelRows,
                                                     job.out_stride, false);
-    for_each_block<F>(
-        layout, job.panels + panel * layout.panel_bytes, 0, layout.blocks,
-        [&](const auto& blocks, int index, const uint8_t* position) RUNTIME_INLINE {
-          prefetch_stream<F.block_bytes() + (F.span == 1 ? F.header_bytes() : 0)>(position);
-          sums.add(blocks, index);
-        });
+    for_each_block<F>(layout, job.panels + panel * layout.panel_bytes, 0, layout.blocks,
+                      [&](const auto& blocks, int index) RUNTIME_INLINE {
+                        ahead.advance<F.block_bytes() + F.header_bytes() / F.span>();
+                        sums.add(blocks, index);
+                      });
     sums.store();
   }
 }
@@ -88,22 +114,21 @@ template <Form F>
   static constexpr Codes kCodes = unpacked_codes(F);
   constexpr int32_t kRaise = (kCodes.zero - F.zero) * 0x01010101;
   auto* unpacked = static_cast<UnpackedBlock<kCodes>*>(target);
-  for_each_block<F>(layout, panel, from, to,
-                    [&](const auto& blocks, int, const uint8_t*) RUNTIME_INLINE {
-                      for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+  for_each_block<F>(layout, panel, from, to, [&](const auto& blocks, int) RUNTIME_INLINE {
+    for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
 
 #pragma GCC unroll 8
-                        for (int step = 0; step < kBlockSteps; ++step) {
-                          unpacked[v].steps[step] = blocks[v].codes(step) + kRaise;
-                        }
-                        for (int group = 0; group < kCodes.groups(); ++group) {
-                          unpacked[v].factors[group] = blocks[v].scale(group);
-                          if constexpr (kCodes.has_minimum)
-                            unpacked[v].factors[kCodes.groups() + group] = blocks[v].minimum(group);
-                        }
-                      });
-                      unpacked += stride;
-                    });
+      for (int step = 0; step < kBlockSteps; ++step) {
+        unpacked[v].steps[step] = blocks[v].codes(step) + kRaise;
+      }
+      for (int group = 0; group < kCodes.groups(); ++group) {
+        unpacked[v].factors[group] = blocks[v].scale(group);
+        if constexpr (kCodes.has_minimum)
+          unpacked[v].factors[kCodes.groups() + group] = blocks[v].minimum(group);
+      }
+    });
+    unpacked += stride;
+  });
 }
 
 // Unpacked blocks `from` to `to` of a few panels, and the next weights to fetch meanwhile.

@@ -159,7 +159,7 @@ class PackedBlock {
   I32 octets_[4];
 };
 
-// Calls `visit(blocks, index, position)` for blocks `from` to `to` of a panel, with one
+// Calls `visit(blocks, index)` for blocks `from` to `to` of a panel, with one
 // PackedBlock for each vector of its rows.
 template <Form F, class Visit>
 RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8_t* panel, int from,
@@ -179,7 +179,6 @@ RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8
       F.fields() > 1 ? headers[v].read_apart(header, v * kLanes)
                      : headers[v].read(header, v * kLanes, bf16_scales);
     });
-    if constexpr (F.span > 1) prefetch_stream<F.header_bytes()>(header);
     const int end = F.span == 1 ? index + 1 : lesser(to, index + F.span - within);
 #pragma GCC unroll 1
     for (; index < end; ++index, ++within, block += F.block_bytes()) {
@@ -187,7 +186,7 @@ RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8
       for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
         blocks[v].open(block, v * kLanes, headers[v], within, codebook);
       });
-      visit(blocks, index, block);
+      visit(blocks, index);
     }
   }
 }

@@ -31,6 +31,8 @@ inline constexpr int kPanelVectors = kPanelRows / kLanes;
 inline constexpr int kBlockVectors = kBlockColumns / kLanes;
 inline constexpr int kBlockSteps = kBlockColumns / 4;
 inline constexpr int kCacheLine = 64;
+// How far ahead a stream is fetched: a little more than memory delivers during its latency.
+inline constexpr size_t kStreamDistance = 8192;
 
 // Calls `body.operator()<I>()` for each I below N.
 template <int N, class Body>
@@ -185,9 +187,8 @@ RUNTIME_INLINE inline void prefetch_line(Prefetch& prefetch) {
 // For a kernel that is bound by memory and is now reading `Bytes` at `position`.
 template <int Bytes>
 RUNTIME_INLINE inline void prefetch_stream(const uint8_t* position) {
-  constexpr int kDistance = 4096;
   unroll<ceil_div(Bytes, kCacheLine)>([&]<int Line>() RUNTIME_INLINE {
-    __builtin_prefetch(position + kDistance + ptrdiff_t{Line} * kCacheLine, 0, 3);
+    __builtin_prefetch(position + kStreamDistance + ptrdiff_t{Line} * kCacheLine, 0, 3);
   });
 }
 

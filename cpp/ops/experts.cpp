@@ -103,13 +103,18 @@ void Experts::group_by_expert() {
   const int wanted = kTasksPerWorker * workers_;
   gate_tiling_ = Tiling(gated_.gate().weight(), typical_rows, GatedProjection::kGranule,
                         ceil_div(wanted, group_count));
-  down_tiling_ = Tiling(down_.weight(), typical_rows, 1, typical_rows == 1 ? 4 * wanted : wanted);
+  // A down task reads a short run of every expert, and longer runs come faster from memory.
+  const bool streams = typical_rows <= Tiling::kStreamingRows;
+  down_tiling_ = Tiling(down_.weight(), typical_rows, 1, streams ? wanted / 2 : wanted);
 }
 
 void Experts::gate_up(int task, uint8_t* scratch) const {
   const Group& group = groups_[task / gate_tiling_.column_tiles()];
+  const size_t next_group =
+      std::min<size_t>((task + 1) / gate_tiling_.column_tiles(), groups_.size() - 1);
   gated_.apply(gate_tiling_.panels(task, group.expert), {&gate_inputs_[group.first], group.count},
-               {&up_inputs_[group.first], group.count}, group.first, scratch);
+               {&up_inputs_[group.first], group.count}, group.first, scratch,
+               gate_tiling_.panels(task + 1, groups_[next_group].expert));
 }
 
 // A task owns some output columns and goes through every expert, so each token's experts are added

@@ -20,15 +20,15 @@ GatedProjection::GatedProjection(Projection gate, Projection up, const Activatio
 }
 
 void GatedProjection::apply(const PanelRange& panels, const InputRows& for_gate,
-                            const InputRows& for_up, int first_output_row, uint8_t* scratch) const {
+                            const InputRows& for_up, int first_output_row, uint8_t* scratch,
+                            const PanelRange& next) const {
   const int column = panels.first * kPanelRows;
   const int count = std::min(panels.count * kPanelRows, output_->width() - column);
   const ptrdiff_t stride = padded(count);
   auto* gates = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
   float* ups = gates + for_gate.count * stride;
   gate_.apply(panels, for_gate, gates, stride, scratch, up_.start_of(panels));
-  up_.apply(panels, for_up, ups, stride, scratch,
-            gate_.start_of({panels.matrix, panels.first + panels.count, 0}));
+  up_.apply(panels, for_up, ups, stride, scratch, gate_.start_of(next));
   const auto values = static_cast<int>(for_gate.count * stride);
   if (clamp_.limit > 0) {
     output_->kernels().clamped_multiply(gates, ups, clamp_.slope, clamp_.limit, values);
@@ -59,7 +59,7 @@ void GatedActivation::run(const Step& /*step*/, int /*stage*/, int task, uint8_t
     return InputRows{input_->rows(projection.encoding()) + first_row, tiling_.row_count(task)};
   };
   gated_.apply(tiling_.panels(task), rows_for(gated_.gate()), rows_for(gated_.up()), first_row,
-               scratch);
+               scratch, tiling_.panels(task + 1));
 }
 
 }  // namespace runtime

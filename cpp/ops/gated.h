@@ -31,7 +31,7 @@ class GatedProjection {
 
   // The two inputs are the same rows, at most Tiling::kMostRows, in each projection's encoding.
   void apply(const PanelRange& panels, const InputRows& for_gate, const InputRows& for_up,
-             int first_output_row, uint8_t* scratch) const;
+             int first_output_row, uint8_t* scratch, const PanelRange& next) const;
 
  private:
   Projection gate_;

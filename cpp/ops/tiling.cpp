@@ -6,8 +6,7 @@ Tiling::Tiling(const Matrix& weight, int rows, int granule, int wanted)
     : panels_(weight.panels()), rows_(rows) {
   // A task that streams its weights should last a few microseconds. One with more rows works on
   // pairs of panels, and unpacks them again for each tile of rows.
-  constexpr int kStreamingRows = 4;
-  constexpr size_t kStreamedBytes = 48 << 10;
+  constexpr size_t kStreamedBytes = 160 << 10;
   constexpr int kFewestRows = 48;
   const bool streams = rows <= kStreamingRows;
   if (!streams) granule = 2;

@@ -15,6 +15,7 @@ struct PanelRange {
 // Cuts a product into tasks of some rows by some panels.
 class Tiling {
  public:
+  static constexpr int kStreamingRows = 8;  // up to here, reading the weights is the work
   static constexpr int kMostRows = 512;
   static constexpr int kMostPanels = 8;
   static constexpr int kMostColumns = kMostPanels * kPanelRows;

@@ -19,7 +19,7 @@ struct Tile {
 inline constexpr Tile kBlockTile = {2, 4};
 inline constexpr Tile kPlainTile = {2, 5};
 inline constexpr Tile kAttentionTile = {2, 5};
-inline constexpr int kDirectRows = 2;
+inline constexpr int kDirectRows = 4;
 
 using F32 = float __attribute__((vector_size(32)));
 using I32 = int32_t __attribute__((vector_size(32)));

@@ -21,7 +21,7 @@ struct Tile {
 inline constexpr Tile kBlockTile = {2, 6};
 inline constexpr Tile kPlainTile = {2, 8};
 inline constexpr Tile kAttentionTile = {4, 6};
-inline constexpr int kDirectRows = 4;
+inline constexpr int kDirectRows = 8;
 
 using F32 = float __attribute__((vector_size(64)));
 using I32 = int32_t __attribute__((vector_size(64)));
@@ -80,6 +80,13 @@ struct ByteDot {
   // In assembly: with the intrinsic, GCC 12 copies every sum between registers.
   void add(I32 codes, I32 bytes, int /*step*/ = 0, int /*steps*/ = 1) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(bytes));
+  }
+  // For a tile one vector wide, which only this set has: its bytes are used once, so need no
+  // register.
+  void add_from_memory(I32 codes, const int8_t* bytes) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(sum)
+        : "v"(codes), "m"(*reinterpret_cast<const int8_t (*)[4]>(bytes)));
   }
   I32 finish(I32 /*bias*/) const { return sum; }
 };
