@@ -8,7 +8,7 @@ from itertools import count
 
 from runtime.text.dialect import Dialect
 from runtime.text.messages import Json
-from runtime.text.styles import HERMES, CallStyle, bare
+from runtime.text.styles import CHANNELS, HERMES, CallStyle, bare
 
 
 def adapt(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
@@ -16,6 +16,8 @@ def adapt(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Jso
     for message in messages:
         if message["role"] == "developer":
             message["role"] = "system"
+    if dialect.thinking is CHANNELS:
+        _fit_channels(messages, tools)
     if tools and not dialect.lists_tools:
         _describe_tools(messages, tools, dialect.call_style or HERMES)
     if any("tool_calls" in message or message["role"] == "tool" for message in messages):
@@ -25,6 +27,15 @@ def adapt(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Jso
 
 def _joined(*texts: str | None) -> str:
     return "\n\n".join(text for text in texts if text)
+
+
+def _fit_channels(messages: list[Json], tools: list[Json]) -> None:
+    """gpt-oss's template needs every description, and takes one text before a call."""
+    for tool in tools:
+        tool["function"].setdefault("description", "")
+    for message in messages:
+        if "tool_calls" in message and "thinking" in message:
+            message["content"] = _joined(message.pop("thinking"), message["content"])
 
 
 def _describe_tools(messages: list[Json], tools: list[Json], style: CallStyle) -> None:

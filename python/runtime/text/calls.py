@@ -58,6 +58,11 @@ class CallReader:
                 scanner.take(len(scanner.text))  # the start of markup that never ended
         return self.count > before
 
+    def read_body(self, name: str) -> Step[None]:
+        """Reads the JSON arguments of a call whose name is known."""
+        self._start(name)
+        yield from self._json_arguments(self._arguments)
+
     def _start(self, name: str) -> None:
         self._emit(CallStart(self.count, f"call_{secrets.token_hex(12)}", name))
         self.count += 1

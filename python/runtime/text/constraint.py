@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from runtime.text.grammar import Grammar
 from runtime.text.messages import Json, plain_data, tool_schemas
+from runtime.text.styles import CHANNEL_CALL
 from runtime.text.template import ChatTemplate, Opening
 from runtime.text.tokenizer import Tokenizer, require_unicode
 
@@ -45,10 +46,13 @@ class Constraint:
 
         grammar = Grammar(tokenizer._vocabulary.controls)
         answers = [] if force else [_answer(grammar, schema, regex)]
+        if template and template.thinking and template.opening(prompt_tokens) is Opening.AT_START:
+            answers = [grammar.answer(template.thinking, answer) for answer in answers]
         style = template.call_style if template and tools else None
         schemas = _allowed_tools(tools, force)
         if style:
-            answers.append(grammar.calls(style, schemas, parallel and not isinstance(force, str)))
+            several = parallel and not isinstance(force, str) and style is not CHANNEL_CALL
+            answers.append(grammar.calls(style, schemas, several))
         elif force:
             raise ValueError("this model writes tool calls in a style that cannot be forced")
         source = grammar.source(

@@ -7,7 +7,16 @@ from typing import Any
 
 from runtime.text import sandbox
 from runtime.text.messages import Json
-from runtime.text.styles import CALL_STYLES, GRANITE, HERMES, THINKING_STYLES, CallStyle, bare
+from runtime.text.styles import (
+    CALL_STYLES,
+    CHANNEL_CALL,
+    CHANNELS,
+    GRANITE,
+    HERMES,
+    THINKING_STYLES,
+    CallStyle,
+    bare,
+)
 
 _NAME, _ARGUMENTS, _ID = "sample_tool", {"sample_key": "sample_value"}, "call00000"
 _TOOL = {
@@ -38,7 +47,12 @@ class Dialect:
         self._source = source
         self._constants = constants
         self.thinking = next(
-            (s for s in THINKING_STYLES if self._writes(s.open, s.close, tags=s.answer_tags)), None
+            (
+                s
+                for s in THINKING_STYLES
+                if self._writes(s.open, s.close, tags=(*s.answer_tags, s.before_answer))
+            ),
+            None,
         )
 
     def render(self, variables: Mapping[str, Any]) -> str:
@@ -98,6 +112,8 @@ class Dialect:
     @cached_property
     def call_style(self) -> CallStyle | None:
         """None for a syntax that we cannot parse. A template that has none is taught Hermes'."""
+        if self.thinking is CHANNELS:
+            return CHANNEL_CALL
         if not self.renders_calls:
             if self._writes(GRANITE.triggers[0]):
                 return GRANITE

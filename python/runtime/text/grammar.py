@@ -50,6 +50,9 @@ class Grammar:
         rest = f"{self._text_until(thinking.close)} {_SPACE}?"
         return rest if opened else f"({self._literal(thinking.open)} {rest})?"
 
+    def answer(self, thinking: Thinking, answer: str) -> str:
+        return f"{self._literal(thinking.before_answer)} {answer}"
+
     def space(self) -> str:
         return f"{_SPACE}?"
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runtime.text.calls import CallReader
+from runtime.text.channels import read_channels
 from runtime.text.events import Answer, Event, Reasoning
 from runtime.text.messages import tool_schemas
-from runtime.text.scanner import Scanner, Step
+from runtime.text.scanner import Scanner, Sink, Step
 from runtime.text.streaming import Detokenizer, StopMatcher
-from runtime.text.styles import LLAMA
+from runtime.text.styles import CHANNELS, LLAMA
 from runtime.text.template import ChatTemplate, Opening
 from runtime.text.tokenizer import Tokenizer
 
@@ -58,7 +59,8 @@ class ReplyParser:
         schemas = tool_schemas(tools)
         self._style = style = template.call_style if schemas else None
         self._calls = style and CallReader(self._scanner, style, schemas, self._call_event)
-        self._steps = self._reply(template.opening(prompt_tokens))
+        read = self._channels if self._thinking is CHANNELS else self._reply
+        self._steps = read(template.opening(prompt_tokens))
 
     @property
     def stopped(self) -> bool:
@@ -107,6 +109,21 @@ class ReplyParser:
                 self._answer(scanner.take(len(marker)))
         self._add_answer(self._stops.push(self._trimmer.held) + self._stops.flush())
 
+    def _channels(self, opening: Opening) -> Step[None]:
+        begun: set[bool] = set()
+        in_answer = opening is Opening.AFTER_REASONING
+
+        def begin(is_reasoning: bool) -> Sink:
+            if begun or not in_answer:
+                self._trimmer.markup()
+            if is_reasoning in begun:
+                self._trimmer.held = "\n\n"  # between two messages of a kind
+            begun.add(is_reasoning)
+            return self._reasoning if is_reasoning else self._answer
+
+        yield from read_channels(self._scanner, self._calls, begin, in_answer)
+        self._add_answer(self._stops.flush())
+
     def _read_calls(self, trigger: str) -> Step[bool]:
         """False, with nothing read, if what follows is not a call after all."""
         assert self._calls
@@ -122,7 +139,7 @@ class ReplyParser:
         return False
 
     def _reasoning(self, text: str) -> None:
-        if text := self._trimmer.push(text):
+        if (text := self._trimmer.push(text)) and not self.stopped:
             self._events.append(Reasoning(text))
 
     def _answer(self, text: str) -> None:

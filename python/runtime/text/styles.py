@@ -15,9 +15,17 @@ class Thinking:
     open: str
     close: str
     answer_tags: tuple[str, ...] = ()  # around the answer, and no part of it
+    before_answer: str = ""
 
 
+# gpt-oss. Its replies have more forms than these, which `channels.py` reads.
+CHANNELS = Thinking(
+    "<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant",
+    before_answer="<|channel|>final<|message|>",
+)
 THINKING_STYLES = (
+    CHANNELS,
     Thinking("<think>", "</think>", ("<response>", "</response>")),
     Thinking("<think>", "</think>"),
     Thinking("[THINK]", "[/THINK]"),
@@ -158,6 +166,24 @@ GRANITE = CallStyle(
 )
 # No marker is needed: a reply that starts with such an object and names a tool is a call.
 LLAMA = CallStyle("llama3", ("<|python_tag|>",), arguments_key="parameters", separator="; ")
+_MINIMAX = CallStyle(
+    "minimax",
+    ("<minimax:tool_call>",),
+    open="<minimax:tool_call>\n",
+    before_call='<invoke name="',
+    before_arguments='">\n',
+    tags=Tags('<parameter name="', '">', "</parameter>\n"),
+    after_call="</invoke>\n",
+    close="</minimax:tool_call>",
+)
+# A call ends the reply, so there is never a second.
+CHANNEL_CALL = CallStyle(
+    "channels",
+    ("<|channel|>commentary to=",),
+    before_call="<|channel|>commentary to=",
+    before_name="functions.",
+    before_arguments=" <|constrain|>json<|message|>",
+)
 
 CALL_STYLES = (
     HERMES,
@@ -167,6 +193,7 @@ CALL_STYLES = (
     _DEEPSEEK,
     _DEEPSEEK_FENCED,
     _KIMI,
+    _MINIMAX,
     _MISTRAL,
     replace(
         _MISTRAL,

@@ -12,7 +12,7 @@ from runtime.text.adapt import adapt
 from runtime.text.dialect import Dialect
 from runtime.text.messages import Json, plain_data, read_messages, read_tools
 from runtime.text.shield import Disguise, Shield
-from runtime.text.styles import CallStyle, Thinking
+from runtime.text.styles import CHANNELS, CallStyle, Thinking
 from runtime.text.tokenizer import Tokenizer, require_unicode
 
 _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
@@ -69,6 +69,9 @@ class ChatTemplate:
     def opening(self, prompt_tokens: Sequence[int]) -> Opening:
         if thinking := self.thinking:
             tail = self._tokenizer.decode(prompt_tokens[-16:]).rstrip()
+            if thinking is CHANNELS:  # a prompt that opens no message is continuing an answer
+                is_fresh = not tail or tail.endswith("<|start|>assistant")
+                return Opening.AT_START if is_fresh else Opening.AFTER_REASONING
             if tail.endswith(thinking.open):
                 return Opening.IN_REASONING
             if tail.endswith(thinking.close):
@@ -133,7 +136,9 @@ class ChatTemplate:
 
     def _reveal_reasoning(self, turns: list[Json], disguise: Disguise) -> None:
         """Templates look for these markers in past replies, to cut the reasoning out."""
-        for marker in (self.thinking.open, self.thinking.close) if self.thinking else ():
+        if not self.thinking or self.thinking is CHANNELS:
+            return
+        for marker in (self.thinking.open, self.thinking.close):
             hidden = disguise.hide(marker)
             for turn in turns:
                 if turn["role"] == "assistant":

@@ -2,13 +2,22 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from runtime.text import Answer, CallArguments, CallStart, ChatTemplate, Reasoning, Tokenizer
+from runtime.text import (
+    Answer,
+    CallArguments,
+    CallStart,
+    ChatTemplate,
+    Constraint,
+    Reasoning,
+    ReplyParser,
+    Tokenizer,
+)
 
 END = "<|endoftext|>"
 BOS = "<|startoftext|>"
@@ -30,6 +39,7 @@ STYLED = {
     "moonshotai-Kimi-K2": "kimi",
     "Kimi-K2-Instruct": "kimi",
     "Kimi-K2-Thinking": "kimi",
+    "MiniMax-M2": "minimax",
     "GLM-4.6": "glm-4.5",
     "GLM-4.7-Flash": "glm-4.7",
     "meta-llama-Llama-3.1-8B-Instruct": "llama3",
@@ -66,6 +76,7 @@ CALLS = [
 
 _MARKER = re.compile(
     r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
+    r"|\[e~\[|</?minimax:tool_call>"
 )
 
 
@@ -133,6 +144,26 @@ def calling(calls, content=None, as_text=True):
     ]
     results = [{"role": "tool", "tool_call_id": i, "content": f"result of {i}"} for i in ids]
     return [{"role": "assistant", "content": content, "tool_calls": listed}, *results]
+
+
+def parse_pieces(model, pieces, **options):
+    """Each piece arrives as one token."""
+    vocabulary = SimpleNamespace(
+        vocab_size=len(pieces), stop_tokens=(), token_bytes=lambda token: pieces[token].encode()
+    )
+    return parse(ReplyParser(vocabulary, model.template, [], **options), range(len(pieces)))
+
+
+def allows(model, text, prompt="", **options):
+    """Whether a constraint lets the model write this whole reply."""
+    encode = partial(model.tokenizer.encode, parse_special=True)
+    constraint = Constraint(model.tokenizer, model.template, encode(prompt), **options)
+    try:
+        for token in encode(text + END):
+            constraint.accept(token)
+    except ValueError:
+        return False
+    return True
 
 
 def parse(parser, tokens):

@@ -8,10 +8,10 @@ from runtime.checkpoint import open_checkpoint
 from runtime.text import Constraint, ReplyParser, Tokenizer
 from support.text_models import (
     CHATML,
-    END,
     ONE_PER_STYLE,
     TOOLS,
     USER,
+    allows,
     chat_model,
     parse,
     real_template,
@@ -42,17 +42,6 @@ def sample(tokenizer, constraint, seed, favoured=()):
         constraint.accept(token)
         tokens.append(token)
     raise AssertionError(f"no end to {tokenizer.decode(tokens)!r}")
-
-
-def allows(model, text, prompt="", **options):
-    encode = model.tokenizer.encode
-    constraint = Constraint(model.tokenizer, model.template, encode(prompt), **options)
-    try:
-        for token in encode(text + END, parse_special=True):
-            constraint.accept(token)
-    except ValueError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -176,6 +165,6 @@ def test_bad_constraints_are_refused_in_one_line(options, cause):
 
 
 def test_an_unknown_style_cannot_be_forced(llama_cpp_dir):
-    model = real_template(llama_cpp_dir, "openai-gpt-oss-120b")
+    model = real_template(llama_cpp_dir, "deepseek-ai-DeepSeek-V3.2")
     with pytest.raises(ValueError, match="cannot be forced"):
         Constraint(model.tokenizer, model.template, tools=TOOLS, force=True)

@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -17,6 +16,7 @@ from support.text_models import (
     calling,
     chat_model,
     parse,
+    parse_pieces,
     real_template,
 )
 
@@ -28,14 +28,6 @@ def parse_text(model, text, prompt="", **options):
     encode = model.tokenizer.encode
     parser = ReplyParser(model.tokenizer, model.template, encode(prompt), **options)
     return parse(parser, encode(text, parse_special=True))
-
-
-def parse_pieces(model, pieces, **options):
-    """Each piece arrives as one token."""
-    vocabulary = SimpleNamespace(
-        vocab_size=len(pieces), stop_tokens=(), token_bytes=lambda token: pieces[token].encode()
-    )
-    return parse(ReplyParser(vocabulary, model.template, [], **options), range(len(pieces)))
 
 
 def decoded(calls):
