@@ -121,8 +121,6 @@ class Loader:
         with ExitStack() as on_failure:
             backend = self.backend(graph, progress)
             on_failure.callback(backend.close)
-            if backend.state_count:
-                raise ValueError("the engine cannot schedule a model with recurrent layers")
             drafter = self._drafter(draft_graph, backend, progress)
             engine = Engine(
                 backend,

@@ -17,6 +17,7 @@ class Span(NamedTuple):
     pages: NDArray[np.int32]
     outputs: int  # how many of its last rows need logits
     drafted: int = 0  # how many of its last tokens are guesses
+    states: tuple[int, int] | None = None  # as in a batch
 
 
 def build_batch(spans: Sequence[Span]) -> Batch:
@@ -35,6 +36,7 @@ def build_batch(spans: Sequence[Span]) -> Batch:
         past=np.array([span.past for span in spans], np.int32),
         pages=pages,
         outputs=np.array(outputs, np.int32),
+        states=np.array([span.states for span in spans], np.int32) if spans[0].states else None,
     )
 
 

@@ -20,6 +20,7 @@ from runtime.engine.pages import PagePool
 from runtime.engine.request import FinishReason, Request, Token
 from runtime.engine.scheduler import Scheduler, Sequence
 from runtime.engine.speculation import Speculator
+from runtime.engine.states import StatePool
 from runtime.graph.backend import Backend
 from runtime.graph.weight import Floats
 
@@ -64,12 +65,16 @@ class Engine:
     ) -> None:
         if max_sequences < 1 or max_queue < 0:
             raise ValueError("at least one request must be able to run, and 0 or more to wait")
+        if backend.state_count and (speculator or disk):
+            raise ValueError("recurrent layers can neither take back a draft nor go on from disk")
         self.backend = backend
         self._max_queue = max_queue
         self._speculator = speculator
         self._disk = disk
         save = disk.save if disk else None
-        self._scheduler = Scheduler(self._empty_pool(), backend.chunk, max_sequences, save)
+        self._scheduler = Scheduler(
+            self._empty_pool(), backend.chunk, max_sequences, save, self._empty_states()
+        )
         self._jobs: dict[Sequence, Job] = {}  # those that have not ended
         self._totals: Counter[str] = Counter()
         self._finished: Counter[FinishReason] = Counter()
@@ -167,6 +172,9 @@ class Engine:
 
     def _empty_pool(self) -> PagePool:
         return PagePool(self.backend.page_count, self.backend.page_size, self.backend.copy_page)
+
+    def _empty_states(self) -> StatePool | None:
+        return StatePool(self.backend.state_count) if self.backend.state_count else None
 
     def _take_update(self, job: Job) -> Update:
         if job.sequence.paused:
@@ -300,6 +308,7 @@ class Engine:
             if self._disk:
                 self._disk.abandon()
             self._scheduler.pool = self._empty_pool()
+            self._scheduler.states = self._empty_states()
 
 
 def _outcomes(job: Job, logits: Floats, span: Span) -> list[Token | Exception | None]:

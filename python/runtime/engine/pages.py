@@ -76,7 +76,7 @@ class PagePool:
         parent = root = self._roots[scope]
         for start in range(0, len(tokens), self.size):
             wanted = tokens[start : start + self.size]
-            shared = {page: _common_length(page.tokens, wanted) for page in parent.children}
+            shared = {page: common_length(page.tokens, wanted) for page in parent.children}
             if not any(shared.values()):
                 break
             parent = max(shared, key=shared.__getitem__)
@@ -164,7 +164,7 @@ def _superseding(page: Page) -> Page | None:
     return next((p for p in siblings if p is not page and p.tokens[:length] == page.tokens), None)
 
 
-def _common_length(left: list[int], right: list[int]) -> int:
+def common_length(left: list[int], right: list[int]) -> int:
     if left == right:
         return len(left)
     differences = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from runtime.engine.batching import Span
-from runtime.engine.pages import Page, PagePool, PageTable
+from runtime.engine.pages import Match, Page, PagePool, PageTable, common_length
+from runtime.engine.states import PROMPT_TAIL, Snapshot, StatePool, Track
 
 # Beside running streams a prefill gets this fraction of a chunk, so that they keep moving.
 _PREFILL_DIVISOR = 4
@@ -19,6 +20,7 @@ class Sequence:
     scope: str = ""
     cached_tokens: int | None = None  # what the cache held when it first ran
     restoring: bool = False  # the disk may hold its next page, so it gets no rows yet
+    track: Track | None = None  # while it runs on a model with recurrent layers
     paused: bool = False
     ended: bool = False
 
@@ -28,6 +30,7 @@ class Scheduler:
 
     The oldest running sequence is never preempted and any one fits the pool, so all finish.
     With `save`, which sees each table that is released, sequences start as `restoring`.
+    With `states`, they start only from a snapshot.
     """
 
     def __init__(
@@ -36,14 +39,16 @@ class Scheduler:
         chunk: int,
         max_sequences: int,
         save: Callable[[str, list[Page]], None] | None = None,
+        states: StatePool | None = None,
     ) -> None:
         self.pool = pool
+        self.states = states
         self.running: dict[Sequence, PageTable] = {}  # oldest first
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._chunk = chunk
         self._save = save
-        self._max_sequences = min(max_sequences, chunk)
+        self._max_sequences = min(max_sequences, chunk, states.most_tracks if states else chunk)
 
     @property
     def backlog(self) -> int:
@@ -78,6 +83,8 @@ class Scheduler:
         table = self.running[sequence]
         self.pool.commit(table, tokens)
         self.pool.trim(table)
+        if self.states and sequence.track:
+            self.states.commit(sequence.track, sequence.tokens, table.length)
         sequence.next_logits = max(sequence.next_logits, table.length)
 
     def drop_ended(self) -> None:
@@ -96,6 +103,8 @@ class Scheduler:
         if self._save:
             self._save(sequence.scope, table.pages[: table.length // self.pool.size])
         self.pool.release(table)
+        if self.states and sequence.track:
+            self.states.release(sequence.track, sequence.tokens[: table.length])
 
     def _spare_pages(self) -> int:
         spare = self.pool.available
@@ -109,18 +118,39 @@ class Scheduler:
                 return
             if sequence.paused or self._prefix_is_coming(sequence):
                 continue
-            match = self.pool.match(sequence.tokens[: sequence.next_logits], sequence.scope)
+            match, snapshot, cached = self._match(sequence)
             shared = sum(page.users > 0 for page in match.pages)
             if self.pool.pages_for(len(sequence.tokens)) - shared > self._spare_pages():
                 return  # nobody overtakes, or a long prompt might wait for ever
             self.running[sequence] = table = self.pool.open(match)
             self.waiting.remove(sequence)
+            if self.states:
+                stops = self._snapshot_stops(table.length, cached, len(sequence.tokens))
+                sequence.track = self.states.open(sequence.scope, snapshot, stops)
             sequence.restoring = self._save is not None
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = table.length
 
+    def _match(self, sequence: Sequence) -> tuple[Match, Snapshot | None, int]:
+        """Where it can start, and how many of its tokens the pages alone would serve."""
+        match = self.pool.match(sequence.tokens[: sequence.next_logits], sequence.scope)
+        cached = len(match.pages) * self.pool.size + match.extra
+        if not self.states:
+            return match, None, cached
+        snapshot = self.states.latest(sequence.tokens[:cached], sequence.scope)
+        start = snapshot.tokens if snapshot else []
+        return self.pool.match(start, sequence.scope), snapshot, cached
+
+    def _snapshot_stops(self, start: int, cached: int, length: int) -> set[int]:
+        """Near the end, and where the text leaves an earlier one: a third may leave it there."""
+        tail = length - PROMPT_TAIL
+        branches = start + self.pool.size <= cached < tail
+        return {stop for stop in (tail, cached if branches else 0) if stop > start}
+
     def _prefix_is_coming(self, sequence: Sequence) -> bool:
         """Whether a running prefill is about to compute a page or more that this one can reuse."""
+        if self.states:
+            return any(self._await_snapshot(sequence, other) for other in self.running)
         for other, table in self.running.items():
             end = table.length + self.pool.size
             if end <= min(len(other.tokens), sequence.next_logits) and (
@@ -129,9 +159,20 @@ class Scheduler:
                 return True
         return False
 
+    def _await_snapshot(self, sequence: Sequence, other: Sequence) -> bool:
+        """Has `other` take a snapshot where the two part, if that is worth waiting for."""
+        assert other.track
+        if other.scope != sequence.scope or not other.track.stops:
+            return False
+        usable = sequence.tokens[: min(sequence.next_logits, max(other.track.stops))]
+        shared = common_length(other.tokens, usable)
+        if shared >= self.running[other].length + self.pool.size:
+            other.track.stops.add(shared)
+        return shared in other.track.stops
+
     def _share_rows(self) -> list[tuple[Sequence, int]]:
         """A row for each decode. Half the rest for the oldest prefill, then shortest first."""
-        pending = {s: len(s.tokens) - t.length for s, t in self.running.items() if not s.restoring}
+        pending = {s: _next_stop(s) - t.length for s, t in self.running.items() if not s.restoring}
         rows = {sequence: 1 for sequence, count in pending.items() if count == 1}
         if prefills := [sequence for sequence in pending if sequence not in rows]:
             budget = self._chunk - len(rows)
@@ -151,4 +192,14 @@ class Scheduler:
         start, stop = table.length, table.length + rows
         self.pool.reserve(table, stop)
         outputs = max(0, stop - sequence.next_logits)
-        return Span(sequence.tokens[start:stop], start, table.indices[: len(table.pages)], outputs)
+        return Span(
+            sequence.tokens[start:stop],
+            start,
+            table.indices[: len(table.pages)],
+            outputs,
+            states=self.states.slots(sequence.track) if self.states and sequence.track else None,
+        )
+
+
+def _next_stop(sequence: Sequence) -> int:
+    return min(sequence.track.stops if sequence.track else (), default=len(sequence.tokens))
