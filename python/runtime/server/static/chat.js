@@ -58,6 +58,7 @@ class Reply {
   add({ choices: [choice], usage }) {
     const { content = "", reasoning_content: reasoning = "" } = choice?.delta ?? {};
     if (content || reasoning) {
+      if (content && !this.content) this.#node.querySelector("details").open = false;
       this.content += content;
       this.reasoning += reasoning;
       this.#last = performance.now();
@@ -81,7 +82,6 @@ class Reply {
     const main = $("main");
     const following = main.scrollHeight - main.scrollTop - main.clientHeight < 60;
     part("details").hidden = !this.reasoning;
-    part("details").open = !this.content;
     part(".reasoning").textContent = this.reasoning;
     part(".answer").replaceChildren(...render(this.content));
     part(".error").hidden = !this.error;
