@@ -284,7 +284,8 @@ class Engine:
         self._totals["generated"] += outcome is not None
         if reason := job.advance(stop, outcome):
             self._end(job, reason)
-        _wake(job)
+        if job.should_wake():
+            _wake(job)
 
     def _end(self, job: Job, reason: FinishReason, error: BaseException | None = None) -> None:
         if self._jobs.pop(job.sequence, None) is None:

@@ -14,6 +14,9 @@ from runtime.graph.weight import Floats
 
 # A job with this many unread tokens gives up its slot and its pages until they are read.
 _MOST_UNREAD = 64
+# Waking an event loop stalls a step for most of a millisecond, as it takes a worker's core. So a
+# fast stream's tokens go out together, on a beat that all jobs share.
+_BEAT_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,7 @@ class Job:
         self._unread: list[Token] = []
         self._end_token: Token | None = None
         self._prefilled = 0
+        self._beat = 0.0
         self._finish_reason: FinishReason | None = None
         self._error: BaseException | None = None
         self._submitted = self._prefill_end = self._stepped = time.perf_counter()
@@ -83,6 +87,12 @@ class Job:
         self._unread.append(token)
         self.sequence.paused = len(self._unread) >= _MOST_UNREAD
         return "length" if len(tokens) == self._max_length else None
+
+    def should_wake(self) -> bool:
+        """Whether the reader is to hear now of the step just recorded."""
+        last, self._beat = self._beat, self._stepped // _BEAT_SECONDS
+        starting = len(self.sequence.tokens) <= self.prompt_length + 1
+        return starting or self._beat != last or len(self._unread) >= _MOST_UNREAD // 2
 
     def end(self, reason: FinishReason, error: BaseException | None) -> None:
         self._finish_reason, self._error = reason, error

@@ -2,6 +2,7 @@ import asyncio
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -183,6 +184,19 @@ def test_a_timed_out_read_loses_nothing_and_the_engine_then_sleeps():
 
     assert asyncio.run(main()) == continuation(backend.script, [1], 100)
     engine.close()
+
+
+@pytest.mark.parametrize(("beat", "woken"), [(1e-9, list(range(1, 41))), (1e12, [1, 33, 40])])
+def test_a_reader_is_woken_at_the_start_on_the_beat_and_at_the_end(monkeypatch, beat, woken):
+    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", beat)
+    engine, steps = Engine(ScriptedBackend()), []
+    job, pacer = submit(engine, [1], 40), submit(engine, [2], 40)
+    for step in range(1, 41):
+        job.wake = partial(steps.append, step)
+        engine.read(pacer)
+        if steps[-1] == step:
+            engine.read(job)
+    assert steps == woken
 
 
 def test_closing_waits_for_the_step_and_fails_the_reader():
