@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import statistics
 import time
 from collections import defaultdict
@@ -24,7 +25,7 @@ _ABANDONED = 200
 @dataclass
 class Stream:
     sent: float = field(default_factory=time.perf_counter)
-    arrivals: list[float] = field(default_factory=list)  # of its events with text
+    arrivals: list[float] = field(default_factory=list)  # of its events
 
 
 @asynccontextmanager
@@ -48,17 +49,21 @@ async def request(url: str, path: str, body: object = None) -> AsyncIterator[asy
 def completion(prompt: int, reply: int) -> dict[str, object]:
     """Random tokens, so that no cache can help."""
     tokens = random.choices(_TOKEN_IDS, k=prompt)
-    return {"prompt": tokens, "max_tokens": reply, "ignore_eos": True, "stream": True}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    return {"prompt": tokens, "max_tokens": reply, "ignore_eos": True, **streaming}
 
 
 async def generate(url: str, prompt: int, reply: int, stream: Stream | None = None) -> Stream:
-    stream = stream or Stream()
+    stream, last = stream or Stream(), b""
     async with request(url, "/v1/completions", completion(prompt, reply)) as reader:
         while not (line := await reader.readline()).startswith(b"data: [DONE]"):
             if not line:
                 raise SystemExit(f"error: {url} broke off a stream")
             if line.startswith(b"data: "):
                 stream.arrivals.append(time.perf_counter())
+                last = line
+    if not re.search(rb'"completion_tokens": ?%d\b' % reply, last):
+        raise SystemExit(f"error: {url} did not write {reply} tokens: {last!r:.300}")
     return stream
 
 
