@@ -38,7 +38,7 @@ def test_200_abandoned_requests_cost_one_step(serving, gate):
     gate.open()
     usage = client.fetch(CHAT, asking(CHAT)).json["usage"]
     assert client.engine.backend.computed <= 64 + usage["total_tokens"]
-    assert client.engine.stats().pages_in_use == 0
+    wait_until(lambda: client.engine.stats().pages_in_use == 0)
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -81,8 +81,9 @@ def test_requests_that_fill_the_cache_twice_over_all_finish(serving, gate):
         replies = list(replies)
     assert [r["choices"][0]["message"]["content"] for r in replies] == [t * 12 for t in texts]
     assert sum(reply["usage"]["total_tokens"] for reply in replies) > 2 * 512
-    metrics = client.metrics()
-    assert metrics["runtime_preemptions_total"] > 0 == metrics["runtime_cache_pages_in_use"]
+    assert client.metrics()["runtime_preemptions_total"] > 0
+    # A reply may arrive before the step that ended it has given its pages back.
+    wait_until(lambda: client.metrics()["runtime_cache_pages_in_use"] == 0)
 
 
 def test_a_full_queue_refuses_and_recovers(serving, gate):

@@ -81,6 +81,7 @@ def test_resources_level_off_in_a_soak(tiny):
         threads = len([*(process / "task").iterdir()])
         return tiny.metrics()["process_resident_memory_bytes"] / 2**20, threads, descriptors()
 
+    assert tiny.fetch("/health").status == 200
     at_start = descriptors()
     early, late = use_after(range(500)), use_after(range(500, 2000))
     print(f"MiB, threads and descriptors after 500 requests: {early}; after 2000: {late}")
