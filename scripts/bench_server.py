@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures running servers from outside, over /v1/completions and /health.
 
 Each round visits every server in turn, so that a drifting machine treats them alike. The client
