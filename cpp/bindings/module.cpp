@@ -35,7 +35,8 @@ void bind_machine(py::module_& module) {
         return kernels.forms[format.form].input;
       });
   module.def("select_kernels", select_kernels, py::return_value_policy::reference);
-  module.def("deterministic_kernels", deterministic_kernels, py::return_value_policy::reference);
+  module.def("deterministic_kernels", deterministic_kernels, py::arg().none(false),
+             py::return_value_policy::reference);
   module.def("available_kernels", available_kernels, py::return_value_policy::reference);
 
   Shared<Arena>(module, "Arena")

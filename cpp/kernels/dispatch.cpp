@@ -105,7 +105,7 @@ const Kernels& select_kernels(std::string_view cap) {
   return *best;
 }
 
-const Kernels& deterministic_kernels(const Kernels& tier) {
+const Kernels* deterministic_kernels(const Kernels* tier) {
   // Tiles take only products of many rows, and add BF16 terms in an order of their own.
   constexpr int kBf16 = forms::index_of(forms::kBf16);
   static const std::vector<Kernels> without_float_tiles = [] {
@@ -117,7 +117,7 @@ const Kernels& deterministic_kernels(const Kernels& tier) {
     return tiers;
   }();
   for (const Kernels& changed : without_float_tiles) {
-    if (std::string_view(changed.name) == tier.name) return changed;
+    if (std::string_view(changed.name) == tier->name) return &changed;
   }
   return tier;
 }

@@ -15,6 +15,6 @@ const std::vector<const Kernels*>& available_kernels();
 const Kernels& select_kernels(std::string_view cap);
 
 // One of those tiers, changed so that a row's product never depends on how many rows there are.
-const Kernels& deterministic_kernels(const Kernels& tier);
+const Kernels* deterministic_kernels(const Kernels* tier);
 
 }  // namespace runtime

@@ -146,6 +146,19 @@ def test_speculation_on_the_hybrid_back_end(eager_drafts):
         assert llm._responder.engine.stats().accepted_tokens > 5
 
 
+def test_a_recurrent_model_is_repeatable_but_neither_drafts_nor_uses_the_disk(
+    own_cache, eager_drafts
+):
+    answers = []
+    for options in ({"chunk": 7, "threads": 1}, {}):
+        with load("qwen3next", speculate=None, disk_cache=1, **options) as engine:
+            answers += [answer(engine, PROMPT[:140])[0] for _ in ("cold", "warm")]
+            assert engine.stats().drafted_tokens == 0
+    assert answers == answers[:1] * 4 and not list(own_cache.iterdir())
+    with pytest.raises(ModelError, match="cannot take back a draft"):
+        LLM(tiny_model("qwen3next").folder, model_draft=tiny_model("qwen3moe").folder)
+
+
 def test_entries_follow_the_models_content_and_not_its_name(tmp_path):
     def cached(folder, **options):
         with LLM(folder, device="cpu", disk_cache=1, **options) as llm:

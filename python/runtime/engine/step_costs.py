@@ -36,6 +36,7 @@ class StepCosts:
         self._noise = 2 * _LEAST_NOISE  # the usual difference between two like steps
         self._last = (0, 0, 0.0)
         self._steps = 0
+        self._sizes_seen: set[int] = set()
         self._pieces: list[float] = self._growth.tolist()  # lists are faster on a cold cache
         self.plain_seconds = math.inf  # of a step without drafts, lately
 
@@ -44,6 +45,9 @@ class StepCosts:
         return 2 ** sum([share * self._pieces[i] for i, share in _crossed(sequences, rows)])
 
     def observe(self, sequences: int, rows: int, seconds: float) -> None:
+        if (size := (rows - 1).bit_length()) not in self._sizes_seen:
+            self._sizes_seen.add(size)  # a first step touches memory, or compiles and records
+            return
         last_sequences, last_rows, last_seconds = self._last
         self._last = (sequences, rows, seconds)
         if sequences == last_sequences and min(seconds, last_seconds) > 0:

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from runtime.cli.chat import main
 from runtime.llm import Loader
 from support.scripted_model import THINKING, scripted_responder
+from support.tiny_models import tiny_model
 
 
 @pytest.fixture
@@ -93,3 +95,13 @@ def test_a_mistake_gets_one_line_before_the_model_loads(command, loaded, flags, 
     result = command(main, *flags)
     assert result.status and not result.out and not loaded
     assert cause in result.err and result.err.count("\n") == 1
+
+
+def test_a_second_run_reads_the_prompt_from_disk_unless_told_not_to(command, own_cache):
+    def cached(*flags):
+        model = tiny_model("qwen3moe").folder
+        result = command(main, "-m", model, "--raw", "-p", "x" * 100, "-n", 2, *flags)
+        return re.search(r"(\d+) cached", result.err)[1]
+
+    assert cached("--no-disk-cache") == "0" and not list(own_cache.iterdir())
+    assert [cached(), cached("--speculate", "off"), cached("--no-disk-cache")] == ["0", "64", "0"]

@@ -217,12 +217,33 @@ def test_drafts_grow_where_rows_are_cheap_and_shrink_where_they_wake_more_expert
     [
         (checksum_script(30), lambda rows: 0.8 + rows / 5),
         (mostly_copying, lambda rows: rows),
-        (mostly_copying, lambda rows: 1 if rows == 1 else 6),
     ],
-    ids=["wrong guesses", "no spare arithmetic", "a slow path for drafts"],
+    ids=["wrong guesses", "no spare arithmetic"],
 )
 def test_drafting_stops_when_it_does_not_pay(script, seconds):
     assert speed_up(script, seconds)[0] > 0.97
+
+
+def test_a_slow_path_for_drafts_is_left_after_a_first_step_of_each_size_and_two_more():
+    rows = []
+    speed_up(mostly_copying, lambda count: rows.append(count) or (1 if count == 1 else 6))
+    drafting = [count for count in rows[::2] if count > 1]  # the time is asked twice in a step
+    assert 0 < len(drafting) <= len({(count - 1).bit_length() for count in drafting}) + 2
+
+
+def test_slow_first_steps_and_a_stall_do_not_end_drafting():
+    seen, steps = set(), itertools.count()
+
+    class Stalling(Simulated):
+        def observe(self, sequences, rows, seconds):
+            stalls = (rows - 1).bit_length() not in seen or next(steps) == 20
+            seen.add((rows - 1).bit_length())
+            StepCosts.observe(self, sequences, rows, 100 if stalls else self.seconds(rows))
+
+    costs = Stalling(lambda rows: 1 + rows / 50)
+    engine = Engine(ScriptedBackend(mostly_copying), speculator=Speculator(Lookup(), costs))
+    complete(engine, range(12), 200)
+    assert engine.stats().steps < 100 and costs.relative(1, 4) < 1.3
 
 
 def test_a_useless_draft_model_is_seldom_run():
