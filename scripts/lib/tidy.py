@@ -1,7 +1,7 @@
-"""Runs clang-tidy on each source of a finished build that has changed since it last passed.
+"""Runs clang-tidy on the C++ that has changed, or with --all on everything, in a finished build.
 
-An object file is rebuilt whenever its source, a header or a flag changes, so its date says what
-needs another look. In a fresh build folder that is everything.
+Changes count from the last commit that passed in this build folder. A fresh folder has none, and
+starts with the newest commit that touched C++.
 """
 
 import json
@@ -13,47 +13,71 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+FOLDERS = ("cpp", "tests/cpp")
 
 
-def objects_by_source(build: Path) -> dict[Path, list[Path]]:
-    """Our own sources. A kernel has one object file for each instruction set."""
-    objects = defaultdict(list)
-    for entry in json.loads((build / "compile_commands.json").read_bytes()):
-        source = Path(entry["file"])
-        if source.is_relative_to(ROOT / "cpp") or source.is_relative_to(ROOT / "tests"):
-            objects[source].append(build / entry["output"])
-    return objects
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
 
 
-def stamp(objects: list[Path]) -> Path:
-    return objects[0].with_suffix(".tidy")
+def files_read(build: Path) -> dict[Path, set[Path]]:
+    """What the compiler read for each of our sources, the source included."""
+    entries = json.loads((build / "compile_commands.json").read_bytes())
+    sources = {build / entry["output"]: Path(entry["file"]) for entry in entries}
+    read = defaultdict(set)
+    for record in output_of("ninja", "-C", build, "-t", "deps").strip().split("\n\n"):
+        title, *names = record.splitlines()
+        source = sources.get(build / title.partition(": #deps")[0])
+        if source and any(source.is_relative_to(ROOT / folder) for folder in FOLDERS):
+            read[source] |= {Path(os.path.normpath(build / name.strip())) for name in names}
+    return read
 
 
-def is_stale(objects: list[Path]) -> bool:
-    changed = max(path.stat().st_mtime_ns for path in [*objects, ROOT / ".clang-tidy"])
-    return not stamp(objects).exists() or stamp(objects).stat().st_mtime_ns < changed
+def changed_files(passed: Path) -> set[Path]:
+    if passed.exists():
+        base = passed.read_text().strip()
+    else:
+        base = output_of("git", "log", "-1", "--format=%H", "--", *FOLDERS).strip() + "~"
+    names = output_of("git", "diff", "--name-only", "-z", base, "--")
+    names += output_of("git", "ls-files", "--others", "--exclude-standard", "-z")
+    return {ROOT / name for name in names.split("\0")}
 
 
-def main(build: Path) -> int:
-    objects = objects_by_source(build)
-    if not objects:
-        sys.exit(f"{build} compiles none of the sources under {ROOT}")
+def covering(changed: set[Path], read: dict[Path, set[Path]]) -> set[Path]:
+    """The changed sources, and for each other changed file the lightest source that reads it."""
+    chosen = changed & read.keys()
+    for path in sorted(changed):
+        readers = [source for source in read if path in read[source]]
+        if readers and chosen.isdisjoint(readers):
+            chosen.add(min(readers, key=lambda source: len(read[source])))
+    return chosen
+
+
+def main(build: Path, everything: bool) -> int:
+    read, passed = files_read(build), build / "tidy-passed"
+    if not read:
+        sys.exit(f"{build} has compiled none of the sources under {ROOT}")
+    try:
+        head, changed = output_of("git", "rev-parse", "HEAD"), changed_files(passed)
+    except (OSError, subprocess.CalledProcessError):  # no history to compare with
+        head, changed = "", set(read)
+    everything |= ROOT / ".clang-tidy" in changed
+    sources = sorted(read if everything else covering(changed, read))
 
     def check(source: Path) -> bool:
         command = ["clang-tidy", "--quiet", "-p", str(build), str(source)]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             print(result.stdout or result.stderr, end="", flush=True)
-        else:
-            stamp(objects[source]).touch()
         return not result.returncode
 
-    stale = [source for source in objects if is_stale(objects[source])]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failures = list(pool.map(check, stale)).count(False)
-    print(f"{len(stale)} of {len(objects)} sources checked, {failures} with findings")
+        failures = list(pool.map(check, sources)).count(False)
+    print(f"{len(sources)} of {len(read)} sources checked, {failures} with findings")
+    if head and not failures:
+        passed.write_text(head)
     return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]).resolve(), "--all" in sys.argv[2:]))

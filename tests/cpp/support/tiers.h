@@ -27,6 +27,6 @@ inline std::string tier_name(const testing::TestParamInfo<const Kernels*>& info)
 }  // namespace runtime
 
 // Declares a suite whose TEST_Ps run once for each tier.
-#define SUITE_ON_EVERY_TIER(Suite) \
-  using Suite = OnEveryTier;       \
+#define SUITE_ON_EVERY_TIER(Suite)                                            \
+  using Suite = OnEveryTier; /* NOLINT(bugprone-macro-parentheses): a name */ \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(tested_tiers()), tier_name)
