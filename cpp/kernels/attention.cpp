@@ -127,7 +127,11 @@ template <int Rows>
 }
 
 void attend(const Attend& job, Prefetch& prefetch) {
+  // Each tile fetches its share, or the first would wait for memory and the rest leave it idle.
+  const uint8_t* end = prefetch.end;
+  const ptrdiff_t share = ceil_div<ptrdiff_t>(end - prefetch.next, job.query_count);
   for_each_tile<kAttentionTile.rows>(job.query_count, [&]<int Rows>(int first) RUNTIME_INLINE {
+    prefetch.end = end - share * (job.query_count - first - Rows);
     attend_tile<Rows>(job, first, prefetch);
   });
 }
