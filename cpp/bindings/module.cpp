@@ -56,6 +56,7 @@ std::shared_ptr<Codebook> make_codebook(const Integers& codes, const Integers& g
           "a codebook has 16 codes and at most 2048 grid entries");
   std::copy_n(codes.data(), codes.size(), codebook->codes);
   std::copy_n(grid.data(), grid.size(), codebook->grid);
+  fold_grid(*codebook);
   return codebook;
 }
 

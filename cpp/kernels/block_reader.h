@@ -98,6 +98,7 @@ class PackedBlock {
 
  private:
   static constexpr int kHighBits = F.indices * F.index_high_bits;
+  static constexpr int kEntries = 256 << F.index_high_bits;
 
   RUNTIME_INLINE I32 word(ptrdiff_t index) const { return load_words(words_ + index * kWordPlane); }
 
@@ -123,6 +124,53 @@ class PackedBlock {
     return gather(codebook_->grid, index);
   }
 
+  RUNTIME_INLINE void read_octets() {
+#ifdef RUNTIME_MOST_HALF_ENTRIES
+    if constexpr (kEntries <= RUNTIME_MOST_HALF_ENTRIES) return read_folded_octets();
+#endif
+    unroll<4>([&]<int Octet>() RUNTIME_INLINE {
+      if constexpr (F.indices == 4) {
+        octets_[Octet] = grid_entry<Octet>();
+      } else {
+        octets_[Octet] = grid_entry<2 * Octet>() | grid_entry<2 * Octet + 1>() << 4;
+      }
+    });
+  }
+
+#ifdef RUNTIME_MOST_HALF_ENTRIES
+  // Entries `Index` and `Index + 2`, in each lane's low and high half.
+  template <int Index>
+  RUNTIME_INLINE I32 folded_entries() const {
+    I32 indices = word(Index / 4) >> (Index % 4 * 8) & 0x00ff00ff;
+    if constexpr (constexpr int kBits = F.index_high_bits; kBits > 0) {
+      constexpr int32_t kMask = ((1 << kBits) - 1) << 8;
+      const I32 high = extras_ << (8 - Index * kBits);
+      indices |= (high & kMask) | (high << (16 - 2 * kBits) & kMask << 16);
+    }
+    return look_up_halves<kEntries>(codebook_->folded, indices);
+  }
+
+  RUNTIME_INLINE void read_folded_octets() {
+    // Takes two octets' low halves, and their high halves.
+    const auto unfold = [&](I32 lows, I32 highs, int first, int second) RUNTIME_INLINE {
+      octets_[first] = (lows & 0xffff) | highs << 16;
+      octets_[second] = shift_right(lows, 16) | (highs & ~0xffff);
+    };
+    unroll<2>([&]<int Pair>() RUNTIME_INLINE {
+      if constexpr (F.indices == 4) {
+        const I32 both = folded_entries<Pair>();
+        unfold(both & 0x33333333, both >> 2 & 0x33333333, Pair, Pair + 2);
+      } else {
+        constexpr int32_t kLow = 0x0f0f0f0f;
+        const I32 left = folded_entries<4 * Pair>();
+        const I32 right = folded_entries<4 * Pair + 1>();
+        unfold((left & kLow) | (right << 4 & ~kLow), (left >> 4 & kLow) | (right & ~kLow), 2 * Pair,
+               2 * Pair + 1);
+      }
+    });
+  }
+#endif
+
   RUNTIME_INLINE void read_grid(const uint8_t* extra_planes) {
     I32 signs{};
     if constexpr (F.signs != Signs::kNone) signs = word(F.words() - 1);
@@ -135,13 +183,9 @@ class PackedBlock {
     } else {
       extras_ = read_field<0, 8 * F.extra_bytes()>(extra_planes);
     }
+    read_octets();
     unroll<4>([&]<int Octet>() RUNTIME_INLINE {
       constexpr int32_t kSignBits = ~0x77777777;
-      if constexpr (F.indices == 4) {
-        octets_[Octet] = grid_entry<Octet>();
-      } else {
-        octets_[Octet] = grid_entry<2 * Octet>() | grid_entry<2 * Octet + 1>() << 4;
-      }
       if constexpr (F.octet_sign_bits > 0) {
         constexpr int kBit = kHighBits + Octet % F.octet_sign_bits;
         octets_[Octet] |= extras_ << (31 - kBit) >> 31 & kSignBits;

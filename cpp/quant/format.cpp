@@ -1,9 +1,18 @@
 #include "quant/format.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
 namespace runtime {
+
+void fold_grid(Codebook& codebook) {
+  const bool eight_columns =
+      std::ranges::any_of(codebook.grid, [](int32_t entry) { return (entry & ~0x0f0f0f0f) != 0; });
+  std::ranges::transform(codebook.grid, codebook.folded, [&](int32_t entry) {
+    return static_cast<uint16_t>(entry | entry >> 16 << (eight_columns ? 2 : 4));
+  });
+}
 
 const std::vector<Format>& all_formats() {
   static const std::vector<Format> formats = [] {

@@ -33,6 +33,9 @@ struct Format {
   void (*pack)(const SourceRows& rows, const PanelLayout& layout, uint8_t* panel);
 };
 
+// Derives `folded` from `grid`.
+void fold_grid(Codebook& codebook);
+
 const std::vector<Format>& all_formats();
 const Format& find_format(std::string_view name);
 

@@ -184,6 +184,10 @@ consteval int index_of(Form form) {
 struct Codebook {
   uint8_t codes[16];
   int32_t grid[2048];
+  // The same entries in 16 bits, for lookup in registers: the high half moved down into the free
+  // bits of the low one. That is by 12 bits for 4 columns, and by 14 for 8, whose indices are
+  // below 4.
+  alignas(64) uint16_t folded[2048];
 };
 
 // What a kernel knows about packed panels.

@@ -8,6 +8,8 @@
 #include "base/arithmetic.h"
 
 #define RUNTIME_HAS_BF16_DOT 1
+// Up to this size of table, look_up_halves is faster than gather.
+#define RUNTIME_MOST_HALF_ENTRIES 1024
 
 namespace runtime::avx512 {
 
@@ -62,6 +64,20 @@ inline I32 look_up(const uint8_t* table, I32 indices) {
 }
 inline I32 gather(const int32_t* table, I32 indices) {
   return lanes(_mm512_i32gather_epi32(raw(indices), table, 4));
+}
+
+// The entry for each 16-bit half of each lane, without a gather's sixteen loads.
+template <int Entries>
+[[gnu::always_inline]] inline I32 look_up_halves(const uint16_t* table, I32 indices) {
+  if constexpr (Entries == 64) {
+    return lanes(_mm512_permutex2var_epi16(load_unaligned<__m512i>(table), raw(indices),
+                                           load_unaligned<__m512i>(table + 32)));
+  } else {
+    constexpr int kHalf = Entries / 2;
+    const __mmask32 upper = _mm512_test_epi16_mask(raw(indices), _mm512_set1_epi16(kHalf));
+    return lanes(_mm512_mask_blend_epi16(upper, raw(look_up_halves<kHalf>(table, indices)),
+                                         raw(look_up_halves<kHalf>(table + kHalf, indices))));
+  }
 }
 
 // In assembly, so that no other code is compiled for an extension that the CPU may lack.

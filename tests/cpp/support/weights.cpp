@@ -61,8 +61,9 @@ std::shared_ptr<const Codebook> codebook_for(const Format& format) {
   codebook->codes[0] = format.zero;  // as in the real tables; the rows that pad a panel read it
   codebook->codes[1] = 0;
   codebook->codes[2] = most;
-  const uint32_t nibbles = forms::kAll[format.form].indices == 4 ? 0x77777777 : 0x07070707;
+  const uint32_t nibbles = forms::kAll[format.form].indices == 4 ? 0x33333333 : 0x07070707;
   for (int32_t& entry : codebook->grid) entry = static_cast<int32_t>(random.bits() & nibbles);
+  fold_grid(*codebook);
   return codebook;
 }
 
