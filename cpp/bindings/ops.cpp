@@ -2,8 +2,10 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include "base/error.h"
 #include "bindings/module.h"
 #include "onednn/matmul.h"
+#include "ops/adapter.h"
 #include "ops/attention.h"
 #include "ops/cache.h"
 #include "ops/combine.h"
@@ -124,6 +126,16 @@ void bind_dispatch(py::module_& module) {
       });
 }
 
+// [capacity][width], sharing the rows' memory and keeping it alive.
+py::array_t<float> float_view(const Rows& rows) {
+  require(rows && rows->has(Encoding::kF32), "these rows are not held as floats");
+  constexpr py::ssize_t kSize = sizeof(float);
+  return {{rows->capacity(), rows->width()},
+          {kSize * rows->float_stride(), kSize},
+          rows->floats(0),
+          py::cast(rows)};
+}
+
 }  // namespace
 
 void bind_ops(py::module_& module) {
@@ -138,6 +150,11 @@ void bind_ops(py::module_& module) {
       .def(py::init<int, bool, bool, float, Floats, int, int, int>());
 
   const Shared<Op> op(module, "Op");
+  module.def("float_view", float_view);
+  module.attr("GIVEN_TOKEN") = Embed::kGiven;
+  Shared<AdapterLinear, Op>(module, "AdapterLinear")
+      .def(py::init<Rows, MatrixPtr, Rows, Rows, bool>());
+  Shared<SiluMultiply, Op>(module, "SiluMultiply").def(py::init<Rows, Rows, Rows>());
   Shared<Embed, Op>(module, "Embed").def(py::init<std::vector<MatrixPtr>, Rows>());
   Shared<Combine, Op>(module, "Combine").def(py::init<std::vector<Term>, Rows, Norm, Rows>());
   Shared<Linear, Op>(module, "Linear")

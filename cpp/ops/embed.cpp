@@ -19,12 +19,13 @@ Embed::Embed(std::vector<MatrixPtr> slices, ActivationsPtr output)
 
 int Embed::checked_rows(const Step& step) const {
   for (const int32_t token : step.tokens())
-    require(token >= 0 && token < vocabulary_, "a token id is out of range");
+    require((token >= 0 && token < vocabulary_) || token == kGiven, "a token id is out of range");
   return output_->rows_in(step);
 }
 
 void Embed::run_row(const Step& step, int row, float* /*scratch*/) {
   int token = step.tokens()[row];
+  if (token == kGiven) return;
   auto slice = slices_.begin();
   for (; token >= (*slice)->rows(); ++slice) token -= (*slice)->rows();
   const Matrix& table = **slice;

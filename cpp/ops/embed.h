@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "ops/activations.h"
@@ -11,6 +12,9 @@ namespace runtime {
 // Looks tokens up in packed rows, so a tied output head and its table are one copy.
 class Embed : public RowOp {
  public:
+  // In place of a token: the output's row was written before the step, and stays.
+  static constexpr int32_t kGiven = INT32_MIN;
+
   // `slices` are consecutive ranges of the vocabulary.
   Embed(std::vector<MatrixPtr> slices, ActivationsPtr output);
 

@@ -165,6 +165,24 @@ class ExpandedKeys(KeySource):
 
 class Op: ...
 
+def float_view(rows: Activations, /) -> NDArray[np.float32]: ...
+
+GIVEN_TOKEN: int
+
+class AdapterLinear(Op):
+    def __init__(
+        self,
+        input: Activations,
+        stack: Matrix,
+        picks: Activations,
+        output: Activations,
+        adds: bool,
+        /,
+    ) -> None: ...
+
+class SiluMultiply(Op):
+    def __init__(self, gate: Activations, up: Activations, output: Activations, /) -> None: ...
+
 class Embed(Op):
     def __init__(self, slices: Sequence[Matrix], output: Activations, /) -> None: ...
 

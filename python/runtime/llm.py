@@ -7,17 +7,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime.backends.devices import check_device, open_backend
+from runtime.backends.pipeline.backend import open_pipeline
+from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint, locate_model, open_checkpoint, quantized
+from runtime.checkpoint.adapter_files import read_adapter
+from runtime.checkpoint.adapters import with_adapters
 from runtime.checkpoint.fingerprint import fingerprint, model_files
 from runtime.engine import Engine, Request, Sampling
 from runtime.engine.disk_cache import DiskCache, warn_unusable
 from runtime.engine.draft_model import DraftModel, check_vocabularies
 from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
+from runtime.engine.inputs import Inputs
 from runtime.engine.lookup import Lookup
 from runtime.engine.sampling import model_defaults
 from runtime.engine.speculation import Drafter, Speculator
@@ -33,6 +39,7 @@ from runtime.responder import Generation, Messages, Responder
 from runtime.text import Answer, ChatTemplate, Tokenizer
 
 PathLike = str | os.PathLike[str]
+Prompt = str | Sequence[int] | NDArray[np.floating[Any]]  # text, token ids or embeddings
 
 SPECULATION = ("off", "lookup", "draft")
 
@@ -45,6 +52,7 @@ class Loader:
     hf: str | None = None
     offline: bool = False
     quantize: str | None = None
+    lora: PathLike | Sequence[PathLike] | None = None
     device: str = "auto"
     gpu_memory: float | None = None
     threads: int | None = None
@@ -61,6 +69,8 @@ class Loader:
 
     def __post_init__(self) -> None:
         check_device(self.device, self.gpu_memory)
+        if not all(isinstance(path, str | os.PathLike) and path for path in self._adapter_paths):
+            raise ValueError(f"lora must be a path or a list of paths, not {self.lora!r:.80}")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise ValueError("chat_template_kwargs must be a mapping")
         for name in ("threads", "tensor_parallel", "context", "chunk"):
@@ -97,10 +107,21 @@ class Loader:
         model = None if self.model is None else os.fspath(self.model)
         path = locate_model(model, hf=self.hf, offline=self.offline, progress=progress)
         checkpoint = open_checkpoint(path)
-        return checkpoint if self.quantize is None else quantized(checkpoint, self.quantize)
+        if self.quantize is not None:
+            checkpoint = quantized(checkpoint, self.quantize)
+        paths = (Path(os.path.expanduser(path)) for path in self._adapter_paths)  # noqa: PTH111
+        return with_adapters(checkpoint, [read_adapter(path, checkpoint) for path in paths])
 
     def backend(self, graph: Graph, progress: Progress | None = None) -> Backend:
+        """Under torchrun only rank 0 returns; the others work for it, and then exit."""
+        if ranks := read_ranks():
+            return open_pipeline(graph, ranks, progress, **self.backend_options)
         return open_backend(graph, progress, **self.backend_options)
+
+    def work_if_later_rank(self, progress: Progress | None = None) -> None:
+        """Such a rank needs only its layers: the terminal, the port and the text are rank 0's."""
+        if (ranks := read_ranks()) and ranks.own:
+            self.backend(build_graph(self.checkpoint(progress)), progress)
 
     def responder(
         self,
@@ -110,12 +131,14 @@ class Loader:
         max_queue: int = MAX_QUEUE,
     ) -> Responder:
         """The weights come last, so that any other fault shows within seconds."""
+        self.work_if_later_rank(progress)
         file = self.chat_template_file
         source = None if file is None else read_text(Path(file))
         checkpoint = self.checkpoint(progress)
         graph = build_graph(checkpoint)
         tokenizer = Tokenizer.from_metadata(checkpoint.metadata)
         template = ChatTemplate.from_metadata(checkpoint.metadata, tokenizer, source)
+        inputs = Inputs(graph.entry.width, {a.name: a.digest() for a in checkpoint.adapters})
         draft_graph = self._draft_graph(checkpoint, graph, progress)
         identity = self._identity(checkpoint) if self.disk_cache else None
         with ExitStack() as on_failure:
@@ -137,6 +160,7 @@ class Loader:
             template,
             model_defaults(checkpoint.metadata),
             dict(self.chat_template_kwargs or {}),
+            inputs,
         )
 
     def name(self, checkpoint: Checkpoint) -> str:
@@ -145,6 +169,12 @@ class Loader:
         if given and not Path(given).expanduser().exists():
             return os.fspath(given)
         return checkpoint.path.absolute().name
+
+    @property
+    def _adapter_paths(self) -> Sequence[Any]:
+        if isinstance(self.lora, list | tuple):
+            return self.lora
+        return () if self.lora is None else (self.lora,)
 
     def _draft_graph(
         self, target: Checkpoint, graph: Graph, progress: Progress | None
@@ -165,7 +195,9 @@ class Loader:
             return None if self.speculate == "off" or target.state_count else Lookup()
         context = min(target.context, graph.context_length)
         loader = Loader(device="cpu", threads=self.threads, context=context, kv_type=self.kv_type)
-        return DraftModel(loader.backend(graph, progress), target.vocab_size)
+        return DraftModel(
+            open_backend(graph, progress, **loader.backend_options), target.vocab_size
+        )
 
     def _identity(self, checkpoint: Checkpoint) -> str:
         """Our own code counts, as any change to it may change a page's layout or its rounding."""
@@ -196,7 +228,10 @@ class Reply:
 
 
 class LLM:
-    """A loaded model. Calls from several threads run together, in shared steps."""
+    """A loaded model. Calls from several threads run together, in shared steps.
+
+    A call's `adapter` is the name of one that `lora` loaded, True for the first or False for none.
+    """
 
     def __init__(
         self,
@@ -205,6 +240,7 @@ class LLM:
         hf: str | None = None,
         offline: bool = False,
         quantize: str | None = None,
+        lora: PathLike | Sequence[PathLike] | None = None,
         device: str = "auto",
         gpu_memory: float | None = None,
         threads: int | None = None,
@@ -228,34 +264,40 @@ class LLM:
     def tokenizer(self) -> Tokenizer:
         return self._responder.tokenizer
 
-    def chat(self, messages: Messages, sampling: Sampling | None = None) -> Reply:
+    def chat(
+        self, messages: Messages, sampling: Sampling | None = None, *, adapter: str | bool = True
+    ) -> Reply:
         """The next assistant message, through the model's chat template."""
-        return _finish(self._start(self._responder.encode_chat(messages), sampling, chat=True))
+        return _finish(self._start(messages, sampling, adapter, chat=True))
 
-    def generate(self, prompt: str | Sequence[int], sampling: Sampling | None = None) -> Reply:
-        """What follows a text or a list of token ids, with no template."""
-        return _finish(self._start(self._tokens(prompt), sampling, chat=False))
+    def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | bool = True
+    ) -> Reply:
+        """What follows a text, token ids or `[tokens, width]` embeddings, with no template."""
+        return _finish(self._start(prompt, sampling, adapter, chat=False))
 
     def stream(
-        self, prompt: str | Sequence[int] | Messages, sampling: Sampling | None = None
+        self,
+        prompt: Prompt | Messages,
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | bool = True,
     ) -> Iterator[str]:
         """The text of `generate`, or for messages of `chat`, piece by piece."""
         chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
-        tokens = (
-            self._responder.encode_chat(cast(Messages, prompt)) if chat else self._tokens(prompt)
-        )
-        with self._start(tokens, sampling, chat) as generation:
+        with self._start(prompt, sampling, adapter, chat) as generation:
             while not generation.finish_reason:
                 yield from (e.text for e in generation.read().events if isinstance(e, Answer))
 
-    def logits(self, tokens: Sequence[int]) -> Floats:
+    def logits(self, tokens: Prompt, *, adapter: str | bool = True) -> Floats:
         """A `[len(tokens), vocabulary]` array: row `i` scores the token after `tokens[i]`."""
-        engine, prompt = self._responder.engine, self._tokens(tokens)
+        engine, (prompt, embeddings) = self._responder.engine, self._read(tokens)
 
         def keep(start: int, rows: Floats) -> None:
             result[start : start + len(rows)] = rows
 
-        request = Request(prompt, Sampling(max_tokens=0), on_prompt_logits=keep)
+        fields = self._responder.inputs.request_fields(adapter, embeddings)
+        request = Request(prompt, Sampling(max_tokens=0), on_prompt_logits=keep, **fields)
         request.check(engine.backend.vocab_size, engine.backend.context)  # before the array
         result = np.empty((len(prompt), engine.backend.vocab_size), np.float32)
         job = engine.submit(request)
@@ -276,17 +318,30 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _tokens(self, prompt: object) -> list[int]:
+    def _read(self, prompt: object) -> tuple[list[int], Floats | None]:
+        """Token ids, or else embeddings and their stand-ins."""
+        responder = self._responder
         if isinstance(prompt, str):
-            return self._responder.encode_text(prompt)
+            return responder.encode_text(prompt), None
+        if isinstance(prompt, np.ndarray) and prompt.ndim > 1 and prompt.dtype.kind == "f":
+            embeddings = responder.inputs.copy_of(prompt, responder.engine.backend.context)
+            return [0] * len(embeddings), embeddings
         if isinstance(prompt, Sequence | np.ndarray) and not isinstance(prompt, bytes):
-            return list(prompt)
-        raise ValueError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
+            return list(prompt), None
+        kind = type(prompt).__name__
+        raise ValueError(f"a prompt is text, token ids or a NumPy array of embeddings, not {kind}")
 
-    def _start(self, prompt: list[int], sampling: Sampling | None, chat: bool) -> Generation:
+    def _start(
+        self, prompt: Any, sampling: Sampling | None, adapter: str | bool, chat: bool
+    ) -> Generation:
+        tokens, embeddings = (
+            (self._responder.encode_chat(prompt), None) if chat else self._read(prompt)
+        )
         if not isinstance(sampling, Sampling | None):
             raise ValueError(f"sampling must be a Sampling, not {type(sampling).__name__}")
-        return self._responder.start(prompt, sampling or Sampling(), chat=chat)
+        return self._responder.start(
+            tokens, sampling or Sampling(), chat=chat, adapter=adapter, embeddings=embeddings
+        )
 
 
 def _finish(generation: Generation) -> Reply:

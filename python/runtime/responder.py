@@ -15,6 +15,7 @@ from runtime.engine import (
     Token,
     Update,
 )
+from runtime.engine.inputs import Inputs
 from runtime.engine.logprobs import Logprobs, score
 from runtime.engine.sampling import overlay
 from runtime.graph.weight import Floats
@@ -162,6 +163,7 @@ class Responder:
     template: ChatTemplate
     defaults: Sampling
     variables: Mapping[str, Any]  # for the template, under each request's own
+    inputs: Inputs = field(default_factory=Inputs)
 
     def encode_chat(
         self,
@@ -201,6 +203,8 @@ class Responder:
         top_logprobs: int | None = None,
         score_prompt: bool = False,
         ignore_eos: bool = False,
+        adapter: str | bool = True,
+        embeddings: Floats | None = None,
     ) -> Generation:
         """Queues a request, or raises ValueError or QueueFullError before any work.
 
@@ -221,6 +225,7 @@ class Responder:
             constraint=constraint,
             top_logprobs=top_logprobs,
             on_prompt_logits=score_rows if score_prompt else None,
+            **self.inputs.request_fields(adapter, embeddings),
         )
         stops = sampling.stop or ()
         parser: ReplyParser | _PlainParser = (

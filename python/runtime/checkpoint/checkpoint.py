@@ -1,14 +1,17 @@
 """A model's metadata and tensors, in one form whatever file they came from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.graph import Weight
+
+if TYPE_CHECKING:
+    from runtime.checkpoint.adapters import Adapter
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,6 +21,7 @@ class Checkpoint:
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Weight]
+    adapters: Sequence["Adapter"] = ()  # those that `tensors` include
 
     @property
     def architecture(self) -> str:

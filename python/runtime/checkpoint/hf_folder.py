@@ -15,7 +15,7 @@ from runtime.checkpoint.safetensors_reader import read_json, read_safetensors
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import pairs_made_adjacent
 from runtime.errors import ModelError
-from runtime.graph.weight import FLOAT_TYPES
+from runtime.graph.weight import FLOAT_TYPES, Weight
 
 CONFIG_FILE = "config.json"
 
@@ -46,6 +46,23 @@ def stored_tensors(model: Checkpoint, types: Sequence[str] = FLOAT_TYPES) -> Ten
         return not HARMLESS_EXTRA.fullmatch(name) and not (layer and int(layer[1]) >= layers)
 
     return read_safetensors(model.path, is_wanted, types)
+
+
+def as_in_gguf(
+    model: Checkpoint, module: str, down: Weight, up: Weight
+) -> tuple[str, Weight, Weight]:
+    """The name and the two factors of a change to a module, rearranged as its weight would be."""
+    config = Settings(read_json(model.path / CONFIG_FILE) if model.path.is_dir() else {})
+    name = gguf_name(stored_name := f"{module}.weight")
+    if name not in model.tensors:  # fused, which only cuts rows, or else about to be refused
+        return name.removesuffix(".weight"), down, up
+    if pairs := _half_pairs(model, config, stored_name, name):
+        up = pairs_made_adjacent(up, *pairs)
+    if name.endswith(".ssm_out.weight"):  # the one weight whose columns move
+        down = in_gguf_layout(model, {name: down})[name]
+    else:
+        up = in_gguf_layout(model, {name: up})[name]
+    return name.removesuffix(".weight"), down, up
 
 
 def _named_tensors(model: Checkpoint, config: Settings, stored: Tensors) -> Tensors:

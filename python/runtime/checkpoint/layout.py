@@ -64,6 +64,14 @@ def normalized(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, metadata=metadata, tensors=tensors)
 
 
+def unfused(model: Checkpoint, name: str, weight: Weight) -> Tensors:
+    """Cuts a matrix between rows as the model's tensor of that name was, or would have been."""
+    tensors = {name: weight}
+    if name not in model.tensors and (match := _IN_LAYER.fullmatch(name)):
+        _unfuse(tensors, match[2], f"blk.{match[1]}.", model.settings.at_layer(int(match[1])))
+    return tensors
+
+
 def _without_extras(tensors: Tensors, settings: Settings, metadata: dict[str, Any]) -> Tensors:
     """The last `nextn_predict_layers` blocks only draft tokens, and may be absent."""
     drafting = range(0)

@@ -38,11 +38,15 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_safetensors(
-    folder: Path, is_wanted: Callable[[str], bool], types: Sequence[str] = FLOAT_TYPES
+    folder: Path,
+    is_wanted: Callable[[str], bool],
+    types: Sequence[str] = FLOAT_TYPES,
+    file: str = "",
 ) -> dict[str, Weight]:
-    paths = weight_files(folder)
+    """From the one `file`, or else from those of a model."""
+    paths = [folder / file] if file else weight_files(folder)
     if missing := [path.name for path in paths if not path.exists()]:
-        pickled = any(folder.glob("pytorch_model*.bin"))
+        pickled = any(folder.glob("*_model*.bin"))
         reason = "; pickled .bin weights are never read, as they can run code" if pickled else ""
         raise ModelError(f"{missing[0]} is missing{reason}")
     tensors: dict[str, Weight] = {}

@@ -16,6 +16,7 @@ from runtime.cli.speaker import Speaker
 def main() -> None:
     args = _parse_flags()
     loader, sampling = flags.loader_from(args), flags.sampling_from(args)
+    loader.work_if_later_rank()
     conversation = Conversation(args.system_prompt)
     prompt = _one_shot_prompt(args)
     with progress_bars() as progress:

@@ -24,7 +24,7 @@ def main() -> None:
         "Only the model's header is read, and nothing is downloaded.",
     )
     flags.add_model_flags(parser)
-    loader = replace(flags.loader_from(parser.parse_args()), offline=True)
+    loader = replace(flags.loader_from(parser.parse_args(), several_adapters=True), offline=True)
     named = loader.model is not None or loader.hf is not None
     checkpoint = loader.checkpoint() if named else None
 

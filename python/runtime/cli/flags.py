@@ -77,6 +77,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("-hf", "--hf-repo", dest="hf", metavar="REPO[:QUANT]", help="a GGUF from Hugging Face")
     add("--offline", action="store_true", help="never use the network")
     add("--quantize", metavar="TYPE", help="quantize while loading, to q8_0 for example")
+    add("--lora", action="append", metavar="PATH", help="an adapter: a PEFT folder or a GGUF")
 
     count: dict[str, Any] = {"type": _or_default(1), "metavar": "N"}
     add = parser.add_argument_group("machine").add_argument
@@ -131,7 +132,9 @@ def add_template_flags(parser: ArgumentParser) -> None:
     add("--chat-template-kwargs", type=json_object, metavar="JSON", help="its variables")
 
 
-def loader_from(args: Namespace) -> Loader:
+def loader_from(args: Namespace, *, several_adapters: bool = False) -> Loader:
+    if len(args.lora or ()) > 1 and not several_adapters:  # llama.cpp would add them up
+        raise ValueError("this command applies one --lora; only the server chooses among several")
     return Loader(**{f.name: getattr(args, f.name) for f in fields(Loader) if f.name in args})
 
 

@@ -8,11 +8,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from runtime.backends.pipeline.backend import PipelineBackend
 from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
 from runtime.cli.screen import note
 from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
 from runtime.engine.sampling import overlay
+from runtime.graph.backend import Backend
 from runtime.server.listener import is_loopback, listen, url_of
 
 if TYPE_CHECKING:
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
 
 def main() -> None:
     args = _parse_flags()
-    loader, sampling = flags.loader_from(args), flags.sampling_from(args)
+    loader, sampling = flags.loader_from(args, several_adapters=True), flags.sampling_from(args)
+    loader.work_if_later_rank()
     listener = listen(args.host, args.port)
     url, local = url_of(listener), is_loopback(listener)
     if not local and not args.api_key:
@@ -44,11 +47,25 @@ def main() -> None:
             )
         after_serving.callback(responder.engine.close)
         name, defaults = args.alias or responder.name, overlay(responder.defaults, sampling)
+        if name in responder.inputs.adapters:
+            raise ValueError(
+                f"the model and an adapter are both named {name}; choose another with -a"
+            )
         note(f"{name}: {responder.engine.backend.describe()}")
         _drain_on_signals(runner)
         service.open(replace(responder, name=name, defaults=defaults))
         note(f"Ready at {url}")
-        runner.wait()
+        _serve(runner, responder.engine.backend)
+
+
+def _serve(runner: "Runner", backend: Backend) -> None:
+    """A pipeline that has lost a rank can never answer again, so its server exits."""
+    if not isinstance(backend, PipelineBackend):
+        return runner.wait()
+    backend.ring.on_loss = runner.drain
+    backend.ring.check()
+    runner.wait()
+    backend.ring.check()
 
 
 def _drain_on_signals(runner: "Runner") -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.graph import Batch
+from runtime.graph.weight import Floats
 
 
 class Span(NamedTuple):
@@ -18,14 +19,21 @@ class Span(NamedTuple):
     outputs: int  # how many of its last rows need logits
     drafted: int = 0  # how many of its last tokens are guesses
     states: tuple[int, int] | None = None  # as in a batch
+    adapter: int = 0
+    embeddings: Floats | None = None  # in place of its first tokens
 
 
 def build_batch(spans: Sequence[Span]) -> Batch:
     tokens: list[int] = []
     outputs: list[int] = []
+    embedded: list[int] = []
+    embeddings = []
     offsets = [0]
     pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
     for row, span in enumerate(spans):
+        if span.embeddings is not None:
+            embedded += range(len(tokens), len(tokens) + len(span.embeddings))
+            embeddings.append(span.embeddings)
         tokens += span.tokens
         offsets.append(len(tokens))
         outputs += range(len(tokens) - span.outputs, len(tokens))
@@ -37,6 +45,9 @@ def build_batch(spans: Sequence[Span]) -> Batch:
         pages=pages,
         outputs=np.array(outputs, np.int32),
         states=np.array([span.states for span in spans], np.int32) if spans[0].states else None,
+        adapters=np.array([span.adapter for span in spans], np.int32),
+        embedded=np.array(embedded, np.int32) if embedded else None,
+        embeddings=np.concatenate(embeddings) if embedded else None,
     )
 
 

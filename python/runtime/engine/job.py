@@ -38,7 +38,9 @@ class Job:
     def __init__(self, request: Request, context: int) -> None:
         prompt = [int(token) for token in request.prompt]
         first_logits = 0 if request.on_prompt_logits else len(prompt) - 1
-        self.sequence = Sequence(prompt, first_logits, request.scope)
+        self.sequence = Sequence(
+            prompt, first_logits, request.scope, request.adapter, request.embeddings
+        )
         self.prompt_length = len(prompt)
         self.has_news = False
         self.wake: Callable[[], object] | None = None  # called once, at the next news

@@ -8,15 +8,16 @@ a page with no user stays in the tree until its room is needed. Each scope has a
 from __future__ import annotations
 
 import heapq
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass(eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
 class Page:
     index: int
     users: int = 1
@@ -55,7 +56,8 @@ class PagePool:
         self.count = count
         self.size = size
         self._copy_page = copy_page
-        self._roots: defaultdict[str, Page] = defaultdict(lambda: Page(-1))
+        # A root lasts as long as a page or a table leads to it, since scopes are without number.
+        self._roots: WeakValueDictionary[str, Page] = WeakValueDictionary()
         self._free = list(range(count))  # a heap: low pages first keeps resident memory small
         # Longest unused first. Paths are released from the end, so the first is always a leaf.
         self._idle: OrderedDict[Page, None] = OrderedDict()
@@ -73,7 +75,7 @@ class PagePool:
 
     def match(self, tokens: list[int], scope: str = "") -> Match:
         pages: list[Page] = []
-        parent = root = self._roots[scope]
+        parent = root = self._roots.setdefault(scope, Page(-1))
         for start in range(0, len(tokens), self.size):
             wanted = tokens[start : start + self.size]
             shared = {page: common_length(page.tokens, wanted) for page in parent.children}

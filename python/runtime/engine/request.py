@@ -47,6 +47,8 @@ class Request:
     # Names whatever else its keys and values depend on. Only requests of one scope share pages,
     # also on disk, so the name must mean the same in every process.
     scope: str = ""
+    adapter: int = 0  # as in a batch
+    embeddings: Floats | None = None  # one for each token of the prompt, which is then a stand-in
 
     def check(self, vocab_size: int, context: int) -> None:
         """Refuses whatever could fail a step, since other requests share it."""

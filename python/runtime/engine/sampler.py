@@ -77,7 +77,8 @@ class _Penalties:
         self._presence = request.sampling.presence_penalty or 0.0
         self._frequency = request.sampling.frequency_penalty or 0.0
         self._active = bool(self._repeat != 1 or self._presence or self._frequency)
-        seen = dict.fromkeys(request.prompt if self._repeat != 1 else ())
+        counts_prompt = self._repeat != 1 and request.embeddings is None
+        seen = dict.fromkeys(request.prompt if counts_prompt else ())
         self._slots = {token: slot for slot, token in enumerate(seen)}
         self._ids = np.array(list(seen), np.intp)
         self._counts = np.zeros(len(seen), np.float32)  # in the reply alone

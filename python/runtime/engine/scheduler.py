@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from runtime.engine.batching import Span
 from runtime.engine.pages import Match, Page, PagePool, PageTable, common_length
 from runtime.engine.states import PROMPT_TAIL, Snapshot, StatePool, Track
+from runtime.graph.weight import Floats
 
 # Beside running streams a prefill gets this fraction of a chunk, so that they keep moving.
 _PREFILL_DIVISOR = 4
@@ -18,6 +19,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then the reply so far
     next_logits: int  # the first position whose logits are still needed, so no cache can serve it
     scope: str = ""
+    adapter: int = 0
+    embeddings: Floats | None = None  # in place of the prompt
     cached_tokens: int | None = None  # what the cache held when it first ran
     restoring: bool = False  # the disk may hold its next page, so it gets no rows yet
     track: Track | None = None  # while it runs on a model with recurrent layers
@@ -77,7 +80,8 @@ class Scheduler:
         draft = draft[:room]
         self.pool.reserve(table, stop + len(draft))
         pages = table.indices[: len(table.pages)]
-        return Span(span.tokens + draft, span.past, pages, span.outputs + len(draft), len(draft))
+        tokens, outputs = span.tokens + draft, span.outputs + len(draft)
+        return span._replace(tokens=tokens, pages=pages, outputs=outputs, drafted=len(draft))
 
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
         table = self.running[sequence]
@@ -198,6 +202,8 @@ class Scheduler:
             table.indices[: len(table.pages)],
             outputs,
             states=self.states.slots(sequence.track) if self.states and sequence.track else None,
+            adapter=sequence.adapter,
+            embeddings=None if sequence.embeddings is None else sequence.embeddings[start:stop],
         )
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+NO_ADAPTER = -1
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -25,3 +27,20 @@ class Batch:
     pages: NDArray[np.int32]  # [sequences, longest page table]
     outputs: NDArray[np.int32]  # rows that need logits; may be empty
     states: NDArray[np.int32] | None = None  # [sequences, 2]
+    adapters: NDArray[np.int32] | None = None  # [sequences]; by default, all take the first
+    embedded: NDArray[np.int32] | None = None  # rising rows whose tokens are only stand-ins
+    embeddings: NDArray[np.float32] | None = None  # [embedded rows, width]
+
+    def row_adapters(self) -> NDArray[np.int32]:
+        if self.adapters is None:
+            return np.zeros(len(self.tokens), np.int32)
+        return self.adapters.repeat(np.diff(self.offsets))
+
+    def check_embeddings(self, width: int, *, every_row: bool) -> None:
+        """Raises ValueError unless there is one of this width for each embedded row."""
+        rows = np.zeros(0, np.int32) if self.embedded is None else self.embedded
+        if (np.diff(rows, prepend=-1, append=len(self.tokens)) <= 0).any():
+            raise ValueError("an embedded row is out of range or of order")
+        count = len(self.tokens) if every_row else len(rows)
+        if len(rows) != count or self.embeddings is None or self.embeddings.shape != (count, width):
+            raise ValueError(f"the batch needs {count} embeddings of width {width}")

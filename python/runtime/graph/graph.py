@@ -1,6 +1,6 @@
 """A whole model as a list of ops."""
 
-from runtime.graph.ops import DeltaNet, Embed, Experts, LatentAttention, Op
+from runtime.graph.ops import DeltaNet, Embed, Experts, LatentAttention, Op, StageInput, StageOutput
 from runtime.graph.weight import Weight
 
 
@@ -14,7 +14,11 @@ class Graph:
 
     @property
     def vocab_size(self) -> int:
-        return self.logits.width
+        return self.logits.vocab_size if isinstance(self.logits, StageOutput) else self.logits.width
+
+    @property
+    def entry(self) -> Embed | StageInput:
+        return next(op for op in self.ops if isinstance(op, Embed | StageInput))
 
     @property
     def is_recurrent(self) -> bool:

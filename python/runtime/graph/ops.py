@@ -24,6 +24,14 @@ def _expect(condition: bool, problem: str) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class LowRank:
+    """What LoRA adds to a product: `up[a] · down[a] · x` for a row of adapter `a`."""
+
+    down: Weight  # [adapters, rank, in]; beside an embedding, one table [vocabulary, rank]
+    up: Weight  # [adapters, out, rank]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
     @cached_property
     def width(self) -> int:
@@ -36,7 +44,12 @@ class Op:
 
     @property
     def weights(self) -> list[Weight]:
-        return [value for f in fields(self) if isinstance(value := getattr(self, f.name), Weight)]
+        own = [value for f in fields(self) if isinstance(value := getattr(self, f.name), Weight)]
+        return own + [weight for update in self.updates for weight in (update.down, update.up)]
+
+    @property
+    def updates(self) -> list[LowRank]:
+        return [value for f in fields(self) if isinstance(value := getattr(self, f.name), LowRank)]
 
     def __add__(self, other: Op) -> Op:
         return Add(self, other)
@@ -47,7 +60,10 @@ class Op:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Embed(Op):
+    """Each row's token, or in its place the embedding that the batch gives."""
+
     table: Weight  # [vocabulary, width]
+    update: LowRank | None = None
 
     def __post_init__(self) -> None:
         _expect_shape(self.table, self.table.rows, self.table.columns)
@@ -55,6 +71,25 @@ class Embed(Op):
     @property
     def width(self) -> int:
         return self.table.columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StageInput(Op):
+    """Starts a later stage of a pipeline: the batch gives an embedding for every row."""
+
+    columns: int
+
+    @property
+    def width(self) -> int:
+        return self.columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StageOutput(Op):
+    """Ends an earlier stage of a pipeline: a step returns every row of `x`, and no logits."""
+
+    x: Op
+    vocab_size: int  # the whole model's
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,6 +143,7 @@ class Linear(Op):
     x: Op
     weight: Weight  # [out, in]
     bias: Weight | None = None
+    update: LowRank | None = None
 
     def __post_init__(self) -> None:
         _expect_shape(self.weight, self.width, self.x.width)
@@ -128,6 +164,8 @@ class GatedActivation(Op):
     up: Weight
     gate_bias: Weight | None = None
     up_bias: Weight | None = None
+    gate_update: LowRank | None = None
+    up_update: LowRank | None = None
 
     def __post_init__(self) -> None:
         for weight, bias in ((self.gate, self.gate_bias), (self.up, self.up_bias)):

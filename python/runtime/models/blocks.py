@@ -35,7 +35,7 @@ def decoder(
 ) -> Op:
     """A pre-norm transformer, from tokens to logits. The branches are "attn" and "ffn"."""
     table = model.weight("token_embd")
-    x = Embed(table) * embedding_scale
+    x = Embed(table, model.update("token_embd")) * embedding_scale
     for layer in model.layers():
         if has_branch(layer, "attn"):
             x = x + attend(layer, layer.norm("attn_norm", x))
@@ -46,7 +46,9 @@ def decoder(
     output = model.weight("output") if "output" in model else table
     if output.rows != table.rows:
         raise ModelError(f"the model embeds {table.rows} tokens but predicts {output.rows}")
-    return Linear(model.norm("output_norm", x), output, model.bias("output"))
+    return Linear(
+        model.norm("output_norm", x), output, model.bias("output"), model.update("output")
+    )
 
 
 def attention(
@@ -90,7 +92,13 @@ def _window(layer: Scope, period: int) -> int:
 def mlp(layer: Scope, x: Op, suffix: str = "") -> Op:
     gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
     hidden = GatedActivation(
-        x, layer.weight(gate), layer.weight(up), layer.bias(gate), layer.bias(up)
+        x,
+        layer.weight(gate),
+        layer.weight(up),
+        layer.bias(gate),
+        layer.bias(up),
+        layer.update(gate),
+        layer.update(up),
     )
     return layer.linear(down, hidden)
 
@@ -112,5 +120,6 @@ def mlp_or_experts(layer: Scope, x: Op, route: Routing = softmax_route) -> Op:
         return routed
     shared = mlp(layer, x, "_shexp")
     if "ffn_gate_inp_shexp" in layer:
-        shared = SigmoidGate(shared, Linear(x, reshaped(layer.weight("ffn_gate_inp_shexp"), 1)))
+        row = reshaped(layer.weight("ffn_gate_inp_shexp"), 1)
+        shared = SigmoidGate(shared, Linear(x, row, update=layer.update("ffn_gate_inp_shexp")))
     return routed + shared

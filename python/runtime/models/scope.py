@@ -9,7 +9,7 @@ from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import split
 from runtime.errors import ModelError
 from runtime.graph import Weight
-from runtime.graph.ops import Linear, Op, RmsNorm
+from runtime.graph.ops import Linear, LowRank, Op, RmsNorm
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,13 @@ class Scope:
     def bias(self, name: str) -> Weight | None:
         return self._take(f"{name}.bias")
 
+    def update(self, name: str) -> LowRank | None:
+        """What adapters add to this weight."""
+        down, up = self._take(f"{name}.lora_down"), self._take(f"{name}.lora_up")
+        return LowRank(down, up) if down and up else None
+
     def linear(self, name: str, x: Op) -> Op:
-        return Linear(x, self.weight(name), self.bias(name))
+        return Linear(x, self.weight(name), self.bias(name), self.update(name))
 
     def linears(self, name: str, x: Op, *widths: int, groups: int = 1) -> list[Op]:
         """One stored projection as several: of these widths and the rest, in each of `groups`."""
@@ -49,7 +54,12 @@ class Scope:
         every_width = (*widths, weight.rows // groups - sum(widths))
         sizes = {f"{weight.name}:{part}": width for part, width in enumerate(every_width)}
         biases = split(bias, sizes, groups) if bias else {}
-        return [Linear(x, w, biases.get(part)) for part, w in split(weight, sizes, groups).items()]
+        updates = {}
+        if whole := self.update(name):
+            ups = split(whole.up, sizes, groups)
+            updates = {part: LowRank(whole.down, up) for part, up in ups.items()}
+        parts = split(weight, sizes, groups).items()
+        return [Linear(x, w, biases.get(part), updates.get(part)) for part, w in parts]
 
     def norm(self, name: str, x: Op, eps: float | None = None, heads: int = 1) -> Op:
         weight = self.weight(name)

@@ -82,6 +82,7 @@ class BlockWriter(Writer):
 
 
 class GenerationBody(Fields):
+    model: str = ""
     stream: bool = False
 
     @abstractmethod

@@ -105,7 +105,7 @@ class _Routes:
     async def generate(self, route: str, kind: type[GenerationBody], request: Request) -> Response:
         def start(data: bytearray) -> Response:
             body = parse_body(data, kind)
-            reply = self._service.start(body.task())
+            reply = self._service.start(body.task(), body.model)
             report = partial(self.metrics.record, route, reply)
             return Delivery(body.writer(reply), body.stream, report)
 
@@ -126,8 +126,9 @@ class _Routes:
     async def models(self, _: Request) -> Response:
         return _json(list_models(self._service.responder, self._started))
 
-    async def model(self, _: Request) -> Response:
-        return _json(describe_model(self._service.responder, self._started))
+    async def model(self, request: Request) -> Response:
+        name = self._service.name_for(request.path_params["name"])
+        return _json(describe_model(name, self._service.responder, self._started))
 
     async def _prepare(self, request: Request, work: Callable[[bytearray], Response]) -> Response:
         """Parsing, rendering and tokenizing are slow: off the loop, and not for one who left."""

@@ -41,23 +41,31 @@ class Service:
             )
         return self.responder.encode_text(prompt) if isinstance(prompt, str) else prompt
 
-    def start(self, task: Task) -> Reply:
+    def name_for(self, model: str) -> str:
+        """A name that is no adapter's means the base model."""
+        return model if model in self.responder.inputs.adapters else self.responder.name
+
+    def start(self, task: Task, model: str) -> Reply:
         """Queues every choice, or none. The caller must read the reply out, or cancel it."""
         if (count := len(task.prompts) * task.choices) > MAX_CHOICES:
             raise ValueError(f"the request asks for {count} choices; the limit is {MAX_CHOICES}")
         encoded = [self.encode(prompt) for prompt in task.prompts]
-        reply = Reply(self.responder.name, self.responder.tokenizer, task.choices)
+        reply = Reply(self.name_for(model), self.responder.tokenizer, task.choices)
         try:
             for prompt, tokens in zip(task.prompts, encoded, strict=True):
                 chat = prompt if isinstance(prompt, Chat) else None
                 for _ in range(task.choices):
-                    reply.choices.append(self._start_choice(task, chat, tokens, len(reply.choices)))
+                    reply.choices.append(
+                        self._start_choice(task, model, chat, tokens, len(reply.choices))
+                    )
         except BaseException:
             reply.cancel()
             raise
         return reply
 
-    def _start_choice(self, task: Task, chat: Chat | None, tokens: list[int], index: int) -> Choice:
+    def _start_choice(
+        self, task: Task, model: str, chat: Chat | None, tokens: list[int], index: int
+    ) -> Choice:
         sampling = overlay(self.responder.defaults, task.sampling)
         if sampling.seed is not None:  # or a prompt's choices would all be the same
             sampling = replace(sampling, seed=sampling.seed + index % task.choices)
@@ -72,6 +80,7 @@ class Service:
             top_logprobs=task.top_logprobs,
             score_prompt=task.score_prompt,
             ignore_eos=task.ignore_eos,
+            adapter=model in self.responder.inputs.adapters and model,
         )
         return Choice(index, tokens, generation)
 

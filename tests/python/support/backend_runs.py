@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from runtime.backends.cpu import CpuBackend
+from runtime.backends.devices import open_backend
 from runtime.graph import Batch
 
 # Relative to a row's norm: 64 roundings of a float, and two of an 8-bit code.
@@ -31,6 +32,11 @@ def feed(backend, tokens, cuts=()):
     pages = range(backend.page_count)[::-1]
     pieces = zip(np.split(np.asarray(tokens), cuts), (0, *cuts), strict=True)
     return np.concatenate([backend.step(batch_of((piece, past, pages))) for piece, past in pieces])
+
+
+def opened(graph, device="cpu", **options):
+    options = {"threads": 1, "context": 512, "chunk": 256} | options
+    return closing(open_backend(graph, None, device=device, gpu_memory=None, **options))
 
 
 def logits_of(graph, tokens, cuts=(), **options):

@@ -240,7 +240,7 @@ def tiny_model(name):
         torch.manual_seed(0)
         _randomise(model, variant.gains)
         model.save_pretrained(folder, **variant.saving)
-        tokens, logits = _steady_run(model)
+        tokens, logits = steady_run(model)
     _save_tokenizer(folder)
     if variant.saved_as:
         _respell_config(folder / "config.json", variant.saved_as)
@@ -261,7 +261,7 @@ def _randomise(model, gains):
         tensor *= gains.get(name.rpartition(".")[2], 1)
 
 
-def _steady_run(model):
+def steady_run(model):
     """Random tokens at which no router nearly ties, and their logits.
 
     At a near tie rounding picks the expert, and no engine could be expected to match.

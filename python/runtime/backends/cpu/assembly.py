@@ -9,13 +9,14 @@ from runtime.backends.cpu.formats import codebook_of
 from runtime.backends.cpu.hardware import node_of, start_pool
 from runtime.backends.cpu.loading import load_weights
 from runtime.backends.cpu.plan import MemoryPlan
+from runtime.backends.cpu.ports import OpenPorts
 from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, States, Task, Vector
 from runtime.progress import Progress
 
 
 def assemble(
     plan: MemoryPlan, progress: Progress | None
-) -> tuple[_native.Program, list[_native.Cache]]:
+) -> tuple[_native.Program, list[_native.Cache], OpenPorts]:
     pool = start_pool(plan.machine, plan.teams)
     arenas = [_native.Arena(node_of(team)) for team in plan.teams]
     matrices = {
@@ -75,7 +76,7 @@ def assemble(
     program = _native.Program(pool, arenas, [phase(tasks) for tasks in plan.recipe.phases])
     load_weights(pool, matrices, progress)
     _warn_if_denied(pool, arenas)
-    return program, list(caches.values())
+    return program, list(caches.values()), OpenPorts(plan.recipe.ports, real)
 
 
 def _warn_if_denied(pool: _native.Pool, arenas: list[_native.Arena]) -> None:

@@ -32,7 +32,7 @@ class CpuBackend:
         self.state_count = plan.state_count
         self._program: _native.Program | None = None
         try:
-            self._program, self._caches = assemble(plan, progress)
+            self._program, self._caches, self._ports = assemble(plan, progress)
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
         self._image = PageImage(zip(plan.recipe.caches, self._caches, strict=True))
@@ -43,9 +43,12 @@ class CpuBackend:
         )
 
     def step(self, batch: Batch) -> Floats:
-        rows = (batch.tokens, batch.offsets, batch.past, batch.pages, batch.outputs)
-        logits = self._running().run(*rows, padded(self.vocab_size), batch.states)
-        return logits[:, : self.vocab_size]
+        program, ports = self._running(), self._ports
+        rows = (ports.write(batch), batch.offsets, batch.past, batch.pages, batch.outputs)
+        logits = program.run(
+            *rows, 0 if ports.has_results else padded(self.vocab_size), batch.states
+        )
+        return ports.read(batch) if ports.has_results else logits[:, : self.vocab_size]
 
     def copy_page(self, source: int, target: int) -> None:
         self._running()
@@ -83,6 +86,7 @@ class CpuBackend:
 
     def close(self) -> None:
         self._program, self._caches, self._image = None, [], PageImage([])
+        self._ports.close()
 
     def _running(self) -> _native.Program:
         if self._program is None:

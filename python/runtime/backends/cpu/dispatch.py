@@ -22,7 +22,8 @@ class Choice(NamedTuple):
 
 def choose_linears(kernels: _native.Kernels, recipe: Recipe) -> dict[Slice, Choice]:
     calls = (task.call for phase in recipe.phases for task in phase)
-    leaves = (leaf for call in calls if call.make is not _native.Embed for leaf in call.leaves())
+    ours = (_native.Embed, _native.AdapterLinear)
+    leaves = (leaf for call in calls if call.make not in ours for leaf in call.leaves())
     parts = (leaf for leaf in leaves if isinstance(leaf, Slice))
     return {part: _choose(kernels, part, recipe.deterministic) for part in parts}
 

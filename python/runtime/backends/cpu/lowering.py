@@ -18,7 +18,7 @@ from runtime.backends.cpu.formats import format_of
 from runtime.backends.cpu.recipe import BLOCK, Buffer, Call, Recipe, Slice, Vector
 from runtime.backends.cpu.shards import Shards
 from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Summand, Wiring, floats
-from runtime.graph import Graph, ops
+from runtime.graph import Graph, Weight, ops
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,18 @@ class _Lowering:
     def logits(self, op: ops.Op, scale: float = 1.0) -> None:
         if isinstance(op, ops.Scale):
             return self.logits(op.x, scale * op.factor)
+        ports = self.wiring.recipe.ports
+        if isinstance(op, ops.StageOutput):
+            ports.results = [
+                self.wiring.combine(self._summands(op.x, 0), floats(self._buffer(op, 0)))
+            ]
+            return
         if not isinstance(op, ops.Linear):
             raise ValueError("a graph must end in a linear layer")
+        if op.update:
+            ports.results = [self._linear(op, *shard) for shard in self._shards.columns(op.width)]
+            ports.result_scale = scale
+            return
         for team, rows in self._shards.columns(op.width):
             weight = Slice.of(op.weight, team, rows=rows)
             x = self.wiring.encoded(self._whole(op.x, team), weight)
@@ -94,7 +104,7 @@ class _Lowering:
                 return [_Term(self._norm(op))]
             case ops.Linear():
                 return [_Term([self._linear(op, team, range(op.width)) for team in self._teams])]
-            case ops.Embed():
+            case ops.Embed() | ops.StageInput():
                 return [_Term([self._embed(op, team) for team in self._teams])]
             case ops.Route():
                 return [_Term([self._route(op, team) for team in self._teams])]
@@ -150,17 +160,30 @@ class _Lowering:
             self._terms[op.x] = [_Term(sums)]
         return outputs
 
-    def _embed(self, op: ops.Embed, team: int) -> Buffer:
+    def _embed(self, op: ops.Embed | ops.StageInput, team: int) -> Buffer:
+        recipe = self.wiring.recipe
+        if isinstance(op, ops.StageInput):
+            output = recipe.given(floats(self._buffer(op, team)))
+            recipe.ports.needs_embeddings = True
+        else:
+            output = self._look_up(op.table, team)
+            if op.update:
+                recipe.ports.lookups.append(reduced := self._look_up(op.update.down, team))
+                self.wiring.add_update(reduced, Slice.of(op.update.up, team), output)
+        recipe.ports.embeddings.append(output)
+        return output
+
+    def _look_up(self, table: Weight, team: int) -> Buffer:
         # Cut as the output head is, so that a tied table is stored once.
-        shares = self._shards.columns(op.table.rows)
-        slices = [Slice.of(op.table, owner, rows=rows) for owner, rows in shares]
-        output = floats(self._buffer(op, team))
+        shares = self._shards.columns(table.rows)
+        slices = [Slice.of(table, owner, rows=rows) for owner, rows in shares]
+        output = floats(Buffer(team, table.columns))
         self.wiring.recipe.add("embed", team, Call(_native.Embed, slices, output), output)
         return output
 
     def _linear(self, op: ops.Linear, team: int, rows: range) -> Buffer:
-        weight = Slice.of(op.weight, team, rows=rows)
-        return self.wiring.linear("linear", self._whole(op.x, team), weight, Vector(op.bias, rows))
+        x, weight = self._whole(op.x, team), Slice.of(op.weight, team, rows=rows)
+        return self.wiring.linear("linear", x, weight, Vector(op.bias, rows), op.update)
 
     def _project_shards(self, op: ops.Linear) -> Iterator[Buffer]:
         unit = min(BLOCK, format_of(op.weight).source_columns)
@@ -173,10 +196,14 @@ class _Lowering:
             label, shares = "attention output", self._attention.lower(op.x, unit)
         for x, columns in shares:
             bias = Vector(op.bias if columns.start == 0 else None)
-            yield self.wiring.linear(label, x, Slice.of(op.weight, x.team, columns=columns), bias)
+            weight = Slice.of(op.weight, x.team, columns=columns)
+            yield self.wiring.linear(label, x, weight, bias, op.update)
 
     def _gated(self, op: ops.GatedActivation) -> Iterator[tuple[Buffer, range]]:
         for team, rows in self._shards.columns(op.width):
+            if op.updates:
+                yield self._gated_apart(op, team, rows), rows
+                continue
             gate, up = (Slice.of(weight, team, rows=rows) for weight in (op.gate, op.up))
             x = self.wiring.encoded(self._whole(op.x, team), gate, up)
             output = replace(self._buffer(op, team, len(rows)), can_encode=BY_BLOCK)
@@ -184,6 +211,15 @@ class _Lowering:
             call = Call(_native.GatedActivation, x, gate, gate_bias, up, up_bias, output)
             self.wiring.recipe.add("mlp gate and up", team, call, output)
             yield output, rows
+
+    def _gated_apart(self, op: ops.GatedActivation, team: int, rows: range) -> Buffer:
+        gate = self._linear(ops.Linear(op.x, op.gate, op.gate_bias, op.gate_update), team, rows)
+        up = self._linear(ops.Linear(op.x, op.up, op.up_bias, op.up_update), team, rows)
+        output = replace(self._buffer(op.x, team, len(rows)), can_encode=BY_ROW)
+        self.wiring.recipe.add(
+            "adapter", team, Call(_native.SiluMultiply, gate, up, output), output
+        )
+        return output
 
     def _route(self, op: ops.Route, team: int) -> Buffer:
         scoring = (op.used, op.scoring == "sigmoid", op.normalize, op.scale, Vector(op.bias))

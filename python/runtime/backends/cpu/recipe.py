@@ -144,6 +144,22 @@ class Task:
     memory: list[Buffer | CachePages]  # all that it reads or writes
 
 
+@dataclass
+class Ports:
+    """Buffers that Python writes before a step, or reads after it."""
+
+    embeddings: list[Buffer] = field(default_factory=list)  # each team's copy
+    lookups: list[Buffer] = field(default_factory=list)  # an adapter's: zero for embedded rows
+    adapters: dict[tuple[int, RowSet], Buffer] = field(default_factory=dict)  # by team and rows
+    results: list[Buffer] = field(default_factory=list)  # side by side, in place of the logits
+    result_scale: float = 1.0
+    needs_embeddings: bool = False  # for every row, since there is no table
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [*self.embeddings, *self.lookups, *self.adapters.values()]
+
+
 class Recipe:
     """Tasks in phases. A task runs in the first phase after all that it reads is written."""
 
@@ -153,9 +169,15 @@ class Recipe:
         self.slices: dict[Slice, None] = {}
         self.caches: dict[CachePages, None] = {}
         self.states: list[States] = []
+        self.ports = Ports()
         self._written_in: dict[Buffer | CachePages, int] = {}
 
-    def add(self, label: str, team: int, call: Call, *writes: Buffer | CachePages) -> None:
+    def given(self, buffer: Buffer) -> Buffer:
+        """Notes that the buffer is written before the first phase."""
+        self._written_in[buffer] = -1
+        return buffer
+
+    def add(self, label: str, team: int, call: Call, *writes: Buffer | CachePages) -> int:
         leaves = list(call.leaves())
         memory = [leaf for leaf in leaves if isinstance(leaf, Buffer | CachePages)]
         phase = 1 + max((self._written_in[m] for m in memory if m not in writes), default=-1)
@@ -167,13 +189,20 @@ class Recipe:
         self.slices |= {leaf: None for leaf in leaves if isinstance(leaf, Slice)}
         self.caches |= {leaf: None for leaf in leaves if isinstance(leaf, CachePages)}
         self.states += [leaf for leaf in leaves if isinstance(leaf, States)]
+        return phase
+
+    def amend(self, label: str, call: Call, buffer: Buffer) -> None:
+        """Adds a task that changes a buffer in place, before anything else reads it."""
+        self._written_in[buffer] = self.add(label, buffer.team, call)
 
     def share_buffers(self) -> dict[Buffer, Buffer]:
         """For each buffer, the one whose memory it uses: the first of its shape that is free."""
-        lives: dict[Buffer, list[int]] = {}
+        lives = {buffer: [0, 0] for buffer in self.ports.inputs}
         for index, phase in enumerate(self.phases):
             for buffer in (m for task in phase for m in task.memory if isinstance(m, Buffer)):
                 lives.setdefault(buffer, [index, index])[1] = index
+        for buffer in self.ports.results:
+            lives[buffer][1] = len(self.phases)
 
         owners: dict[Buffer, Buffer] = {}
         busy_until: dict[object, dict[Buffer, int]] = {}

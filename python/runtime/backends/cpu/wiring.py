@@ -58,8 +58,24 @@ class Wiring:
         self.recipe.add("add and norm", output.team, call, *written)
         return output
 
-    def linear(self, label: str, x: Buffer, weight: Slice, bias: Vector) -> Buffer:
+    def linear(
+        self, label: str, x: Buffer, weight: Slice, bias: Vector, update: ops.LowRank | None = None
+    ) -> Buffer:
         output = floats(Buffer(weight.team, len(weight.rows), x.row_set))
         call = Call(_native.Linear, self.encoded(x, weight), weight, bias, output)
         self.recipe.add(label, weight.team, call, output)
+        if update:
+            down = Slice.of(update.down, weight.team, columns=weight.columns)
+            reduced = floats(Buffer(weight.team, len(down.rows), x.row_set))
+            self.recipe.add("adapter", weight.team, self._adapt(x, down, reduced, False), reduced)
+            self.add_update(reduced, Slice.of(update.up, weight.team, rows=weight.rows), output)
         return output
+
+    def add_update(self, reduced: Buffer, up: Slice, output: Buffer) -> None:
+        self.recipe.amend("adapter", self._adapt(reduced, up, output, True), output)
+
+    def _adapt(self, x: Buffer, stack: Slice, output: Buffer, adds: bool) -> Call:
+        picks, key = self.recipe.ports.adapters, (output.team, output.row_set)
+        if key not in picks:
+            picks[key] = self.recipe.given(floats(Buffer(output.team, 1, output.row_set)))
+        return Call(_native.AdapterLinear, self.encoded(x, stack), stack, picks[key], output, adds)

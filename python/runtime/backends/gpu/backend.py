@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -53,6 +54,8 @@ class HybridBackend:
             f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
             f"{plan.host.shards}, {plan.host.cache_type.name}"
         )
+        listing = plan.listing
+        self._result_width = listing.embedding_width if listing.hands_over else plan.vocab_size
         self._interpreter: Interpreter | None = None
         self._buckets: dict[int, _Bucket] = {}
         self._in_use = threading.RLock()  # `read_page` waits for a step
@@ -60,7 +63,9 @@ class HybridBackend:
             plan.check()
             with self._on_device():
                 self._interpreter = Interpreter(plan, device, progress)
-                self._logits = device.shared(plan.logit_rows, self.vocab_size, dtype=torch.float32)
+                self._logits = device.shared(
+                    plan.logit_rows, self._result_width, dtype=torch.float32
+                )
                 self._warm_up()
                 self.page_bytes = sum(part.shape[1] for part in self.interpreter.cache_pages())
         except BaseException:
@@ -82,8 +87,10 @@ class HybridBackend:
         if int(places[0].max()) >= self.page_count * self.page_size:
             raise ValueError("a sequence is longer than the context")
         decodes = rows == len(batch.past) and batch.outputs.tolist() == list(range(rows))
+        decodes &= self.interpreter.ports.can_replay(batch)
         run = self._decode if decodes and rows <= self.plan.logit_rows else self._run
-        logits = np.empty((outputs, self.vocab_size), np.float32)
+        results = rows if self.plan.listing.hands_over else outputs
+        logits = np.empty((results, self._result_width), np.float32)
         with self._on_device(), experts.step(rows, outputs) if experts else nullcontext():
             run(batch, places, logits)
         return logits
@@ -142,15 +149,24 @@ class HybridBackend:
     def _warm_up(self) -> None:
         """Compiles the usual kernels, records the smallest bucket and times the experts."""
 
+        def step(batch: Batch) -> None:
+            if stage_input := self.plan.listing.stage_input:
+                rows = np.arange(len(batch.tokens), dtype=np.int32)
+                values = np.random.default_rng(0).standard_normal(
+                    (len(rows), stage_input.width), np.float32
+                )
+                batch = replace(batch, embedded=rows, embeddings=values)
+            self.step(batch)
+
         def prefill(most: int) -> int:
             rows = min(most, self.chunk)
             tokens = np.random.default_rng(0).integers(self.vocab_size, size=rows, dtype=np.int32)
             pages = np.arange(self.page_count, dtype=np.int32)[None]
             offsets = np.array([0, rows], np.int32)
-            self.step(Batch(tokens, offsets, offsets[:1], pages, offsets[:1]))
+            step(Batch(tokens, offsets, offsets[:1], pages, offsets[:1]))
             return rows
 
-        self.step(padding_batch(1, 0))
+        step(padding_batch(1, 0))
         if self.interpreter.experts:
             self.interpreter.experts.calibrate(prefill)
 
@@ -161,6 +177,7 @@ class HybridBackend:
         layout.write(batch, places, block)
         longest = int(np.diff(batch.offsets).max())
         step = layout.inputs(torch.from_numpy(block).to(self.device.place), longest)
+        self.interpreter.ports.write(batch, rows)
         self.interpreter.run_body(step, rows)
         for first in range(0, len(logits), piece):
             self._fetch_logits(first, min(piece, len(logits) - first))
@@ -174,6 +191,7 @@ class HybridBackend:
             self._buckets[size] = _Bucket(size, self.page_count, self.device)
         bucket = self._buckets[size]
         bucket.stage(batch, places)
+        self.interpreter.ports.write(batch, size)
         if bucket.replay:
             bucket.replay()
             if self.interpreter.experts:

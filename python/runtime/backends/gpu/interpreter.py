@@ -1,7 +1,7 @@
 """Gives a listing its memory, and runs its instructions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,11 +11,13 @@ from runtime.backends.cpu.recipe import BLOCK, padded
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.experts import Experts
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import CachePages, HeadPart, Rows, Shared, Stack, Vector
+from runtime.backends.gpu.listing import CachePages, HeadPart, Rows, Shared, Stack, Store, Vector
 from runtime.backends.gpu.loading import Packer
 from runtime.backends.gpu.memory import Arena, Cache
 from runtime.backends.gpu.plan import HybridPlan
+from runtime.backends.gpu.ports import Ports
 from runtime.backends.gpu.products import Products
+from runtime.backends.gpu.reference import silu_multiply
 from runtime.graph import Weight
 from runtime.progress import Progress
 
@@ -33,14 +35,17 @@ class Interpreter:
         self._real |= {vector: self._vector(vector) for vector in listing.every(Vector)}
         self._real |= {pages: self._cache(pages) for pages in listing.every(CachePages)}
         self._real |= {rows: self._view(rows) for rows in listing.every(Rows)}
-        vocabulary = self._real[listing.head.arguments[1]].rows
-        self._logits = arena.take(plan.logit_rows, 1, vocabulary, dtype=torch.float32)
+        self._logits = arena.take(plan.logit_rows, 1, plan.vocab_size, dtype=torch.float32)
+        self.ports = Ports(listing, self._real)
 
         plain = ("embed", "combine", "place_heads", "attend")
         self._operations: dict[str, Callable[..., None]] = {
             name: getattr(device.kernels, name) for name in plain
         }
         self._operations["linear"] = self._products.linear
+        self._operations["picked"] = self._products.picked
+        self._operations["silu_multiply"] = silu_multiply
+        self._operations["replace_embedded"] = self.ports.replace_embedded
         self.experts: Experts | None = None
         if listing.experts:
             self.experts = experts = Experts(plan, device, arena, packer, self._products)
@@ -66,10 +71,15 @@ class Interpreter:
 
     def run_head(self, first: int, count: int) -> Tensor:
         """Unscaled logits of at most `plan.logit_rows` outputs, valid until the next call."""
-        x, weight, bias = (self._real.get(symbol) for symbol in self._plan.listing.head.arguments)
-        assert x is not None and weight is not None
-        self._products.linear(x[first : first + count], weight, bias, self._logits[:count])
-        return self._logits[:count, 0]
+        listing, rows, out = self._plan.listing, slice(first, first + count), self._logits[:count]
+        x, *weights = (symbol and self._real[symbol] for symbol in listing.head.arguments)
+        if listing.hands_over:
+            return cast(Tensor, x[rows])
+        self._products.linear(x[rows], weights[0], weights[1], out)
+        if update := weights[2:]:
+            reduced, up, picks = update
+            self._products.picked(reduced[rows], up, out, Store.ADD, picks[rows])
+        return out[:, 0]
 
     def copy_page(self, source: int, target: int) -> None:
         for pages in self.cache_pages():

@@ -149,6 +149,12 @@ class Listing:
     logit_scale: float = 1.0
     experts: list[ops.Experts] = field(default_factory=list)  # an index here is a "layer"
     experts_on_outputs: list[bool] = field(default_factory=list)
+    embedding_width: int = 0
+    adapter_count: int = 0
+    hands_over: bool = False  # the head has no weights, and gives every token's row as it is
+    # Written before a step: a later stage's input, and each token's or each output's adapter.
+    stage_input: Rows | None = None
+    picks: dict[bool, Rows] = field(default_factory=dict)
 
     def every(self, kind: type[Any]) -> list[Any]:
         leaves = (leaf for step in (*self.body, self.head) for leaf in step.leaves())
@@ -156,7 +162,8 @@ class Listing:
 
     def lay_out_buffers(self) -> tuple[dict[Buffer, int], int]:
         """Each buffer's offset and the size of them all, in bytes for each row of a chunk."""
-        lives: dict[Buffer, list[int]] = {}
+        given = (self.stage_input, *self.picks.values())
+        lives = {rows.buffer: [0, 0] for rows in given if rows}
         for index, instruction in enumerate((*self.body, self.head)):
             for buffer in (leaf.buffer for leaf in instruction.leaves() if isinstance(leaf, Rows)):
                 lives.setdefault(buffer, [index, index])[1] = index

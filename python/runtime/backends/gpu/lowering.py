@@ -53,7 +53,7 @@ def _vector(source: Weight | ops.Rope | None) -> Vector | None:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.listing = Listing()
+        self.listing = Listing(embedding_width=graph.entry.width)
         self._terms: dict[ops.Op, _Terms] = {}
         self._unfinished: tuple[Rows, Instruction] | None = None
         self._users: dict[ops.Op, list[ops.Op]] = defaultdict(list)
@@ -68,9 +68,15 @@ class _Lowering:
         if isinstance(op, ops.Scale):
             self.listing.logit_scale *= op.factor
             return self.logits(op.x)
+        if isinstance(op, ops.StageOutput):
+            self.listing.head = Instruction("hand_over", [self._whole(op.x)])
+            self.listing.hands_over = True
+            return self._finish_experts()
         if not isinstance(op, ops.Linear) or op not in self._on_outputs:
             raise ValueError("a graph must end in a linear layer on the output rows")
         arguments = [self._whole(op.x).by_head(), Stack((op.weight,)), _vector(op.bias)]
+        if op.update:
+            arguments += [self._reduce(op.x, op.update), Stack((op.update.up,)), self._picks(True)]
         self._finish_experts()
         self.listing.head = Instruction("linear", arguments)
 
@@ -91,11 +97,15 @@ class _Lowering:
             case ops.OutputRows():
                 rows = self._combine(op.x, self._rows(op), picks=Shared.STEP)
             case ops.Embed():
-                self._emit("embed", Stack((op.table,)), Shared.STEP, rows := self._rows(op))
+                rows = self._embed(op)
+            case ops.StageInput():
+                self.listing.stage_input = rows = self._rows(op)
             case ops.RmsNorm():
                 rows = self._combine(op.x, self._rows(op, "float16"), norm=op)
             case ops.Linear():
                 rows = self._linear(op)
+            case ops.GatedActivation() if op.updates:
+                rows = self._gated_apart(op)
             case ops.GatedActivation():
                 x, rows = self._whole(op.x).by_head(), self._rows(op, "float16")
                 self._product(x, op.gate, rows.by_head(), op.gate_bias)
@@ -163,8 +173,44 @@ class _Lowering:
         out = self._rows(op, width=stack.rows)
         self._emit("linear", x.by_head(), stack, _vector(op.bias), out.by_head())
         for other, start in zip(alike, stack.first_rows, strict=True):
-            self._terms[other] = [(out.columns(start, other.width), 1.0)]
+            self._terms[other] = [(part := out.columns(start, other.width), 1.0)]
+            self._adapt(op.x, other.update, part)
         return self._terms[op][0][0]
+
+    def _embed(self, op: ops.Embed) -> Rows:
+        self._emit("embed", Stack((op.table,)), Shared.STEP, out := self._rows(op))
+        if op.update:
+            reduced = self._rows(op, width=op.update.down.columns)
+            self._emit("embed", Stack((op.update.down,)), Shared.STEP, reduced)
+            self._by_adapter(reduced.by_head(), op.update.up, out, Store.ADD)
+        self._emit("replace_embedded", out)
+        return out
+
+    def _gated_apart(self, op: ops.GatedActivation) -> Rows:
+        x, gate, up = self._whole(op.x).by_head(), self._rows(op), self._rows(op)
+        self._product(x, op.gate, gate.by_head(), op.gate_bias)
+        self._adapt(op.x, op.gate_update, gate)
+        self._product(x, op.up, up.by_head(), op.up_bias)
+        self._adapt(op.x, op.up_update, up)
+        self._emit("silu_multiply", gate, up, out := self._rows(op, "float16"))
+        return out
+
+    def _adapt(self, x: ops.Op, update: ops.LowRank | None, out: Rows) -> None:
+        if update:
+            self._by_adapter(self._reduce(x, update), update.up, out, Store.ADD)
+
+    def _reduce(self, x: ops.Op, update: ops.LowRank) -> Rows:
+        reduced = self._rows(x, width=update.up.columns)
+        self._by_adapter(self._whole(x).by_head(), update.down, reduced, Store.SET)
+        return reduced.by_head()
+
+    def _by_adapter(self, x: Rows, stack: Weight, out: Rows, store: Store) -> None:
+        self.listing.adapter_count = stack.shape[0]
+        picks = self._picks(out.buffer.on_outputs)
+        self._emit("picked", x, Stack((stack,)), out.by_head(), store, picks)
+
+    def _picks(self, on_outputs: bool) -> Rows:
+        return self.listing.picks.setdefault(on_outputs, Rows(Buffer(1, "int32", on_outputs), 0, 1))
 
     def _part(self, op: ops.Op, heads: int, turned: bool) -> HeadPart:
         if isinstance(op, ops.RmsNorm) and op.weight.columns * heads == op.width:

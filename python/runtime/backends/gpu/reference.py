@@ -66,6 +66,12 @@ def combine(
     _write(out, _normalized(x, norm, eps))
 
 
+def silu_multiply(gate: Tensor, up: Tensor, out: Tensor) -> None:
+    """Overwrites `gate` and allocates nothing. A GPU runs this too, for adapted MLPs alone."""
+    product = torch.nn.functional.silu(gate, inplace=True).mul_(up)
+    out.copy_(product.clamp_(-_LARGEST_HALF, _LARGEST_HALF))
+
+
 def _multiply(
     x: Tensor, stack: Tensor, picks: Tensor | None, bias: Tensor | None, out: Tensor, store: Store
 ) -> None:

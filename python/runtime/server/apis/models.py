@@ -6,14 +6,14 @@ from runtime.responder import Responder
 from runtime.text.messages import Json
 
 
-def describe_model(responder: Responder, created: int) -> Json:
+def describe_model(name: str, responder: Responder, created: int) -> Json:
     return {
-        "id": responder.name,
+        "id": name,
         "object": "model",
         "created": created,
         "owned_by": "hybrid-runtime",
         "type": "model",
-        "display_name": responder.name,
+        "display_name": name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
         "max_input_tokens": responder.engine.backend.context,
@@ -21,10 +21,11 @@ def describe_model(responder: Responder, created: int) -> Json:
 
 
 def list_models(responder: Responder, created: int) -> Json:
+    names = [responder.name, *responder.inputs.adapters]
     return {
         "object": "list",
-        "data": [describe_model(responder, created)],
+        "data": [describe_model(name, responder, created) for name in names],
         "has_more": False,
-        "first_id": responder.name,
-        "last_id": responder.name,
+        "first_id": names[0],
+        "last_id": names[-1],
     }

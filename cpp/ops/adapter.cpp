@@ -1,0 +1,79 @@
+#include "ops/adapter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+
+AdapterLinear::AdapterLinear(ActivationsPtr input, MatrixPtr stack, ActivationsPtr picks,
+                             ActivationsPtr output, bool adds)
+    : input_(std::move(input)),
+      projection_(kernels_of(input_), std::move(stack)),
+      picks_(std::move(picks)),
+      output_(std::move(output)),
+      adds_(adds) {
+  projection_.require_input(input_);
+  require_rows(picks_, 1);
+  require_rows(output_, projection_.weight().rows());
+}
+
+void AdapterLinear::prepare(const Step& step, int workers) {
+  const int rows = input_->rows_in(step);
+  require(output_->rows_in(step) == rows && picks_->rows_in(step) == rows,
+          "an adapter's input and output have different rows");
+  const Matrix& stack = projection_.weight();
+  tiles_.clear();
+  for (int first = 0, end = 0; first < rows; first = end) {
+    const float pick = *picks_->floats(first);
+    require(pick >= -1 && pick < static_cast<float>(stack.count()), "an adapter is out of range");
+    while (end < rows && *picks_->floats(end) == pick) ++end;
+    if (pick < 0) continue;
+    const Tiling tiling(stack, end - first, 1, workers);
+    for (int task = 0; task < tiling.tasks(); ++task) {
+      tiles_.push_back({first + tiling.first_row(task), tiling.row_count(task),
+                        tiling.panels(task, static_cast<int>(pick))});
+    }
+  }
+}
+
+void AdapterLinear::run(const Step& /*step*/, int /*stage*/, int task, uint8_t* scratch) {
+  const auto& [first_row, rows, panels] = tiles_[task];
+  const InputRows input{input_->rows(projection_.encoding()) + first_row, rows};
+  const ptrdiff_t stride = output_->float_stride();
+  float* out = output_->floats(first_row) + ptrdiff_t{panels.first} * kPanelRows;
+  if (!adds_) {
+    projection_.apply(panels, input, out, stride, scratch);
+    return;
+  }
+  const int width = panels.count * kPanelRows;
+  auto* product = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
+  projection_.apply(panels, input, product, width, scratch);
+  for (ptrdiff_t row = 0; row < rows; ++row)
+    output_->kernels().add_scaled(product + row * width, 1, width, out + row * stride);
+}
+
+SiluMultiply::SiluMultiply(ActivationsPtr gate, ActivationsPtr up, ActivationsPtr output)
+    : gate_(std::move(gate)), up_(std::move(up)), output_(std::move(output)) {
+  kernels_of(output_);
+  require_rows(gate_, output_->width());
+  require_rows(up_, output_->width());
+}
+
+int SiluMultiply::checked_rows(const Step& step) const {
+  const int rows = output_->rows_in(step);
+  require(gate_->rows_in(step) == rows && up_->rows_in(step) == rows,
+          "an MLP's input and output have different rows");
+  return rows;
+}
+
+void SiluMultiply::run_row(const Step& /*step*/, int row, float* scratch) {
+  const int count = padded(output_->width());
+  std::copy_n(gate_->floats(row), count, scratch);
+  output_->kernels().silu_multiply(scratch, up_->floats(row), count);
+  output_->store(row, 0, scratch, output_->width());
+  output_->finish_row(row);
+}
+
+}  // namespace runtime

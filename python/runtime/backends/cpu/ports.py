@@ -1,0 +1,56 @@
+"""What a step takes besides tokens, or gives besides logits, in the program's own buffers."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime import _native
+from runtime._native import RowSet
+from runtime.backends.cpu.recipe import Buffer, Ports
+from runtime.graph import Batch
+
+
+class OpenPorts:
+    def __init__(self, ports: Ports, memory_of: Callable[[Buffer], _native.Activations]) -> None:
+        self.has_results = bool(ports.results)
+        self._ports = ports
+        self._views = {b: _native.float_view(memory_of(b)) for b in ports.inputs + ports.results}
+
+    def write(self, batch: Batch) -> NDArray[np.int32]:
+        """Gives the tokens as the program takes them."""
+        ports, views = self._ports, self._views
+        if ports.adapters:
+            self._write_adapters(batch)
+        if batch.embedded is None and not ports.needs_embeddings:
+            return batch.tokens
+        batch.check_embeddings(ports.embeddings[0].width, every_row=ports.needs_embeddings)
+        for buffer in ports.embeddings:
+            self._first(buffer, len(batch.tokens))[batch.embedded] = batch.embeddings
+        for buffer in ports.lookups:
+            views[buffer][batch.embedded] = 0
+        tokens = batch.tokens.copy()
+        tokens[batch.embedded] = _native.GIVEN_TOKEN
+        return tokens
+
+    def read(self, batch: Batch) -> NDArray[np.float32]:
+        results = self._ports.results
+        rows = len(batch.outputs if results[0].row_set is RowSet.OUTPUTS else batch.tokens)
+        joined = np.concatenate([self._views[buffer][:rows] for buffer in results], axis=1)
+        joined *= self._ports.result_scale
+        return joined
+
+    def close(self) -> None:
+        self._views.clear()  # each keeps its arena alive, and so the weights
+
+    def _write_adapters(self, batch: Batch) -> None:
+        by_token = batch.row_adapters()
+        # The program refuses an output that is out of range.
+        picks = {RowSet.TOKENS: by_token, RowSet.OUTPUTS: by_token.take(batch.outputs, mode="clip")}
+        for (_, row_set), buffer in self._ports.adapters.items():
+            self._first(buffer, len(picks[row_set]))[:, 0] = picks[row_set]
+
+    def _first(self, buffer: Buffer, rows: int) -> NDArray[np.float32]:
+        if rows > len(self._views[buffer]):
+            raise ValueError("the batch has more rows than the chunk size")
+        return self._views[buffer][:rows]

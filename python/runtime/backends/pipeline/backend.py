@@ -1,0 +1,160 @@
+"""The back end that rank 0's engine sees, and the loop that the other ranks run.
+
+A batch goes from rank 0 to rank 1, which embeds it, and on round the ring. Each stage's result is
+the next one's embeddings. Every rank caches its own layers, under the same page numbers.
+"""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from contextlib import ExitStack, closing, suppress
+from dataclasses import fields
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runtime.backends.devices import open_backend
+from runtime.backends.pipeline.pieces import in_pieces
+from runtime.backends.pipeline.ranks import Ranks
+from runtime.backends.pipeline.stages import cut_graph, outline
+from runtime.errors import ModelError
+from runtime.graph import Batch, Graph
+from runtime.graph.backend import Backend
+from runtime.graph.weight import Floats
+from runtime.machine import read_machine
+from runtime.progress import Progress
+
+if TYPE_CHECKING:
+    from runtime.backends.pipeline.ring import Message, Ring
+
+# Stages idle while a step's first piece comes in and its last goes out: under a fifth of the time.
+_PIECES_PER_RANK = 4
+_SIZES = ("chunk", "context", "page_count", "state_count")
+
+
+def open_pipeline(
+    graph: Graph, ranks: Ranks, progress: Progress | None, **options: Any
+) -> PipelineBackend:
+    """Only rank 0 returns. Any other works until that one closes, and then raises SystemExit."""
+    if not find_spec("torch"):
+        raise ModelError("a pipeline needs torch: pip install 'hybrid-runtime[pipeline]'")
+    from runtime.backends.pipeline.ring import Ring
+
+    with ExitStack() as cleanup:
+        ring = cleanup.enter_context(closing(Ring(ranks)))
+        stage = cleanup.enter_context(closing(_load_stage(graph, ranks, ring, progress, options)))
+        sizes = {name: getattr(stage, name) for name in _SIZES}
+        stages = ring.gather(sizes | {"description": stage.describe()})
+        if ranks.own:
+            _follow(ring, stage, ranks)
+            raise SystemExit(0)
+        cleanup.pop_all()
+        return PipelineBackend(ring, stage, stages)
+
+
+class PipelineBackend:
+    """Implements `Backend`, and owns the ring and the last stage."""
+
+    def __init__(self, ring: Ring, last: Backend, stages: list[Message]) -> None:
+        self.ring = ring
+        self.vocab_size, self.page_size = last.vocab_size, last.page_size
+        # A stage with no recurrent layer has no states, and so sets no limit on them.
+        least = {name: min(filter(None, (s[name] for s in stages)), default=0) for name in _SIZES}
+        self.context, self.page_count = least["context"], least["page_count"]
+        self.state_count = least["state_count"]
+        self._piece_rows = least["chunk"]
+        self.chunk = min(self.context, self._piece_rows * _PIECES_PER_RANK * len(stages))
+        self._last = last
+        self._descriptions = [stage["description"] for stage in stages]
+        self._copies: list[tuple[int, int]] = []  # which the other ranks have yet to make
+        self._closed = False
+        self._busy = threading.Lock()
+        atexit.register(self.close)  # or the others would take the program's end for a loss
+
+    def step(self, batch: Batch) -> Floats:
+        with self._busy:
+            if self._closed:
+                raise ValueError("the model is closed")
+            if (np.diff(batch.outputs) < 0).any():
+                raise ValueError("a pipeline's output rows must be in order")
+            pieces = list(in_pieces(batch, self._piece_rows))
+            for piece in pieces:
+                arrays = {field.name: getattr(piece, field.name) for field in fields(piece)}
+                self.ring.send(arrays | {"copies": self._copies})
+                self._copies = []
+            # All are taken even after a failure, so that the next step starts in step.
+            results = [_run(self._last, self.ring.receive(), 0) for _ in pieces]
+            self.ring.flush()
+        if failure := next((result for result in results if isinstance(result, str)), None):
+            raise ModelError(failure)
+        return np.concatenate(results)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._last.copy_page(source, target)
+        self._copies.append((int(source), int(target)))
+
+    def describe(self) -> str:
+        stages = (f"rank {rank}: {text}" for rank, text in enumerate(self._descriptions))
+        return f"{len(self._descriptions)} ranks, context {self.context} ({'; '.join(stages)})"
+
+    def close(self) -> None:
+        with self._busy:
+            if self._closed:
+                return
+            self._closed = True
+            atexit.unregister(self.close)
+            with closing(self.ring), closing(self._last), suppress(ModelError):
+                self.ring.send({"stop": True})
+                while "stop" not in self.ring.receive():
+                    pass
+
+
+def _load_stage(
+    graph: Graph, ranks: Ranks, ring: Ring, progress: Progress | None, options: dict[str, Any]
+) -> Backend:
+    machine = ranks.share_of(read_machine())
+    hosts = ring.gather({"model": outline(graph), "memory": machine.available_memory})
+    if others := [rank for rank, host in enumerate(hosts) if host["model"] != hosts[0]["model"]]:
+        raise ModelError(f"rank {others[0]} has another model, precision or adapter than rank 0")
+    stages = cut_graph(graph, [host["memory"] for host in (*hosts[1:], hosts[0])])
+    threads = options["threads"] or max(1, machine.usable_threads // ranks.on_this_host)
+
+    def report(label: str, done: int, total: int) -> None:
+        ring.check()
+        if progress:
+            progress(label, done, total)
+
+    options = options | {"threads": threads, "machine": machine}
+    return open_backend(stages[ranks.stage], report, **options)
+
+
+def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:
+    while "stop" not in (message := ring.receive()):
+        result = _run(stage, message, ranks.own)
+        if isinstance(result, str):
+            message = {"failure": result}
+        else:
+            message |= {"embedded": np.arange(len(result), dtype=np.int32), "embeddings": result}
+        if ranks.own == ranks.count - 1:
+            message["copies"] = []  # rank 0 has made them
+        ring.flush()
+        ring.send(message)
+    # Rank 0 leaves once this has gone all the way round. Until then, leaving would be a loss.
+    with suppress(ModelError):
+        ring.send(message)
+        ring.flush()
+        ring.receive()
+
+
+def _run(stage: Backend, message: Message, rank: int) -> Floats | str:
+    """A piece's result, or what went wrong with it here or in an earlier stage."""
+    if "failure" in message:
+        return str(message["failure"])
+    try:
+        for source, target in message["copies"]:
+            stage.copy_page(source, target)
+        return stage.step(Batch(**{field.name: message[field.name] for field in fields(Batch)}))
+    except (ModelError, ValueError) as error:
+        return f"rank {rank}: {error}"

@@ -1,0 +1,47 @@
+"""Cuts a batch into pieces that follow each other through the stages."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from runtime.graph import Batch
+
+
+def in_pieces(batch: Batch, most_rows: int) -> Iterator[Batch]:
+    """Runs of rows of even length. Their outputs, joined, are the batch's if those rise."""
+    rows = len(batch.tokens)
+    count = -(-rows // most_rows)
+    if count <= 1:
+        yield batch
+        return
+    for start, stop in pairwise(rows * piece // count for piece in range(count + 1)):
+        yield _piece(batch, start, stop)
+
+
+def _piece(batch: Batch, start: int, stop: int) -> Batch:
+    offsets = batch.offsets.clip(start, stop)
+    present = np.flatnonzero(np.diff(offsets))
+    done = offsets[present] - batch.offsets[present]  # each sequence's rows in earlier pieces
+    # A sequence goes on from the state that its last piece left.
+    states = (
+        np.stack([present] * 2, 1, dtype=np.int32)
+        if batch.states is None
+        else batch.states[present]
+    )
+    states[done > 0, 0] = states[done > 0, 1]
+    embedded, embeddings = batch.embedded, batch.embeddings
+    if embedded is not None and embeddings is not None:
+        inside = (start <= embedded) & (embedded < stop)
+        embedded, embeddings = embedded[inside] - start, embeddings[inside]
+    return Batch(
+        tokens=batch.tokens[start:stop],
+        offsets=offsets[present[0] : present[-1] + 2] - start,
+        past=batch.past[present] + done,
+        pages=batch.pages[present],
+        outputs=batch.outputs[(start <= batch.outputs) & (batch.outputs < stop)] - start,
+        states=states,
+        adapters=None if batch.adapters is None else batch.adapters[present],
+        embedded=embedded,
+        embeddings=embeddings,
+    )

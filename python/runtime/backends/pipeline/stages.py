@@ -1,0 +1,67 @@
+"""Cuts a graph into stages, at sums of the residual stream."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from itertools import accumulate
+
+import numpy as np
+
+from runtime.errors import ModelError
+from runtime.graph import Graph, ops
+from runtime.graph.weight import FLOAT_TYPES
+
+
+def cut_graph(graph: Graph, memories: Sequence[int]) -> list[Graph]:
+    """A stage for each amount of memory, with weights in about those proportions."""
+    places = _places_to_cut(graph)
+    if len(places) < len(memories) - 1:
+        raise ModelError(f"the model has room for {len(places) + 1} ranks, not {len(memories)}")
+    before = list(accumulate(sum(weight.nbytes for weight in op.weights) for op in graph.ops))
+    stages, start = [], -1
+    for index, memory in enumerate(accumulate(memories[:-1])):
+        wanted, later_cuts = before[-1] * memory / sum(memories), len(memories) - 2 - index
+        free = [place for place in places[: len(places) - later_cuts] if place > start]
+        _, end = min((abs(before[place] - wanted), place) for place in free)
+        stages.append(_stage(graph, start, end))
+        start = end
+    return [*stages, _stage(graph, start, len(graph.ops) - 1)]
+
+
+def outline(graph: Graph) -> str:
+    """Tells models apart by their shapes and a few values, without reading them whole."""
+    digest = hashlib.sha256()
+    for weight in graph.weights:
+        digest.update(repr((weight.shape, weight.type)).encode())
+        for row in (0, weight.rows - 1) if weight.type in FLOAT_TYPES else ():
+            # Rounded, since values computed at load may differ in the last bit between hosts.
+            digest.update((weight.read_floats(row, row + 1).view(np.uint32) >> 16).tobytes())
+    return digest.hexdigest()
+
+
+def _places_to_cut(graph: Graph) -> list[int]:
+    """The sums past which nothing earlier is used, while every token still has a row."""
+    last_use = {source: index for index, op in enumerate(graph.ops) for source in op.inputs}
+    places, needed_until = [], 0
+    for index, op in enumerate(graph.ops[:-1]):
+        if isinstance(op, ops.OutputRows):
+            break
+        if isinstance(op, ops.Add) and needed_until <= index:
+            places.append(index)
+        needed_until = max(needed_until, last_use[op])
+    return places
+
+
+def _stage(graph: Graph, start: int, end: int) -> Graph:
+    """The ops after `start`, up to `end`."""
+    copies: dict[ops.Op, ops.Op] = {}
+    if start >= 0:
+        copies[graph.ops[start]] = ops.StageInput(graph.ops[start].width)
+    for op in graph.ops[start + 1 : end + 1]:
+        values = {field.name: getattr(op, field.name) for field in fields(op)}
+        inputs = {name: copies[x] for name, x in values.items() if isinstance(x, ops.Op)}
+        copies[op] = replace(op, **inputs)
+    last = copies[graph.ops[end]]
+    if graph.ops[end] is not graph.logits:
+        last = ops.StageOutput(last, graph.vocab_size)
+    return Graph(last, graph.context_length)

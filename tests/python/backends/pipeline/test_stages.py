@@ -1,0 +1,127 @@
+"""Stages and pieces, chained in one process."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from runtime import ModelError
+from runtime.backends.cpu.plan import MemoryPlan
+from runtime.backends.pipeline.pieces import in_pieces
+from runtime.backends.pipeline.ranks import Ranks, read_ranks
+from runtime.backends.pipeline.stages import cut_graph, outline
+from runtime.checkpoint import open_checkpoint, quantized
+from runtime.models import build_graph
+from support.backend_runs import batch_of, feed, integers, opened
+from support.gguf_files import small_llama
+from support.logits import row_errors
+from support.tiny_adapters import adapted, tiny_adapter
+from support.tiny_models import VARIANTS, tiny_model
+
+
+class Chain(ExitStack):
+    def __init__(self, graph, count, **options):
+        super().__init__()
+        graphs = cut_graph(graph, [1] * count)
+        self.stages = [self.enter_context(opened(stage, **options)) for stage in graphs]
+        self.page_count = self.stages[0].page_count
+
+    def step(self, batch):
+        for stage in self.stages:
+            result = stage.step(batch)
+            batch = replace(batch, embedded=integers(range(len(result))), embeddings=result)
+        return result
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_stages_give_the_whole_models_logits(name):
+    model = tiny_model(name)
+    graph = adapted(model.folder)
+    with opened(graph, tensor_parallel=2) as whole, Chain(graph, 3, tensor_parallel=2) as chain:
+        np.testing.assert_array_equal(*(feed(b, model.tokens, [68, 69]) for b in (chain, whole)))
+
+
+@pytest.mark.parametrize("count", [2, 6])
+@pytest.mark.parametrize("name", ["granitemoe-shared", "v3"])
+def test_hybrid_stages_with_an_adapter_match_peft(name, count):
+    adapter = tiny_adapter(name)
+    with Chain(
+        adapted(tiny_model(name).folder, adapter.folder), count, device="hybrid-cpu"
+    ) as chain:
+        assert row_errors(feed(chain, adapter.tokens, [67, 68, 69]), adapter.logits).max() < 0.01
+
+
+@pytest.mark.parametrize("device", ["cpu", "hybrid-cpu"])
+def test_a_later_stage_needs_an_embedding_for_every_row(device):
+    batch, row = batch_of(([1, 2], 0, [0])), np.zeros((1, 128), np.float32)
+    with opened(cut_graph(adapted(tiny_model("llama").folder), [1, 1])[1], device) as stage:
+        for bad in (batch, replace(batch, embedded=integers([0]), embeddings=row)):
+            with pytest.raises(ValueError, match="needs 2 embeddings of width 128"):
+                stage.step(bad)
+
+
+@pytest.mark.parametrize("most_rows", [1, 7, 40])
+@pytest.mark.parametrize("states", [None, integers([[0, 3], [1, 1], [0, 2]])])
+def test_pieces_give_the_batchs_logits(most_rows, states):
+    graph = adapted(tiny_model("qwen3next").folder, tiny_adapter("qwen3next").folder)
+    batch = replace(
+        batch_of((range(30), 0, [0, 1]), ([4], 0, [2, 3]), (range(70), 0, [4, 5])),
+        outputs=integers([3, 29, 30, 99, 100]),
+        states=states,
+        adapters=integers([0, -1, 0]),
+        embedded=integers(range(31, 81)),
+        embeddings=np.random.default_rng(0).standard_normal((50, 128), np.float32),
+    )
+    pieces = list(in_pieces(batch, most_rows))
+    assert max(len(piece.tokens) for piece in pieces) <= most_rows
+    with opened(graph) as backend:
+        joined = np.vstack([backend.step(piece) for piece in pieces])
+        np.testing.assert_array_equal(joined, backend.step(batch))
+
+
+@pytest.fixture(scope="module")
+def deep_graph(tmp_path_factory):
+    contents = small_llama().update({"block_count": 40})
+    layer = {name: values for name, values in contents.tensors.items() if name.startswith("blk.")}
+    for index in range(40):
+        contents.tensors |= {name.replace("0", str(index)): v for name, v in layer.items()}
+    return build_graph(open_checkpoint(contents.write(tmp_path_factory.mktemp("deep") / "m.gguf")))
+
+
+@pytest.mark.parametrize("memories", [[1, 1], [1, 1, 1], [1, 3], [5, 1, 2]])
+def test_each_stage_holds_its_share_of_weights_and_cache(deep_graph, memories):
+    whole = MemoryPlan(deep_graph).total()
+    parts = [MemoryPlan(stage).total() for stage in cut_graph(deep_graph, memories)]
+    shares = [memory / sum(memories) for memory in memories]
+    assert [part.weights / whole.weights for part in parts] == pytest.approx(shares, abs=0.02)
+    assert [part.cache / whole.cache for part in parts] == pytest.approx(shares, abs=0.03)
+
+
+def test_every_stage_gets_a_branch_or_the_ranks_are_too_many():
+    graph = adapted(tiny_model("llama").folder)
+    assert all(stage.weights for stage in cut_graph(graph, [1, 1, 10**6, 1, 1, 1]))
+    with pytest.raises(ModelError, match="room for 6 ranks, not 7"):
+        cut_graph(graph, [1] * 7)
+
+
+def test_the_outline_tells_models_apart():
+    folder = tiny_model("llama").folder
+    graphs = [adapted(folder), adapted(folder, tiny_adapter("llama").folder)]
+    graphs.append(build_graph(quantized(open_checkpoint(folder), "q8_0")))
+    graphs += [adapted(tiny_model(name).folder) for name in ("mistral", "granite")]
+    assert len(set(map(outline, graphs))) == len(graphs)
+    assert outline(adapted(folder)) == outline(graphs[0])
+
+
+def test_ranks_come_from_torchruns_variables(monkeypatch):
+    def read(**variables):
+        monkeypatch.setattr("os.environ", variables)
+        return read_ranks()
+
+    host = {"MASTER_ADDR": "127.0.0.1"}
+    assert read() is read(RANK="captain") is read(RANK="0", WORLD_SIZE="1", **host) is None
+    assert read(RANK="2", WORLD_SIZE="4", LOCAL_WORLD_SIZE="2", **host) == Ranks(2, 4, 2)
+    for rank in ("4", "-1"):
+        with pytest.raises(ValueError, match="RANK"):
+            read(RANK=rank, WORLD_SIZE="4", **host)
