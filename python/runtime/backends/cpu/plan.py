@@ -11,7 +11,8 @@ from runtime.errors import ModelError
 from runtime.graph import Graph
 from runtime.machine import Machine, read_machine
 
-DEFAULT_CHUNK = 512
+_DEFAULT_CHUNKS = (512, 1024, 2048)
+_ROWS_PER_EXPERT = 64  # with fewer, reading and unpacking an expert is much of its time
 _KV_TYPES = {"f16": _native.CacheType.F16, "q8_0": _native.CacheType.Q8_0}
 _MOST_SHARDS = 64
 _MOST_CHUNK = 1 << 16
@@ -51,6 +52,12 @@ class Usage:
 def _check_range(name: str, value: int | None, most: int) -> None:
     if value is not None and not (isinstance(value, int) and 1 <= value <= most):
         raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
+
+
+def _default_chunk(graph: Graph) -> int:
+    least_share = min((share for _, share in graph.weights_per_token()), default=1)
+    enough = (chunk for chunk in _DEFAULT_CHUNKS if chunk * least_share >= _ROWS_PER_EXPERT)
+    return next(enough, _DEFAULT_CHUNKS[-1])
 
 
 class MemoryPlan:
@@ -95,7 +102,7 @@ class MemoryPlan:
         self._buffers = set(self.buffer_owners.values())
 
         longest = context or min(graph.context_length, _MOST_CONTEXT)
-        self.chunk = min(chunk or DEFAULT_CHUNK, longest)
+        self.chunk = min(chunk or _default_chunk(graph), longest)
         self.context = context or self._longest_that_fits(longest)
 
     @property
