@@ -13,8 +13,9 @@ import argparse
 import struct
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from runtime.machine import read_machine
 BUDGET = 1.2  # times llama.cpp's divergence
 # llama-perplexity stores nothing below the top logit less 16. All engines get the same floor.
 LOGIT_RANGE = 16
+EXACT_ATTENTION = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 
 Logits = NDArray[np.float32]  # [scored positions, vocabulary]
 
@@ -72,35 +74,57 @@ def evaluate_llama_cpp(
     return Evaluation.read(saved)
 
 
-def dequantized_logits(args: argparse.Namespace, text: Path) -> Iterator[Logits]:
-    model = text.with_name("float32.gguf")
+def dequantized_logits(args: argparse.Namespace, model: Path, text: Path) -> Iterator[Logits]:
+    floats = text.with_name("dequantized.gguf")
     quantize = args.llama_cpp / "llama-quantize"
-    process.run([quantize, "--allow-requantize", "--pure", args.model, model, "f32"])
-    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
-    return evaluate_llama_cpp(args, model, text, *exact).logits()
+    process.run([quantize, "--allow-requantize", "--pure", model, floats, "f32"])
+    return evaluate_llama_cpp(args, floats, text, *EXACT_ATTENTION).logits()
+
+
+def our_logits(
+    args: argparse.Namespace, model: Path, theirs: Evaluation
+) -> tuple[list[list[int]], list[Logits]]:
+    """The chunks as llama-perplexity ran them, and our logits for the positions that it scored."""
+    with LLM(model, threads=args.threads, context=args.context) as llm:
+        # llama-perplexity saves the tokens before it puts BOS at the start of each chunk.
+        start = llm.tokenizer.encode("")[:1]
+        chunks = [start + chunk[len(start) :] for chunk in theirs.chunks]
+        return chunks, [llm.logits(chunk)[theirs.scored].copy() for chunk in chunks]
 
 
 def transformers_logits(checkpoint: str, chunks: list[list[int]], scored: slice) -> list[Logits]:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    with torch.inference_mode():
-        return [model(torch.tensor([chunk])).logits[0, scored].numpy() for chunk in chunks]
+    def widen(layer: torch.nn.Module, *_: object) -> None:
+        layer.float()
+
+    def release(layer: torch.nn.Module, *_: object) -> None:
+        layer.to("meta")
+
+    # Only the running layer is in float32, so the chunks must pass through it together.
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="auto")
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(widen)
+        layer.register_forward_hook(release)
+    for part in (model.model.embed_tokens, model.model.norm, model.lm_head):
+        widen(part)
+    with torch.no_grad():
+        return list(model(torch.tensor(chunks), use_cache=False).logits[:, scored].numpy())
 
 
 def log_probabilities(logits: Logits) -> NDArray[np.float64]:
-    shifted = np.maximum(logits - logits.max(-1, keepdims=True), -LOGIT_RANGE).astype(np.float64)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+    shifted = np.maximum(logits - logits.max(), -LOGIT_RANGE).astype(np.float64)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def score(reference: list[Logits], candidate: Iterator[Logits]) -> tuple[float, float]:
+def score(reference: Iterable[Logits], candidate: Iterable[Logits]) -> tuple[float, float]:
     """Mean KL divergence, and the share of positions with the same top token."""
     divergences, agreements = [], []
-    for pair in zip(reference, candidate, strict=True):
+    for pair in zip(*map(chain.from_iterable, (reference, candidate)), strict=True):
         expected, actual = map(log_probabilities, pair)
-        divergences.append((np.exp(expected) * (expected - actual)).sum(-1))
-        agreements.append(expected.argmax(-1) == actual.argmax(-1))
+        divergences.append((np.exp(expected) * (expected - actual)).sum())
+        agreements.append(expected.argmax() == actual.argmax())
     return float(np.mean(divergences)), float(np.mean(agreements))
 
 
@@ -109,17 +133,13 @@ def compare(args: argparse.Namespace, scratch: Path) -> float:
     text = scratch / "text"
     text.write_text(read_text(args.file), "utf-8")
     theirs = evaluate_llama_cpp(args, args.model, text)
-    with LLM(args.model, threads=args.threads, context=args.context) as llm:
-        # llama-perplexity saves the tokens before it puts BOS at the start of each chunk.
-        start = llm.tokenizer.encode("")[:1]
-        chunks = [start + chunk[len(start) :] for chunk in theirs.chunks]
-        ours = [llm.logits(chunk)[theirs.scored].copy() for chunk in chunks]
+    chunks, ours = our_logits(args, args.model, theirs)
     if args.checkpoint:
         reference = transformers_logits(args.checkpoint, chunks, theirs.scored)
     else:
-        reference = list(dequantized_logits(args, text))
+        reference = list(dequantized_logits(args, args.model, text))
 
-    scores = {"hybrid-runtime": score(reference, iter(ours))}
+    scores = {"hybrid-runtime": score(reference, ours)}
     scores["llama.cpp"] = score(reference, theirs.logits())
     against = "transformers in float32" if args.checkpoint else "the same file in float32"
     print(f"{args.model.name}, {theirs.records.size} tokens, against {against}\n")
@@ -129,17 +149,21 @@ def compare(args: argparse.Namespace, scratch: Path) -> float:
     return scores["hybrid-runtime"][0] / max(scores["llama.cpp"][0], sys.float_info.epsilon)
 
 
+def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", dest="file", type=Path, required=True, help="the text to score")
+    parser.add_argument("--llama-cpp", type=Path, required=True, metavar="BIN")
+    parser.add_argument("-c", dest="context", type=int, default=512, help="tokens a chunk (512)")
+    parser.add_argument("--chunks", type=int, default=3, help="at most this many (3)")
+    parser.add_argument("-t", dest="threads", type=int, default=read_machine().usable_threads)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", type=Path, metavar="GGUF")
-    parser.add_argument("-f", dest="file", type=Path, required=True, help="the text to score")
-    parser.add_argument("--llama-cpp", type=Path, required=True, metavar="BIN")
     parser.add_argument("--checkpoint", help="the safetensors folder or Hugging Face id")
-    parser.add_argument("-c", dest="context", type=int, default=512, help="tokens a chunk (512)")
-    parser.add_argument("--chunks", type=int, default=3, help="at most this many (3)")
-    parser.add_argument("-t", dest="threads", type=int, default=read_machine().usable_threads)
+    add_scoring_flags(parser)
     args = parser.parse_args()
     args.model, args.llama_cpp = args.model.absolute(), args.llama_cpp.absolute()
     try:

@@ -1,123 +1,166 @@
 #!/usr/bin/env python3
-"""Tabulate each weight format's size and accuracy on a small stand-in model.
+"""Tabulate each weight format's size and accuracy on a real dense model.
 
-llama-quantize turns a random float32 llama into each GGUF type, and compare_accuracy.py scores
-both engines on that file. Safetensors formats, which llama.cpp does not read, hold random codes
-and are scored against our own float32 run. Exits with 1 when any type is over budget.
+Only the down projections take the format, and the rest stays in float32. A small model's other
+rows are no multiple of 256 long, and these are the matrices whose inputs are hardest to quantize.
 
-    compare_formats.py -f prose.txt --llama-cpp BIN [FORMAT...]
+"KL" is from the unquantized model. "Arithmetic" is each engine's divergence from the same file
+dequantized, as in compare_accuracy.py. Exits with 1 when any type is over that budget.
+
+    compare_formats.py MODEL -f prose.txt --calibration other.txt --llama-cpp BIN [--only FORMAT...]
 """
 
 import argparse
-import re
-import subprocess
+import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import compare_accuracy
-import make_synthetic_folder
+import numpy as np
+from numpy.typing import NDArray
+
+from compare_accuracy import (
+    BUDGET,
+    EXACT_ATTENTION,
+    Evaluation,
+    add_scoring_flags,
+    dequantized_logits,
+    evaluate_llama_cpp,
+    our_logits,
+    score,
+)
 from comparison import process
-from make_synthetic_gguf import SHAPES, TYPES, write_model
-from runtime import LLM
+from comparison.rounding import ROUNDERS
+from make_synthetic_folder import CONFIGS
+from make_synthetic_gguf import TYPES
+from runtime import ModelError
 from runtime.backends.cpu.recipe import Slice
-from runtime.checkpoint import open_checkpoint
-from runtime.checkpoint.hf_folder import stored_tensors
+from runtime.checkpoint import locate_model, open_checkpoint
+from runtime.checkpoint.eight_bit import SMOOTHING
+from runtime.checkpoint.hf_folder import CONFIG_FILE, stored_tensors
 from runtime.checkpoint.hf_quantization import PART_TYPES
+from runtime.checkpoint.layout import Tensors
+from runtime.checkpoint.quantize import encoded
+from runtime.checkpoint.safetensors_reader import SINGLE_FILE, read_json
+from runtime.checkpoint.safetensors_writer import write_safetensors
 from runtime.files import read_text
+from runtime.graph import Weight
 
-SHAPE = SHAPES["small"]
-CONTEXT, CHUNKS = 512, 3
+
+class Study:
+    """What all formats share is made in `work`, unless it is there already."""
+
+    def __init__(self, args: argparse.Namespace, work: Path) -> None:
+        self._args, self._work = args, work
+        self._source = open_checkpoint(locate_model(args.model))
+        self._text = work / "text"
+        self._text.write_text(read_text(args.file), "utf-8")
+        self._floats = self._converted("f32")
+        if not (saved := work / "original.logits").exists():
+            evaluate_llama_cpp(args, self._floats, self._text, *EXACT_ATTENTION)
+            (work / "logits").rename(saved)
+        self._original = Evaluation.read(saved)
+
+    def print_row(self, kind: str) -> bool:
+        """Returns whether the format is within budget."""
+        with tempfile.TemporaryDirectory(dir=self._work) as scratch:
+            make = self._gguf if kind in TYPES else self._folder
+            model = make(kind, Path(scratch) / kind)
+            _, ours = our_logits(self._args, model, self._original)
+            cells = [kind.upper(), *(f"{bits:.2f}" for bits in bits_per_weight(model))]
+            cells.append(f"{score(self._original.logits(), ours)[0]:.3g}")
+            ratio = 0.0
+            if kind in TYPES:
+                exact = list(dequantized_logits(self._args, model, self._text))
+                theirs = evaluate_llama_cpp(self._args, model, self._text).logits()
+                errors = [score(exact, logits)[0] for logits in (ours, theirs)]
+                ratio = errors[0] / errors[1]
+                cells += [*(f"{error:.2e}" for error in errors), f"{ratio:.2f}"]
+        print("|", " | ".join(cells + [""] * (7 - len(cells))), "|", flush=True)
+        return ratio <= BUDGET
+
+    def _converted(self, kind: str, *flags: str | Path) -> Path:
+        if not (output := self._work / f"all-{kind}").exists():
+            convert = (sys.executable, "-m", "runtime.convert", self._source.path.absolute())
+            process.run([*convert, "-o", output, "--type", kind, *flags])
+        return output
+
+    def _gguf(self, kind: str, output: Path) -> Path:
+        tools, threads = self._args.llama_cpp, str(self._args.threads)
+        if not (importance := self._work / "imatrix.gguf").exists():
+            files = ("-m", self._floats, "-f", self._args.calibration, "-o", importance)
+            process.run([tools / "llama-imatrix", *files, "-t", threads, "--no-ppl"])
+        # The first pattern that matches wins. Patterns count only under a quantized label.
+        types = ("--tensor-type", f"ffn_down={kind}", "--tensor-type", "weight=f32")
+        flags = ("--imatrix", importance, "--pure", *types)
+        process.run([tools / "llama-quantize", *flags, self._floats, output, "q8_0", threads])
+        found = {weight.type for weight in open_checkpoint(output).tensors.values()}
+        if found != {"F32", kind.upper()}:
+            raise process.EngineError(f"asked for {kind}, llama-quantize wrote {sorted(found)}")
+        return output
+
+    def _folder(self, kind: str, output: Path) -> Path:
+        tensors = {name: encoded(w, "F32") for name, w in stored_tensors(self._source).items()}
+        for name in [name for name in tensors if name.endswith("down_proj.weight")]:
+            if kind == "w8a8":
+                tensors |= self._smoothed(name, tensors)
+                continue
+            for last, (type_name, values) in ROUNDERS[kind](tensors.pop(name).floats()).items():
+                tensors[name.removesuffix("weight") + last] = held(type_name, values)
+        shutil.copytree(self._source.path, output, ignore=shutil.ignore_patterns("*.safetensors*"))
+        write_safetensors(tensors, output / SINGLE_FILE)
+        config = read_json(output / CONFIG_FILE) | {"quantization_config": CONFIGS[kind]}
+        (output / CONFIG_FILE).write_text(json.dumps(config))
+        return output
+
+    def _smoothed(self, down: str, floats: Tensors) -> Tensors:
+        """`runtime.convert`'s down projection, and an up projection that divides its input."""
+        folder = self._converted("w8a8", "--calibration", self._args.calibration)
+        converted = open_checkpoint(folder)
+        parts, up = stored_tensors(converted, PART_TYPES), down.replace("down_proj", "up_proj")
+        divided = floats[up].floats() / parts[down + SMOOTHING].floats()[:, None]
+        return {name: parts[name] for name in (down, f"{down}_scale")} | {up: held("F32", divided)}
+
+
+def held(type_name: str, matrix: NDArray[Any]) -> Weight:
+    rows = np.ascontiguousarray(matrix).view(np.uint8)
+    return Weight("", matrix.shape, type_name, lambda start, stop: rows[start:stop])
 
 
 def bits_per_weight(path: Path) -> tuple[float, float]:
-    """Of the layers' matrices: in the file, and packed."""
+    """Of the down projections: in the file, and packed."""
     model = open_checkpoint(path)
-    matrices = [w for n, w in model.tensors.items() if n.startswith("blk.") and len(w.shape) > 1]
-    stored = matrices
+    stored = downs = [w for name, w in model.tensors.items() if name.endswith("ffn_down.weight")]
     if path.is_dir():
-        stored = [w for name, w in stored_tensors(model, PART_TYPES).items() if "_proj" in name]
-    eighths = sum(w.rows * w.columns for w in matrices) / 8
-    packed = sum(Slice.of(weight, 0).nbytes for weight in matrices)
-    return sum(w.nbytes for w in stored) / eighths, packed / eighths
-
-
-def quantize(args: argparse.Namespace, scratch: Path, kind: str) -> Path:
-    source, importance, output = (scratch / f"{name}.gguf" for name in ("f32", "imatrix", kind))
-    if not source.exists():
-        write_model(str(source), SHAPE, "f32")
-        files = ("-m", source, "-f", args.file, "-o", importance)
-        process.run([args.llama_cpp / "llama-imatrix", *files, "--chunks", str(CHUNKS)])
-    # The label names a recipe, whose usual type may be another: IQ2_S's is IQ2_XS.
-    label = "mxfp4_moe" if kind == "mxfp4" else kind
-    types = ("--pure", "--tensor-type", f"blk={kind}")
-    ends = ("--token-embedding-type", "f32", "--output-tensor-type", "f32")
-    flags = ("--imatrix", importance, *types, *ends)
-    process.run([args.llama_cpp / "llama-quantize", *flags, source, output, label])
-    if (found := {w.type for w in open_checkpoint(output).tensors.values()}) != {
-        "F32",
-        kind.upper(),
-    }:
-        raise process.EngineError(f"asked for {kind}, llama-quantize wrote {sorted(found)}")
-    return output
-
-
-def gguf_divergences(args: argparse.Namespace, model: Path) -> list[float]:
-    """Ours, then llama.cpp's."""
-    flags = ("-f", args.file, "--llama-cpp", args.llama_cpp, f"-c={CONTEXT}", f"--chunks={CHUNKS}")
-    command = [sys.executable, compare_accuracy.__file__, model, *flags]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if not (cells := re.findall(r"\| (\d\S*) \| \S+% \|", result.stdout)):
-        raise process.EngineError(result.stderr.strip())
-    return list(map(float, cells))
-
-
-def folder_divergence(folder: Path, text: str) -> float:
-    def logits(quantize: str | None) -> list[compare_accuracy.Logits]:
-        with LLM(folder, context=CONTEXT, quantize=quantize) as llm:
-            tokens = llm.tokenizer.encode(text)
-            chunks = (tokens[i * CONTEXT :][:CONTEXT] for i in range(CHUNKS))
-            return [llm.logits(c)[CONTEXT // 2 : -1].copy() for c in chunks if len(c) == CONTEXT]
-
-    return compare_accuracy.score(logits("f32"), iter(logits(None)))[0]
-
-
-def print_row(args: argparse.Namespace, scratch: Path, kind: str) -> bool:
-    """Returns whether the format is within budget."""
-    ratio = 0.0
-    if kind in TYPES:
-        model = quantize(args, scratch, kind)
-        ours, theirs = gguf_divergences(args, model)
-        ratio = ours / theirs
-        accuracy = f"{ours:.2e} | {theirs:.2e} | {ratio:.2f}"
-    else:
-        make_synthetic_folder.write_folder(model := scratch / kind, SHAPE, kind)
-        accuracy = f"{folder_divergence(model, read_text(args.file)):.2e} | |"
-    stored, packed = bits_per_weight(model)
-    print(f"| {kind.upper()} | {stored:.2f} | {packed:.2f} | {accuracy} |", flush=True)
-    return ratio <= compare_accuracy.BUDGET
+        stored = [w for name, w in stored_tensors(model, PART_TYPES).items() if "down_proj" in name]
+    eighths = sum(weight.rows * weight.columns for weight in downs) / 8
+    packed = sum(Slice.of(weight, 0).nbytes for weight in downs)
+    return sum(weight.nbytes for weight in stored) / eighths, packed / eighths
 
 
 def main() -> None:
-    known = [*TYPES, *make_synthetic_folder.CONFIGS]
+    known = [*TYPES, *CONFIGS]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"of {', '.join(known)}")
-    parser.add_argument("-f", dest="file", type=Path, required=True, help="the text to score")
-    parser.add_argument("--llama-cpp", type=Path, required=True, metavar="BIN")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a safetensors folder or Hugging Face id")
+    add("--calibration", type=Path, required=True, help="text for the imatrix and for W8A8")
+    add("--only", nargs="+", choices=known, default=known, metavar="FORMAT", help=", ".join(known))
+    add("--work", type=Path, help="a folder that keeps shared files for runs on the same inputs")
+    add_scoring_flags(parser)
     args = parser.parse_args()
-    if unknown := set(args.formats) - set(known):
-        parser.error(f"unknown format {min(unknown)}")
-    args.file, args.llama_cpp = args.file.absolute(), args.llama_cpp.absolute()
+    args.calibration, args.llama_cpp = args.calibration.absolute(), args.llama_cpp.absolute()
 
-    print("| Format | Bits in the file | Bits packed | KL | llama.cpp's KL | Ratio |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    print("| Format | Bits | Packed | KL | Arithmetic | llama.cpp's | Ratio |")
+    print("| --- |" + " ---: |" * 6)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            kinds = dict.fromkeys(args.formats or known)
-            passed = [print_row(args, Path(scratch), kind) for kind in kinds]
-    except (OSError, process.EngineError) as error:
+            study = Study(args, (args.work or Path(scratch)).absolute())
+            passed = [study.print_row(kind) for kind in args.only]
+    except (ModelError, OSError, ValueError, process.EngineError) as error:
         sys.exit(f"error: {error}")
     sys.exit(0 if all(passed) else 1)
 
