@@ -169,5 +169,5 @@ _METHODS: dict[str, Callable[[Settings], Joiner]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gptq": _gptq,
-    "mxfp4": lambda settings, config: join_mxfp4,
+    "mxfp4": lambda settings: join_mxfp4,
 }
