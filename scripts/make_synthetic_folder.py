@@ -52,12 +52,8 @@ def around(name: str, shape: tuple[int, ...], kind: str, centre: float, spread: 
 
 def random_bits(name: str, shape: tuple[int, int], kind: str, mask: int = 0xFF) -> Weight:
     def draw(rng: np.random.Generator, size: tuple[int, int]) -> np.ndarray:
-        return (
-            np.frombuffer(rng.bytes(size[0] * size[1] * block_size(kind)[1]), "u1").reshape(
-                size[0], -1
-            )
-            & mask
-        )
+        noise = np.frombuffer(rng.bytes(size[0] * size[1] * block_size(kind)[1]), np.uint8)
+        return np.asarray(noise.reshape(size[0], -1) & mask)
 
     return drawn(name, shape, kind, draw)
 
