@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 _DOUBLINGS = 7  # of the rows; the last growth also serves beyond them
 _ROWS_PER_READ = 7  # about how many rows a CPU multiplies while it reads their weights
-_DOUBT = 0.15  # in each first estimate, and again in all of them together
+_DOUBT = 0.25  # in each first estimate, and again in all of them together
 _LEAST_NOISE = 0.05
 _MOST_SURPRISE = 3  # standard deviations: one stalled step must not end all drafting
 # A thirtieth of what is known fades every so many steps, so a length given up is tried again.
@@ -17,8 +17,8 @@ _FADING_STEPS, _FADING = 64, 1 / 30
 
 
 class StepCosts:
-    """The logarithm of the time is piecewise linear in that of the rows, with a jump for having
-    any draft at all, which on a GPU leaves the recorded path. A Kalman filter fits the pieces.
+    """The logarithm of the time is piecewise linear in that of the rows, with a piece for each
+    doubling. A Kalman filter fits the pieces.
 
     Only the ratio of one step's time to the next is used, so neither a growing context nor a busy
     machine is mistaken for the cost of rows. Logarithms are to base 2.
@@ -29,10 +29,8 @@ class StepCosts:
         rows = 2 ** np.arange(_DOUBLINGS + 1)
         reads = np.array([bytes_read(count) for count in rows.tolist()])
         times = np.hypot(reads / reads[0], rows / _ROWS_PER_READ)
-        self._growth = self._first_growth = np.append(np.diff(np.log2(times)), 0.0)
-        together = np.append(np.ones(_DOUBLINGS), 0.0)
-        covariance = _DOUBT**2 * (np.eye(_DOUBLINGS + 1) + np.outer(together, together))
-        self._covariance = self._first_covariance = covariance
+        self._growth = self._first_growth = np.diff(np.log2(times))
+        self._covariance = self._first_covariance = _DOUBT**2 * (np.eye(_DOUBLINGS) + 1)
         self._noise = 2 * _LEAST_NOISE  # the usual difference between two like steps
         self._last = (0, 0, 0.0)
         self._steps = 0
@@ -79,14 +77,14 @@ class StepCosts:
 
 @cache
 def _crossed(sequences: int, rows: int) -> list[tuple[int, float]]:
-    """The doublings, and the jump, that lie between a plain step and one of `rows`: how much."""
+    """How much of each doubling lies between a plain step and one of `rows`."""
     low, high = math.log2(sequences), math.log2(rows)
     ends = [*range(1, _DOUBLINGS), math.inf]
     shares = [min(high, end) - max(low, start) for start, end in enumerate(ends)]
-    return [(i, share) for i, share in enumerate([*shares, rows > sequences]) if share > 0]
+    return [(i, share) for i, share in enumerate(shares) if share > 0]
 
 
 @cache
 def _vector(sequences: int, rows: int) -> NDArray[np.float64]:
     shares = dict(_crossed(sequences, rows))
-    return np.array([shares.get(i, 0) for i in range(_DOUBLINGS + 1)], np.float64)
+    return np.array([shares.get(i, 0) for i in range(_DOUBLINGS)], np.float64)

@@ -224,11 +224,14 @@ def test_drafting_stops_when_it_does_not_pay(script, seconds):
     assert speed_up(script, seconds)[0] > 0.97
 
 
-def test_a_slow_path_for_drafts_is_left_after_a_first_step_of_each_size_and_two_more():
-    rows = []
-    speed_up(mostly_copying, lambda count: rows.append(count) or (1 if count == 1 else 6))
-    drafting = [count for count in rows[::2] if count > 1]  # the time is asked twice in a step
-    assert 0 < len(drafting) <= len({(count - 1).bit_length() for count in drafting}) + 2
+def test_an_unexpected_cost_is_learned_within_one_reply():
+    costs = Simulated(lambda rows: 1 if rows == 1 else 6)
+    backend = ScriptedBackend(mostly_copying, context=512)
+    engine = Engine(backend, speculator=Speculator(Lookup(), costs))
+    complete(engine, range(12), 400)
+    costs.elapsed = 0
+    complete(engine, range(20, 32), 400)
+    assert 399 / costs.elapsed > 0.97
 
 
 def test_slow_first_steps_and_a_stall_do_not_end_drafting():
