@@ -11,7 +11,8 @@ from runtime.errors import ModelError
 from runtime.graph import Graph
 from runtime.machine import Machine, read_machine
 
-_DEFAULT_CHUNKS = (512, 1024, 2048)
+_DEFAULT_CHUNK = 512
+_LONGEST_DEFAULT_CHUNK = 2048
 _ROWS_PER_EXPERT = 64  # with fewer, reading and unpacking an expert is much of its time
 _KV_TYPES = {"f16": _native.CacheType.F16, "q8_0": _native.CacheType.Q8_0}
 _MOST_SHARDS = 64
@@ -52,12 +53,6 @@ class Usage:
 def _check_range(name: str, value: int | None, most: int) -> None:
     if value is not None and not (isinstance(value, int) and 1 <= value <= most):
         raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
-
-
-def _default_chunk(graph: Graph) -> int:
-    least_share = min((share for _, share in graph.weights_per_token()), default=1)
-    enough = (chunk for chunk in _DEFAULT_CHUNKS if chunk * least_share >= _ROWS_PER_EXPERT)
-    return next(enough, _DEFAULT_CHUNKS[-1])
 
 
 class MemoryPlan:
@@ -102,8 +97,10 @@ class MemoryPlan:
         self._buffers = set(self.buffer_owners.values())
 
         longest = context or min(graph.context_length, _MOST_CONTEXT)
-        self.chunk = min(chunk or _default_chunk(graph), longest)
+        self.chunk = min(chunk or _DEFAULT_CHUNK, longest)
         self.context = context or self._longest_that_fits(longest)
+        if chunk is None:
+            self._lengthen_chunk(graph)
 
     @property
     def page_count(self) -> int:
@@ -154,15 +151,25 @@ class MemoryPlan:
                 places.append((f"on {name}", usage, team.available_memory))
         return places
 
-    def _longest_that_fits(self, longest: int) -> int:
-        def too_long(context: int) -> bool:
-            return any(
-                usage.cache + usage.working > _CACHE_SHARE * (available - usage.weights)
-                for _, usage, available in self._places(context)
-            )
+    def _is_tight(self, context: int) -> bool:
+        return any(
+            usage.cache + usage.working > _CACHE_SHARE * (available - usage.weights)
+            for _, usage, available in self._places(context)
+        )
 
-        if not too_long(longest):
+    def _lengthen_chunk(self, graph: Graph) -> None:
+        """For the experts' sake, and only into memory that the context leaves."""
+        least_share = min((share for _, share in graph.weights_per_token()), default=1)
+        most = min(self.context, _LONGEST_DEFAULT_CHUNK)
+        while self.chunk * least_share < _ROWS_PER_EXPERT and 2 * self.chunk <= most:
+            self.chunk *= 2
+            if self._is_tight(self.context):
+                self.chunk //= 2
+                return
+
+    def _longest_that_fits(self, longest: int) -> int:
+        if not self._is_tight(longest):
             return longest
         lengths = range(_SHORTEST_CONTEXT, longest, _SHORTEST_CONTEXT)
-        fitting = bisect_left(lengths, True, key=too_long)
+        fitting = bisect_left(lengths, True, key=self._is_tight)
         return lengths[fitting - 1] if fitting else min(longest, _SHORTEST_CONTEXT)

@@ -69,7 +69,7 @@ def test_full_size_deepseek_is_planned_from_its_header(machine_with):
     assert plan.context == 163840
     assert [usage.cache for usage in plan.by_team()] == [163840 * 61 * 576 * 2] * 2
     assert plan.chunk == 2048  # 64 tokens for each expert
-    assert plan.total().working < 2 * GIB * plan.chunk / 512
+    assert MemoryPlan(graph, machine=plan.machine, chunk=512).total().working < 2 * GIB
 
 
 @pytest.mark.parametrize("nodes", [2, 4, 8])
