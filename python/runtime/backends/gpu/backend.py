@@ -11,7 +11,7 @@ import torch
 from runtime import _native
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.device import Device
-from runtime.backends.gpu.inputs import Integers, Layout, locate, padding_batch
+from runtime.backends.gpu.inputs import Integers, Layout, drafts_as_decodes, locate, padding_batch
 from runtime.backends.gpu.interpreter import Interpreter
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.errors import ModelError
@@ -86,6 +86,7 @@ class HybridBackend:
             raise ValueError("the batch has more rows than the chunk size")
         if int(places[0].max()) >= self.page_count * self.page_size:
             raise ValueError("a sequence is longer than the context")
+        batch = drafts_as_decodes(batch, places)
         decodes = rows == len(batch.past) and batch.outputs.tolist() == list(range(rows))
         decodes &= self.interpreter.ports.can_replay(batch)
         run = self._decode if decodes and rows <= self.plan.logit_rows else self._run

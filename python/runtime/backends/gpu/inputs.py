@@ -1,6 +1,6 @@
 """A batch as the kernels read it: every array in one block, which is one copy to the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -11,6 +11,8 @@ from runtime import _native
 from runtime.graph import Batch
 
 Integers = NDArray[np.int32]
+
+_LONGEST_DRAFT = 32  # rows, with the token before it
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,23 @@ def locate(batch: Batch, vocabulary: int, page_count: int) -> Integers:
     """`[2, rows]` positions and slots. Raises ValueError for a batch that is out of range."""
     arrays = (batch.tokens, batch.offsets, batch.past, batch.pages, batch.outputs)
     return _native.locate_rows(*arrays, vocabulary, page_count)
+
+
+def drafts_as_decodes(batch: Batch, places: Integers) -> Batch:
+    """Makes each row of a few drafts a sequence of its own, so that a recorded step can run it.
+
+    They share pages, and a step caches all its rows before any attends.
+    """
+    rows = len(batch.tokens)
+    if not len(batch.past) < rows == len(batch.outputs) <= _LONGEST_DRAFT or not batch.past.all():
+        return batch
+    return replace(
+        batch,
+        offsets=np.arange(rows + 1, dtype=np.int32),
+        past=places[0],
+        pages=batch.pages.repeat(np.diff(batch.offsets), axis=0),
+        adapters=batch.row_adapters(),
+    )
 
 
 def padding_batch(rows: int, page: int) -> Batch:

@@ -63,7 +63,7 @@ def test_little_memory_streams_in_small_groups(device):
 def test_q8_0_cache(device, name):
     model = tiny_model(name)
     with hybrid(tiny_graph(name), device, kv_type="q8_0") as backend:
-        errors = row_errors(logits_of(backend, model.tokens, 23), model.logits)
+        errors = row_errors(logits_of(backend, model.tokens, 33), model.logits)
     assert np.median(errors) < 0.02  # eight-bit rounding flips a few close routing choices
 
 
