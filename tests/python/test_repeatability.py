@@ -99,7 +99,7 @@ def test_without_the_flag_latent_attention_depends_on_the_chunk():
         assert answer(one) != answer(other)
 
 
-def test_bf16_stays_off_amx_tiles(monkeypatch):
+def test_amx_tiles_are_left_out_where_they_round_differently(monkeypatch):
     if "amx-model" not in [kernels.name for kernels in _native.available_kernels()]:
         pytest.skip("the software model of AMX needs AVX-512 with BF16")
     monkeypatch.setenv("RUNTIME_ISA", "amx-model")
@@ -109,9 +109,11 @@ def test_bf16_stays_off_amx_tiles(monkeypatch):
         plan = MemoryPlan(graph, deterministic=deterministic)
         return {choice.label for choice in choose_linears(plan.kernels, plan.recipe).values()}
 
-    # The software model adds in the vector kernels' order, so only the choice can be checked.
-    assert "AMX tiles" in multipliers("bf16", False) & multipliers("q8_0", True)
+    # The software model adds BF16 in the vector kernels' order, so there only the choice shows.
+    assert "AMX tiles" in multipliers("bf16", False)
     assert multipliers("bf16", True) == {"vector kernels"}
+    with load("qwen3moe", "q8_0") as whole, load("qwen3moe", "q8_0", chunk=1) as singly:
+        assert answer(whole, PROMPT[:40], 1) == answer(singly, PROMPT[:40], 1)
 
 
 @pytest.mark.parametrize(
