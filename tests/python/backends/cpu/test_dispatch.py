@@ -27,8 +27,9 @@ needs_vnni = pytest.mark.skipif(isa_name() not in ("avx512", "amx"), reason="nee
 
 @pytest.fixture(autouse=True)
 def no_remembered_trials():
+    forget = dispatch._by_trial.cache_clear  # a test may replace the function
     yield
-    dispatch._by_trial.cache_clear()
+    forget()
 
 
 def choices(graph):
