@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.backends.devices import check_device, open_backend
-from runtime.backends.pipeline.backend import open_pipeline
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint, locate_model, open_checkpoint, quantized
 from runtime.checkpoint.adapter_files import read_adapter
@@ -115,6 +114,8 @@ class Loader:
     def backend(self, graph: Graph, progress: Progress | None = None) -> Backend:
         """Under torchrun only rank 0 returns; the others work for it, and then exit."""
         if ranks := read_ranks():
+            from runtime.backends.pipeline.backend import open_pipeline
+
             return open_pipeline(graph, ranks, progress, **self.backend_options)
         return open_backend(graph, progress, **self.backend_options)
 

@@ -29,6 +29,11 @@ def states_that_fit(slot_bytes: int, spare: int) -> int:
     return slot_bytes and max(_FEWEST_STATES, min(_MOST_STATES, spare // 4 // slot_bytes))
 
 
+def rows_to_fill_experts(graph: Graph) -> float:
+    """The tokens of a step at which each weight gets enough rows to be worth reading."""
+    return _ROWS_PER_EXPERT / min((share for _, share in graph.weights_per_token()), default=1)
+
+
 def size_text(nbytes: float) -> str:
     return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
 
@@ -159,9 +164,8 @@ class MemoryPlan:
 
     def _lengthen_chunk(self, graph: Graph) -> None:
         """For the experts' sake, and only into memory that the context leaves."""
-        least_share = min((share for _, share in graph.weights_per_token()), default=1)
-        most = min(self.context, _LONGEST_DEFAULT_CHUNK)
-        while self.chunk * least_share < _ROWS_PER_EXPERT and 2 * self.chunk <= most:
+        wanted, most = rows_to_fill_experts(graph), min(self.context, _LONGEST_DEFAULT_CHUNK)
+        while self.chunk < wanted and 2 * self.chunk <= most:
             self.chunk *= 2
             if self._is_tight(self.context):
                 self.chunk //= 2

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.plan import rows_to_fill_experts
 from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.pieces import in_pieces
 from runtime.backends.pipeline.ranks import Ranks
@@ -30,7 +32,8 @@ if TYPE_CHECKING:
     from runtime.backends.pipeline.ring import Message, Ring
 
 # Stages idle while a step's first piece comes in and its last goes out: under a fifth of the time.
-_PIECES_PER_RANK = 4
+_CHUNKS_PER_RANK = 4
+_FEWEST_ROWS = 256  # in a piece; the CPU's kernels lose little down to here
 _SIZES = ("chunk", "context", "page_count", "state_count")
 
 
@@ -46,7 +49,8 @@ def open_pipeline(
         ring = cleanup.enter_context(closing(Ring(ranks)))
         stage = cleanup.enter_context(closing(_load_stage(graph, ranks, ring, progress, options)))
         sizes = {name: getattr(stage, name) for name in _SIZES}
-        stages = ring.gather(sizes | {"description": stage.describe()})
+        piece = options["chunk"] or _shortest_piece(graph, stage)
+        stages = ring.gather(sizes | {"piece": piece, "description": stage.describe()})
         if ranks.own:
             _follow(ring, stage, ranks)
             raise SystemExit(0)
@@ -64,8 +68,8 @@ class PipelineBackend:
         least = {name: min(filter(None, (s[name] for s in stages)), default=0) for name in _SIZES}
         self.context, self.page_count = least["context"], least["page_count"]
         self.state_count = least["state_count"]
-        self._piece_rows = least["chunk"]
-        self.chunk = min(self.context, self._piece_rows * _PIECES_PER_RANK * len(stages))
+        self.chunk = min(self.context, least["chunk"] * _CHUNKS_PER_RANK * len(stages))
+        self._piece_rows = min(least["chunk"], max(stage["piece"] for stage in stages))
         self._last = last
         self._descriptions = [stage["description"] for stage in stages]
         self._copies: list[tuple[int, int]] = []  # which the other ranks have yet to make
@@ -84,12 +88,18 @@ class PipelineBackend:
                 arrays = {field.name: getattr(piece, field.name) for field in fields(piece)}
                 self.ring.send(arrays | {"copies": self._copies})
                 self._copies = []
-            # All are taken even after a failure, so that the next step starts in step.
-            results = [_run(self._last, self.ring.receive(), 0) for _ in pieces]
+            logits = np.empty((len(batch.outputs), self.vocab_size), np.float32)
+            failure = ""
+            # All are taken even after a failure, or the next step would get what is left.
+            for rows in np.split(logits, np.cumsum([len(piece.outputs) for piece in pieces]))[:-1]:
+                if isinstance(result := _run(self._last, self.ring.receive(), 0), str):
+                    failure = failure or result
+                else:
+                    rows[:] = result
             self.ring.flush()
-        if failure := next((result for result in results if isinstance(result, str)), None):
+        if failure:
             raise ModelError(failure)
-        return np.concatenate(results)
+        return logits
 
     def copy_page(self, source: int, target: int) -> None:
         self._last.copy_page(source, target)
@@ -128,6 +138,13 @@ def _load_stage(
 
     options = options | {"threads": threads, "machine": machine}
     return open_backend(stages[ranks.stage], report, **options)
+
+
+def _shortest_piece(graph: Graph, stage: Backend) -> int:
+    """Short pieces leave stages idle for less, but a GPU streams its experts for each."""
+    if not isinstance(stage, CpuBackend):
+        return stage.chunk
+    return max(_FEWEST_ROWS, round(rows_to_fill_experts(graph)))
 
 
 def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:
