@@ -22,10 +22,8 @@ from pathlib import Path
 from comparison import results, table
 from comparison.engines import Engine, IkLlamaCpp, Job, LlamaCpp, Ours
 from comparison.process import EngineError
-from comparison.scenario import Scenario
+from comparison.scenario import Scenario, launches
 from runtime.machine import read_machine
-
-Turn = tuple[Engine, str]
 
 _HOPELESS = 1.4  # times slower than the fastest peer: more than a machine drifts
 
@@ -44,25 +42,28 @@ def cache_file(path: Path) -> None:
             pass
 
 
-def alternate(engines: list[Engine], job: Job, rounds: int) -> list[results.Sample]:
-    turns = [(engine, flags) for engine in engines for flags in engine.settings(job.scenario)]
-    samples = []
+def alternate(engines: list[Engine], job: Job, rounds: int) -> dict[Scenario, list[results.Sample]]:
+    turns = [(engine, flags) for engine in engines for flags in engine.settings(job)]
+    samples: dict[Scenario, list[results.Sample]] = {scenario: [] for scenario in job.scenarios}
     for round_index in range(rounds):
         # Every other round runs backwards, so that a steady drift favours nobody.
         for engine, settings in turns[:: -1 if round_index % 2 else 1]:
             cache_file(job.model)
-            samples.append(engine.measure(job, settings))
-            label = f"{job.model.stem}, {job.scenario.title}, {engine.name} {settings}".strip()
-            print(f"{label}: {samples[-1].value:.2f}", file=sys.stderr)
+            for scenario, sample in zip(samples, engine.measure(job, settings), strict=True):
+                samples[scenario].append(sample)
+                label = f"{job.model.stem}, {scenario.title}, {engine.name} {settings}".strip()
+                print(f"{label}: {sample.value:.2f}", file=sys.stderr)
         if round_index == 0:
-            turns = contenders(turns, [job.scenario.speed(sample.value) for sample in samples])
+            kept = {turn for item in samples.items() for turn in contenders(*item)}
+            turns = [turns[turn] for turn in sorted(kept)]
     return samples
 
 
-def contenders(turns: list[Turn], speeds: list[float]) -> list[Turn]:
-    """The first turn is ours, and always stays."""
+def contenders(scenario: Scenario, first_round: list[results.Sample]) -> list[int]:
+    """The turns to repeat. The first is ours, and always stays."""
+    speeds = [scenario.speed(sample.value) for sample in first_round]
     least = max(speeds[1:], default=0) / _HOPELESS
-    return turns[:1] + [turns[i] for i in range(1, len(turns)) if speeds[i] >= least]
+    return [turn for turn, speed in enumerate(speeds) if turn == 0 or speed >= least]
 
 
 def run(args: argparse.Namespace) -> list[results.Row]:
@@ -85,10 +86,12 @@ def run(args: argparse.Namespace) -> list[results.Row]:
 
     rows = []
     for model in args.models:
-        for scenario in scenarios:
-            job = Job(model, scenario, threads, args.generated, args.repeats)
-            samples = alternate(engines, job, args.rounds)
-            rows.append(results.Row(model.stem, scenario, describe_conditions(threads), samples))
+        for together in launches(scenarios):
+            job = Job(model, together, threads, args.generated, args.repeats)
+            for scenario, samples in alternate(engines, job, args.rounds).items():
+                rows.append(
+                    results.Row(model.stem, scenario, describe_conditions(threads), samples)
+                )
             if args.output:
                 results.save(rows, args.output)
     return rows

@@ -35,3 +35,15 @@ class Scenario:
             "parallel": f"Decode of {self.size} sequences at once, total",
             "start": "Start to first token",
         }[self.kind]
+
+
+def launches(scenarios: list[Scenario]) -> list[tuple[Scenario, ...]]:
+    """A decode at depth 0, or at the length of the prefill just before it, shares its launch."""
+    groups: list[tuple[Scenario, ...]] = []
+    for scenario in scenarios:
+        last = groups[-1][-1] if groups else scenario
+        if (last.kind, scenario.kind) == ("prefill", "decode") and scenario.size in (0, last.size):
+            groups[-1] += (scenario,)
+        else:
+            groups.append((scenario,))
+    return groups
