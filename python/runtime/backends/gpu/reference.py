@@ -41,7 +41,7 @@ def _floats(weight: Packed) -> Tensor:
 def _normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if weight is None:
         return x
-    pieces = x.unflatten(-1, (-1, len(weight)))
+    pieces = torch.unflatten(x, -1, (-1, len(weight)))
     return (pieces * (pieces.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).flatten(-2)
 
 
@@ -157,7 +157,7 @@ def place_heads(
     parts = [ready(first), ready(second)]
     row = torch.cat([torch.nn.functional.pad(x, (0, -x.shape[2] % BLOCK)) for x in parts], 2)
     if cache.scales is not None:
-        blocks = row.unflatten(2, (-1, BLOCK))
+        blocks = torch.unflatten(row, 2, (-1, BLOCK))
         scales = blocks.abs().amax(3, keepdim=True) / 127
         cache.scales[step.slots] = scales[..., 0].half()
         row = (blocks / scales.clamp(min=1e-30)).round().flatten(2)
@@ -205,7 +205,7 @@ def route(
 ) -> None:
     """Writes the experts and then their weights, and their ranks. Counts live rows in `picks`."""
     scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
-    merit = (scores if bias is None else scores + bias).unflatten(1, (rule.groups, -1))
+    merit = torch.unflatten(scores if bias is None else scores + bias, 1, (rule.groups, -1))
     groups = merit.topk(min(rule.group_rank, merit.shape[2])).values.sum(2)
     dropped = torch.ones_like(groups, dtype=torch.bool)
     dropped.scatter_(1, groups.topk(rule.groups_used).indices, False)

@@ -32,7 +32,7 @@ class _Shape:
     sizes: tuple[int, int]  # the widths as powers of two
     cached: int  # width of a head in the cache
     second_start: int
-    value: int  # which part is the value
+    value_part: int
     queries: int  # in a tile
     keys: int
 
@@ -75,7 +75,9 @@ def _attend(
     S: constexpr,
 ) -> None:
     GROUP: constexpr = S.heads // S.kv_heads
-    WIDTH: constexpr = S.widths[S.value]
+    WIDTH: constexpr = S.widths[S.value_part]
+    SIZE: constexpr = S.sizes[S.value_part]
+    QUERIES: constexpr = S.queries
     # The last tiles see the most keys, so they go first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     sequence, kv_head, split = (
@@ -85,8 +87,8 @@ def _attend(
     )
     first_row, past = tl.load(offsets + sequence), tl.load(pasts + sequence)
     count = (tl.load(offsets + sequence + 1) - first_row) * GROUP
-    if tile * S.queries < count:
-        wanted = tile * S.queries + tl.arange(0, S.queries)
+    if tile * QUERIES < count:
+        wanted = tile * QUERIES + tl.arange(0, QUERIES)
         item = tl.minimum(wanted, count - 1)
         row, head = (first_row + item // GROUP).to(tl.int64), kv_head * GROUP + item % GROUP
         position = past + item // GROUP
@@ -95,11 +97,11 @@ def _attend(
             start = row * second_stride + head * S.widths[1]
             second_q = _load_query(second_query, start, S.widths[1], S.sizes[1])
 
-        end = past + (tl.minimum((tile + 1) * S.queries, count) - 1) // GROUP + 1
+        end = past + (tl.minimum((tile + 1) * QUERIES, count) - 1) // GROUP + 1
         share = tl.cdiv(end, splits * S.keys) * S.keys
-        largest = tl.full((S.queries,), _NO_SCORE, tl.float32)
-        total = tl.zeros((S.queries,), tl.float32)
-        mixed = tl.zeros((S.queries, S.sizes[S.value]), tl.float32)
+        largest = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
+        mixed = tl.zeros((QUERIES, SIZE), tl.float32)
         for first in range(split * share, tl.minimum(end, (split + 1) * share), S.keys):
             page = tl.load(pages + sequence * table_stride + first // _PAGE).to(tl.int64)
             within = tl.arange(0, S.keys)
@@ -115,10 +117,10 @@ def _attend(
             raised = tl.maximum(largest, tl.max(scores, 1))
             weights, kept = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
             total, largest = total * kept + tl.sum(weights, 1), raised
-            value = one if S.value == 0 else two
+            value = one if S.value_part == 0 else two
             mixed = tl.dot(weights.to(tl.float16), value, mixed * kept[:, None])
 
-        column = tl.arange(0, S.sizes[S.value])[None, :]
+        column = tl.arange(0, SIZE)[None, :]
         mask = (wanted < count)[:, None] & (column < WIDTH)
         if partials is None:
             target = out + (row * out_stride + head * WIDTH)[:, None] + column
@@ -132,7 +134,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(partials: tensor, splits: tensor, out: tensor, out_stride: tensor, S: constexpr) -> None:
-    WIDTH: constexpr = S.widths[S.value]
+    WIDTH: constexpr = S.widths[S.value_part]
     row, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, _MOST_SPLITS)
     column = tl.program_id(2) * 128 + tl.arange(0, 128)
     partial = partials + ((row * S.heads + head) * splits + split) * (WIDTH + 4)

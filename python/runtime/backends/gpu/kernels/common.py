@@ -1,7 +1,7 @@
 """What several kernels share."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,7 +23,7 @@ class Chip(NamedTuple):
 def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda":  # Triton's interpreter
         return Chip(4, False)
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     return Chip(facts.multi_processor_count, facts.shared_memory_per_block_optin > 200 << 10)
 
 

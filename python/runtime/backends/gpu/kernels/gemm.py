@@ -58,15 +58,15 @@ def unpack(weight: Packed, scratch: Tensor) -> Tensor:
 )
 def _gemm(
     x: tensor,
-    x_strides: tuple[tensor, tensor],
+    x_strides: tl.tuple,
     weights: tensor,
-    weight_strides: tuple[tensor, tensor],
+    weight_strides: tl.tuple,
     bias: tensor,
     lists: tensor,
     lists_stride: tensor,
     lengths: tensor,
     out: tensor,
-    out_strides: tuple[tensor, tensor],
+    out_strides: tl.tuple,
     rows: tensor,
     row_tiles: tensor,
     slots: tensor,

@@ -11,12 +11,13 @@ from runtime.backends.gpu.listing import PANEL, Store
 from runtime.backends.gpu.memory import Packed, form_of
 
 _MOST_BLOCKS = 64  # read at once
+_FEW_OUTPUTS = 512
 
 
 @triton.jit(do_not_specialize=["rows", "matrices", "blocks", "skipped", "height", "columns"])
 def _gemv(
     x: tensor,
-    x_strides: tuple[tensor, tensor],
+    x_strides: tl.tuple,
     weights: tensor,
     matrix_bytes: tensor,
     panel_bytes: tensor,
@@ -27,7 +28,7 @@ def _gemv(
     picks: tensor,
     picks_stride: tensor,
     out: tensor,
-    out_strides: tuple[tensor, tensor],
+    out_strides: tl.tuple,
     rows: tensor,
     matrices: tensor,
     height: tensor,
@@ -75,12 +76,16 @@ def gemv(
     rows, slots, columns = x.shape
     layout = layout_of(weight)
     blocks = min(_MOST_BLOCKS, max(8, power_of_two(layout[1])))
-    _gemv[rows * ceil_div(weight.rows, PANEL), slots](
+    programs = rows * ceil_div(weight.rows, PANEL)
+    # A router has few panels, so each needs more loads in flight. Rows do not count here, since
+    # the number of warps decides the order of the sum.
+    is_small = weight.rows * slots <= _FEW_OUTPUTS
+    _gemv[programs, slots](
         *(x, x.stride()[:2]),
         *(weight.data, weight.data.stride(0), *layout, weight.codebook, bias),
         *(picks, 0 if picks is None else picks.stride(0)),
         *(out, out.stride()[:2]),
         *(rows, len(weight.data), weight.rows, columns),
         *(form_of(weight.type), blocks, columns % 32 != 0, int(store)),
-        num_warps=blocks // 8,
+        num_warps=blocks // (2 if is_small and blocks == _MOST_BLOCKS else 8),
     )

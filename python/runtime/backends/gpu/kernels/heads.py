@@ -63,13 +63,13 @@ def _cache(
 
 @triton.jit
 def _place_heads(
-    sources: tuple[tensor, ...],
-    row_strides: tuple[tensor, ...],
-    head_strides: tuple[tensor, ...],
+    sources: tl.tuple,
+    row_strides: tl.tuple,
+    head_strides: tl.tuple,
     query_norm: tensor,
     first_norm: tensor,
     second_norm: tensor,
-    eps: tuple[tensor, ...],
+    eps: tl.tuple,
     positions: tensor,
     slots: tensor,
     frequencies: tensor,
@@ -128,7 +128,8 @@ def place_heads(
     out: Tensor,
     cache: Cache,
 ) -> None:
-    sources, norms, eps, turned = zip(query, first, second, strict=True)
+    sources = (query.source, first.source, second.source)
+    _, norms, eps, turned = zip(query, first, second, strict=True)
     widths = tuple(source.shape[2] for source in sources)
     shape = _Shape(
         heads=out.shape[1],

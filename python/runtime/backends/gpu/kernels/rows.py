@@ -43,9 +43,9 @@ def embed(table: Packed, step: Inputs, out: Tensor) -> None:
 
 @triton.jit
 def _combine(
-    terms: tuple[tensor, ...],
-    strides: tuple[tensor, ...],
-    factors: tuple[tensor, ...],
+    terms: tl.tuple,
+    strides: tl.tuple,
+    factors: tl.tuple,
     picks: tensor,
     total: tensor,
     norm: tensor,
