@@ -106,13 +106,15 @@ const Kernels& select_kernels(std::string_view cap) {
 }
 
 const Kernels* deterministic_kernels(const Kernels* tier) {
-  // Tiles take only products of many rows, and add BF16 terms in an order of their own.
-  constexpr int kBf16 = forms::index_of(forms::kBf16);
+  // Tiles take only products of many rows, and agree with the vector kernels on int8 alone.
+  constexpr int kInt8 = forms::index_of(forms::kInt8);
   static const std::vector<Kernels> without_float_tiles = [] {
     std::vector<Kernels> tiers;
     for (const Kernels* original : available_kernels()) {
-      if (!original->forms[kBf16].uses_tiles) continue;
-      tiers.emplace_back(*original).forms[kBf16] = select_kernels("avx512").forms[kBf16];
+      if (!original->forms[kInt8].uses_tiles) continue;
+      Kernels& changed = tiers.emplace_back(*original);
+      std::ranges::copy(select_kernels("avx512").forms, changed.forms);
+      changed.forms[kInt8] = original->forms[kInt8];
     }
     return tiers;
   }();

@@ -49,8 +49,8 @@ GatedActivation::GatedActivation(ActivationsPtr input, MatrixPtr gate, std::vect
 void GatedActivation::prepare(const Step& step, int workers) {
   const int rows = input_->rows_in(step);
   require(gated_.output().rows_in(step) == rows, "an MLP's input and output have different rows");
-  tiling_ =
-      Tiling(gated_.gate().weight(), rows, GatedProjection::kGranule, kTasksPerWorker * workers);
+  tiling_ = Tiling(gated_.gate().weight(), rows, GatedProjection::kGranule,
+                   kTasksPerWorker * workers, gated_.gate().uses_tiles());
 }
 
 void GatedActivation::run(const Step& /*step*/, int /*stage*/, int task, uint8_t* scratch) {

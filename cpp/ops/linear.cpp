@@ -32,7 +32,8 @@ void Linear::prepare(const Step& step, int workers) {
     require(projection_.weight().panels() * kPanelRows <= step.logits().width - first_column_,
             "the logits are narrower than the output head");
   }
-  tiling_ = Tiling(projection_.weight(), rows, 1, kTasksPerWorker * workers);
+  tiling_ =
+      Tiling(projection_.weight(), rows, 1, kTasksPerWorker * workers, projection_.uses_tiles());
 }
 
 void Linear::run(const Step& step, int /*stage*/, int task, uint8_t* scratch) {

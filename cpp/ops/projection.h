@@ -27,6 +27,7 @@ class Projection {
 
   const Matrix& weight() const { return *weight_; }
   Encoding encoding() const { return kernel_->input; }
+  bool uses_tiles() const { return kernel_->uses_tiles; }
   void require_input(const ActivationsPtr& input) const {
     require_rows(input, weight_->columns(), encoding());
   }

@@ -22,19 +22,24 @@ class Tiling {
 
   Tiling() = default;
   // Tiles are a multiple of `granule` panels wide. There are at least `wanted`, where that is
-  // cheap.
-  Tiling(const Matrix& weight, int rows, int granule, int wanted);
+  // cheap. `on_tiles` says that the kernel uses AMX, which wants few and wide ones.
+  Tiling(const Matrix& weight, int rows, int granule, int wanted, bool on_tiles = false);
 
   int column_tiles() const { return ceil_div(panels_, tile_panels_); }
-  int tasks() const { return column_tiles() * ceil_div(rows_, tile_rows_); }
-  int first_row(int task) const { return task / column_tiles() * tile_rows_; }
-  int row_count(int task) const { return lesser(tile_rows_, rows_ - first_row(task)); }
+  int tasks() const { return column_tiles() * row_tiles(); }
+  int first_row(int task) const { return row_edge(task / column_tiles()); }
+  int row_count(int task) const { return row_edge(task / column_tiles() + 1) - first_row(task); }
   PanelRange panels(int task, int matrix = 0) const {
     const int first = task % column_tiles() * tile_panels_;
     return {matrix, first, lesser(tile_panels_, panels_ - first)};
   }
 
  private:
+  int row_tiles() const { return ceil_div(rows_, tile_rows_); }
+  // Evenly, so that no tile is short enough to take another kernel than its neighbours.
+  int row_edge(int tile) const { return static_cast<int>(int64_t{rows_} * tile / row_tiles()); }
+  void widen_for(int workers);
+
   int panels_ = 1;
   int rows_ = 0;
   int tile_panels_ = 1;

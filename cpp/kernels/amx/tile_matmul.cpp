@@ -1,5 +1,5 @@
-// Matmul on AMX tiles. A panel's word planes are already a tile's rows. Products with few rows, and
-// everything else in this tier, use the AVX-512 kernels.
+// Matmul on AMX tiles. Products with few rows, and everything else in this tier, use the AVX-512
+// kernels.
 #include "kernels/isa/amx.h"
 #include "kernels/unpacked_block.h"
 
@@ -10,7 +10,9 @@ void use_bf16_dot(Kernels&);
 
 namespace {
 
-constexpr int kFewestRows = 9;
+// For fewer rows the vector kernels are faster.
+constexpr int kFewestPlainRows = 9;
+constexpr int kFewestBlockRows = 17;
 
 const Kernels& vector_kernels() {
   static const Kernels kernels = [] {
@@ -59,111 +61,149 @@ class Lookahead {
   int lines_;
 };
 
-// Scales interrupt the sums every 32 or 16 columns, so the tiles make one group's integer products
-// while the vector units scale an earlier one's. The terms are those of the AVX-512 GEMM, in the
-// same order: the two tiers agree to the bit.
-template <class Tiles, Codes C>
-class BlockProducts {
- public:
-  using Block = UnpackedBlock<C>;
+// Block forms are multiplied in BF16, with the scales of both sides folded in. As integers their
+// sums would leave the tiles every 32 columns, which takes as long as the vector kernel does.
+constexpr ptrdiff_t kSlabPanels = 8;
+constexpr int kSlabBlocks = 48;
 
-  BlockProducts(Tiles& tiles, const Block* weights, const StridedRows& input, int blocks)
-      : tiles_(tiles), weights_(weights), input_(input), groups_(blocks * C.groups()) {}
+// One block of 16 input rows, or of a panel. Columns j and j + 16 share a word.
+using Bf16Block = I32[kTileRows];
 
-  RUNTIME_INLINE void add_to(F32 (&sums)[kTileRows], Lookahead& lookahead) {
-    // Group g is multiplied two turns before it is scaled, and stored one turn before.
-    for (int first = 0; first < groups_ + 2; first += 2) {
-      if (first < groups_) lookahead.step();
-      unroll<2>([&]<int Turn>() RUNTIME_INLINE {
-        const int group = first + Turn;
-        if (group < groups_) multiply<Turn>(group);
-        if (group >= 1 && group <= groups_) tiles_.template store<1 - Turn>(products_[1 - Turn]);
-        if (group >= 2 && group < groups_ + 2) scale<Turn>(group - 2, sums);
-      });
-    }
-  }
-
- private:
-  template <int Turn>
-  RUNTIME_INLINE void multiply(int group) {
-    constexpr ptrdiff_t kColumn = ptrdiff_t{Turn % C.groups()} * C.group;
-    const ptrdiff_t block = group / C.groups();
-    tiles_.template zero<Turn>();
-    tiles_.template load<4 + Turn>(input_.data + block * sizeof(Q8Block) + kColumn, input_.stride);
-    tiles_.template load<6 + Turn>(&weights_[block].steps[kColumn / 4], kTileRowBytes);
-    tiles_.template multiply<TileProduct::kSignedBytes, Turn, 4 + Turn, 6 + Turn>();
-  }
-
-  template <int Turn>
-  RUNTIME_INLINE void scale(int group, F32 (&sums)[kTileRows]) const {
-    constexpr int kGroup = Turn % C.groups();
-    const ptrdiff_t block = group / C.groups();
-    const Block& weights = weights_[block];
-    const uint8_t* row = input_.data + block * sizeof(Q8Block);
-    unroll<kTileRows>([&]<int R>() RUNTIME_INLINE {
-      sums[R] = add_group<C, kGroup>(products_[Turn][R], weights,
-                                     *reinterpret_cast<const Q8Block*>(row), sums[R]);
-      row += input_.stride;
-    });
-  }
-
-  I32 products_[2][kTileRows];
-  Tiles& tiles_;
-  const Block* weights_;
-  StridedRows input_;
-  int groups_;
-};
-
-template <Codes C>
-void unpack_signed(const Matmul& job, Unpack unpack, ptrdiff_t panel, int from, int to,
-                   UnpackedBlock<C>* target) {
-  unpack(*job.layout, job.panels + panel * job.layout->panel_bytes, from, to, target, 1);
-  for (int block = 0; C.zero == 128 && block < to - from; ++block) {
-    for (I32& codes : target[block].steps) codes ^= ~0x7f7f7f7f;
-  }
+RUNTIME_INLINE inline I32 bf16_pairs(F32 low, F32 high) {
+  const auto rounded = [](F32 x) { return reinterpret_cast<U32>(x) + 0x8000; };
+  return reinterpret_cast<I32>(rounded(low) >> 16 | (rounded(high) & 0xffff0000));
 }
 
-template <class Tiles, Codes C>
-[[gnu::noinline]] void multiply_blocks(const Matmul& job, Unpack unpack) {
-  constexpr ptrdiff_t kSlabPanels = 8;
-  constexpr int kSlabBlocks = 64;
-  constexpr size_t kSlabBytes = sizeof(UnpackedBlock<C>) * kSlabPanels * kSlabBlocks;
-  static_assert(kSlabBytes + kTileRows * (kSlabBlocks * sizeof(Q8Block) + 128) <=
-                kMatmulScratchBytes);
-  auto* slab = reinterpret_cast<UnpackedBlock<C>*>(job.scratch);
-  const int blocks = job.layout->blocks;
-  Tiles tiles{TileConfig(C.group)};
-  Lookahead lookahead(job, ceil_div(blocks * C.groups(), 2) * job.panel_count *
-                               ceil_div<size_t>(job.row_count, kTileRows));
+template <Codes C>
+RUNTIME_INLINE inline void widen(const UnpackedBlock<C>& block, Bf16Block& target) {
+  // Halves of the block. A middle byte is masked where it lies, and its scale makes up for that.
+  F32 scales[2][3];
+  F32 offsets[2];
+  unroll<2>([&]<int H>() RUNTIME_INLINE {
+    const F32 scale = block.scale(H % C.groups());
+    unroll<3>([&]<int B>() RUNTIME_INLINE { scales[H][B] = scale * (1.0F / (1 << 8 * B)); });
+    offsets[H] = scale * to_float(splat(-C.zero));
+    if constexpr (C.has_minimum) offsets[H] -= block.minimum(H % C.groups());
+  });
+  unroll<kTileRows>([&]<int J>() RUNTIME_INLINE {
+    const auto column = [&](int half) RUNTIME_INLINE {
+      const I32 word = block.codes(J / 4 + half * kBlockSteps / 2);
+      const I32 code = J % 4 == 3 ? shift_right(word, 24) : word & 255 << 8 * (J % 4 % 3);
+      return multiply_add(to_float(code), scales[half][J % 4 % 3], offsets[half]);
+    };
+    target[J] = bf16_pairs(column(0), column(1));
+  });
+}
 
-  for (ptrdiff_t first = 0; first < job.panel_count; first += kSlabPanels) {
-    const ptrdiff_t panels = lesser(kSlabPanels, job.panel_count - first);
-    for (int from = 0; from < blocks; from += kSlabBlocks) {
-      const int count = lesser(kSlabBlocks, blocks - from);
-      for (ptrdiff_t p = 0; p < panels; ++p)
-        unpack_signed(job, unpack, first + p, from, from + count, slab + p * count);
-      for (int row = 0; row < job.row_count; row += kTileRows) {
-        const int rows = lesser(kTileRows, job.row_count - row);
-        const StridedRows input =
-            stride_rows(job.rows + row, rows, kTileRows, from * ptrdiff_t{sizeof(Q8Block)},
-                        count * ptrdiff_t{sizeof(Q8Block)}, job.scratch + kSlabBytes);
-        for (ptrdiff_t p = 0; p < panels; ++p) {
-          float* out = job.out + row * job.out_stride + (first + p) * kPanelRows;
-          F32 sums[kTileRows];
-          unroll<kTileRows>([&]<int R>() RUNTIME_INLINE {
-            sums[R] = from > 0 && R < rows ? load_floats(out + R * job.out_stride) : F32{};
-          });
-          BlockProducts<Tiles, C>(tiles, slab + p * count, input, count).add_to(sums, lookahead);
-          unroll<kTileRows>([&]<int R>() RUNTIME_INLINE {
-            if (R < rows) store_unaligned(out + R * job.out_stride, sums[R]);
-          });
+// Lies in the job's scratch.
+template <Codes C>
+class BlockProducts {
+ public:
+  static void multiply(const Matmul& job, Unpack unpack, auto& tiles) {
+    static_assert(sizeof(BlockProducts) <= kMatmulScratchBytes);
+    auto& self = *reinterpret_cast<BlockProducts*>(job.scratch);
+    const int blocks = job.layout->blocks;
+    const int depth = ceil_div(blocks, ceil_div(blocks, kSlabBlocks));
+    const size_t passes = ceil_div(job.row_count, 2 * kTileRows);
+    Lookahead lookahead(job, (passes * ceil_div(job.panel_count, 2) + job.panel_count) * blocks);
+    for (ptrdiff_t first = 0; first < job.panel_count; first += kSlabPanels) {
+      for (int from = 0; from < blocks; from += depth) {
+        const Slab slab{first, lesser(kSlabPanels, job.panel_count - first), from,
+                        lesser(depth, blocks - from)};
+        self.widen_weights(job, slab, unpack, lookahead);
+        for (int row = 0; row < job.row_count; row += 2 * kTileRows) {
+          self.widen_input(job, slab, row);
+          job.row_count - row > kTileRows ? self.template add<2>(job, slab, row, tiles, lookahead)
+                                          : self.template add<1>(job, slab, row, tiles, lookahead);
         }
       }
     }
   }
+
+ private:
+  struct Slab {
+    ptrdiff_t first_panel;
+    ptrdiff_t panels;
+    int from;
+    int blocks;
+  };
+
+  void widen_weights(const Matmul& job, const Slab& slab, Unpack unpack, Lookahead& lookahead) {
+    for (ptrdiff_t panel = 0; panel < slab.panels; ++panel) {
+      const uint8_t* packed = job.panels + (slab.first_panel + panel) * job.layout->panel_bytes;
+      unpack(*job.layout, packed, slab.from, slab.from + slab.blocks, unpacked_, 1);
+      for (int block = 0; block < slab.blocks; ++block) {
+        lookahead.step();
+        widen(unpacked_[block], weights_[panel][block]);
+      }
+    }
+  }
+
+  // Rows past the last keep what they held: each row's sums are its own, and those are dropped.
+  void widen_input(const Matmul& job, const Slab& slab, int first_row) {
+    for (int row = 0; row < lesser(2 * kTileRows, job.row_count - first_row); ++row) {
+      const auto* source = reinterpret_cast<const Q8Block*>(job.rows[first_row + row]) + slab.from;
+      for (int block = 0; block < slab.blocks; ++block) {
+        const auto* codes = reinterpret_cast<const uint8_t*>(source[block].codes);
+        input_[block][row / kTileRows][row % kTileRows] =
+            bf16_pairs(to_float(load_i8(codes)) * source[block].scale,
+                       to_float(load_i8(codes + kLanes)) * source[block].scale);
+      }
+    }
+  }
+
+  // `Height` tiles of rows by two panels at a time. An odd last panel is done twice.
+  template <int Height, class Tiles>
+  void add(const Matmul& job, const Slab& slab, int row, Tiles& tiles, Lookahead& lookahead) {
+    const int rows = job.row_count - row;
+    for (ptrdiff_t first = 0; first < slab.panels; first += 2) {
+      const ptrdiff_t panels[] = {first, lesser(first + 1, slab.panels - 1)};
+      const auto out = [&](int tile) {
+        return job.out + (row + tile / 2 * kTileRows) * job.out_stride +
+               (slab.first_panel + panels[tile % 2]) * kPanelRows;
+      };
+      // The output has no room for a whole tile of its last rows, so their sums wait here.
+      const auto is_short = [&](int tile) { return rows < (tile / 2 + 1) * kTileRows; };
+      const auto with_sums = [&](int tile, auto use) RUNTIME_INLINE {
+        is_short(tile) ? use(last_rows_[panels[tile % 2]], kTileRowBytes)
+                       : use(out(tile), job.out_stride * sizeof(float));
+      };
+      unroll<2 * Height>([&]<int T>() RUNTIME_INLINE {
+        if (slab.from == 0) return tiles.template zero<T>();
+        with_sums(T, [&](void* sums, ptrdiff_t stride) { tiles.template load<T>(sums, stride); });
+      });
+      for (int block = 0; block < slab.blocks; ++block) {
+        lookahead.step();
+        unroll<2 * Height>([&]<int T>() RUNTIME_INLINE {
+          if constexpr (T % 2 == 0)
+            tiles.template load<4 + T / 2>(input_[block][T / 2], kTileRowBytes);
+          if constexpr (T < 2)
+            tiles.template load<6 + T>(weights_[panels[T]][block], kTileRowBytes);
+          tiles.template multiply<TileProduct::kBf16, T, 4 + T / 2, 6 + T % 2>();
+        });
+      }
+      unroll<2 * Height>([&]<int T>() RUNTIME_INLINE {
+        with_sums(T, [&](void* sums, ptrdiff_t stride) { tiles.template store<T>(sums, stride); });
+        for (int r = 0; is_short(T) && r < rows % kTileRows; ++r)
+          store_unaligned(out(T) + r * job.out_stride, last_rows_[panels[T % 2]][r]);
+      });
+    }
+  }
+
+  Bf16Block weights_[kSlabPanels][kSlabBlocks];
+  Bf16Block input_[kSlabBlocks][2];
+  I32 last_rows_[kSlabPanels][kTileRows];
+  UnpackedBlock<C> unpacked_[kSlabBlocks];
+};
+
+template <class Tiles, Codes C>
+[[gnu::noinline]] void multiply_blocks(const Matmul& job, Unpack unpack) {
+  Tiles tiles;
+  BlockProducts<C>::multiply(job, unpack, tiles);
 }
 
-// BF16 and per-channel int8 sum whole rows in the tiles: two of input rows by two of panels.
+// The word planes of BF16 and per-channel int8 are already a tile's rows. Whole rows are summed in
+// the tiles: two of input rows by two of panels.
 template <class Tiles, Form F>
 class PlainProducts {
  public:
@@ -181,7 +221,7 @@ class PlainProducts {
   static void multiply(const Matmul& job) {
     constexpr auto kProduct = kInt8 ? TileProduct::kUnsignedWeights : TileProduct::kBf16;
     const ptrdiff_t bytes = row_bytes(job);
-    Tiles tiles{TileConfig(kTileRowBytes)};
+    Tiles tiles;
     Lookahead lookahead(job, bytes / kTileRowBytes * ceil_div(job.panel_count, 2) *
                                  ceil_div(job.row_count, 2 * kTileRows));
     for (int row = 0; row < job.row_count; row += 2 * kTileRows) {
@@ -206,7 +246,7 @@ class PlainProducts {
         }
         unroll<4>([&]<int T>() RUNTIME_INLINE {
           I32 sums[kTileRows];
-          tiles.template store<T>(sums);
+          tiles.template store<T>(sums, kTileRowBytes);
           finish(job, sums, row + T / 2 * kTileRows, panels[T % 2]);
         });
       }
@@ -235,7 +275,8 @@ template <class Tiles, int Index>
 void matmul(const Matmul& job) {
   static constexpr Form kForm = forms::kAll[Index];
   const FormKernels& vectors = vector_kernels().forms[Index];
-  if (job.row_count < kFewestRows) return vectors.matmul(job);
+  if (job.row_count < (kForm.is_plain() ? kFewestPlainRows : kFewestBlockRows))
+    return vectors.matmul(job);
   if constexpr (kForm.is_plain()) {
     using Products = PlainProducts<Tiles, kForm>;
     Products::fits(job) ? Products::multiply(job) : vectors.matmul(job);
@@ -246,11 +287,11 @@ void matmul(const Matmul& job) {
 
 template <class Tiles>
 double multiply_in_tiles(int rounds) {
-  Tiles tiles{TileConfig(kTileRowBytes)};
+  Tiles tiles;
   rounds /= 16;
   for (int round = 0; round < rounds; ++round) {
     unroll<4>([&]<int T>() RUNTIME_INLINE {
-      tiles.template multiply<TileProduct::kSignedBytes, T, 4 + T / 2, 6 + T % 2>();
+      tiles.template multiply<TileProduct::kUnsignedWeights, T, 4 + T / 2, 6 + T % 2>();
     });
   }
   return 4.0 * 2 * kTileRows * kPanelRows * kTileRowBytes * rounds;

@@ -18,21 +18,23 @@ struct alignas(64) TileConfig {
   uint16_t row_bytes[16] = {};
   uint8_t rows[16] = {};
 
-  // `depth` is the bytes of an input row that one product takes.
-  explicit TileConfig(int depth) {
+  consteval TileConfig() {
     for (int tile = 0; tile < 8; ++tile) {
-      row_bytes[tile] = tile == 4 || tile == 5 ? depth : kTileRowBytes;
-      rows[tile] = tile >= 6 ? depth / 4 : kTileRows;
+      row_bytes[tile] = kTileRowBytes;
+      rows[tile] = kTileRows;
     }
   }
 };
 
-enum class TileProduct : uint8_t { kSignedBytes, kUnsignedWeights, kBf16 };
+enum class TileProduct : uint8_t { kUnsignedWeights, kBf16 };
 
 // In assembly: GCC 12's intrinsics do not tell the compiler which memory they touch.
 class HardwareTiles {
  public:
-  explicit HardwareTiles(const TileConfig& config) { asm volatile("ldtilecfg %0" : : "m"(config)); }
+  HardwareTiles() {
+    static constexpr TileConfig kConfig;
+    asm volatile("ldtilecfg %0" : : "m"(kConfig));
+  }
   ~HardwareTiles() { asm volatile("tilerelease"); }
   HardwareTiles(const HardwareTiles&) = delete;
   HardwareTiles& operator=(const HardwareTiles&) = delete;
@@ -46,16 +48,12 @@ class HardwareTiles {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(T) : "memory");
   }
   template <int T>
-  void store(I32 (&target)[kTileRows]) {
-    asm volatile("tilestored %%tmm%c3, (%1,%2,1)"
-                 : "=m"(target)
-                 : "r"(target), "r"(sizeof(I32)), "i"(T));
+  void store(void* target, ptrdiff_t stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(target), "r"(stride), "i"(T) : "memory");
   }
   template <TileProduct Product, int Sums, int Input, int Weights>
   void multiply() {
-    if constexpr (Product == TileProduct::kSignedBytes) {
-      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
-    } else if constexpr (Product == TileProduct::kUnsignedWeights) {
+    if constexpr (Product == TileProduct::kUnsignedWeights) {
       asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
     } else {
       asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
@@ -68,28 +66,24 @@ class HardwareTiles {
 // Reads and writes exactly the memory that the instructions do, so sanitizers check that too.
 class ModelTiles {
  public:
-  explicit ModelTiles(const TileConfig& config) : config_(config) {}
-
   template <int T>
   void zero() {
     for (I32& row : tiles_[T]) row = I32{};
   }
   template <int T>
   [[gnu::noinline]] void load(const void* source, ptrdiff_t stride) {
-    zero<T>();
-    for (int row = 0; row < config_.rows[T]; ++row) {
-      __builtin_memcpy(&tiles_[T][row], static_cast<const uint8_t*>(source) + row * stride,
-                       config_.row_bytes[T]);
-    }
+    for (int row = 0; row < kTileRows; ++row)
+      tiles_[T][row] = load_words(static_cast<const uint8_t*>(source) + row * stride);
   }
   template <int T>
-  void store(I32 (&target)[kTileRows]) {
-    __builtin_memcpy(target, tiles_[T], sizeof(target));
+  [[gnu::noinline]] void store(void* target, ptrdiff_t stride) {
+    for (int row = 0; row < kTileRows; ++row)
+      store_unaligned(static_cast<uint8_t*>(target) + row * stride, tiles_[T][row]);
   }
   template <TileProduct Product, int Sums, int Input, int Weights>
   [[gnu::noinline]] void multiply() {
     for (int row = 0; row < kTileRows; ++row) {
-      for (int step = 0; step < config_.rows[Weights]; ++step) {
+      for (int step = 0; step < kTileRows; ++step) {
         I32& sum = tiles_[Sums][row];
         sum = add_products<Product>(splat(tiles_[Input][row][step]), tiles_[Weights][step], sum);
       }
@@ -100,16 +94,12 @@ class ModelTiles {
   template <TileProduct Product>
   static I32 add_products(I32 x, I32 w, I32 sum) {
     if constexpr (Product == TileProduct::kBf16) return as_int(bf16_dot(x, w, as_float(sum)));
-    for (int shift = 0; shift < 32; shift += 8) {
-      const I32 weight =
-          Product == TileProduct::kSignedBytes ? w << shift >> 24 : shift_right(w << shift, 24);
-      sum += (x << shift >> 24) * weight;
-    }
+    for (int shift = 0; shift < 32; shift += 8)
+      sum += (x << shift >> 24) * shift_right(w << shift, 24);
     return sum;
   }
 
   I32 tiles_[8][kTileRows] = {};
-  TileConfig config_;
 };
 
 }  // namespace runtime::avx512

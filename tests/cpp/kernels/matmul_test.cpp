@@ -13,14 +13,16 @@ namespace {
 class Product {
  public:
   Product(const Kernels& tier, Weights weights, const Table& inputs)
-      : kernel_(tier.forms[weights.matrix->format().form]), weights_(std::move(weights)) {
+      : tier_(&tier),
+        kernel_(tier.forms[weights.matrix->format().form]),
+        weights_(std::move(weights)) {
     Row weight_norms;
     for (const Row& weight : weights_.values[0]) weight_norms.push_back(norm(weight));
     for (const Row& input : inputs) {
       rows_.push_back(owned_.emplace_back(encoded(tier, kernel_.input, input)).get());
       const Row x = decoded(kernel_.input, rows_.back(), weights_.matrix->columns());
       expected_.push_back(times(weights_.values[0], x));
-      tolerances_.push_back(plus({}, weight_norms, kFloatNoise * norm(x)));
+      norms_.push_back(plus({}, weight_norms, norm(x)));
     }
   }
 
@@ -50,9 +52,12 @@ class Product {
 
   void check(int count) const {
     const Table results = multiply(0, count);
+    // The terms' roundings are independent, so they add up as a random walk does.
+    const double rounding = tile_noise(*tier_, weights_.matrix->format().name, count);
+    const double noise = kFloatNoise + 4 * rounding / std::sqrt(weights_.matrix->columns());
     for (int row = 0; row < count; ++row) {
       for (size_t i = 0; i < results[row].size(); ++i) {
-        if (std::abs(results[row][i] - expected_[row][i]) <= tolerances_[row][i]) continue;
+        if (std::abs(results[row][i] - expected_[row][i]) <= noise * norms_[row][i]) continue;
         FAIL() << weights_.matrix->format().name << ", " << weights_.matrix->columns()
                << " columns, row " << row << " of " << count << ", output " << i << ": "
                << results[row][i] << " is not " << expected_[row][i];
@@ -61,12 +66,13 @@ class Product {
   }
 
  private:
+  const Kernels* tier_;
   FormKernels kernel_;
   Weights weights_;
   std::vector<std::shared_ptr<uint8_t>> owned_;
   std::vector<const uint8_t*> rows_;
   Table expected_;
-  Table tolerances_;
+  Table norms_;  // the input's times the weight's
 };
 
 Product random_product(const Kernels& tier, const Format& format, MatrixShape shape, int rows) {
@@ -98,8 +104,8 @@ TEST_P(MatmulTest, OddPanelCountsAndSlicesInsideASpan) {
 // Later slabs start inside a span.
 TEST_P(MatmulTest, DepthsPastOneSlab) {
   for (const Format& format : all_formats()) {
-    const Product product = random_product(tier(), format, {1, 17, 134 * kBlockColumns, 64}, 9);
-    for (const int rows : {1, 9}) product.check(rows);
+    const Product product = random_product(tier(), format, {1, 17, 134 * kBlockColumns, 64}, 17);
+    for (const int rows : {1, 9, 17}) product.check(rows);
   }
 }
 
@@ -132,9 +138,17 @@ TEST_P(MatmulTest, RowIsTheSameAloneAndAmongOthers) {
       const int first = kRows - 2 * count;
       const Table among(together.begin() + first, together.begin() + first + count);
       EXPECT_LE(worst_error(product.multiply(first, count), among),
-                batch_noise(tier(), format.name))
+                batch_noise(tier(), format.name, kRows))
           << format.name << ", " << count << " rows";
     }
+  }
+}
+
+TEST_P(MatmulTest, DeterministicKernelsIgnoreTheBatch) {
+  for (const Format& format : all_formats()) {
+    const Product product =
+        random_product(*deterministic_kernels(&tier()), format, {1, 16, 64, 0}, 17);
+    EXPECT_EQ(product.multiply(0, 17)[16], product.multiply(16, 1)[0]) << format.name;
   }
 }
 

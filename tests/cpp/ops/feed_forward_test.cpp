@@ -38,8 +38,10 @@ TEST_P(FeedForwardTest, LinearMatchesFloat64OnAnyNumberOfWorkers) {
       Table expected;
       for (const Row& row : x) expected.push_back(plus(times(weight.values[0], row), bias));
       const Table result = run(one);
-      EXPECT_LE(worst_error(result, expected), kFloatNoise) << format << tokens;
-      EXPECT_LE(worst_error(run(three), result), batch_noise(tier(), format)) << format << tokens;
+      EXPECT_LE(worst_error(result, expected), kFloatNoise + tile_noise(tier(), format, tokens))
+          << format << tokens;
+      EXPECT_LE(worst_error(run(three), result), batch_noise(tier(), format, 1))
+          << format << tokens;
     }
   }
 }
@@ -64,7 +66,8 @@ TEST_P(FeedForwardTest, GatedActivationWritesEveryEncoding) {
         expected.push_back(gated(plus(times(gate.values[0], row), biases[0]),
                                  plus(times(up.values[0], row), biases[1])));
       }
-      EXPECT_LE(worst_error(result, expected), 2 * kFloatNoise) << format;
+      EXPECT_LE(worst_error(result, expected), 2 * kFloatNoise + tile_noise(tier(), format, tokens))
+          << format;
       const auto last = encoded(tier(), Encoding::kQ8, result.back());
       EXPECT_EQ(decoded(Encoding::kQ8, output->rows(Encoding::kQ8)[tokens - 1], padded(width)),
                 decoded(Encoding::kQ8, last.get(), padded(width)));
@@ -178,19 +181,29 @@ class Mixture {
     return read_rows(*output, tokens);
   }
 
-  // The hidden rows are rounded as the down projection reads them.
+  // The hidden rows are rounded as the down projection reads them, and the weights as tiles do.
   Table expected(const Kernels& tier) const {
     const Encoding encoding = tier.forms[down_.matrix->format().form].input;
+    std::vector<Table> gates = gate_.values;
+    std::vector<Table> downs = down_.values;
+    if (tile_noise(tier, down_.matrix->format().name, static_cast<int>(x_.size())) > 0) {
+      for (int expert = 0; expert < kExperts; ++expert) {
+        for (Table* weight : {&gates[expert], &downs[expert]}) {
+          for (Row& row : *weight)
+            row = decoded(Encoding::kBf16, encoded(tier, Encoding::kBf16, row).get(), row.size());
+        }
+      }
+    }
     Table sums(x_.size());
     for (size_t token = 0; token < x_.size(); ++token) {
       for (int choice = 0; choice < kUsed; ++choice) {
         const auto expert = static_cast<int>(routes_[token][choice]);
         if (expert < 0) continue;
         const Row exact =
-            gated(times(gate_.values[expert], x_[token]), times(up_.values[expert], x_[token]));
+            gated(times(gates[expert], x_[token]), times(up_.values[expert], x_[token]));
         const Row hidden = decoded(encoding, encoded(tier, encoding, exact).get(), exact.size());
         sums[token] =
-            plus(sums[token], times(down_.values[expert], hidden), routes_[token][kUsed + choice]);
+            plus(sums[token], times(downs[expert], hidden), routes_[token][kUsed + choice]);
       }
     }
     return sums;
@@ -214,7 +227,7 @@ TEST_P(FeedForwardTest, ExpertsMatchFloat64AndIgnoreTheBatch) {
       EXPECT_LE(worst_error(result, mixture.expected(tier())), tolerance) << format;
       for (const int fewer : {1, 11}) {
         EXPECT_LE(worst_error(mixture.run(one, fewer), {result.begin(), result.begin() + fewer}),
-                  batch_noise(tier(), format) > 0 ? tolerance : 0)
+                  batch_noise(tier(), format, tokens) > 0 ? tolerance : 0)
             << format;
       }
     }

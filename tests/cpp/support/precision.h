@@ -21,11 +21,18 @@ inline constexpr double kByteNoise = 0x1p-6;
 // their even average is an eighth as long as a value: 64 / 32000 / √12 in all.
 inline constexpr double kAttentionNoise = 6e-4;
 
-// What a product may change by when its row moves into another batch: nothing, except that AMX
-// tiles add BF16 terms in their own order.
-inline double batch_noise(const Kernels& tier, std::string_view format) {
+// AMX tiles round both sides of a block form's product to BF16, from 17 rows up.
+inline double tile_noise(const Kernels& tier, std::string_view format, int rows) {
   const FormKernels& kernel = tier.forms[find_format(format).form];
-  return kernel.uses_tiles && kernel.input == Encoding::kBf16 ? kFloatNoise : 0;
+  return kernel.uses_tiles && kernel.input == Encoding::kQ8 && rows > 16 ? 2 * kBf16Noise : 0;
+}
+
+// What a product may change by when its row moves into a batch of up to `rows`: nothing, except
+// for that rounding, and that tiles add BF16 terms in their own order.
+inline double batch_noise(const Kernels& tier, std::string_view format, int rows) {
+  const FormKernels& kernel = tier.forms[find_format(format).form];
+  return kernel.uses_tiles && kernel.input == Encoding::kBf16 ? kFloatNoise
+                                                              : tile_noise(tier, format, rows);
 }
 
 // The error of one product with weights of this format, from its input's encoding.

@@ -11,6 +11,8 @@ from runtime.graph import Batch
 # Relative to a row's norm: 64 roundings of a float, and two of an 8-bit code.
 FLOAT_NOISE = 2.0**-18
 BYTE_NOISE = 2.0**-5
+# Two of a BF16: AMX rounds both sides of a block form's product, from 17 rows up.
+TILE_NOISE = 2.0**-7
 # Two of a cached half, and a page's 64 weights in fixed point (see tests/cpp/support/precision.h).
 ATTENTION_NOISE = 2.0**-10 + 6e-4
 
