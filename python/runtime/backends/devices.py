@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
+import sys
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,6 +60,11 @@ def plan_backend(graph: Graph, **options: Any) -> MemoryPlan | HybridPlan:
         return plan
 
 
+def uses_gpu(backend: Backend) -> bool:
+    hybrid = sys.modules.get("runtime.backends.gpu.backend")  # importing it would load torch
+    return hybrid is not None and isinstance(backend, hybrid.HybridBackend)
+
+
 def _choose(
     graph: Graph, name: str, gpu_memory: float | None, options: dict[str, Any]
 ) -> tuple[HybridPlan, Device] | None:
@@ -93,7 +99,12 @@ def _open_device(name: str) -> Device:
     if on_gpu and not _has_gpu():
         raise ModelError(f"--device {name} needs an NVIDIA GPU, and this machine shows none")
     if not find_spec("torch") or (on_gpu and not find_spec("triton")):
-        raise ModelError("the GPU needs torch and Triton: pip install 'hybrid-runtime[gpu]'")
+        # A plain install would put a copy in place of a package that runs from its clone.
+        editable = "-e " if (Path(__file__).parents[3] / "pyproject.toml").exists() else ""
+        raise ModelError(
+            "the GPU needs torch and Triton: "
+            f"run {sys.executable} -m pip install {editable}'.[gpu]' in the project's folder"
+        )
     from runtime.backends.gpu.device import Cuda, Device
 
     return Cuda(int(name.partition(":")[2] or 0)) if on_gpu else Device()

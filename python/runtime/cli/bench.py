@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from runtime.backends.devices import uses_gpu
 from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
 from runtime.cli.screen import note
@@ -32,8 +33,11 @@ def main() -> None:
             setup = {"model": loader.name(checkpoint), "backend": backend.describe()}
             note(": ".join(setup.values()))
             samples = run_trials(backend, trials, args.repetitions, progress)
+            on_gpu = uses_gpu(backend)
 
-    limits = _limits(graph, trials, loader.threads)
+    # The limits are the CPU's, and say nothing of a step that a GPU shares.
+    limits: list[float | None]
+    limits = [None] * len(trials) if on_gpu else _limits(graph, trials, loader.threads)
     rows = [setup | _row(*row) for row in zip(trials, samples, limits, strict=True)]
     print(json.dumps(rows, indent=2) if args.output == "json" else _table(trials, rows))
 
@@ -56,7 +60,7 @@ def _parse_flags() -> Namespace:
     return parser.parse_args()
 
 
-def _limits(graph: Graph, trials: list[Trial], threads: int | None) -> list[float]:
+def _limits(graph: Graph, trials: list[Trial], threads: int | None) -> list[float | None]:
     """The most tokens a second that this machine's arithmetic and bandwidth allow."""
     from runtime.backends.cpu.limits import measure_limits
 
@@ -71,7 +75,7 @@ def _limits(graph: Graph, trials: list[Trial], threads: int | None) -> list[floa
     return [limit(trial) for trial in trials]
 
 
-def _row(trial: Trial, samples: list[float], limit: float) -> dict[str, Any]:
+def _row(trial: Trial, samples: list[float], limit: float | None) -> dict[str, Any]:
     mean = statistics.fmean(samples)
     return {
         "n_prompt": trial.prompt,
@@ -82,7 +86,7 @@ def _row(trial: Trial, samples: list[float], limit: float) -> dict[str, Any]:
         "stddev_ts": statistics.stdev(samples) if len(samples) > 1 else 0.0,
         "samples_ts": samples,
         "limit_ts": limit,
-        "limit_share": mean / limit,
+        "limit_share": limit and mean / limit,
     }
 
 
@@ -90,7 +94,8 @@ def _table(trials: list[Trial], rows: list[dict[str, Any]]) -> str:
     cells = [["model", "test", "t/s", "share of limit"]]
     for trial, row in zip(trials, rows, strict=True):
         speed = f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}"
-        cells.append([row["model"], trial.name, speed, f"{row['limit_share']:.0%}"])
+        share = f"{row['limit_share']:.0%}" if row["limit_ts"] else ""
+        cells.append([row["model"], trial.name, speed, share])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * (width - 1) + ":" for width in widths])
     return "\n".join(f"| {' | '.join(map(str.rjust, line, widths))} |" for line in cells)

@@ -19,6 +19,7 @@ class Rig {
 
   const Kernels& tier() const { return *tier_; }
   const std::shared_ptr<Arena>& arena() const { return arena_; }
+  const std::shared_ptr<Pool>& pool() const { return pool_; }
 
   // Room for floats, and for the encodings that weights in these formats read.
   ActivationsPtr rows(int capacity, int width, const std::vector<std::string_view>& formats = {},

@@ -174,7 +174,9 @@ VARIANTS = {
         | {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
         | {"head_dim": 64, "use_qk_norm": True, "attention_bias": True},
     ),
-    "minimax-m2": Variant("minimax_m2", _EXPERTS | {"head_dim": 64, "rotary_dim": 32}),
+    "minimax-m2": Variant(
+        "minimax_m2", _EXPERTS | {"head_dim": 64, "rotary_dim": 32, "partial_rotary_factor": 0.5}
+    ),
     # The gains reach the clamps, and make the sinks count.
     "gpt-oss": Variant(
         "gpt_oss",

@@ -45,7 +45,9 @@ class HostExperts:
         def activations(
             role: tuple[str, int], team: int, capacity: int, width: int, *encodings: Encoding
         ) -> _native.Activations:
-            arena, wanted = packer.arenas[team], sorted({Encoding.F32, *encodings})
+            if not encodings or Encoding.Q8_ROW in encodings:
+                encodings += (Encoding.F32,)
+            arena, wanted = packer.arenas[team], sorted(set(encodings))
             return _native.Activations(kernels, arena, capacity, width, RowSet.OUTPUTS, wanted)
 
         def shard(

@@ -97,6 +97,9 @@ class HybridPlan:
         else:
             self._cut_experts(self.host.shards)
             self.group_size = min(max(self.counts), self.scratch // self._largest_unpacked_expert())
+            ring_room = spare - self._cache_bytes(fixed) if fixed else spare // 4
+            while self.group_size > 1 and 2 * self.slot_bytes > ring_room:
+                self.group_size //= 2
             self.context = fixed or self._context(longest, spare - 2 * self.slot_bytes)
             self._place_experts(spare - self._cache_bytes(self.context), resident_share)
         self.chunk = min(self.chunk, self.context)
@@ -202,7 +205,7 @@ class HybridPlan:
     def _small_tables(self) -> int:
         """Ranks and counts of experts, codebooks, and the padding between allocations."""
         layers = len(self.listing.every(CachePages)) + len(self.counts) * self.host.shards.count
-        return 16 * (len(self.counts) + 1) * max(self.counts, default=0) + 1024 * layers + (1 << 17)
+        return 16 * (len(self.counts) + 1) * max(self.counts, default=0) + 1024 * layers + (1 << 18)
 
     def _cache_bytes(self, context: int) -> int:
         """With a spare page, which the padding rows of a captured step write to."""

@@ -53,7 +53,7 @@ def test_experts_anywhere(device, name, resident, streamed, shards):
 def test_little_memory_streams_in_small_groups(device):
     graph = tiny_graph("v3")
     with hybrid(graph, device) as roomy:
-        limit = roomy.plan.total - roomy.plan.usage["streaming"]
+        limit = roomy.plan.total - roomy.plan.usage["streaming"] // 2
     with hybrid(graph, device, gpu_memory=limit / 2**30, streamed=1) as backend:
         assert backend.plan.group_size < 16
         assert_matches(backend, "v3")

@@ -1,0 +1,81 @@
+"""Placement on imaginary cards, from the headers of full-size models."""
+
+import pytest
+
+from runtime.backends.gpu.plan import Card, HybridPlan
+from runtime.checkpoint import open_checkpoint
+from runtime.errors import ModelError
+from runtime.machine import read_machine
+from runtime.models import build_graph
+from support.machine_tree import GIB, write_machine
+from support.synthetic import write_header
+
+DRIVER = 768 << 20
+
+
+@pytest.fixture(scope="module")
+def planner(tmp_path_factory):
+    """Gives a function that plans a model of that shape for a card of so many GiB."""
+
+    def of(shape, host=512, **sizes):
+        root = tmp_path_factory.mktemp("plan")
+        graph = build_graph(open_checkpoint(write_header(root / "model.gguf", shape, **sizes)))
+        machine = read_machine(write_machine(root, [8], free=[host]))
+        return lambda free, **options: HybridPlan(
+            graph, Card("card", int(free * GIB), DRIVER), machine=machine, **options
+        )
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def lite(planner):
+    """DeepSeek-V2-Lite: 0.7 GiB of other weights, and 8.9 GiB of experts."""
+    return planner("v2-lite")
+
+
+def test_full_size_deepseek_v3_fits_24_gigabytes(planner):
+    plan = planner("v3", layers=61, dense_layers=3, experts=256)(24e9 / GIB)
+    plan.check()
+    assert plan.total <= 24e9
+    assert plan.usage["weights"] == pytest.approx(17.1e9 * 4.5 / 8, 0.1)
+    assert plan.host_bytes == pytest.approx(654e9 * (5 * 4.5 + 6.5625) / 6 / 8, 0.01)
+    assert (plan.context, plan.chunk) == (32768, 4096)
+
+
+def test_memory_goes_to_the_cache_and_then_to_experts(lite):
+    plans = [lite(free) for free in (2, 4, 6, 8)]
+    assert plans[0].context < plans[1].context == 32768
+    assert not any(plans[0].resident)
+    assert sum(plans[1].resident) < sum(plans[2].resident) < sum(plans[3].resident)
+    for plan in plans:
+        plan.check()
+        assert 0 <= plan.budget - plan.total < 2 * max(plan.expert_bytes)
+        assert max(plan.resident) - min(plan.resident) <= 1
+
+
+@pytest.mark.parametrize(("free", "is_cut"), [(24, False), (12, True)])
+def test_a_model_that_fits_leaves_the_host_nothing(lite, free, is_cut):
+    plan = lite(free)
+    plan.check()
+    assert plan.is_whole and plan.host_bytes == plan.usage["streaming"] == 0
+    assert (8192 <= plan.context < 32768) == is_cut
+    assert "the whole model on the GPU" in plan.lines()[0]
+
+
+def test_gpu_memory_acts_as_a_smaller_card(lite):
+    assert lite(80, gpu_memory=4).usage == lite(4).usage == lite(4, gpu_memory=80).usage
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "advice"),
+    [(1, {}, "more GPU memory or --device cpu"), (4, {"context": 1 << 17}, "shorter context")],
+)
+def test_too_small_a_card_gets_both_sizes_and_advice(lite, free, options, advice):
+    with pytest.raises(ModelError, match=rf"needs .* GiB .* but {free}.00 GiB .*{advice}"):
+        lite(free, **options).check()
+
+
+def test_experts_that_the_host_cannot_hold_are_refused(planner):
+    with pytest.raises(ModelError, match=r"8.94 GiB of host memory, but 4.00 GiB"):
+        planner("v2-lite", host=4)(4).check()
