@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from runtime.backends import devices
 from runtime.backends.cpu import limits
 from runtime.cli import doctor
 from runtime.cli.common import run
@@ -24,7 +25,8 @@ def command(monkeypatch, capsys):
 
 @pytest.fixture
 def known_limits(monkeypatch):
-    """Stands in for the measurement, which takes seconds."""
+    """Stands in for the measurement, which takes seconds, on a machine without a GPU."""
+    monkeypatch.setattr(devices, "_has_gpu", lambda: False)
     known = limits.Limits(bytes_per_second=20e9, ops_per_second=1e14)
     for module in (limits, doctor):
         monkeypatch.setattr(module, "measure_limits", lambda threads: known)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runtime.backends.cpu import CpuBackend, loading
+from runtime.backends.cpu import CpuBackend, isa_name, loading
 from runtime.backends.cpu.attention import shortest_expanded_chunk
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.graph import Graph, ops
@@ -130,7 +130,8 @@ def test_an_8_bit_cache_is_smaller_and_close(name):
 
 
 def test_a_ragged_batch_is_its_sequences_alone():
-    backend = CpuBackend(Blocks("Q8_0").model(), threads=2, context=320)
+    has_tiles = isa_name() == "amx"  # which round a long batch in their own way
+    backend = CpuBackend(Blocks("Q8_0").model(), threads=2, context=320, deterministic=has_tiles)
     backend.step(batch_of((TOKENS[:63], 0, [4, 1]), (TOKENS[100:105], 0, [2, -1])))
     chunks = [(TOKENS[63:66], 63, [4, 1]), (TOKENS[:40], 0, [0, -1]), (TOKENS[:1], 5, [2, -1])]
     together = backend.step(batch_of(*chunks))
