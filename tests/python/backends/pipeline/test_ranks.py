@@ -86,6 +86,7 @@ def test_three_ranks_give_one_processs_logits_and_notice_a_silent_one(start_rank
     second.send_signal(signal.SIGSTOP)  # its connections stay open, as when a host loses power
     assert LOST in first.communicate("\n", PATIENCE)[0], first.log()
     assert first.returncode == 0
+    second.kill()  # or the third would wait out its full patience
     assert third.wait(PATIENCE) == 1 and LOST in third.log()
 
 
