@@ -82,13 +82,13 @@ class Speculator:
             reach = 1.0  # the chance that a guess and all before it are right
             for token, kind in followed.guesses:
                 reach *= followed.guesser.odds.chances[kind]
+                if reach < _LEAST_SPEEDUP - 1:
+                    break
                 ranked.append((reach, sequence, token))
         ranked.sort(key=lambda item: -item[0])  # stable, so each draft stays in order
 
         expected, best_rate, best_rows = float(count), count * _LEAST_SPEEDUP, 0
         for taken, (reach, _, _) in enumerate(ranked[:rows], 1):
-            if reach < _LEAST_SPEEDUP - 1:
-                break
             expected += reach
             if (rate := expected / self.costs.relative(count, count + taken)) > best_rate:
                 best_rate, best_rows = rate, taken
