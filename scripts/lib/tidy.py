@@ -24,7 +24,7 @@ def files_read(build: Path) -> dict[Path, set[Path]]:
     """What the compiler read for each of our sources, the source included."""
     entries = json.loads((build / "compile_commands.json").read_bytes())
     sources = {build / entry["output"]: Path(entry["file"]) for entry in entries}
-    read = defaultdict(set)
+    read: dict[Path, set[Path]] = defaultdict(set)
     for record in output_of("ninja", "-C", build, "-t", "deps").strip().split("\n\n"):
         title, *names = record.splitlines()
         source = sources.get(build / title.partition(": #deps")[0])

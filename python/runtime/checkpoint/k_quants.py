@@ -134,7 +134,7 @@ def _dot(a: Floats, b: Floats) -> Floats:
 
 def _extreme(values: Floats, axis: int) -> Floats:
     low, high = values.min(axis=axis), values.max(axis=axis)
-    return np.where(high > -low, high, low)
+    return np.asarray(np.where(high > -low, high, low))
 
 
 def _half(values: Floats) -> Floats:
