@@ -58,7 +58,7 @@ class ReplyParser:
         self._thinking = template.thinking
         schemas = tool_schemas(tools)
         self._style = style = template.call_style if schemas else None
-        self._calls = style and CallReader(self._scanner, style, schemas, self._call_event)
+        self._calls = CallReader(self._scanner, style, schemas, self._call_event) if style else None
         read = self._channels if self._thinking is CHANNELS else self._reply
         self._steps = read(template.opening(prompt_tokens))
 

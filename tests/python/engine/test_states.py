@@ -89,7 +89,7 @@ def test_a_failed_step_leaves_no_snapshot():
     assert cached_for(engine, prompt)[1] == 0
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu", "hybrid-cpu"])
 def test_a_real_state_goes_on_from_a_snapshot(device):
     model, greedy = tiny_model("qwen3next"), Sampling(temperature=0, max_tokens=6)
     with LLM(model.folder, device=device, threads=2) as llm:

@@ -105,7 +105,8 @@ class Blocks:
     def delta_net(self, x, heads=4, key_heads=2, key=24, value=40, taps=4, tiled=False):
         widths = (key_heads * key, key_heads * key, heads * value, heads * value, heads, heads)
         mixed = ops.DeltaNet(
-            *(self.linear(x, width) for width in widths),
+            # Halves hold these weights exactly: where query · key is near 0, rounding is magnified.
+            *(ops.Linear(x, floats(self.matrix(n, x.width).floats().astype("f2"))) for n in widths),
             floats(self._rng.normal(0, 0.5, (sum(widths[:3]), taps))),
             floats(-np.geomspace(1e-3, 100, heads)),
             self.vector(heads),
@@ -126,6 +127,18 @@ class Blocks:
         normed = self.norm(x)
         x += self.experts(normed, 96) + self.mlp(normed, 32)
         return Graph(ops.Linear(self.norm(ops.OutputRows(x)), embedded.table) * 0.25, 1024)
+
+
+def windowed_graph(window):
+    blocks = Blocks()
+    x = blocks.embed(32)
+    extras = {"window": window, "sinks": blocks.vector(4, 2), "gate": blocks.linear(x, 4 * 64)}
+    return ending_in(blocks.attention(x, 4, 2, value=64, **extras))
+
+
+def recurrent_graph(**options):
+    blocks = Blocks()
+    return ending_in(blocks.delta_net(blocks.embed(32), **options))
 
 
 def _rope(width, pairing):

@@ -85,6 +85,9 @@ _DELTA_NET = _QWEN_MOE | {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
+    # With less, the norm of a head that forgets at once gives the sign of query · key, which
+    # rounding decides when that is near 0.
+    "rms_norm_eps": 1e-4,
 }
 _LONG_MEMORY = {"A_log": 10}  # some heads then forget at once, and some hardly at all
 

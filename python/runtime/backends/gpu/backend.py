@@ -11,7 +11,14 @@ import torch
 from runtime import _native
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.device import Device
-from runtime.backends.gpu.inputs import Integers, Layout, drafts_as_decodes, locate, padding_batch
+from runtime.backends.gpu.inputs import (
+    Integers,
+    Layout,
+    drafts_as_decodes,
+    locate,
+    padding_batch,
+    with_states,
+)
 from runtime.backends.gpu.interpreter import Interpreter
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.errors import ModelError
@@ -23,14 +30,14 @@ from runtime.progress import Progress
 class _Bucket:
     """Decode steps of up to `rows` sequences, padded to that and replayed from one recording."""
 
-    def __init__(self, rows: int, page_count: int, device: Device) -> None:
+    def __init__(self, rows: int, page_count: int, state_count: int, device: Device) -> None:
         self.rows = rows
         self.layout = Layout(rows, rows, rows, page_count)
         self.staged = device.shared(self.layout.size, dtype=torch.int32)
         self.block = self.staged.to(device.place, copy=True)
         self.replay: Callable[[], None] | None = None
         self._array = self.staged.numpy()
-        self._padding = padding_batch(rows, page_count)
+        self._padding = padding_batch(rows, page_count, state_count)
         self._padding_places = locate(self._padding, 1, page_count + 1)
 
     def stage(self, batch: Batch, places: Integers) -> None:
@@ -49,7 +56,7 @@ class HybridBackend:
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
         self.page_count = plan.page_count
-        self.state_count = 0
+        self.state_count = plan.state_count
         self.numerics = (
             f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
             f"{plan.host.shards}, {plan.host.cache_type.name}"
@@ -86,7 +93,10 @@ class HybridBackend:
             raise ValueError("the batch has more rows than the chunk size")
         if int(places[0].max()) >= self.page_count * self.page_size:
             raise ValueError("a sequence is longer than the context")
-        batch = drafts_as_decodes(batch, places)
+        if self.state_count:  # its rows must be taken in turn
+            batch = with_states(batch, self.state_count)
+        else:
+            batch = drafts_as_decodes(batch, places)
         decodes = rows == len(batch.past) and batch.outputs.tolist() == list(range(rows))
         decodes &= self.interpreter.ports.can_replay(batch)
         run = self._decode if decodes and rows <= self.plan.logit_rows else self._run
@@ -189,7 +199,7 @@ class HybridBackend:
         rows = len(batch.tokens)
         size = min(1 << (rows - 1).bit_length(), self.plan.logit_rows)
         if size not in self._buckets:
-            self._buckets[size] = _Bucket(size, self.page_count, self.device)
+            self._buckets[size] = _Bucket(size, self.page_count, self.state_count, self.device)
         bucket = self._buckets[size]
         bucket.stage(batch, places)
         self.interpreter.ports.write(batch, size)

@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from runtime.backends.gpu.balance import PROBE_ROWS, Balance
 from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.gates import activate, add_expert_bias
 from runtime.backends.gpu.host_experts import HostExperts
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.listing import FEW_ROWS, Store
@@ -97,7 +99,9 @@ class Experts:
         lists: Tensor,
         hidden: Tensor,
         products: Tensor,
+        apart: list[Any] | None,
     ) -> None:
+        """`apart` is room for the up products, and the two biases, if a kernel cannot gate."""
         on_device, resident = self._on_device[layer], self._plan.resident[layer]
         if self.host and self._needs_cpu(layer):
             self._kernels.post(x, routes, ranks, on_device, self.host.mailbox, layer + 1)
@@ -117,7 +121,18 @@ class Experts:
             gate, up, down = weights
             inner = hidden[:, :, : gate.rows]
             multiply(x, gate, inner, Store.SET)
-            multiply(x, up, inner, Store.GATE)
+            if apart:
+                # This also spoils the choices of other groups, which are done or yet to be set.
+                ups, first = (
+                    apart[0][:, :, : up.rows],
+                    self._plan.slices[layer][shard][0].rows.start,
+                )
+                multiply(x, up, ups, Store.SET)
+                add_expert_bias(inner, apart[1], routes, first)
+                add_expert_bias(ups, apart[2], routes, first)
+                activate(inner, ups, self._plan.listing.experts[layer].clamp)
+            else:
+                multiply(x, up, inner, Store.GATE)
             multiply(inner, down, products, Store.ADD if shard else Store.SET)
 
         for shard, weights in enumerate(self.residency.weights[layer] if resident else []):
@@ -132,10 +147,17 @@ class Experts:
             self.host.answer(layer, layer + 1, rows)
 
     def finish(
-        self, layer: int, routes: Tensor, ranks: Tensor, products: Tensor, out: Tensor
+        self,
+        layer: int,
+        routes: Tensor,
+        ranks: Tensor,
+        products: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
     ) -> None:
         mailbox = self.host.mailbox if self.host and self._needs_cpu(layer) else None
         on_device = self._on_device[layer]
+        add_expert_bias(products, bias if on_device else None, routes)
         self._kernels.collect(products, routes, ranks, on_device, mailbox, layer + 1, out)
 
     def _needs_cpu(self, layer: int) -> bool:

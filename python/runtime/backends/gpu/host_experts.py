@@ -10,10 +10,12 @@ from torch import Tensor
 
 from runtime import _native
 from runtime._native import Encoding, RowSet
+from runtime.backends.cpu.experts import expert_extras
 from runtime.backends.cpu.recipe import Slice
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.loading import Packer, bytes_of
 from runtime.backends.gpu.plan import HybridPlan
+from runtime.graph.ops import Experts
 
 _PATIENCE = 0.25  # seconds between checks that the device is still at work
 _EVERY_TICKET = 2**31 - 1
@@ -51,15 +53,18 @@ class HostExperts:
             return _native.Activations(kernels, arena, capacity, width, RowSet.OUTPUTS, wanted)
 
         def shard(
-            index: int, used: int, parts: tuple[Slice, ...], matrices: list[_native.Matrix]
+            index: int, layer: Experts, parts: tuple[Slice, ...], matrices: list[_native.Matrix]
         ) -> _native.ExpertShard:
             gate, up, down = (kernels.input_of(part.format) for part in parts)
+            used, extras = layer.route.used, expert_extras(layer, parts[0].rows)
             team, (_, inner, width, _) = parts[0].team, parts[0].shape
             x = activations(("input", index), team, plan.chunk, width, gate, up)
             routes = activations(("routes", index), team, plan.chunk, 2 * used)
             hidden = activations(("hidden", index), team, plan.chunk * used, inner, down)
             output = activations(("output", index), team, plan.chunk, width)
-            op = _native.Experts(x, routes, matrices[0], matrices[1], matrices[2], hidden, output)
+            op = _native.Experts(
+                x, routes, matrices[0], matrices[1], matrices[2], hidden, output, extras
+            )
             return _native.ExpertShard(team, op, x, routes, output)
 
         layers = []
@@ -67,7 +72,7 @@ class HostExperts:
         for op, shards in zip(ops, plan.slices, strict=True):
             kept = packer.keep([part for parts in shards for part in parts])
             trios = [kept[start : start + 3] for start in range(0, len(kept), 3)]
-            layers.append([shard(i, op.route.used, shards[i], m) for i, m in enumerate(trios)])
+            layers.append([shard(i, op, shards[i], m) for i, m in enumerate(trios)])
             self.weights.append([[bytes_of(matrix) for matrix in trio] for trio in trios])
         device.pin(tensor for layer in self.weights for trio in layer for tensor in trio)
         self._queue = _native.ExpertQueue(

@@ -24,6 +24,7 @@ class Inputs:
     past: Tensor
     outputs: Tensor
     live: Tensor  # one number: the rows before any padding
+    states: Tensor  # each sequence's two slots
     pages: Tensor
     longest: int  # most rows of one sequence
 
@@ -32,7 +33,8 @@ class Layout:
     """Where each array of `Inputs` lies in the block."""
 
     def __init__(self, rows: int, sequences: int, outputs: int, table: int) -> None:
-        self._sizes = [rows, rows, rows, sequences + 1, sequences, outputs, 1, sequences * table]
+        self._sizes = [rows, rows, rows, sequences + 1, sequences, outputs, 1]
+        self._sizes += [2 * sequences, sequences * table]
         # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
         *self._starts, self.size = 0, *accumulate(-(-size // 4) * 4 for size in self._sizes)
         self._table = table
@@ -45,7 +47,8 @@ class Layout:
         """A batch smaller than the layout leaves the rest of each array as it was."""
         live = np.array([len(batch.tokens)])
         arrays = (batch.tokens, *places, batch.offsets, batch.past, batch.outputs, live)
-        for start, array in zip(self._starts, arrays, strict=False):
+        states = () if batch.states is None else (batch.states.ravel(),)
+        for start, array in zip(self._starts, (*arrays, *states), strict=False):
             block[start : start + len(array)] = array
         pages = block[self._starts[-1] :][: self._sizes[-1]].reshape(-1, self._table)
         pages[: len(batch.pages), : batch.pages.shape[1]] = batch.pages[:, : self._table]
@@ -74,7 +77,20 @@ def drafts_as_decodes(batch: Batch, places: Integers) -> Batch:
     )
 
 
-def padding_batch(rows: int, page: int) -> Batch:
-    """Sequences of one token each, all in one page."""
+def with_states(batch: Batch, count: int) -> Batch:
+    """The batch with its states spelled out. Raises ValueError for ones that it may not name."""
+    sequences, states = len(batch.past), batch.states
+    if states is None:
+        states = np.arange(sequences, dtype=np.int32).repeat(2).reshape(-1, 2)
+    if states.shape != (sequences, 2) or states.min() < 0 or states.max() >= count:
+        raise ValueError("a state is out of range")
+    if (states[:, None] == states[:, 1:]).any(axis=2).sum() > sequences:
+        raise ValueError("a state that one sequence writes is used by another")
+    return replace(batch, states=states)
+
+
+def padding_batch(rows: int, page: int, state: int = 0) -> Batch:
+    """Sequences of one token each, all in one page and one state."""
     zeros, steps = np.zeros(rows, np.int32), np.arange(rows + 1, dtype=np.int32)
-    return Batch(zeros, steps, zeros, np.full((rows, 1), page, np.int32), steps[:-1])
+    pages, states = np.full((rows, 1), page, np.int32), np.full((rows, 2), state, np.int32)
+    return Batch(zeros, steps, zeros, pages, steps[:-1], states)

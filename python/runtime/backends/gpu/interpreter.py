@@ -8,12 +8,23 @@ from torch import Tensor
 
 from runtime import _native
 from runtime.backends.cpu.recipe import BLOCK, padded
+from runtime.backends.gpu.delta_net import delta_net
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.experts import Experts
+from runtime.backends.gpu.gates import sigmoid_gate
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import CachePages, HeadPart, Rows, Shared, Stack, Store, Vector
+from runtime.backends.gpu.listing import (
+    CachePages,
+    HeadPart,
+    Rows,
+    Shared,
+    Stack,
+    StateSlots,
+    Store,
+    Vector,
+)
 from runtime.backends.gpu.loading import Packer
-from runtime.backends.gpu.memory import Arena, Cache
+from runtime.backends.gpu.memory import Arena, Cache, States
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.ports import Ports
 from runtime.backends.gpu.products import Products
@@ -25,7 +36,7 @@ from runtime.progress import Progress
 class Interpreter:
     def __init__(self, plan: HybridPlan, device: Device, progress: Progress | None) -> None:
         self._plan, listing = plan, plan.listing
-        size = plan.total - plan.card.overhead
+        size = plan.total - plan.card.overhead - plan.temporary_bytes
         self._arena = arena = Arena(torch.empty(size, dtype=torch.uint8, device=device.place))
         self._workspace = arena.take(plan.chunk * plan.row_bytes)
         scratch, packer = arena.take(plan.scratch), Packer(plan, progress)
@@ -34,6 +45,7 @@ class Interpreter:
         self._real |= {stack: packer.upload(stack, arena) for stack in listing.every(Stack)}
         self._real |= {vector: self._vector(vector) for vector in listing.every(Vector)}
         self._real |= {pages: self._cache(pages) for pages in listing.every(CachePages)}
+        self._real |= {slots: self._states(slots) for slots in listing.every(StateSlots)}
         self._real |= {rows: self._view(rows) for rows in listing.every(Rows)}
         self._logits = arena.take(plan.logit_rows, 1, plan.vocab_size, dtype=torch.float32)
         self.ports = Ports(listing, self._real)
@@ -46,6 +58,7 @@ class Interpreter:
         self._operations["picked"] = self._products.picked
         self._operations["silu_multiply"] = silu_multiply
         self._operations["replace_embedded"] = self.ports.replace_embedded
+        self._operations |= {"delta_net": delta_net, "sigmoid_gate": sigmoid_gate}
         self.experts: Experts | None = None
         if listing.experts:
             self.experts = experts = Experts(plan, device, arena, packer, self._products)
@@ -100,7 +113,8 @@ class Interpreter:
             return items if kind is list else HeadPart(*items)
         if argument is Shared.STEP:
             return step
-        return self._real[argument] if kind in (Stack, Vector, CachePages, Shared) else argument
+        is_memory = kind in (Stack, Vector, CachePages, StateSlots, Shared)
+        return self._real[argument] if is_memory else argument
 
     def _vector(self, vector: Vector) -> Tensor:
         source = vector.source
@@ -114,6 +128,10 @@ class Interpreter:
             return Cache(take(*heads, pages.width, dtype=torch.float16), None, pages.widths)
         scales = take(*heads, pages.width // BLOCK, dtype=torch.float16)
         return Cache(take(*heads, pages.width, dtype=torch.int8), scales, pages.widths)
+
+    def _states(self, slots: StateSlots) -> States:
+        count, take = self._plan.state_count + 1, self._arena.take
+        return States(*(take(count, *shape, dtype=torch.float32).zero_() for shape in slots.shapes))
 
     def _view(self, rows: Rows) -> Tensor:
         buffer, chunk = rows.buffer, self._plan.chunk

@@ -1,11 +1,12 @@
 """A GPU program described without allocating it, so that memory is planned first.
 
 An instruction's arguments may stand for memory that does not exist yet (`Rows`, `Stack`, `Vector`,
-`CachePages`, `Shared`), or be lists or `HeadPart`s of such.
+`CachePages`, `StateSlots`, `Shared`), or be lists or `HeadPart`s of such.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
@@ -17,6 +18,7 @@ from runtime.graph import Weight, ops
 
 PANEL = 16  # rows that a packed matrix interleaves
 FEW_ROWS = 64  # the largest captured step; no experts are streamed for so few
+DELTA_ROWS = 512  # tokens that a delta net takes at once
 
 Element = Literal["float16", "float32", "int32"]
 
@@ -99,7 +101,9 @@ class Vector:
     @property
     def nbytes(self) -> int:
         source = self.source
-        return 4 * (source.columns if isinstance(source, Weight) else len(source.frequencies))
+        return 4 * (
+            source.rows * source.columns if isinstance(source, Weight) else source.width // 2
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +119,23 @@ class CachePages:
 
     def bytes_per_token(self, quantized: bool) -> int:
         return self.heads * (self.width + 2 * self.width // BLOCK if quantized else 2 * self.width)
+
+
+@dataclass(frozen=True)
+class StateSlots:
+    """What a delta net remembers of each sequence."""
+
+    op: ops.DeltaNet
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of one slot's convolution inputs, and of its matrices."""
+        op = self.op
+        return [(op.taps - 1, op.convolution.rows), (op.heads, op.key_width, op.value_width)]
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))
 
 
 class HeadPart(NamedTuple):
@@ -155,6 +176,9 @@ class Listing:
     # Written before a step: a later stage's input, and each token's or each output's adapter.
     stage_input: Rows | None = None
     picks: dict[bool, Rows] = field(default_factory=dict)
+    # The most that a step in plain torch allocates for itself: for each row, and besides.
+    temporary_row_bytes: int = 0
+    temporary_bytes: int = 0
 
     def every(self, kind: type[Any]) -> list[Any]:
         leaves = (leaf for step in (*self.body, self.head) for leaf in step.leaves())

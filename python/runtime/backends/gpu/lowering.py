@@ -9,6 +9,8 @@ from collections import defaultdict
 from typing import Any
 
 from runtime.backends.gpu.listing import (
+    DELTA_ROWS,
+    FEW_ROWS,
     Buffer,
     CachePages,
     Element,
@@ -18,18 +20,16 @@ from runtime.backends.gpu.listing import (
     Rows,
     Shared,
     Stack,
+    StateSlots,
     Store,
     Vector,
 )
-from runtime.errors import ModelError
 from runtime.graph import Graph, Weight, ops
 
 _Terms = list[tuple[Rows, float]]
 
 
 def lower(graph: Graph) -> Listing:
-    if any(map(_lacks_kernels, graph.ops)):
-        raise ModelError("this family has no GPU kernels; use --device cpu")
     lowering = _Lowering(graph)
     # Taking the sums in order keeps the recursion to the depth of one block.
     for op in graph.ops:
@@ -37,14 +37,6 @@ def lower(graph: Graph) -> Listing:
             lowering.terms(op)
     lowering.logits(graph.logits)
     return lowering.listing
-
-
-def _lacks_kernels(op: ops.Op) -> bool:
-    if isinstance(op, ops.Attention):
-        return bool(op.window or op.sinks or op.gate)
-    if isinstance(op, ops.Experts):
-        return bool(op.gate_bias or op.up_bias or op.down_bias or op.clamp)
-    return isinstance(op, ops.SigmoidGate | ops.DeltaNet)
 
 
 def _vector(source: Weight | ops.Rope | None) -> Vector | None:
@@ -114,6 +106,10 @@ class _Lowering:
                 rows = self._grouped_attention(op)
             case ops.LatentAttention():
                 rows = self._latent_attention(op)
+            case ops.DeltaNet():
+                rows = self._delta_net(op)
+            case ops.SigmoidGate():
+                rows = self._sigmoid_gate(self._whole(op.x), op.logit, self._rows(op))
             case ops.Experts():
                 rows = self._experts(op)
             case _:
@@ -236,8 +232,31 @@ class _Lowering:
         )
         out = self._rows(op, "float16")
         heads = out.by_head(op.heads)
-        self._emit("attend", Shared.STEP, query, None, cache, op.scale, Shared.SCRATCH, heads)
+        extras = (op.window, _vector(op.sinks))
+        self._emit(
+            "attend", Shared.STEP, query, None, cache, op.scale, Shared.SCRATCH, heads, *extras
+        )
+        return self._sigmoid_gate(out, op.gate, out) if op.gate else out
+
+    def _sigmoid_gate(self, x: Rows, logits: ops.Op, out: Rows) -> Rows:
+        self._emit("sigmoid_gate", x, self._whole(logits), out)
+        self._allow_temporaries(row_floats=2 * x.width)
         return out
+
+    def _delta_net(self, op: ops.DeltaNet) -> Rows:
+        inputs, weights = list(map(self._whole, op.inputs)), list(map(Vector, op.weights))
+        out = self._rows(op, "float16")
+        self._emit("delta_net", Shared.STEP, op, inputs, weights, StateSlots(op), out)
+        # Pieces of a prefill make some two dozen copies of their heads, and decode two of a state.
+        head = op.key_width + op.value_width
+        prefill, decode = 24 * DELTA_ROWS * head, 2 * FEW_ROWS * op.key_width * op.value_width
+        self._allow_temporaries(floats=op.heads * (prefill + decode))
+        return out
+
+    def _allow_temporaries(self, floats: int = 0, row_floats: int = 0) -> None:
+        listing = self.listing
+        listing.temporary_bytes = max(listing.temporary_bytes, 4 * floats)
+        listing.temporary_row_bytes = max(listing.temporary_row_bytes, 4 * row_floats)
 
     def _latent_attention(self, op: ops.LatentAttention) -> Rows:
         query = self._whole(op.query).by_head(op.heads)
@@ -268,9 +287,15 @@ class _Lowering:
         hidden = self._rows(op, "float16", used * op.down.columns).by_head(used)
         products = self._rows(op, "float32", used * op.width).by_head(used)
         self._emit("route", layer, Shared.STEP, logits, _vector(op.route.bias), *choices)
-        self._emit("start_experts", layer, x, *choices, lists, hidden, products)
+        apart = None
+        if op.clamp or op.gate_bias or op.up_bias or op.down_bias:
+            ups = self._rows(op, "float16", used * op.down.columns).by_head(used)
+            apart = [ups, _vector(op.gate_bias), _vector(op.up_bias)]
+            self._allow_temporaries(row_floats=used * max(op.width, op.down.columns))
+        self._emit("start_experts", layer, x, *choices, lists, hidden, products, apart)
         out = self._rows(op)
-        self._unfinished = out, Instruction("finish_experts", [layer, *choices, products, out])
+        arguments = [layer, *choices, products, _vector(op.down_bias), out]
+        self._unfinished = out, Instruction("finish_experts", arguments)
         return out
 
     def _finish_experts(self) -> None:

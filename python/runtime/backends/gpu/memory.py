@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import astuple, dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,6 +83,13 @@ class Cache:
     values: Tensor
     scales: Tensor | None
     widths: tuple[int, int]  # each part is padded to a multiple of 32
+
+
+class States(NamedTuple):
+    """Each is `[slots, ...]` floats, in the shapes of `StateSlots`."""
+
+    histories: Tensor
+    matrices: Tensor
 
 
 class Arena:

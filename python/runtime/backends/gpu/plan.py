@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime import _native
-from runtime.backends.cpu.plan import MemoryPlan, size_text
+from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
 from runtime.backends.cpu.recipe import Slice, padded
 from runtime.backends.cpu.shards import Shards
-from runtime.backends.gpu.listing import FEW_ROWS, CachePages, Stack, Vector, whole_panels
+from runtime.backends.gpu.listing import (
+    FEW_ROWS,
+    CachePages,
+    Stack,
+    StateSlots,
+    Vector,
+    whole_panels,
+)
 from runtime.backends.gpu.lowering import lower
 from runtime.errors import ModelError
 from runtime.graph import Graph, ops
@@ -83,7 +90,13 @@ class HybridPlan:
         self.logit_rows = min(FEW_ROWS, self.chunk)
         self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
         self._working += 4 * self.logit_rows * padded(graph.vocab_size)
-        spare -= self._working
+        self.temporary_bytes = listing.temporary_bytes + self.chunk * listing.temporary_row_bytes
+        self._working += self.temporary_bytes
+        slots = listing.every(StateSlots)
+        slot_bytes = sum(states.slot_bytes for states in slots)
+        self.state_count = states_that_fit(slot_bytes, spare - self._working)
+        self._states = (self.state_count + 1) * slot_bytes + 2 * ALIGNMENT * len(slots)
+        spare -= self._working + self._states
 
         self._cut_experts(Shards(1, 1))
         fixed = options.get("context")
@@ -125,6 +138,7 @@ class HybridPlan:
             "weights": self._weights,
             "experts": self._bytes_of(self.resident),
             "cache": self._cache_bytes(self.context),
+            "states": self._states,  # with a spare slot, like the cache's spare page
             "streaming": self.ring_slots * self.slot_bytes,
             "working": self._working,
             "driver": self.card.overhead,
@@ -214,7 +228,7 @@ class HybridPlan:
     def _context(self, longest: int, room: int) -> int:
         if self._cache_bytes(longest) <= room:
             return longest
-        fitting = (room // self._token_bytes - _native.PAGE_TOKENS) // _SHORT * _SHORT
+        fitting = (room // max(1, self._token_bytes) - _native.PAGE_TOKENS) // _SHORT * _SHORT
         return min(longest, max(_SHORT, fitting))
 
     def _cut_experts(self, shards: Shards) -> None:

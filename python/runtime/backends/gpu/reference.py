@@ -172,6 +172,8 @@ def attend(
     scale: float,
     scratch: Tensor,
     out: Tensor,
+    window: int = 0,
+    sinks: Tensor | None = None,
 ) -> None:
     """With `second_query` both cached parts are keys and the first is the value too."""
     offsets, page = step.offsets.tolist(), _native.PAGE_TOKENS
@@ -188,9 +190,15 @@ def attend(
         scores = torch.einsum("qhd,khd->hqk", query[rows].float(), first)
         if second_query is not None:
             scores += torch.einsum("qhd,khd->hqk", second_query[rows].float(), second)
-        scores.masked_fill_(positions > positions[past:, None], -torch.inf)
+        ages = positions[past:, None] - positions
+        scores = (scores * scale).masked_fill(
+            (ages < 0) | (ages >= (window or len(slots))), -torch.inf
+        )
+        weights = scores.softmax(2)
+        if sinks is not None:
+            weights *= (scores.logsumexp(2, keepdim=True) - sinks[:, None, None]).sigmoid()
         values = second if second_query is None else first
-        out[rows] = torch.einsum("hqk,khd->qhd", (scores * scale).softmax(2), values)
+        out[rows] = torch.einsum("hqk,khd->qhd", weights, values)
 
 
 def route(

@@ -17,22 +17,10 @@ from support.backend_runs import (
     worst_error,
 )
 from support.graph_reference import reference_logits
-from support.random_graphs import Blocks, ending_in
+from support.random_graphs import Blocks, ending_in, recurrent_graph, windowed_graph
 
 TOKENS = np.random.default_rng(1).integers(300, size=600).tolist()
 CUTS = (1, 2, 5, 70, 255, 256, 257, 300, 301, 520, 599)
-
-
-def windowed(window):
-    blocks = Blocks()
-    x = blocks.embed(32)
-    extras = {"window": window, "sinks": blocks.vector(4, 2), "gate": blocks.linear(x, 4 * 64)}
-    return ending_in(blocks.attention(x, 4, 2, value=64, **extras))
-
-
-def recurrent(**options):
-    blocks = Blocks()
-    return ending_in(blocks.delta_net(blocks.embed(32), **options))
 
 
 def assert_exact_however_it_is_run(graph, tiers, tolerance, **options):
@@ -46,12 +34,12 @@ def assert_exact_however_it_is_run(graph, tiers, tolerance, **options):
 
 @pytest.mark.parametrize("window", [1, 64, 100, 300, 2**31 - 1])
 def test_window_with_sinks_and_a_gate(window, each_tier):
-    assert_exact_however_it_is_run(windowed(window), each_tier(), ATTENTION_NOISE)
+    assert_exact_however_it_is_run(windowed_graph(window), each_tier(), ATTENTION_NOISE)
 
 
 @pytest.mark.parametrize(("taps", "tiled", "shards"), [(4, False, 1), (1, False, 2), (3, True, 2)])
 def test_delta_net(taps, tiled, shards, each_tier):
-    graph = recurrent(taps=taps, tiled=tiled)
+    graph = recurrent_graph(taps=taps, tiled=tiled)
     assert_exact_however_it_is_run(graph, each_tier(), 8 * FLOAT_NOISE, tensor_parallel=shards)
 
 
@@ -66,7 +54,7 @@ def test_gates_on_a_gated_sum():
 
 @pytest.fixture
 def backend():
-    with closing(CpuBackend(recurrent(), threads=2, context=64)) as backend:
+    with closing(CpuBackend(recurrent_graph(), threads=2, context=64)) as backend:
         yield backend
 
 

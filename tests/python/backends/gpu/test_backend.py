@@ -13,7 +13,6 @@ from support.hybrid import hybrid, logits_of, row_errors, step, tiny_graph
 from support.tiny_models import VARIANTS, tiny_model
 
 MOE = ["qwen3moe", "v3"]
-CPU_ONLY = ["mistral", "mistral-window", "qwen2moe", "gpt-oss", "qwen3next", "qwen3.5"]
 
 
 @pytest.fixture(params=["hybrid-cpu", "cuda"])
@@ -31,7 +30,7 @@ def assert_matches(backend, name):
     assert row_errors(np.vstack([start, rest]), model.logits).max() < 0.01
 
 
-@pytest.mark.parametrize("name", [n for n in VARIANTS if n not in CPU_ONLY])
+@pytest.mark.parametrize("name", VARIANTS)
 def test_every_family(device, name):
     with hybrid(tiny_graph(name), device) as backend:
         assert_matches(backend, name)
@@ -41,7 +40,7 @@ def test_every_family(device, name):
     ("resident", "streamed", "shards"),
     [(0, 0, 1), (0, 1, 1), (0.5, 0, 1), (0.3, 0.5, 1), (0.3, 0.5, 2), (1, None, 1)],
 )
-@pytest.mark.parametrize("name", [*MOE, "awkward"])
+@pytest.mark.parametrize("name", [*MOE, "awkward", "gpt-oss"])
 def test_experts_anywhere(device, name, resident, streamed, shards):
     options = {"resident_share": resident, "streamed": streamed, "tensor_parallel": shards}
     with hybrid(tiny_graph(name), device, **options) as backend:

@@ -21,6 +21,7 @@ from runtime.backends.gpu.memory import Cache
 
 _PAGE = constexpr(_native.PAGE_TOKENS)
 _NO_SCORE = constexpr(-1e30)
+_LOG2_E = constexpr(math.log2(math.e))
 _MOST_SPLITS = constexpr(32)
 
 
@@ -35,6 +36,7 @@ class _Shape:
     value_part: int
     queries: int  # in a tile
     keys: int
+    window: int
 
 
 @triton.jit
@@ -68,6 +70,7 @@ def _attend(
     pages: tensor,
     table_stride: tensor,
     scale: tensor,
+    sinks: tensor,
     splits: tensor,
     partials: tensor,
     out: tensor,
@@ -98,11 +101,18 @@ def _attend(
             second_q = _load_query(second_query, start, S.widths[1], S.sizes[1])
 
         end = past + (tl.minimum((tile + 1) * QUERIES, count) - 1) // GROUP + 1
-        share = tl.cdiv(end, splits * S.keys) * S.keys
+        begin = 0
+        if S.window > 0:
+            begin = tl.maximum(past + tile * QUERIES // GROUP + 1 - S.window, 0) // S.keys * S.keys
+        share = tl.cdiv(end - begin, splits * S.keys) * S.keys
+        begin += split * share
         largest = tl.full((QUERIES,), _NO_SCORE, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, SIZE), tl.float32)
-        for first in range(split * share, tl.minimum(end, (split + 1) * share), S.keys):
+        if sinks is not None:
+            largest = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, largest)
+            total += tl.where(split == 0, 1.0, 0.0)
+        for first in range(begin, tl.minimum(end, begin + share), S.keys):
             page = tl.load(pages + sequence * table_stride + first // _PAGE).to(tl.int64)
             within = tl.arange(0, S.keys)
             key, slot = first + within, page * _PAGE + first % _PAGE + within
@@ -114,6 +124,10 @@ def _attend(
             if second_query is not None:
                 scores = tl.dot(second_q, tl.trans(two), scores)
             scores = tl.where(key[None, :] <= position[:, None], scores * scale, -float("inf"))
+            if S.window > 0:
+                scores = tl.where(
+                    position[:, None] - key[None, :] < S.window, scores, -float("inf")
+                )
             raised = tl.maximum(largest, tl.max(scores, 1))
             weights, kept = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
             total, largest = total * kept + tl.sum(weights, 1), raised
@@ -162,13 +176,15 @@ def attend(
     scale: float,
     scratch: Tensor,
     out: Tensor,
+    window: int = 0,
+    sinks: Tensor | None = None,
 ) -> None:
     (rows, heads, width), (_, kv_heads, cached) = out.shape, cache.values.shape
     chip, queries = chip_of(out.device), step.longest * heads // kv_heads
     first, second = (max(16, power_of_two(size)) for size in cache.widths)
-    *tile, warps = _tiles(queries, max(first, second), chip.has_large_tiles)
+    tile, keys, warps = _tiles(queries, max(first, second), chip.has_large_tiles)
     parts = (cache.widths, (first, second), cached, padded(cache.widths[0]))
-    shape = _Shape(heads, kv_heads, *parts, int(second_query is None), *tile)
+    shape = _Shape(heads, kv_heads, *parts, int(second_query is None), tile, keys, window)
 
     tiles, sequences = ceil_div(queries, shape.queries), len(step.past)
     room = len(scratch) // (4 * rows * heads * (width + 4))
@@ -179,7 +195,7 @@ def attend(
         *(query, query.stride(0)),
         *(second_query, 0 if second_query is None else second_query.stride(0)),
         *(cache.values, cache.scales, step.offsets, step.past, step.pages, step.pages.stride(0)),
-        *(scale * math.log2(math.e), splits, partials, out, out.stride(0), shape),
+        *(scale * _LOG2_E.value, sinks, splits, partials, out, out.stride(0), shape),
         num_warps=warps,
         num_stages=2,
     )

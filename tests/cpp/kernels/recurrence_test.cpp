@@ -1,0 +1,59 @@
+#include <cmath>
+#include <vector>
+
+#include "support/numbers.h"
+#include "support/tiers.h"
+
+namespace runtime {
+namespace {
+
+SUITE_ON_EVERY_TIER(RecurrenceTest);
+
+TEST_P(RecurrenceTest, ConvolvesRowsThatLieApart) {
+  constexpr int kTaps = 3, kWidth = 64, kStride = 100;
+  Random random;
+  const Row rows = random.row((kTaps - 1) * kStride + kWidth, 3);
+  const Row weights = random.row(kTaps * kWidth);
+  Row sums(kWidth);
+  for (int i = 0; i < kTaps * kWidth; ++i)
+    sums[i % kWidth] += rows[i / kWidth * kStride + i % kWidth] * weights[i];
+  std::vector<float> out(kWidth);
+  tier().convolve(to_floats(rows).data(), kStride, to_floats(weights).data(), kTaps, kWidth,
+                  out.data());
+  EXPECT_LE(relative_error({out.begin(), out.end()}, gated(sums, Row(kWidth, 1))), kFloatNoise);
+}
+
+TEST_P(RecurrenceTest, DeltaRuleMatchesFloat64WhereverItIsCut) {
+  constexpr int kTokens = 9, kKeys = 32, kValues = 96, kStride = 2 * kKeys + kValues;
+  constexpr float kDecay = 0.875F, kRate = 0.5F;
+  const Row rows = Random().row(kTokens * kStride, 0.25);
+  Table columns(kValues, Row(kKeys));
+  Row expected;
+  for (int first = 0; first < kTokens * kStride; first += kStride) {
+    const Row key = part_of(rows, first + kKeys, kKeys);
+    for (int i = 0; i < kValues; ++i) {
+      const Row decayed = plus({}, columns[i], kDecay);
+      columns[i] = plus(decayed, key, kRate * (rows[first + 2 * kKeys + i] - dot(decayed, key)));
+      expected.push_back(dot(columns[i], part_of(rows, first, kKeys)));
+    }
+  }
+
+  const std::vector<float> inputs = to_floats(rows);
+  const std::vector<float> decays(kTokens, kDecay);
+  const std::vector<float> rates(kTokens, kRate);
+  const auto in_pieces_of = [&](int count) {
+    std::vector<float> state(size_t{kKeys} * kValues);
+    std::vector<float> out(size_t{kTokens} * kValues);
+    for (size_t token = 0; token < kTokens; token += count) {
+      tier().delta_rule({&inputs[token * kStride], decays.data(), rates.data(), count, kKeys,
+                         kValues, state.data(), &out[token * kValues]});
+    }
+    return Row(out.begin(), out.end());
+  };
+  EXPECT_LE(relative_error(in_pieces_of(kTokens), expected), kFloatNoise);
+  EXPECT_EQ(in_pieces_of(3), in_pieces_of(kTokens));
+  EXPECT_EQ(in_pieces_of(1), in_pieces_of(kTokens));
+}
+
+}  // namespace
+}  // namespace runtime
