@@ -32,8 +32,6 @@ def assert_matches(graph, adapter, **options):
     "name", ["llama", "awkward", "granitemoe-shared", "v3", "gpt-oss", "qwen3next", "qwen3.5"]
 )
 def test_every_weight_matches_peft(name, device, shards):
-    if device != "cpu" and name in ("gpt-oss", "qwen3next", "qwen3.5"):
-        pytest.skip("the family runs on the CPU alone")
     adapter = tiny_adapter(name)
     graph = adapted(tiny_model(name).folder, adapter.folder)
     assert_matches(graph, adapter, device=device, tensor_parallel=shards, threads=shards)

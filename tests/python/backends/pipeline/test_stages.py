@@ -43,7 +43,7 @@ def test_stages_give_the_whole_models_logits(name):
 
 
 @pytest.mark.parametrize("count", [2, 6])
-@pytest.mark.parametrize("name", ["granitemoe-shared", "v3"])
+@pytest.mark.parametrize("name", ["granitemoe-shared", "v3", "gpt-oss", "qwen3next"])
 def test_hybrid_stages_with_an_adapter_match_peft(name, count):
     adapter = tiny_adapter(name)
     with Chain(
