@@ -15,12 +15,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime import _native
+from runtime.errors import ModelError
 from runtime.graph.weight import Floats
 
 Ids = NDArray[np.intp]
 
 _FEW = 256
-_GROUPS = 1024
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -56,22 +57,23 @@ def _locate(weights: list[float], uniform: float) -> tuple[int, float]:
     return index, (point - starts[index]) / weights[index]
 
 
-def contenders(logits: Floats, count: int) -> Ids:
-    """The ids of the `count` highest logits and of a few more, masked ones aside."""
-    groups = max(_GROUPS, 2 * count)
-    floor = _LOWEST
-    if whole := len(logits) // groups * groups:
-        # At least `count` logits reach the count-th best of the groups' maxima.
-        maxima = np.maximum.reduce(logits[:whole].reshape(-1, groups))
-        maxima.partition(-count)
-        floor = max(floor, maxima.item(-count))
-    return (logits >= floor).nonzero()[0]
+def best_of(logits: Floats, count: int) -> tuple[list[int], list[float]]:
+    """The `count` highest logits and their ties, by rising id. Masked ones never count."""
+    ids, values = _native.best_logits(logits, count)
+    if not ids:
+        raise ValueError("logit_bias and the output format leave no token to choose")
+    if not math.isfinite(best := max(values)):  # a NaN comes alone
+        raise ModelError(f"the model gave a logit of {best}; its weights may be damaged")
+    return ids, values
 
 
-def narrow(logits: Floats, best: float, filters: Filters) -> Candidates:
-    """`best` is the highest logit."""
+def narrow(logits: Floats, filters: Filters) -> Candidates:
+    leaders, values = best_of(logits, min(filters.top_k, len(logits)) or 1)
+    best = max(values)
     if filters.top_k:
-        ids = contenders(logits, filters.top_k)
+        if len(leaders) <= _FEW:
+            return _filter_few(leaders, values, best, filters)
+        ids = np.array(leaders)
     elif filters.min_p and filters.top_p == 1:  # top-p would need the weight of what min-p drops
         floor = best + filters.temperature * math.log(filters.min_p)
         ids = (logits >= max(floor, _LOWEST)).nonzero()[0]
@@ -88,23 +90,19 @@ def _all_ids(vocab_size: int) -> Ids:
 
 
 def _filter_few(ids: list[int], logits: list[float], best: float, filters: Filters) -> Candidates:
-    temperature, top_k, top_p, least = filters
+    temperature, _, top_p, least = filters
     weights = [math.exp((logit - best) / temperature) for logit in logits]
     ranked = sorted(weights, reverse=True)
-    if 0 < top_k < len(ranked):
-        ranked = [weight for weight in ranked if weight >= ranked[top_k - 1]]
     sums = list(accumulate(ranked))
     least = max(least, ranked[bisect_left(sums, top_p * sums[-1])])
     return Candidates(ids, [weight if weight >= least else 0.0 for weight in weights])
 
 
 def _filter_many(ids: Ids, logits: Floats, best: float, filters: Filters) -> Candidates:
-    temperature, top_k, top_p, least = filters
+    temperature, _, top_p, least = filters
     weights = logits - best
     weights *= 1 / temperature
     np.exp(weights, out=weights)
-    if 0 < top_k < len(weights):
-        weights[logits < np.partition(logits, -top_k)[-top_k]] = 0
     if top_p < 1:
         least = max(least, _nucleus_edge(weights, top_p))
     if not least:

@@ -284,7 +284,7 @@ class Engine:
         self._totals["generated"] += outcome is not None
         if reason := job.advance(stop, outcome):
             self._end(job, reason)
-        if job.should_wake():
+        if job.announce():
             _wake(job)
 
     def _end(self, job: Job, reason: FinishReason, error: BaseException | None = None) -> None:

@@ -14,8 +14,8 @@ from runtime.graph.weight import Floats
 
 # A job with this many unread tokens gives up its slot and its pages until they are read.
 _MOST_UNREAD = 64
-# Waking an event loop stalls a step for most of a millisecond, as it takes a worker's core. So a
-# fast stream's tokens go out together, on a beat that all jobs share.
+# A reader runs on cold caches, and in an event loop on a worker's core, which stalls a step for up
+# to a millisecond. So a fast stream's tokens go out together, on a beat that all jobs share.
 _BEAT_SECONDS = 0.1
 
 
@@ -78,7 +78,6 @@ class Job:
         self._stepped = time.perf_counter()
         if self._prefilled < self.prompt_length:
             self._prefilled, self._prefill_end = max(self._prefilled, stop), self._stepped
-        self.has_news = True
         tokens = self.sequence.tokens
         if token is None:
             return "length" if stop == len(tokens) else None
@@ -90,11 +89,12 @@ class Job:
         self.sequence.paused = len(self._unread) >= _MOST_UNREAD
         return "length" if len(tokens) == self._max_length else None
 
-    def should_wake(self) -> bool:
-        """Whether the reader is to hear now of the step just recorded."""
+    def announce(self) -> bool:
+        """Makes news of the steps recorded so far, if it is time to."""
         last, self._beat = self._beat, self._stepped // _BEAT_SECONDS
         starting = len(self.sequence.tokens) <= self.prompt_length + 1
-        return starting or self._beat != last or len(self._unread) >= _MOST_UNREAD // 2
+        self.has_news |= starting or self._beat != last or len(self._unread) >= _MOST_UNREAD // 2
+        return self.has_news
 
     def end(self, reason: FinishReason, error: BaseException | None) -> None:
         self._finish_reason, self._error = reason, error

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime.engine.candidates import contenders
+from runtime.engine.candidates import best_of
 from runtime.graph.weight import Floats
 
 
@@ -25,6 +25,5 @@ def score(logits: Floats, token: int, top: int) -> Logprobs:
     logprobs = log_softmax(logits)
     ranked: list[int] = []
     if top:
-        ids = contenders(logprobs, top)
-        ranked = ids[np.argsort(-logprobs[ids], kind="stable")[:top]].tolist()
+        ranked = sorted(best_of(logprobs, top)[0], key=lambda i: -logprobs[i])[:top]
     return Logprobs(float(logprobs[token]), {i: float(logprobs[i]) for i in ranked})

@@ -1,15 +1,13 @@
 """Chooses one request's tokens."""
 
-import math
 import random
 from collections.abc import Iterator
 
 import numpy as np
 
-from runtime.engine.candidates import Candidates, Filters, narrow
+from runtime.engine.candidates import Candidates, Filters, best_of, narrow
 from runtime.engine.logprobs import score
 from runtime.engine.request import Request, Token
-from runtime.errors import ModelError
 from runtime.graph.weight import Floats
 
 _GREEDY_BELOW = 1e-5  # a lower temperature changes no choice, and dividing by it may overflow
@@ -58,15 +56,9 @@ class Sampler:
         self._penalties.apply(logits)
         if constraint := self._request.constraint:
             constraint.restrict(logits)
-        leader = int(logits.argmax())  # the first NaN, if there is one
-        best = logits.item(leader)
-        if best == -math.inf:
-            raise ValueError("logit_bias and the output format leave no token to choose")
-        if not math.isfinite(best):
-            raise ModelError(f"the model gave a logit of {best}; its weights may be damaged")
         if self._filters.temperature < _GREEDY_BELOW:
-            return Candidates([leader], [1.0])
-        return narrow(logits, best, self._filters)
+            return Candidates(best_of(logits, 1)[0][:1], [1.0])
+        return narrow(logits, self._filters)
 
 
 class _Penalties:

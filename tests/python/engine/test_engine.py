@@ -2,7 +2,6 @@ import asyncio
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -190,12 +189,11 @@ def test_a_timed_out_read_loses_nothing_and_the_engine_then_sleeps():
 def test_a_reader_is_woken_at_the_start_on_the_beat_and_at_the_end(monkeypatch, beat, woken):
     monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", beat)
     engine, steps = Engine(ScriptedBackend()), []
-    job, pacer = submit(engine, [1], 40), submit(engine, [2], 40)
-    for step in range(1, 41):
-        job.wake = partial(steps.append, step)
-        engine.read(pacer)
-        if steps[-1] == step:
-            engine.read(job)
+    job = submit(engine, [1], 40)
+    for _ in woken:
+        job.wake = lambda: steps.append(len(engine.backend.batches))
+        engine.read(job)
+        assert len(engine.backend.batches) == steps[-1]
     assert steps == woken
 
 

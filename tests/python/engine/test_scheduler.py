@@ -6,6 +6,11 @@ from support.engine_jobs import complete, finish, submit
 from support.scripted_backend import ScriptedBackend, continuation
 
 
+@pytest.fixture(autouse=True)
+def each_read_takes_one_step(monkeypatch):
+    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", 1e-9)
+
+
 def rows(batch):
     return np.diff(batch.offsets).tolist()
 
