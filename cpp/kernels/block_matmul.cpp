@@ -112,14 +112,15 @@ template <Form F>
 [[gnu::noinline]] void unpack(const PanelLayout& layout, const uint8_t* panel, int from, int to,
                               void* target, ptrdiff_t stride) {
   static constexpr Codes kCodes = unpacked_codes(F);
-  constexpr int32_t kRaise = (kCodes.zero - F.zero) * 0x01010101;
+  constexpr uint32_t kRaise = (kCodes.zero - F.zero) * 0x01010101;
   auto* unpacked = static_cast<UnpackedBlock<kCodes>*>(target);
   for_each_block<F>(layout, panel, from, to, [&](const auto& blocks, int) RUNTIME_INLINE {
     for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
 
 #pragma GCC unroll 8
       for (int step = 0; step < kBlockSteps; ++step) {
-        unpacked[v].steps[step] = blocks[v].codes(step) + kRaise;
+        const U32 raised = reinterpret_cast<U32>(blocks[v].codes(step)) + kRaise;
+        unpacked[v].steps[step] = reinterpret_cast<I32>(raised);
       }
       for (int group = 0; group < kCodes.groups(); ++group) {
         unpacked[v].factors[group] = blocks[v].scale(group);
