@@ -63,8 +63,14 @@ inline I32 round_to_int(F32 x) { return lanes(_mm256_cvtps_epi32(x)); }
 inline I32 look_up(const uint8_t* table, I32 indices) {
   return lanes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(table)), raw(indices)));
 }
+// In assembly, to hold the indices in ymm0: QEMU 7.2 takes ymm4 there for no index at all.
 inline I32 gather(const int32_t* table, I32 indices) {
-  return lanes(_mm256_i32gather_epi32(table, raw(indices), 4));
+  I32 entries{};
+  I32 mask = ~I32{};
+  asm("vpgatherdd %1, (%2, %3, 4), %0"
+      : "+&x"(entries), "+&x"(mask)
+      : "r"(table), "Yz"(indices), "m"(*table));
+  return entries;
 }
 
 inline constexpr bool kAnyCodeIsFree = false;
