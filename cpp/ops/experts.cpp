@@ -8,7 +8,8 @@
 namespace runtime {
 
 Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up,
-                 MatrixPtr down, ActivationsPtr hidden, ActivationsPtr output, ExpertExtras extras)
+                 MatrixPtr down, const ActivationsPtr& hidden, ActivationsPtr output,
+                 ExpertExtras extras)
     : input_(std::move(input)),
       routes_(std::move(routes)),
       output_(std::move(output)),

@@ -23,7 +23,7 @@ class Experts : public Op {
   // `routes` is Route's output; a negative expert there is a choice that is computed elsewhere.
   // `hidden` has a row for each choice of each token.
   Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up, MatrixPtr down,
-          ActivationsPtr hidden, ActivationsPtr output, ExpertExtras extras = {});
+          const ActivationsPtr& hidden, ActivationsPtr output, ExpertExtras extras = {});
 
   int stages() const override { return kStageCount; }
   size_t scratch_bytes() const override { return GatedProjection::kScratchBytes; }

@@ -13,7 +13,8 @@ constexpr ptrdiff_t kProductStride = Tiling::kMostColumns;
 
 }  // namespace
 
-HeadLinear::HeadLinear(HeadPart input, MatrixPtr weights, Lengths lengths, ActivationsPtr output)
+HeadLinear::HeadLinear(const HeadPart& input, MatrixPtr weights, Lengths lengths,
+                       ActivationsPtr output)
     : projection_(kernels_of(input.source), std::move(weights)),
       input_({input}, projection_.weight().count()),
       lengths_(lengths),

@@ -12,7 +12,7 @@ namespace runtime {
 // Multiplies each head by its own matrix: the two projections around absorbed latent attention.
 class HeadLinear : public Op {
  public:
-  HeadLinear(HeadPart input, MatrixPtr weights, Lengths lengths, ActivationsPtr output);
+  HeadLinear(const HeadPart& input, MatrixPtr weights, Lengths lengths, ActivationsPtr output);
 
   size_t scratch_bytes() const override;
   void prepare(const Step& step, int workers) override;
