@@ -1,4 +1,5 @@
 // runtime._native. Private to runtime.backends; python/runtime/_native.pyi gives its types.
+#include <pybind11/functional.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -125,7 +126,8 @@ Integers locate_rows(const Integers& tokens, const Integers& offsets, const Inte
 
 py::array_t<float> run_step(Program& program, const Integers& tokens, const Integers& offsets,
                             const Integers& past, const Integers& pages, const Integers& outputs,
-                            int logits_width, const std::optional<Integers>& states) {
+                            int logits_width, const std::optional<Integers>& states,
+                            const std::optional<Program::Pauses>& pauses) {
   Batch batch = batch_of(tokens, offsets, past, pages, outputs);
   if (states) batch.states = copy_of(*states, 2);
   require(logits_width >= 0, "the logits' width is out of range");
@@ -133,7 +135,7 @@ py::array_t<float> run_step(Program& program, const Integers& tokens, const Inte
   const Step step(std::move(batch), {logits.mutable_data(), logits_width});
   {
     const py::gil_scoped_release release;
-    program.run(step);
+    pauses ? program.run(step, *pauses) : program.run(step);
   }
   return logits;
 }
@@ -145,7 +147,7 @@ void bind_program(py::module_& module) {
       .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
                     std::vector<Phase>>())
       .def("run", run_step, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
-           py::arg("states") = py::none())
+           py::arg("states") = py::none(), py::arg("pauses") = py::none())
       .def("take_phase_seconds", &Program::take_phase_seconds, WithoutGil());
 }
 

@@ -54,20 +54,30 @@ Program::Program(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>>
   phase_seconds_.resize(phases_.size());
 }
 
-void Program::run(const Step& step) {
+void Program::run(const Step& step, const Pauses& pauses) {
+  require(pauses.empty() || pauses.rbegin()->first < phases_.size(), "no such phase");
   const std::scoped_lock lock(running_);
   for (const Phase& phase : phases_) {
     for (int team = 0; team < pool_->teams(); ++team) {
       for (const auto& op : phase.teams[team]) op->prepare(step, pool_->team_size(team));
     }
   }
-  pool_->run([this, &step](Worker& worker) { walk(step, worker); });
+  size_t from = 0;
+  const auto walk_to = [&](size_t to) {
+    pool_->run([&](Worker& worker) { walk(step, from, to, worker); });
+    from = to;
+  };
+  for (const auto& [phase, call] : pauses) {
+    walk_to(phase);
+    call();
+  }
+  walk_to(phases_.size());
 }
 
-void Program::walk(const Step& step, Worker& worker) {
+void Program::walk(const Step& step, size_t from, size_t to, Worker& worker) {
   const bool keeps_time = worker.team() == 0 && worker.index() == 0;
   auto last = Clock::now();
-  for (size_t index = 0; index < phases_.size(); ++index) {
+  for (size_t index = from; index < to; ++index) {
     const Phase& phase = phases_[index];
     // The second wait keeps a fast team from reusing a buffer that a slow one is still reading.
     const bool waits = phase.crosses_teams && pool_->teams() > 1;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -25,13 +27,16 @@ class Program {
   Program(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>> arenas,
           std::vector<Phase> phases);
 
-  void run(const Step& step);
+  // What to call before some of the phases. The pool is free meanwhile, and a call may throw.
+  using Pauses = std::map<size_t, std::function<void()>>;
+
+  void run(const Step& step, const Pauses& pauses = {});
 
   // Time that the first worker has spent in each phase since the last call.
   std::vector<double> take_phase_seconds();
 
  private:
-  void walk(const Step& step, Worker& worker);
+  void walk(const Step& step, size_t from, size_t to, Worker& worker);
 
   std::shared_ptr<Pool> pool_;
   std::vector<std::shared_ptr<Arena>> arenas_;

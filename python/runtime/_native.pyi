@@ -1,5 +1,5 @@
 # The C++ core. Its headers, under cpp/, document each class.
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum
 from typing import TypeAlias, overload
 
@@ -315,6 +315,7 @@ class Program:
         outputs: _Integers,
         logits_width: int,
         states: _Integers | None = ...,
+        pauses: dict[int, Callable[[], None]] | None = ...,
         /,
     ) -> NDArray[np.float32]: ...
     def take_phase_seconds(self) -> list[float]: ...

@@ -111,13 +111,15 @@ class Loader:
         paths = (Path(os.path.expanduser(path)) for path in self._adapter_paths)  # noqa: PTH111
         return with_adapters(checkpoint, [read_adapter(path, checkpoint) for path in paths])
 
-    def backend(self, graph: Graph, progress: Progress | None = None) -> Backend:
+    def backend(
+        self, graph: Graph, progress: Progress | None = None, *, experts_late: bool = False
+    ) -> Backend:
         """Under torchrun only rank 0 returns; the others work for it, and then exit."""
         if ranks := read_ranks():
             from runtime.backends.pipeline.backend import open_pipeline
 
             return open_pipeline(graph, ranks, progress, **self.backend_options)
-        return open_backend(graph, progress, **self.backend_options)
+        return open_backend(graph, progress, experts_late=experts_late, **self.backend_options)
 
     def work_if_later_rank(self, progress: Progress | None = None) -> None:
         """Such a rank needs only its layers: the terminal, the port and the text are rank 0's."""
@@ -130,6 +132,7 @@ class Loader:
         *,
         max_sequences: int = MAX_SEQUENCES,
         max_queue: int = MAX_QUEUE,
+        experts_late: bool = False,
     ) -> Responder:
         """The weights come last, so that any other fault shows within seconds."""
         self.work_if_later_rank(progress)
@@ -143,7 +146,7 @@ class Loader:
         draft_graph = self._draft_graph(checkpoint, graph, progress)
         identity = self._identity(checkpoint) if self.disk_cache else None
         with ExitStack() as on_failure:
-            backend = self.backend(graph, progress)
+            backend = self.backend(graph, progress, experts_late=experts_late)
             on_failure.callback(backend.close)
             drafter = self._drafter(draft_graph, backend, progress)
             engine = Engine(

@@ -36,13 +36,18 @@ def check_device(name: object, gpu_memory: object) -> None:
         raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
 
 
-def open_backend(graph: Graph, progress: Progress | None, **options: Any) -> Backend:
-    """`options` are `device`, `gpu_memory` and those of `MemoryPlan`."""
+def open_backend(
+    graph: Graph, progress: Progress | None, *, experts_late: bool = False, **options: Any
+) -> Backend:
+    """`options` are `device`, `gpu_memory` and those of `MemoryPlan`.
+
+    With `experts_late`, a model that runs on the CPU alone is ready before its experts are loaded.
+    """
     hybrid = _choose(graph, options.pop("device"), options.pop("gpu_memory"), options)
     if hybrid is None:
         from runtime.backends.cpu import CpuBackend
 
-        return CpuBackend(graph, **options, progress=progress)
+        return CpuBackend(graph, **options, progress=progress, experts_late=experts_late)
     from runtime.backends.gpu.backend import HybridBackend
 
     return HybridBackend(*hybrid, progress)

@@ -20,7 +20,7 @@ def main() -> None:
     conversation = Conversation(args.system_prompt)
     prompt = _one_shot_prompt(args)
     with progress_bars() as progress:
-        responder = loader.responder(progress)
+        responder = loader.responder(progress, experts_late=True)
     with closing(responder.engine):
         note(f"{responder.name}: {responder.engine.backend.describe()}")
         speaker = Speaker(responder, sampling, args.json_schema, args.raw)

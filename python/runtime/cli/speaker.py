@@ -1,6 +1,8 @@
 """Gets the model's reply to a conversation and shows it as it comes."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -8,6 +10,9 @@ from runtime.cli.common import progress_bars
 from runtime.cli.conversation import Conversation
 from runtime.cli.screen import note, show
 from runtime.engine import Sampling
+from runtime.engine.interrupts import allow_interrupt
+from runtime.graph.backend import Backend, LoadsLate
+from runtime.progress import Progress
 from runtime.responder import Generation, Piece, Responder
 from runtime.text import Answer, Constraint, Reasoning
 
@@ -34,14 +39,14 @@ class Speaker:
     def play(self, generation: Generation) -> None:
         """The answer goes to stdout; reasoning, progress and speed go to stderr."""
         lines = _Lines()
-        with generation:
+        with generation, _watching(self.responder.engine.backend) as loading:
             try:
-                lines.write(_await_prefill(generation))
+                lines.write(_await_prefill(generation, loading))
                 while not generation.finish_reason:
                     lines.write(generation.read())
             finally:
                 lines.end()
-        note(self._summary(generation))
+        note(self._summary(generation) + " | slowed by loading" * loading.happened)
 
     def _summary(self, generation: Generation) -> str:
         update, count = generation.latest, len(generation.tokens)
@@ -59,13 +64,42 @@ class Speaker:
         return summary
 
 
-def _await_prefill(generation: Generation) -> Piece:
+@dataclass
+class _Loading:
+    """The loading of experts that a reply has to wait for."""
+
+    happened: bool = False
+    bar: Progress | None = None  # only until the reply's text begins
+
+    def report(self, label: str, done: int, total: int) -> None:
+        self.happened = True
+        if self.bar:
+            self.bar(label, done, total)
+        allow_interrupt()
+
+
+@contextmanager
+def _watching(backend: Backend) -> Iterator[_Loading]:
+    loading = _Loading()
+    if not isinstance(backend, LoadsLate):
+        yield loading
+        return
+    backend.on_loading = loading.report
+    try:
+        yield loading
+    finally:
+        backend.on_loading = None
+
+
+def _await_prefill(generation: Generation, loading: _Loading) -> Piece:
     """Gives the first piece of the reply itself."""
     with progress_bars() as progress:
+        loading.bar = progress
         progress("Reading the prompt", 0, generation.prompt_length)
         while True:
             piece = generation.read()
             if piece.tokens or generation.finish_reason:
+                loading.bar = None
                 return piece
             done, cached = generation.latest.prefilled, generation.latest.cached_tokens
             progress("Reading the prompt", done - cached, generation.prompt_length - cached)

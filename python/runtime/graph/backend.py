@@ -4,6 +4,7 @@ from typing import Protocol, runtime_checkable
 
 from runtime.graph.batch import Batch
 from runtime.graph.weight import Bytes, Floats
+from runtime.progress import Progress
 
 
 class Backend(Protocol):
@@ -41,3 +42,10 @@ class PortablePages(Protocol):
 
     def write_page(self, page: int, data: Bytes) -> None:
         """Puts back what `read_page` gave, in this process or in another."""
+
+
+@runtime_checkable
+class LoadsLate(Protocol):
+    """A back end whose steps may stop to load weights."""
+
+    on_loading: Progress | None  # told of all the late weights; what it raises ends the step

@@ -1,10 +1,12 @@
 import io
 import json
 import re
+import signal
 import sys
 
 import pytest
 
+from runtime.backends.cpu import late_experts
 from runtime.cli.chat import main
 from runtime.llm import Loader
 from support.scripted_model import THINKING, scripted_responder
@@ -16,7 +18,7 @@ def loaded(monkeypatch):
     """Each loader that was used. Its model thinks, then quotes its prompt in hexadecimal."""
     loaders = []
 
-    def load(loader, progress):
+    def load(loader, progress, **options):
         loaders.append(loader)
         return scripted_responder(
             lambda prompt: f"<think>Hmm.</think>{prompt.encode().hex()}", template=THINKING
@@ -105,3 +107,33 @@ def test_a_second_run_reads_the_prompt_from_disk_unless_told_not_to(command, own
 
     assert cached("--no-disk-cache") == "0" and not list(own_cache.iterdir())
     assert [cached(), cached("--speculate", "off"), cached("--no-disk-cache")] == ["0", "64", "0"]
+
+
+@pytest.fixture
+def experts_loaded_by_steps(monkeypatch):
+    monkeypatch.setattr(late_experts, "_IDLE_SECONDS", 3600)
+    return ("-m", tiny_model("qwen3moe").folder, "--device", "cpu", "--raw", "-p", "Hi", "-n", 2)
+
+
+def test_a_speed_that_includes_loading_says_so(command, experts_loaded_by_steps):
+    assert "slowed by loading" in command(main, *experts_loaded_by_steps).err
+    dense = ("-m", tiny_model("llama").folder, *experts_loaded_by_steps[2:])
+    assert "slowed by loading" not in (result := command(main, *dense)).err and not result.status
+
+
+def test_ctrl_c_does_not_wait_for_a_step_to_load_its_experts(
+    command, experts_loaded_by_steps, monkeypatch
+):
+    loads = []
+
+    def press_ctrl_c(*arguments):
+        loads.append(arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(late_experts.loading, "load_weights", press_ctrl_c)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert command(main, *experts_loaded_by_steps).status == 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(loads) == 1

@@ -27,7 +27,7 @@ def _reply(prompt):
     return _REPLIES.get(messages[-1], f"heard {len(messages)} {messages[-1][:20]!r}")
 
 
-def _load(loader, progress):
+def _load(loader, progress, **options):
     def slow_down(batch):
         long_prompt = len(batch.tokens) == 16 and batch.past[0] > 300
         time.sleep(0.1 if long_prompt else 0.002)

@@ -7,6 +7,7 @@ from runtime import _native
 from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.formats import codebook_of
 from runtime.backends.cpu.hardware import node_of, start_pool
+from runtime.backends.cpu.late_experts import LateExperts
 from runtime.backends.cpu.loading import load_weights
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.cpu.ports import OpenPorts
@@ -15,8 +16,8 @@ from runtime.progress import Progress
 
 
 def assemble(
-    plan: MemoryPlan, progress: Progress | None
-) -> tuple[_native.Program, list[_native.Cache], OpenPorts]:
+    plan: MemoryPlan, progress: Progress | None, experts_late: bool = False
+) -> tuple[_native.Program, list[_native.Cache], OpenPorts, LateExperts | None]:
     pool = start_pool(plan.machine, plan.teams)
     arenas = [_native.Arena(node_of(team)) for team in plan.teams]
     matrices = {
@@ -74,9 +75,13 @@ def assemble(
         return _native.Phase(teams, any(m.team != t.team for t in tasks for m in t.memory))
 
     program = _native.Program(pool, arenas, [phase(tasks) for tasks in plan.recipe.phases])
-    load_weights(pool, matrices, progress)
+    shards = plan.recipe.experts if experts_late else []
+    later = {part: matrices[part] for shard in shards for part in shard.stacks}
+    load_weights(pool, {part: matrices[part] for part in matrices if part not in later}, progress)
     _warn_if_denied(pool, arenas)
-    return program, list(caches.values()), OpenPorts(plan.recipe.ports, real)
+    ports = OpenPorts(plan.recipe.ports, real)
+    late = LateExperts(pool, later, shards, real) if shards else None
+    return program, list(caches.values()), ports, late
 
 
 def _warn_if_denied(pool: _native.Pool, arenas: list[_native.Arena]) -> None:

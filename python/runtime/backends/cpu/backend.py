@@ -19,9 +19,17 @@ def _counted(count: int, noun: str) -> str:
 
 
 class CpuBackend:
-    """Implements `Backend` and `PortablePages`. `options` are those of `MemoryPlan`."""
+    """Implements `Backend`, `PortablePages` and `LoadsLate`. `options` are `MemoryPlan`'s."""
 
-    def __init__(self, graph: Graph, *, progress: Progress | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        progress: Progress | None = None,
+        experts_late: bool = False,
+        **options: Any,
+    ) -> None:
+        self.on_loading: Progress | None = None
         self.plan = plan = MemoryPlan(graph, **options)
         plan.check()
         self.vocab_size = graph.vocab_size
@@ -32,7 +40,9 @@ class CpuBackend:
         self.state_count = plan.state_count
         self._program: _native.Program | None = None
         try:
-            self._program, self._caches, self._ports = assemble(plan, progress)
+            self._program, self._caches, self._ports, self._late = assemble(
+                plan, progress, experts_late
+            )
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
         self._image = PageImage(zip(plan.recipe.caches, self._caches, strict=True))
@@ -45,9 +55,12 @@ class CpuBackend:
     def step(self, batch: Batch) -> Floats:
         program, ports = self._running(), self._ports
         rows = (ports.write(batch), batch.offsets, batch.past, batch.pages, batch.outputs)
-        logits = program.run(
-            *rows, 0 if ports.has_results else padded(self.vocab_size), batch.states
-        )
+        width = 0 if ports.has_results else padded(self.vocab_size)
+        if self._late and self._late.missing_bytes:
+            with self._late.during_step(batch, self.on_loading) as pauses:
+                logits = program.run(*rows, width, batch.states, pauses)
+        else:
+            logits = program.run(*rows, width, batch.states)
         return ports.read(batch) if ports.has_results else logits[:, : self.vocab_size]
 
     def copy_page(self, source: int, target: int) -> None:
@@ -85,6 +98,9 @@ class CpuBackend:
         return dict(sorted(seconds.items(), key=lambda item: -item[1]))
 
     def close(self) -> None:
+        if self._late:
+            self._late.close()
+        self._late = None
         self._program, self._caches, self._image = None, [], PageImage([])
         self._ports.close()
 

@@ -1,7 +1,7 @@
 """Reads slices of weights and has each team pack its own, a bounded piece at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -10,7 +10,7 @@ from runtime.backends.cpu.recipe import BLOCK, Slice
 from runtime.graph.weight import Bytes, Weight
 from runtime.progress import Progress
 
-_PIECE_BYTES = 32 << 20
+PIECE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -41,22 +41,24 @@ class _Piece:
         ]
 
 
-def _pieces(part: Slice) -> Iterator[_Piece]:
-    rows = max(BLOCK, _PIECE_BYTES // part.weight.row_bytes // BLOCK * BLOCK)
+def _pieces(part: Slice, wanted: range) -> Iterator[_Piece]:
+    rows = max(BLOCK, PIECE_BYTES // part.weight.row_bytes // BLOCK * BLOCK)
     matrices = max(1, rows // part.weight.shape[-2])
-    for matrix in range(0, len(part.matrices), matrices):
+    for matrix in range(0, len(wanted), matrices):
         for row in range(0, len(part.rows), rows):
-            yield _Piece(
-                part, part.matrices[matrix : matrix + matrices], part.rows[row : row + rows]
-            )
+            yield _Piece(part, wanted[matrix : matrix + matrices], part.rows[row : row + rows])
 
 
 def load_weights(
-    pool: _native.Pool, matrices: Mapping[Slice, _native.Matrix], progress: Progress | None
+    pool: _native.Pool,
+    matrices: Mapping[Slice, _native.Matrix],
+    progress: Progress | None,
+    only: Iterable[tuple[Slice, range]] | None = None,
 ) -> None:
+    """`only` names the slices to load, each with a run of its matrices."""
     queues: dict[int, list[_Piece]] = defaultdict(list)
-    for part in matrices:
-        queues[part.team] += _pieces(part)
+    for part, wanted in ((part, part.matrices) for part in matrices) if only is None else only:
+        queues[part.team] += _pieces(part, wanted)
     done, total = 0, sum(piece.nbytes for queue in queues.values() for piece in queue)
     for one_for_each_team in zip_longest(*queues.values()):
         pieces = [piece for piece in one_for_each_team if piece]

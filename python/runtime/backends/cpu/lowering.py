@@ -15,7 +15,7 @@ from runtime.backends.cpu.attention import AttentionLowering
 from runtime.backends.cpu.delta_net import lower_delta_net
 from runtime.backends.cpu.experts import expert_extras
 from runtime.backends.cpu.formats import format_of
-from runtime.backends.cpu.recipe import BLOCK, Buffer, Call, Recipe, Slice, Vector
+from runtime.backends.cpu.recipe import BLOCK, Buffer, Call, ExpertShard, Recipe, Slice, Vector
 from runtime.backends.cpu.shards import Shards
 from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Summand, Wiring, floats
 from runtime.graph import Graph, Weight, ops
@@ -240,5 +240,6 @@ class _Lowering:
             routes = self._whole(op.route, team)
             extras = Call(expert_extras, op, inner)
             call = Call(_native.Experts, x, routes, gate, up, down, hidden, output, extras)
-            self.wiring.recipe.add("experts", team, call, hidden, output)
+            phase = self.wiring.recipe.add("experts", team, call, hidden, output)
+            self.wiring.recipe.experts.append(ExpertShard(phase, routes, (gate, up, down)))
             yield output

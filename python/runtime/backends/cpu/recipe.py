@@ -144,6 +144,15 @@ class Task:
     memory: list[Buffer | CachePages]  # all that it reads or writes
 
 
+@dataclass(frozen=True)
+class ExpertShard:
+    """One team's part of a layer's experts. Only those that the routes name are read."""
+
+    phase: int
+    routes: Buffer  # each row's experts, then their weights
+    stacks: tuple[Slice, ...]
+
+
 @dataclass
 class Ports:
     """Buffers that Python writes before a step, or reads after it."""
@@ -169,6 +178,7 @@ class Recipe:
         self.slices: dict[Slice, None] = {}
         self.caches: dict[CachePages, None] = {}
         self.states: list[States] = []
+        self.experts: list[ExpertShard] = []
         self.ports = Ports()
         self._written_in: dict[Buffer | CachePages, int] = {}
 

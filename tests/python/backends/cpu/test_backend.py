@@ -163,7 +163,7 @@ def test_loading_in_small_pieces_changes_nothing(monkeypatch, machine_with):
     graph, options = Blocks("Q8_0").model(), {"machine": machine_with([1, 1]), "threads": 2}
     expected = logits_of(graph, SHORT, CUTS, **options)
     for piece_bytes in (1, 20_000):
-        monkeypatch.setattr(loading, "_PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr(loading, "PIECE_BYTES", piece_bytes)
         reports = []
         backend = CpuBackend(graph, progress=lambda *r, to=reports: to.append(r), **options)
         assert worst_error(feed(backend, SHORT, CUTS), expected) == 0
