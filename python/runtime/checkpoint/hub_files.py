@@ -57,7 +57,7 @@ class HubModel:
     def choose(self, names: Iterable[str]) -> list[str]:
         """A GGUF's shards in order, or the small files that go with safetensors weights."""
         names = sorted(names)
-        ggufs = [n for n in names if n.endswith(".gguf") and not re.search("mmproj|imatrix", n)]
+        ggufs = list(filter(_is_gguf_model, names))
         has_safetensors = CONFIG_FILE in names and (SINGLE_FILE in names or INDEX_FILE in names)
         if has_safetensors and not self.quant and not (ggufs and self.prefers_gguf):
             return [name for name in SMALL_FILES if name in names]
@@ -71,6 +71,11 @@ class HubModel:
             known = ", ".join(dict.fromkeys(map(_stem, ggufs)))
             raise ModelError(f"{self.repository} has no {self.quant} file, only: {known}")
         return shard_names(ggufs[0])
+
+    def set_latest(self, commit: str) -> None:
+        """For other tools too: `huggingface_hub` records it only if asked for a branch by name."""
+        (self.folder / "refs").mkdir(exist_ok=True)
+        (self.folder / "refs" / "main").write_text(commit)
 
     def find_cached(self) -> Path | None:
         main = self.folder / "refs" / "main"
@@ -87,6 +92,12 @@ class HubModel:
             except ModelError:
                 continue
         return None
+
+
+def _is_gguf_model(name: str) -> bool:
+    """Not a vision projector, nor an importance matrix; but a quant may be named after one."""
+    is_matrix = "imatrix" in name.lower() and not re.search(r"(?<![A-Z])I?Q\d", name.upper())
+    return name.endswith(".gguf") and "mmproj" not in name.lower() and not is_matrix
 
 
 def _stem(name: str) -> str:

@@ -1,5 +1,6 @@
 """Writing a file or folder under a temporary name, so that only a whole one ever has its own."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -14,6 +15,7 @@ from runtime.errors import ModelError
 from runtime.graph.weight import Bytes, Weight
 
 _BYTES_PER_PIECE = 8 << 20
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def pieces(weight: Weight) -> Iterator[Bytes]:
@@ -52,13 +54,33 @@ class PartialFile:
         return False
 
 
+def partial_size(target: Path) -> int:
+    """How much of `target` an earlier attempt left."""
+    with suppress(FileNotFoundError):
+        return _partial_path(target).stat().st_size
+    return 0
+
+
+def _partial_path(target: Path) -> Path:
+    return target.with_name(target.name + ".partial")
+
+
+def _lock(file: BinaryIO) -> None:
+    """Goes on without a lock where there are none, as on some mounts of Lustre and NFS."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+
+
 @contextmanager
 def partial_file(target: Path, *, resumable: bool = False) -> Iterator[PartialFile]:
     """Waits for any other process that is writing `target`. Unfinished work is removed."""
-    path = target.with_name(target.name + ".partial")
+    path = _partial_path(target)
     while True:
         with path.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            _lock(file)
             partial = PartialFile(target, path, file)
             if not partial.is_in_place():  # the lock's last holder renamed or removed it
                 continue

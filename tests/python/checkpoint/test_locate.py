@@ -1,11 +1,16 @@
+import errno
+import fcntl
 import os
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
 
 from runtime.checkpoint import locate_model, open_checkpoint
+from runtime.checkpoint.hub_files import hub_cache
 from runtime.checkpoint.locate import DEFAULT_MODEL
 from runtime.errors import ModelError
 from runtime.models import build_graph
@@ -41,6 +46,10 @@ def hub(tmp_path, monkeypatch):
 
 def downloads(hub):
     return [path.rpartition("/")[2] for verb, path, _ in hub.requests if verb == "GET"]
+
+
+def ranges(hub):
+    return [span for verb, path, span in hub.requests if verb == "GET" and ".gguf" in path]
 
 
 def test_a_local_path_wins_over_a_repository(hub, tmp_path):
@@ -108,7 +117,35 @@ def test_all_shards_are_fetched(hub, tmp_path):
     assert len(open_checkpoint(locate_model(None, hf="a/b")).tensors) == 11
 
 
-def test_an_interrupted_download_resumes(hub):
+def test_a_quant_named_after_its_importance_matrix(hub):
+    names = ["a-imatrix.gguf", "a-MMPROJ-Q8_0.gguf", "m-imatrix-IQ4_XS.gguf"]
+    hub.repositories["a/b"] = {name: name.encode() for name in names}
+    assert locate_model("a/b").name == "m-imatrix-IQ4_XS.gguf"
+
+
+def test_shards_come_from_one_commit_though_the_repository_changes(hub):
+    names = [f"m-0000{shard}-of-00002.gguf" for shard in (1, 2)]
+    hub.repositories["a/b"] = {name: b"old " + name.encode() for name in names}
+
+    def push(*report):
+        hub.repositories["a/b"] = {name: b"new " + name.encode() for name in names}
+
+    folder = locate_model("a/b", progress=push).parent
+    assert [(folder / name).read_bytes()[:3] for name in names] == [b"old", b"old"]
+    assert try_to_load_from_cache("a/b", names[1], hub_cache()) == str(folder / names[1])
+
+
+def test_room_for_all_shards_is_checked_before_the_first(hub, monkeypatch):
+    hub.repositories["a/b"] = {f"m-0000{n}-of-00002.gguf": bytes([n]) * 600 for n in (1, 2)}
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(ModelError, match="1,200 bytes of disk are needed, but only 1,000"):
+        locate_model("a/b")
+    assert not ranges(hub)
+
+
+@pytest.fixture
+def interrupted(hub):
+    """The bytes of a model whose download stopped after one chunk."""
     data = os.urandom(2 * constants.DOWNLOAD_CHUNK_SIZE + 5)
     hub.repositories["a/b"] = {"m.gguf": data}
 
@@ -119,9 +156,38 @@ def test_an_interrupted_download_resumes(hub):
     with pytest.raises(KeyboardInterrupt):
         locate_model("a/b", progress=interrupt)
     hub.requests.clear()
-    assert locate_model("a/b").read_bytes() == data
-    ranges = [span for verb, path, span in hub.requests if verb == "GET" and ".gguf" in path]
-    assert ranges == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"]
+    return data
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_an_interrupted_download_resumes(ignores_ranges, interrupted, hub, monkeypatch):
+    hub.ignores_ranges = ignores_ranges
+    room = SimpleNamespace(free=len(interrupted) - constants.DOWNLOAD_CHUNK_SIZE)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
+    assert locate_model("a/b").read_bytes() == interrupted
+    assert ranges(hub) == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"]
+
+
+def test_a_busy_hub_and_a_dropped_connection_are_tried_again(interrupted, hub):
+    hub.faults = {"HEAD": 503, "GET": "cut"}
+    assert locate_model("a/b").read_bytes() == interrupted
+    assert ranges(hub) == [f"bytes={n * constants.DOWNLOAD_CHUNK_SIZE}-" for n in (1, 2)]
+
+
+def test_a_refusal_keeps_what_has_arrived(interrupted, hub):
+    hub.faults = {"GET": 403}
+    with pytest.raises(ModelError, match="cannot download a/b: 403 Forbidden"):
+        locate_model("a/b")
+    assert locate_model("a/b").read_bytes() == interrupted
+    assert ranges(hub) == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"] * 2
+
+
+def test_a_cache_on_a_file_system_without_locks(hub, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
 
 
 def test_a_damaged_download_is_not_kept(hub):
@@ -158,6 +224,13 @@ def test_an_unreachable_hub(hub):
 def test_offline_with_nothing_cached(hub):
     with pytest.raises(ModelError, match=f"{DEFAULT_MODEL} .*offline"):
         locate_model(None, offline=True)
+    assert not hub.requests
+
+
+def test_the_hub_s_own_offline_setting(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
+        locate_model("a/quants")
     assert not hub.requests
 
 

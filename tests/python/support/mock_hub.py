@@ -6,7 +6,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c" * 40
+
+def commit_of(files):
+    return hashlib.sha1(b"".join(name.encode() + files[name] for name in sorted(files))).hexdigest()
 
 
 class MockHub(ThreadingHTTPServer):
@@ -14,8 +16,10 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # id -> file name -> bytes
+        self.commits = {}  # each one that was ever the newest -> file name -> bytes
         self.gated = set()
-        self.damages_files = False
+        self.damages_files = self.ignores_ranges = False
+        self.faults = {}  # method -> what the next request for a file gets: a status, or "cut"
         self.requests = []  # (method, path, Range)
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -39,31 +43,38 @@ class _Handler(BaseHTTPRequestHandler):
         repository = "/".join(parts[:2])
         files = hub.repositories.get(repository)
         if files is None:
-            self._reply(401, b"", {"X-Error-Code": "RepoNotFound"})
-        elif path.startswith("/api/"):
+            return self._reply(401, b"", {"X-Error-Code": "RepoNotFound"})
+        commit = commit_of(files)
+        hub.commits[commit] = dict(files)
+        if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
-            listing = {"id": repository, "sha": COMMIT, "siblings": siblings}
-            self._reply(200, json.dumps(listing).encode(), {})
-        elif repository in hub.gated:
-            self._reply(403, b"", {"X-Error-Code": "GatedRepo"})
-        elif (data := files.get("/".join(parts[4:]))) is None:
-            self._reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-        else:
-            self._send_file(data)
+            listing = {"id": repository, "sha": commit, "siblings": siblings}
+            return self._reply(200, json.dumps(listing).encode(), {})
+        if repository in hub.gated:
+            return self._reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        commit = commit if parts[3] == "main" else parts[3]
+        if (data := hub.commits[commit].get("/".join(parts[4:]))) is None:
+            return self._reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        return self._send_file(data, commit)
 
     do_HEAD = do_GET
 
-    def _send_file(self, data):
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
-        if start:
+    def _send_file(self, data, commit):
+        hub = self.server
+        fault = hub.faults.pop(self.command, None)
+        if isinstance(fault, int):
+            return self._reply(fault, b"", {})
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        span = (not hub.ignores_ranges and self.headers["Range"]) or "bytes=0-"
+        if start := int(span.removeprefix("bytes=").rstrip("-")):
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = data[::-1] if self.server.damages_files else data
-        self._reply(206 if start else 200, body[start:], headers)
+        body = (data[::-1] if hub.damages_files else data)[start:]
+        headers["Content-Length"] = len(body)
+        return self._reply(206 if start else 200, body[:-1] if fault == "cut" else body, headers)
 
     def _reply(self, status, body, headers):
         self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
+        for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
