@@ -1,5 +1,6 @@
 """CPU and memory limits of this process's cgroup, v1 or v2. The tightest ancestor decides."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -21,7 +22,7 @@ def cpu_quota(root: Path) -> float | None:
 
 
 def memory_headroom(root: Path) -> int | None:
-    """Bytes left under the limit, counting the page cache that the kernel would drop first."""
+    """Bytes left under the limit, counting the caches that the kernel would drop first."""
     headrooms = []
     for group in _groups(root, "memory"):
         stat = read_counters(group / "memory.stat")
@@ -37,7 +38,7 @@ def memory_headroom(root: Path) -> int | None:
         )
         cache = sum(
             stat.get(f"total_{name}", stat.get(name, 0))
-            for name in ("active_file", "inactive_file")
+            for name in ("active_file", "inactive_file", "slab_reclaimable")
         )
         headrooms.append(max(0, min(limits) - max(0, sum(usage) - cache)))
     return min(headrooms, default=None)
@@ -77,4 +78,9 @@ def _mounts(root: Path, hierarchy: str) -> Iterator[tuple[str, str]]:
         if (kind == "cgroup2" and hierarchy == _UNIFIED) or (
             kind == "cgroup" and hierarchy in options
         ):
-            yield mount[3], mount[4]
+            yield _unescaped(mount[3]), _unescaped(mount[4])
+
+
+def _unescaped(path: str) -> str:
+    """mountinfo writes spaces and backslashes in octal, and systemd's names have backslashes."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)

@@ -43,5 +43,7 @@ def read_ids(path: Path) -> frozenset[int]:
 
 
 def read_status_ids(root: Path, field: str) -> frozenset[int]:
-    match = re.search(rf"^{field}:(.*)", read(root / "proc/self/status"), re.MULTILINE)
+    """Of the calling thread: `self` is the main one, which is pinned while it runs a step."""
+    status = read(root / "proc/thread-self/status") or read(root / "proc/self/status")
+    match = re.search(rf"^{field}:(.*)", status, re.MULTILINE)
     return parse_ids(match[1] if match else "")

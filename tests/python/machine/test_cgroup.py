@@ -43,8 +43,9 @@ def test_v2_takes_the_tightest_ancestor(root):
 
 def test_v2_counts_page_cache_but_not_shared_memory_as_available(root):
     stat = f"file {6 * GIB}\nshmem {GIB}\nactive_file {2 * GIB}\ninactive_file {3 * GIB}"
+    stat += f"\nslab_reclaimable {GIB}\nslab_unreclaimable {GIB // 2}"
     files = {"memory.max": 8 * GIB, "memory.current": 8 * GIB, "memory.stat": stat}
-    assert read_machine(write_cgroup_v2(root, files)).available_memory == 5 * GIB
+    assert read_machine(write_cgroup_v2(root, files)).available_memory == 6 * GIB
 
 
 @pytest.mark.parametrize(("high", "available"), [("max", 128), (6 * GIB, 4), (GIB, 0)])
@@ -78,6 +79,12 @@ def test_v1_in_a_container_that_sees_only_its_subtree(root):
     }
     machine = read_machine(write_cgroup_v1(root, files, "/docker/1f/inner", mounted="/docker/1f"))
     assert (machine.usable_threads, machine.available_memory) == (2, 3 * GIB)
+
+
+def test_a_subtree_whose_name_is_escaped_in_mountinfo(root):
+    files = {"cpu,cpuacct/job/cpu.cfs_quota_us": 200, "cpu,cpuacct/job/cpu.cfs_period_us": 100}
+    write_cgroup_v1(root, files, r"/lxc\x2d1 a.scope/job", mounted=r"/lxc\134x2d1\040a.scope")
+    assert read_machine(root).usable_threads == 2
 
 
 @pytest.mark.parametrize("group", ["/not/mounted", "/../../outside"])

@@ -1,5 +1,6 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -56,3 +57,13 @@ def test_any_one_damaged_file_still_gives_a_plan(tmp_path, damage):
         assert planned_cpus(machine), path
         assert machine.available_memory >= 8 * GIB, path
         path.write_bytes(whole)
+
+
+def test_the_affinity_is_the_calling_thread_s():
+    def cores_when_pinned(cpu):
+        os.sched_setaffinity(0, {cpu})
+        return [core for node in read_machine().nodes for core in node.cores]
+
+    cpu = max(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(cores_when_pinned, cpu).result() == [(cpu,)]
