@@ -12,12 +12,22 @@
 namespace runtime::onednn {
 namespace {
 
+// Null unless it runs on OpenMP: any other runtime would bring a pool of its own.
+void* open_library(const std::string& stem) {
+  const std::string name = stem + "." + std::to_string(DNNL_VERSION_MAJOR);
+  void* opened = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (opened == nullptr) return nullptr;
+  const auto about = reinterpret_cast<decltype(&dnnl_version)>(dlsym(opened, "dnnl_version"));
+  return about != nullptr && about()->cpu_runtime == DNNL_RUNTIME_OMP ? opened : nullptr;
+}
+
+// The one that the build found. Where a wheel has travelled, the one on the loader's path.
 void* library() {
   static void* const handle = [] {
     // Under OMP_PROC_BIND, OpenMP pins the thread that loads it.
     const Affinity before = Affinity::of_this_thread();
-    const std::string path = RUNTIME_ONEDNN_LIBRARY "." + std::to_string(DNNL_VERSION_MAJOR);
-    void* opened = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* opened = open_library(RUNTIME_ONEDNN_LIBRARY);
+    if (opened == nullptr) opened = open_library("libdnnl.so");
     before.apply_to_this_thread();
     return opened;
   }();
@@ -132,7 +142,8 @@ bool execute(const dnnl_primitive& primitive, const dnnl_primitive_desc& descrip
                                        {DNNL_ARG_DST, target.get()},
                                        {DNNL_ARG_SCRATCHPAD, scratch.get()}};
   return source && weights && target && scratch && stream &&
-         ONEDNN(dnnl_primitive_execute)(&primitive, stream.get(), 4, arguments) == dnnl_success;
+         ONEDNN(dnnl_primitive_execute)(&primitive, stream.get(), 4, arguments) == dnnl_success &&
+         ONEDNN(dnnl_stream_wait)(stream.get()) == dnnl_success;
 }
 
 }  // namespace
