@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
 project(hybrid_runtime LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "Clang ${CMAKE_CXX_COMPILER_VERSION} is too old: "
+    "set CXX to Clang 16 or later, or to GCC 12 or later")
+endif()
+
 option(RUNTIME_PYTHON "Build the Python module" ON)
 option(RUNTIME_TESTS "Build the GoogleTest suite" OFF)
 option(RUNTIME_ONEDNN "Use oneDNN if it is found" ON)
