@@ -71,27 +71,30 @@ with open(sys.argv[1], "rb") as file:
 ' "$ROOT/pyproject.toml" "$@"
 }
 
-run_requirements() {
+build_requirements() {
   printf '%s\n' cmake ninja
   listed build-system requires
-  listed project dependencies
 }
+
+run_requirements() { listed project dependencies; }
 
 test_requirements() { listed project optional-dependencies test; }
 
 # Installs what `GROUP_requirements` prints.
 ensure_packages() {
-  local group=$1 wanted requirement requirements
+  local group=$1 wanted requirement requirements install=(venv_pip install)
   wanted=$(cksum <"$ROOT/pyproject.toml")
   [[ $(stamp "$group") == "$wanted" ]] && return
   say "Installing the Python packages needed to $group"
   mapfile -t requirements < <("${group}_requirements")
+  # The tests import a small part of these, and Python compiles that part when they do.
+  [[ $group != test ]] || install+=(--no-compile)
   # The pinned torch goes first, before another package can pull in a different build of it.
   for requirement in "${requirements[@]}"; do
-    [[ $requirement != torch==* ]] || quietly venv_pip install "$requirement" ||
+    [[ $requirement != torch==* ]] || quietly "${install[@]}" "$requirement" ||
       fail "cannot install $requirement"
   done
-  quietly venv_pip install "${requirements[@]}" || fail "cannot install the Python packages"
+  quietly "${install[@]}" "${requirements[@]}" || fail "cannot install the Python packages"
   write_stamp "$group" "$wanted"
 }
 
@@ -117,8 +120,9 @@ sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
 set_up() (
   lock
   ensure_venv
-  for group in "$@"; do ensure_packages "$group"; done
-  ensure_core
+  ensure_packages build
+  # Side by side. Nothing goes through the pipe, but unlike a background job it heeds Ctrl-C.
+  for group in "$@"; do ensure_packages "$group"; done | ensure_core
 )
 
 # Installs whichever of these Debian packages are missing. It fails without apt or without root.
@@ -134,6 +138,6 @@ debian_packages() {
     return 1
   fi
   say "Installing ${missing[*]}"
-  quietly apt-get update
+  [[ ${apt_is_updated:-} ]] || { quietly apt-get update && apt_is_updated=yes; }
   DEBIAN_FRONTEND=noninteractive quietly apt-get install -y --no-install-recommends "${missing[@]}"
 }
