@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "bindings/module.h"
 
@@ -18,36 +19,57 @@ namespace {
 
 using Best = std::pair<std::vector<int>, std::vector<float>>;
 
-// Keeps the ids of the `count` highest logits and their ties, in order. Returns the lowest kept.
-float thin_out(const float* logits, size_t count, std::vector<int>& ids) {
-  std::vector<float> ranked(ids.size());
-  std::ranges::transform(ids, ranked.begin(), [&](int id) { return logits[id]; });
-  std::ranges::nth_element(ranked, ranked.begin() + count - 1, std::greater());
-  const float least = ranked[count - 1];
-  std::erase_if(ids, [&](int id) { return logits[id] < least; });
-  return least;
+constexpr int kRun = 64;  // logits that are passed over together when their peak is too low
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+// The highest of a run's logits, or infinity if one is a NaN.
+float peak_of(const float* logits) {
+  using Floats = float __attribute__((vector_size(16)));
+  Floats peaks[2] = {kLowest - Floats{}, kLowest - Floats{}};
+  Floats sum{};  // of values no higher than 0, so only a NaN makes it one
+#pragma GCC unroll 16
+  for (int i = 0; i < kRun; i += 4) {
+    const auto x = load_unaligned<Floats>(logits + i);
+    Floats& peak = peaks[i / 4 % 2];
+    peak = x > peak ? x : peak;
+    sum += Floats{} < x ? Floats{} : x;
+  }
+  if (std::isnan(sum[0] + sum[1] + sum[2] + sum[3])) return std::numeric_limits<float>::infinity();
+  const Floats both = peaks[0] > peaks[1] ? peaks[0] : peaks[1];
+  return std::max(std::max(both[0], both[1]), std::max(both[2], both[3]));
 }
 
+float nth_highest(std::vector<float> values, size_t count) {
+  if (values.size() < count) return kLowest;
+  std::ranges::nth_element(values, values.begin() + count - 1, std::greater());
+  return values[count - 1];
+}
+
+// The `count` highest logits and their ties, by rising id; or the first NaN.
 Best best_logits(const py::array_t<float, py::array::c_style | py::array::forcecast>& row,
                  size_t count) {
   require(count > 0 && row.size() <= std::numeric_limits<int>::max(), "a count is out of range");
   const float* logits = row.data();
-  const auto size = static_cast<int>(row.size());
+  const ptrdiff_t size = row.size();
+  std::vector<float> peaks(size / kRun);
+  for (size_t run = 0; run < peaks.size(); ++run) peaks[run] = peak_of(logits + run * kRun);
+  // At least `count` logits reach this, so none below it is wanted.
+  const float floor = nth_highest(peaks, count);
+
   std::vector<int> ids;
-  float least = std::numeric_limits<float>::lowest();
-  size_t room = 2 * std::min<size_t>(count, size);
-  for (int id = 0; id < size; ++id) {
-    if (logits[id] < least) [[likely]]
-      continue;
-    if (std::isnan(logits[id])) return {{id}, {logits[id]}};
-    ids.push_back(id);
-    if (ids.size() < room) continue;
-    least = thin_out(logits, count, ids);
-    room = 2 * ids.size();
+  std::vector<float> values;
+  for (ptrdiff_t first = 0; first < size; first += kRun) {
+    if (first + kRun <= size && peaks[first / kRun] < floor) continue;
+    for (ptrdiff_t id = first; id < std::min(first + kRun, size); ++id) {
+      if (logits[id] < floor) continue;
+      if (std::isnan(logits[id])) return {{static_cast<int>(id)}, {logits[id]}};
+      ids.push_back(static_cast<int>(id));
+      values.push_back(logits[id]);
+    }
   }
-  if (ids.size() > count) thin_out(logits, count, ids);
-  std::vector<float> values(ids.size());
-  std::ranges::transform(ids, values.begin(), [&](int id) { return logits[id]; });
+  const float least = nth_highest(values, count);
+  std::erase_if(ids, [&](int id) { return logits[id] < least; });
+  std::erase_if(values, [&](float value) { return value < least; });
   return {std::move(ids), std::move(values)};
 }
 

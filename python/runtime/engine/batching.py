@@ -29,26 +29,33 @@ def build_batch(spans: Sequence[Span]) -> Batch:
     embedded: list[int] = []
     embeddings = []
     offsets = [0]
-    pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
-    for row, span in enumerate(spans):
+    for span in spans:
         if span.embeddings is not None:
             embedded += range(len(tokens), len(tokens) + len(span.embeddings))
             embeddings.append(span.embeddings)
         tokens += span.tokens
         offsets.append(len(tokens))
         outputs += range(len(tokens) - span.outputs, len(tokens))
-        pages[row, : len(span.pages)] = span.pages
     return Batch(
         tokens=np.array(tokens, np.int32),
         offsets=np.array(offsets, np.int32),
         past=np.array([span.past for span in spans], np.int32),
-        pages=pages,
+        pages=_page_tables(spans),
         outputs=np.array(outputs, np.int32),
         states=np.array([span.states for span in spans], np.int32) if spans[0].states else None,
         adapters=np.array([span.adapter for span in spans], np.int32),
         embedded=np.array(embedded, np.int32) if embedded else None,
         embeddings=np.concatenate(embeddings) if embedded else None,
     )
+
+
+def _page_tables(spans: Sequence[Span]) -> NDArray[np.int32]:
+    if len(spans) == 1:
+        return np.array(spans[0].pages, np.int32, ndmin=2)
+    pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
+    for row, span in enumerate(spans):
+        pages[row, : len(span.pages)] = span.pages
+    return pages
 
 
 def in_chunks(span: Span, chunk: int) -> Iterator[Batch]:

@@ -74,7 +74,7 @@ class DraftModel:
             self.step_seconds = (
                 before + (min(seconds, 2 * before) - before) / 4 if before else seconds
             )
-        return Guess(token, bisect_right(_CONFIDENCES, confidence))
+        return token, bisect_right(_CONFIDENCES, confidence)
 
 
 class _Follower:
@@ -100,14 +100,15 @@ class _Follower:
             table, guess = self._catch_up(tokens)
             while guess:
                 guesses.append(guess)
-                chance = self.odds.chances[guess.kind]
+                token, kind = guess
+                chance = self.odds.chances[kind]
                 self._usual_chance += (chance - self._usual_chance) / 8
                 reach *= chance
                 if len(guesses) == most or reach * self._usual_chance <= price:
                     break
                 past = table.length + len(self._ahead)
-                following = self._model.run(table, past, [guess.token], predict=True)
-                self._ahead.append(guess.token)
+                following = self._model.run(table, past, [token], predict=True)
+                self._ahead.append(token)
                 guess = following
         if guesses:
             self._pause = _FIRST_PAUSE if pays else min(2 * self._pause, _LONGEST_PAUSE)

@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect_right
+from itertools import cycle
 
 from runtime.engine.speculation import Guess, Odds
 
@@ -34,11 +35,9 @@ class _Searcher:
         length, end = _longest_match(self._text)
         if not length:
             return []
-        following = tokens[end : end + most]  # repeated if it runs into the end of the text
-        return [
-            Guess(following[i % len(following)], _KIND_OF[min(length + i, _LONGEST_MATCH)])
-            for i in range(most)
-        ]
+        following = cycle(tokens[end : end + most])  # it may run into the end of the text
+        kinds = _KIND_OF[length : length + most]
+        return list(zip(following, kinds + _KIND_OF[-1:] * (most - len(kinds)), strict=False))
 
     def close(self) -> None:
         pass

@@ -34,8 +34,8 @@ class Sampler:
         The draft has no say in a draw, only in whether the next row is usable. So the tokens, and
         the random numbers that they take, are those of plain decoding. Overwrites `rows`.
         """
-        for logits, guess in zip(rows, [*draft, None], strict=True):
-            yield (token := self.sample(logits))
+        for row, guess in enumerate([*draft, None]):
+            yield (token := self.sample(rows[row]))
             if token.id != guess or token.id in self._request.stop_tokens:
                 return
 

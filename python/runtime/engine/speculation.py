@@ -11,9 +11,8 @@ _LEAST_SPEEDUP = 1.04  # expected; below this the estimates' errors outweigh the
 _PRIOR_WEIGHT, _MEMORY = 6, 32  # in guesses
 
 
-class Guess(NamedTuple):
-    token: int
-    kind: int  # guesses of one kind are right about equally often
+# A token and its kind. Guesses of one kind are right about equally often.
+Guess = tuple[int, int]
 
 
 class Odds:

@@ -6,8 +6,9 @@ import torch
 import transformers
 
 from runtime.engine import Request, Sampling
-from runtime.engine.candidates import Candidates
+from runtime.engine.candidates import Candidates, best_of
 from runtime.engine.sampler import Sampler
+from runtime.errors import ModelError
 
 _WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -141,3 +142,22 @@ def test_logprobs_are_the_models_own():
     assert token.logprobs.chosen == pytest.approx(expected[7].item(), abs=1e-5)
     assert list(token.logprobs.top) == ids.tolist()
     assert list(token.logprobs.top.values()) == pytest.approx(values.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 63, 64, 200, 5000])
+@pytest.mark.parametrize("count", [1, 3, 40, 300])
+@pytest.mark.parametrize("masked", [0, 0.99])
+def test_the_best_logits_are_those_of_a_full_sort_with_their_ties(size, count, masked):
+    logits = random_logits(size).round(1)
+    logits[1:][np.random.default_rng(1).random(size - 1) < masked] = -np.inf
+    least = np.sort(logits[np.isfinite(logits)])[::-1][:count][-1]
+    ids = np.flatnonzero(logits >= least)
+    assert best_of(logits, count) == (ids.tolist(), logits[ids].tolist())
+
+
+@pytest.mark.parametrize("place", [0, 37, 130, 999])
+def test_a_nan_is_found_among_low_logits(place):
+    logits = random_logits(1000)
+    logits[500], logits[place] = 100, np.nan
+    with pytest.raises(ModelError, match="nan"):
+        best_of(logits, 1)
