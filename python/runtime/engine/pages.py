@@ -8,13 +8,17 @@ a page with no user stays in the tree until its room is needed. Each scope has a
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
+
+_TOKENS = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
@@ -23,7 +27,7 @@ class Page:
     users: int = 1
     tokens: list[int] = field(default_factory=list)
     parent: Page | None = None  # set with the first token
-    children: list[Page] = field(default_factory=list)
+    children: list[Page] = field(default_factory=list)  # sorted by their tokens
     discarded: bool = False  # set before its memory is given to another
 
 
@@ -78,7 +82,9 @@ class PagePool:
         parent = root = self._roots.setdefault(scope, Page(-1))
         for start in range(0, len(tokens), self.size):
             wanted = tokens[start : start + self.size]
-            shared = {page: common_length(page.tokens, wanted) for page in parent.children}
+            at = bisect_right(parent.children, wanted, key=_TOKENS)
+            nearest = parent.children[max(0, at - 1) : at + 1]
+            shared = {page: common_length(page.tokens, wanted) for page in nearest}
             if not any(shared.values()):
                 break
             parent = max(shared, key=shared.__getitem__)
@@ -117,9 +123,11 @@ class PagePool:
             page = table.pages[slot]
             if page.parent is None:
                 page.parent = table.pages[slot - 1] if slot else table.root
-                page.parent.children.append(page)
+            else:
+                _unlink(page.parent.children, page)
             added = tokens[done : done + self.size - filled]
             page.tokens += added
+            insort(page.parent.children, page, key=_TOKENS)
             table.length += len(added)
             done += len(added)
             # One page for each text keeps the tree unambiguous.
@@ -155,15 +163,20 @@ class PagePool:
     def _discard(self, page: Page) -> None:
         page.discarded = True
         if page.parent:
-            page.parent.children.remove(page)
+            _unlink(page.parent.children, page)
         heapq.heappush(self._free, page.index)
+
+
+def _unlink(siblings: list[Page], page: Page) -> None:
+    del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=_TOKENS))]
 
 
 def _superseding(page: Page) -> Page | None:
     """Another page that holds all that this one does."""
     siblings = page.parent.children if page.parent else []
-    length = len(page.tokens)
-    return next((p for p in siblings if p is not page and p.tokens[:length] == page.tokens), None)
+    at, length = bisect_left(siblings, page.tokens, key=_TOKENS), len(page.tokens)
+    nearest = siblings[at : at + 2]  # one of them may be the page itself
+    return next((p for p in nearest if p is not page and p.tokens[:length] == page.tokens), None)
 
 
 def common_length(left: list[int], right: list[int]) -> int:

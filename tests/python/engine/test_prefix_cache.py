@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.engine import Engine
+from runtime.engine import Engine, pages
 from support.engine_jobs import complete, finish, submit
 from support.scripted_backend import ScriptedBackend, continuation
 
@@ -58,6 +58,16 @@ def test_low_pages_are_used_first_and_repeats_take_no_more():
         ask(engine, range(20), 6)
     assert engine.stats().pages_cached == 4
     assert max(batch.pages.max() for batch in backend.batches) <= 4
+
+
+def test_a_lookup_does_not_read_every_cached_text(monkeypatch):
+    engine, compared = Engine(ScriptedBackend(context=2048)), []
+    for token in range(200):
+        ask(engine, [7, token * 37 % 200, 8, 9])
+    compare = pages.common_length
+    monkeypatch.setattr(pages, "common_length", lambda *two: compared.append(two) or compare(*two))
+    assert ask(engine, [7, 123, 8, 5, 6]) == 2
+    assert len(compared) == 2
 
 
 def test_requests_that_arrive_together_compute_their_common_start_once():
