@@ -4,6 +4,8 @@ No rewrite moves text to an earlier turn, which would spoil the cached prefix.
 """
 
 import re
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from itertools import count
 
 from runtime.text.dialect import Dialect
@@ -27,6 +29,47 @@ def adapt(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Jso
 
 def _joined(*texts: str | None) -> str:
     return "\n\n".join(text for text in texts if text)
+
+
+class _Turns:
+    """Messages in order. Text that joins one is added at the end, so a long run is copied once."""
+
+    def __init__(self) -> None:
+        self._turns: list[tuple[Json, list[str]]] = []
+
+    @property
+    def last(self) -> Json:
+        return self._turns[-1][0] if self._turns else {"role": None}
+
+    def append(self, message: Json) -> None:
+        self._turns.append((message, []))
+
+    def join_last(self, text: str) -> None:
+        self._turns[-1][1].append(text)
+
+    def finish(self) -> list[Json]:
+        for message, texts in self._turns:
+            if texts:
+                message["content"] = _joined(message["content"], *texts)
+        return [message for message, _ in self._turns]
+
+
+class _Unanswered:
+    """One turn's calls, each of which is taken once."""
+
+    def __init__(self, ids: Iterable[object], items: Iterable[Json]) -> None:
+        self.left = OrderedDict(enumerate(items))
+        self._places: defaultdict[str, deque[int]] = defaultdict(deque)
+        for place, call_id in enumerate(ids):
+            self._places[repr(call_id)].append(place)  # a given id may be any JSON value
+
+    def take(self, call_id: object) -> Json:
+        """The first that has this id, or else the first."""
+        places = self._places[repr(call_id)]
+        while places:
+            if (place := places.popleft()) in self.left:
+                return self.left.pop(place)
+        return self.left.popitem(last=False)[1]
 
 
 def _fit_channels(messages: list[Json], tools: list[Json]) -> None:
@@ -56,55 +99,53 @@ def _adapt_calls(messages: list[Json], dialect: Dialect) -> list[Json]:
     several = any(len(message.get("tool_calls", ())) > 1 for message in messages)
     if several and dialect.renders_calls and not dialect.renders_parallel_calls:
         messages = _one_call_per_turn(messages)
-    adapted: list[Json] = []
+    adapted = _Turns()
     for message in messages:
         if "tool_calls" in message:
             _present_calls(message, dialect, style)
         if message["role"] == "tool" and not dialect.renders_results:
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if adapted and adapted[-1]["role"] == "user":
-                result = _joined(adapted.pop()["content"], result)
-            message = {"role": "user", "content": result}
-        adapted.append(message)
-    return adapted
+            if adapted.last["role"] != "user":
+                adapted.append({"role": "user", "content": ""})
+            adapted.join_last(f"<tool_response>\n{message['content']}\n</tool_response>")
+        else:
+            adapted.append(message)
+    return adapted.finish()
 
 
 def _conform_ids(messages: list[Json], style: CallStyle) -> None:
     """Replaces ids that the template would refuse, in calls and in their results."""
     numbers = count()
-    pending: list[tuple[object, Json]] = []  # the last turn's unanswered calls, by their given ids
+    pending = _Unanswered((), ())
     for message in messages:
         if calls := message.get("tool_calls"):
-            pending = [(call.get("id"), call) for call in calls]
-            for (given, call), number in zip(pending, numbers, strict=False):
+            pending = _Unanswered([call.get("id") for call in calls], calls)
+            for call, number in zip(calls, numbers, strict=False):
+                given = call.get("id")
                 if not isinstance(given, str) or not re.fullmatch(style.id_pattern, given):
                     call["id"] = style.id_format.format(
                         name=call["function"]["name"], number=number
                     )
-        elif message["role"] == "tool" and pending:
-            ids, wanted = [given for given, _ in pending], message.get("tool_call_id")
-            _, call = pending.pop(ids.index(wanted) if wanted in ids else 0)
-            message["tool_call_id"] = call["id"]
+        elif message["role"] == "tool" and pending.left:
+            message["tool_call_id"] = pending.take(message.get("tool_call_id"))["id"]
 
 
 def _one_call_per_turn(messages: list[Json]) -> list[Json]:
     """Puts each of a turn's calls just before its result."""
     result: list[Json] = []
-    waiting: list[Json] = []
+    waiting = _Unanswered((), ())
     for message in messages:
-        if len(calls := message.get("tool_calls", ())) > 1:
-            result += waiting
-            waiting = [{**message, "content": "", "tool_calls": [call]} for call in calls]
-            waiting[0]["content"] = message["content"]
-            continue
         if message["role"] != "tool":
-            result += waiting
-            waiting = []
-        elif waiting:
-            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
-            result.append(waiting.pop(ids.index(message["tool_call_id"])))
-        result.append(message)
-    return result + waiting
+            result += waiting.left.values()
+            waiting.left.clear()
+        elif waiting.left:
+            result.append(waiting.take(message["tool_call_id"]))
+        if len(calls := message.get("tool_calls", ())) > 1:
+            turns = [{**message, "content": "", "tool_calls": [call]} for call in calls]
+            turns[0]["content"] = message["content"]
+            waiting = _Unanswered([call["id"] for call in calls], turns)
+        else:
+            result.append(message)
+    return [*result, *waiting.left.values()]
 
 
 def _present_calls(message: Json, dialect: Dialect, style: CallStyle) -> None:
@@ -121,34 +162,39 @@ def _present_calls(message: Json, dialect: Dialect, style: CallStyle) -> None:
 
 def _place_system_messages(messages: list[Json], dialect: Dialect) -> list[Json]:
     """One that the template would refuse, drop or hoist joins the turn beside it."""
-    placed: list[Json] = []
+    placed = _Turns()
     folded = False  # whether the last turn is a system message recast as the user's
     for message in messages:
-        role, last_role = message["role"], placed[-1]["role"] if placed else None
+        role, last_role = message["role"], placed.last["role"]
         misplaced = role == "system" and not (
-            dialect.keeps_system_in_place if placed else dialect.has_system_role
+            dialect.keeps_system_in_place if last_role else dialect.has_system_role
         )
         if (misplaced and last_role in ("system", "user", "tool")) or (folded and role == "user"):
-            placed[-1]["content"] = _joined(placed[-1]["content"], message["content"])
+            placed.join_last(message["content"])
             folded = folded and misplaced
         else:
             placed.append({**message, "role": "user"} if misplaced else message)
             folded = misplaced
-    return placed
+    return placed.finish()
 
 
 def _alternate(messages: list[Json], dialect: Dialect) -> list[Json]:
     """Where user and assistant must take turns, a message out of turn joins the one before it.
 
-    Calls and their results are within the assistant's turn.
+    Calls and their results are within the assistant's turn. If the assistant speaks first, it
+    answers an empty message.
     """
-    result: list[Json] = []
+    result = _Turns()
+    opening = next((message for message in messages if message["role"] != "system"), None)
     for message in messages:
-        roles = (result[-1]["role"] if result else None, message["role"])
+        leads = message is opening and message["role"] == "assistant"
+        if leads and not dialect.takes_turns_in_any_order:
+            result.append({"role": "user", "content": ""})
+        roles = (result.last["role"], message["role"])
         out_of_turn = roles in (("user", "user"), ("tool", "user"), ("assistant", "assistant"))
-        calls = out_of_turn and ("tool_calls" in message or "tool_calls" in result[-1])
+        calls = out_of_turn and ("tool_calls" in message or "tool_calls" in result.last)
         if out_of_turn and not calls and not dialect.takes_turns_in_any_order:
-            result[-1]["content"] = _joined(result[-1]["content"], message["content"])
+            result.join_last(message["content"])
         else:
             result.append(message)
-    return result
+    return result.finish()

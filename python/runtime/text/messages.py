@@ -70,7 +70,8 @@ def _read_message(given: Any, where: str) -> Json:
     message = {key: value for key, value in plain_data(given, where).items() if value is not None}
     if message.get("role") not in _ROLES:
         raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}")
-    message["content"] = read_content(message.get("content", ""), f"{where}.content")
+    content = message.get("content", message.get("refusal", ""))
+    message["content"] = read_content(content, f"{where}.content")
     for key in ("reasoning_content", "thinking", "reasoning"):
         if isinstance(reasoning := message.get(key), str):  # templates differ in which they read
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
@@ -93,7 +94,7 @@ def read_content(content: Any, where: str) -> str:
     texts = []
     for part in content:
         match part:
-            case str(text):
+            case str(text) | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
                 texts.append(text)

@@ -162,6 +162,22 @@ def test_turns_need_not_alternate(llama_cpp_dir, name):
 
 
 @every_family
+@pytest.mark.parametrize("lead", [[], [SYSTEM]])
+def test_the_assistant_may_speak_first(llama_cpp_dir, name, lead):
+    messages = [*lead, REPLY, USER]
+    text = rendered(real_template(llama_cpp_dir, name), messages)
+    assert all(text.count(message["content"]) == 1 for message in messages)
+    assert text.index(REPLY["content"]) < text.index(USER["content"])
+
+
+def test_results_in_any_order_follow_their_own_calls(llama_cpp_dir):
+    call, *results = calling([("book", {"code": f"code of {i}"}) for i in range(3)])
+    model = real_template(llama_cpp_dir, "meta-llama-Llama-3.1-8B-Instruct")
+    text = rendered(model, [USER, call, results[2], {**results[0], "tool_call_id": ["lost"]}])
+    assert re.findall(r"(?:code of |result of call0000)(\d)", text) == list("22001")
+
+
+@every_family
 def test_a_late_system_message_keeps_the_prefix(llama_cpp_dir, name):
     model, late = real_template(llama_cpp_dir, name), {"role": "developer", "content": "Late."}
     before = rendered(model, [SYSTEM, USER, REPLY, USER])
