@@ -94,6 +94,10 @@ class Generation:
         return len(self.tokens) + (self.end_token is not None)
 
     @property
+    def filled_context(self) -> bool:
+        return self.prompt_length + len(self.tokens) == self._engine.backend.context
+
+    @property
     def stop_string(self) -> str | None:
         return self._parser.stop_string
 

@@ -1,21 +1,16 @@
 """What an API must provide: a body that makes a task, and a writer for the reply."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
 from runtime.responder import Piece
 from runtime.server.bodies import Fields
 from runtime.server.errors import ApiError
+from runtime.server.json_text import to_json
 from runtime.server.reply import Block, Choice, Reply, block_started_by
 from runtime.server.task import Task
 from runtime.text import CallStart
 from runtime.text.messages import Json
-
-
-def to_json(value: object) -> str:
-    """In ASCII, since some clients also end a line at U+2028 and its like."""
-    return json.dumps(value, separators=(",", ":"))
 
 
 class Writer(ABC):
@@ -33,8 +28,13 @@ class Writer(ABC):
     def opening(self) -> Iterable[str]:
         return ()
 
+    def has_large_update(self, choice: Choice) -> bool:
+        """If so, the choice's next `update` runs in a thread, beside those of the others."""
+        return False
+
     @abstractmethod
-    def update(self, choice: Choice, piece: Piece) -> Iterable[str]: ...
+    def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
+        """A generator: its work is done as it is read."""
 
     @abstractmethod
     def keep_alive(self) -> str: ...

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from runtime.server.adapter import GenerationBody, to_json
+from runtime.server.adapter import GenerationBody
 from runtime.server.apis.chat import ChatBody
 from runtime.server.apis.completions import CompletionBody
 from runtime.server.apis.messages import CountBody, MessagesBody
@@ -24,6 +24,7 @@ from runtime.server.bodies import parse_body, read_body
 from runtime.server.delivery import CLIENT_LEFT, Delivery
 from runtime.server.errors import ApiError
 from runtime.server.guard import Access, Guard
+from runtime.server.json_text import to_json
 from runtime.server.metrics import Metrics
 from runtime.server.service import Service
 

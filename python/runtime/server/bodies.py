@@ -36,6 +36,8 @@ async def read_body(request: Request) -> bytearray:
     too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
+    if (packing := request.headers.get("content-encoding", "identity")).lower() != "identity":
+        raise ApiError(415, f"the body is compressed with {packing:.40}; send it uncompressed")
     data = bytearray()
     try:
         async with asyncio.timeout(MAX_SILENT_SECONDS) as silence:

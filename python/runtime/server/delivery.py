@@ -8,13 +8,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.server.adapter import Writer, to_json
+from runtime.server.adapter import Writer
 from runtime.server.errors import ApiError
+from runtime.server.json_text import to_json, to_json_in_slices
 from runtime.server.reply import Choice
 
 KEEP_ALIVE_SECONDS = 5.0
 CLIENT_LEFT = 499  # never sent: the status in the log and the metrics
 
+_LARGE_TOKENS = 256  # with their log-probabilities, about 10 ms of writing
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -47,9 +49,14 @@ class Delivery(Response):
             while not choice.generation.finish_reason:
                 await choice.generation.read_async()
 
+        writer = self._writer
         try:
-            await _all(map(read, self._writer.reply.choices))
-            response = Response(to_json(self._writer.whole()), media_type="application/json")
+            await _all(map(read, writer.reply.choices))
+            if writer.reply.size > _LARGE_TOKENS:
+                text = await asyncio.to_thread(lambda: to_json_in_slices(writer.whole()))
+            else:
+                text = to_json(writer.whole())
+            response = Response(text, media_type="application/json")
         except Exception as error:
             response = ApiError.of(error).response(Request(scope))
         self._outcome = response.status_code
@@ -61,7 +68,11 @@ class Delivery(Response):
         async def relay(choice: Choice) -> None:
             # A client that does not read blocks `write`, and the engine then pauses its job.
             while not choice.generation.finish_reason:
-                await stream.write(writer.update(choice, await choice.generation.read_async()))
+                events = writer.update(choice, await choice.generation.read_async())
+                if writer.has_large_update(choice):
+                    await stream.write([await asyncio.to_thread("".join, events)])
+                else:
+                    await stream.write(events)
 
         async def relay_all() -> None:
             await _all(map(relay, writer.reply.choices))

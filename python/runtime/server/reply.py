@@ -95,6 +95,12 @@ class Reply:
             reasoning=sum(generation.reasoning_tokens for generation in every),
         )
 
+    @property
+    def size(self) -> int:
+        """The tokens that it reports on."""
+        every = (choice.generation for choice in self.choices)
+        return sum(len(one.tokens) + len(one.prompt_logprobs) for one in every)
+
     def cancel(self) -> None:
         """Harmless for the choices that have ended."""
         for choice in self.choices:

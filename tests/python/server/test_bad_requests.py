@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -67,6 +68,7 @@ def test_on_every_route(serving, route, body, cause):
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "fly"}}}, "'fly'"),
         (CHAT, {"tool_choice": {"type": "custom"}}, "tool_choice must be"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities[1]: "),
         (CHAT, {"functions": [{"name": "old"}]}, "send tools"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
         (CHAT, {"response_format": {"type": "json_object", "schema": nested(65)}}, "64 levels"),
@@ -82,6 +84,7 @@ def test_on_every_route(serving, route, body, cause):
         (RESPONSES, {"previous_response_id": "resp_1"}, "nothing is stored"),
         (RESPONSES, {"tools": [{"type": "function"}]}, "a name"),
         (MESSAGES, {"messages": user({"type": "image", "source": {}})}, "only text"),
+        (MESSAGES, {"messages": user({"type": "document", "source": {}})}, "only text"),
         (MESSAGES, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content: "),
         (MESSAGES, {"tools": [{"input_schema": {}}]}, "tools[0]"),
         (MESSAGES, {"tool_choice": {"type": "tool"}}, "needs a name"),
@@ -105,6 +108,12 @@ def test_a_body_past_the_limit(serving, declared):
     pieces = [b" " * (1 << 20)] * 32 + [b"{}"]
     body = b"".join(pieces) if declared else iter(pieces)
     assert_refused(serving("Fine."), CHAT, body, "limit of 33554432 bytes", 413)
+
+
+def test_a_compressed_body(serving):
+    body = gzip.compress(json.dumps(asking(CHAT)).encode())
+    reply = serving("Fine.").fetch(CHAT, body, {"Content-Encoding": "gzip"})
+    assert reply.status == 415 and "compressed with gzip" in reply.text
 
 
 def test_a_body_that_stops_half_way(serving, monkeypatch):

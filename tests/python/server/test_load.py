@@ -1,11 +1,13 @@
 """Many clients at once. Work is counted in steps and tokens, so no test depends on speed."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
 
 from runtime.server import delivery
+from runtime.server.apis import completions
 from support.scripted_model import user_messages
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, asking, wait_until
 
@@ -157,3 +159,16 @@ def test_metrics_count_requests_and_tokens(serving):
     assert added("generated_tokens_total") == 8
     assert added("time_to_first_token_seconds_count") == 2
     assert 'route="/v1/messages",status="400"' in client.fetch("/metrics").text
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_health_does_not_wait_for_a_large_reply_to_be_written(serving, gate, monkeypatch, stream):
+    monkeypatch.setattr(completions, "finite", lambda logprob: gate(None) or logprob)
+    client = endless(serving)
+    body = {"prompt": [7] * 300, "echo": True, "logprobs": 0, "max_tokens": 1, "stream": stream}
+    with closing(client.send(COMPLETIONS, body)) as connection:
+        wait_until(lambda: gate.arrivals)
+        assert client.fetch("/health").status == 200
+        gate.open()
+        reply = json.loads(connection.getresponse().readline().removeprefix(b"data: "))
+    assert len(reply["choices"][0]["logprobs"]["token_logprobs"]) == 301

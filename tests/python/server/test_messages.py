@@ -45,12 +45,34 @@ def test_why_it_stopped(serving, create):
     assert (cut.stop_reason, cut.stop_sequence, cut.content[0].text) == ("max_tokens", None, "on")
 
 
+def test_a_full_context_is_not_the_clients_limit(serving, create):
+    serving(b"z" * 100, context=64)
+    reply = create()
+    assert reply.stop_reason == "model_context_window_exceeded"
+    assert reply.usage.input_tokens + reply.usage.output_tokens == 64
+
+
+def test_text_documents_and_failed_results_reach_the_model(serving, create):
+    client = serving("Fine.")
+    source = {"type": "text", "media_type": "text/plain", "data": "Milk."}
+    texts = [{"type": "text", "text": "Eggs."}]
+    found = {"type": "search_result", "title": "Shop", "source": "shop.txt", "content": texts}
+    use = {"type": "tool_use", "id": "a", "name": "get-time", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [found], "is_error": True}
+    turns = [[{"type": "document", "title": "List", "source": source}], [use], [result]]
+    roles = ("user", "assistant", "user")
+    create([{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=True)])
+    assert "List\nMilk." in client.prompts[0]
+    assert "Error: Shop\nshop.txt\nEggs." in client.prompts[0]
+
+
 def test_thinking_text_and_calls_make_a_round_trip(serving, create):
     template = THINKING.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
     client = serving("<think>Hm.</think>On it." + hermes(CALLS), template=template)
     reply = create(tools=[*TOOLS, {"type": "web_search_20250305", "name": "web_search"}])
     thinking, text, *uses = reply.content
     assert (thinking.thinking, text.text, reply.stop_reason) == ("Hm.", "On it.", "tool_use")
+    assert 0 < reply.usage.output_tokens_details.thinking_tokens < reply.usage.output_tokens
     assert thinking.signature and [(use.name, use.input) for use in uses] == CALLS
 
     results = [

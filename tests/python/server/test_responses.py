@@ -75,6 +75,14 @@ def test_reasoning_text_and_calls_make_a_round_trip(serving, create):
     assert all(part in prompt for part in ("Hm.|On it.", '"007"', "from book", "from get-time"))
 
 
+def test_a_refusal_and_a_result_without_an_id_are_history_too(serving, create):
+    client = serving("Fine.")
+    refused = {"role": "assistant", "content": [{"type": "refusal", "refusal": "I cannot."}]}
+    call = {"type": "function_call", "call_id": "a", "name": "get-time", "arguments": "{}"}
+    create([refused, call, {"type": "function_call_output", "output": "noon"}])
+    assert "I cannot." in client.prompts[0] and "noon" in client.prompts[0]
+
+
 def test_a_function_in_a_namespace(serving, create):
     client = serving(hermes([("clock__get-time", {})]))
     tools = [{"type": "namespace", "name": "clock", "description": "Time.", "tools": TOOLS[1:]}]

@@ -1,6 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from pydantic import Field
 
@@ -25,6 +26,7 @@ class ChatBody(ChoicesBody, TemplateFields):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     functions: Items[Json] = Field(default_factory=list)
+    modalities: Items[Literal["text"]] = Field(default_factory=list)
 
     def task(self) -> Task:
         if self.functions:
@@ -48,7 +50,7 @@ class _ChatWriter(ChoicesWriter):
 
     def whole_choice(self, choice: Choice) -> Json:
         generation = choice.generation
-        message: Json = {"role": "assistant", "content": generation.text}
+        message: Json = {"role": "assistant", "content": generation.text, "refusal": None}
         if reasoning := generation.reasoning:
             message["reasoning_content"] = reasoning
         if calls := [_call(b.call_id, b.name, b.text) for b in choice.blocks if b.kind == "call"]:
@@ -74,7 +76,8 @@ class _ChatWriter(ChoicesWriter):
             yield self._chunk(choice, {}, finish_reason=choice.ending)
 
     def _chunk(self, choice: Choice, delta: Json, **fields: object) -> str:
-        return self.chunk({"index": choice.index, "delta": delta, "finish_reason": None, **fields})
+        blank = {"logprobs": None, "finish_reason": None}
+        return self.chunk({"index": choice.index, "delta": delta, **blank, **fields})
 
     def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
         if not self._with_logprobs:
@@ -87,7 +90,7 @@ class _ChatWriter(ChoicesWriter):
             for token in tokens
             if (scores := token.logprobs)
         ]
-        return {"content": content}
+        return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
         text, data = self.spell(token)

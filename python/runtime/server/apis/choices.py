@@ -2,16 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from runtime.server.adapter import Writer, to_json
+from runtime.server.adapter import Writer
 from runtime.server.apis.options import SampledBody, Stop, Stops, schema_of
 from runtime.server.bodies import Fields
 from runtime.server.errors import ApiError
+from runtime.server.json_text import to_json, to_json_in_slices
 from runtime.server.reply import Choice, Reply, new_id
 from runtime.server.task import Prompt, Task
+from runtime.text import Tokenizer
 from runtime.text.messages import Json
 
 MAX_TOP_LOGPROBS = 20
@@ -63,6 +66,7 @@ class ChoicesWriter(Writer):
         super().__init__(reply)
         self._include_usage = body.stream_options.include_usage
         self._head = {"id": new_id(self.id_prefix), "created": reply.created, "model": reply.model}
+        self.spell = cache(partial(_spell, reply.tokenizer))
 
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json: ...
@@ -71,8 +75,11 @@ class ChoicesWriter(Writer):
         choices = [self.whole_choice(choice) for choice in self.reply.choices]
         return {**self._head, "object": self.whole_object, "choices": choices, **self._usage()}
 
-    def chunk(self, *choices: Json, **fields: object) -> str:
-        return _data({**self._head, "object": self.chunk_object, "choices": choices, **fields})
+    def chunk(self, *choices: Json, large: bool = False, **fields: object) -> str:
+        if self._include_usage:
+            fields.setdefault("usage", None)
+        chunk = {**self._head, "object": self.chunk_object, "choices": list(choices), **fields}
+        return _data(to_json_in_slices(chunk) if large else to_json(chunk))
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
@@ -83,16 +90,7 @@ class ChoicesWriter(Writer):
         yield "data: [DONE]\n\n"
 
     def failure(self, error: ApiError) -> str:
-        return _data(error.for_openai())
-
-    def spell(self, token: int) -> tuple[str, bytes]:
-        """A token that is part of a character is named by its bytes, so that names differ."""
-        tokenizer = self.reply.tokenizer
-        data = tokenizer.token_bytes(token) if token < tokenizer.vocab_size else b""
-        try:
-            return data.decode(), data
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+        return _data(to_json(error.for_openai()))
 
     def _usage(self) -> Json:
         usage = self.reply.usage
@@ -106,9 +104,18 @@ class ChoicesWriter(Writer):
         return {"usage": counts}
 
 
+def _spell(tokenizer: Tokenizer, token: int) -> tuple[str, bytes]:
+    """A token that is part of a character is named by its bytes, so that names differ."""
+    data = tokenizer.token_bytes(token) if token < tokenizer.vocab_size else b""
+    try:
+        return data.decode(), data
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+
+
 def finite(logprob: float) -> float:
     return max(_LOWEST_LOGPROB, logprob)
 
 
-def _data(value: Json) -> str:
-    return f"data: {to_json(value)}\n\n"
+def _data(text: str) -> str:
+    return f"data: {text}\n\n"

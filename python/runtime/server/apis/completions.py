@@ -63,10 +63,14 @@ class _CompletionWriter(ChoicesWriter):
     def whole_choice(self, choice: Choice) -> Json:
         return self._part(choice, choice.generation.text, choice.generation.scored_tokens)
 
+    def has_large_update(self, choice: Choice) -> bool:
+        return self._body.echo and choice not in self._offsets
+
     def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
         if piece.tokens or choice.ending:
             text = "".join(event.text for event in piece.events if isinstance(event, Answer))
-            yield self.chunk(self._part(choice, text, piece.tokens))
+            large = self.has_large_update(choice)
+            yield self.chunk(self._part(choice, text, piece.tokens), large=large)
 
     def _part(self, choice: Choice, text: str, tokens: list[Token]) -> Json:
         """The first part of a choice starts with the echo."""
@@ -105,12 +109,15 @@ class _CompletionWriter(ChoicesWriter):
         return {
             "tokens": [self.spell(token.id)[0] for token, _ in rows],
             "token_logprobs": [score and finite(score.chosen) for score in scores],
-            "top_logprobs": [score and self._top(score) for score in scores],
+            "top_logprobs": [
+                token.logprobs and self._top(token.id, token.logprobs) for token, _ in rows
+            ],
             "text_offset": [offset for _, offset in rows],
         }
 
-    def _top(self, scores: Logprobs) -> dict[str, float]:
+    def _top(self, chosen: int, scores: Logprobs) -> dict[str, float]:
+        """In this API the chosen token is listed too, however unlikely it was."""
         top: dict[str, float] = {}
-        for token, logprob in scores.top.items():
+        for token, logprob in [*scores.top.items(), (chosen, scores.chosen)]:
             top.setdefault(self.spell(token)[0], finite(logprob))
         return top

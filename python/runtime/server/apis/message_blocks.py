@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
@@ -42,11 +42,11 @@ def read_turns(turns: list[Turn]) -> list[Json]:
 
 def _read_assistant(blocks: list[Json], where: str) -> Json:
     message: Json = {"role": "assistant", "tool_calls": []}
-    texts = []
+    texts, thoughts = [], []
     for block in blocks:
         match block:
             case {"type": "thinking", "thinking": str(text)}:
-                message["reasoning_content"] = message.get("reasoning_content", "") + text
+                thoughts.append(text)
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
                 function = {"name": name, "arguments": given}
                 message["tool_calls"].append({"id": call_id, "function": function})
@@ -56,6 +56,8 @@ def _read_assistant(blocks: list[Json], where: str) -> Json:
                 pass
             case _:
                 texts.append(block)
+    if thoughts:
+        message["reasoning_content"] = "".join(thoughts)
     return {**message, "content": read_content(texts, where)}
 
 
@@ -65,14 +67,34 @@ def _read_others(role: str, blocks: list[Json], where: str) -> list[Json]:
     texts = []
     for block in blocks:
         if block.get("type") == "tool_result":
-            result = read_content(block.get("content") or "", where)
+            result = _read_text(block.get("content") or "", where)
+            if block.get("is_error") or block.get("status") == "failed":  # templates have no flag
+                result = f"Error: {result}"
             call_id = block.get("tool_use_id")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
         else:
             texts.append(block)
     if texts or not messages:
-        messages.append({"role": role, "content": read_content(texts, where)})
+        messages.append({"role": role, "content": _read_text(texts, where)})
     return messages
+
+
+def _read_text(content: Any, where: str) -> str:
+    """As `read_content`, and also the blocks that hold text under a title."""
+
+    def plain(block: Any) -> Any:
+        match block:
+            case (
+                {"type": "document", "source": {"type": "text", "data": body}}
+                | {"type": "document", "source": {"type": "content", "content": body}}
+                | {"type": "search_result", "content": body}
+            ):
+                labels = (block.get(key) for key in ("title", "source", "context"))
+                heading = [label for label in labels if label and isinstance(label, str)]
+                return "\n".join([*heading, read_content(body, where)])
+        return block
+
+    return read_content([*map(plain, content)] if isinstance(content, list) else content, where)
 
 
 def write_block(block: Block) -> Json:

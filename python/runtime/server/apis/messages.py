@@ -147,6 +147,8 @@ class _MessageWriter(BlockWriter):
         ending = self.choice.ending or "stop"
         stop = self.choice.generation.stop_string if ending == "stop" else None
         reason = "stop_sequence" if stop else _STOP_REASONS[ending]
+        if ending == "length" and self.choice.generation.filled_context:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
@@ -157,4 +159,5 @@ class _MessageWriter(BlockWriter):
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.output,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning},
         }

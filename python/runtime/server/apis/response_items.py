@@ -50,14 +50,14 @@ def read_items(items: str | list[Json]) -> list[Json]:
 
     def assistant() -> Json:
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "tool_calls": []})
+            messages.append({"role": "assistant", "content": [], "tool_calls": []})
         return messages[-1]
 
     for index, item in enumerate(items):
         where = f"input[{index}]"
         match {**item, "type": item.get("type") or "message"}:
             case {"type": "message", "role": "assistant", "content": content}:
-                assistant()["content"] += read_content(content, f"{where}.content")
+                assistant()["content"].append(read_content(content, f"{where}.content"))
             case {"type": "message", "role": str(role), "content": content}:
                 text = read_content(content, f"{where}.content")
                 messages.append({"role": role, "content": text})
@@ -68,9 +68,9 @@ def read_items(items: str | list[Json]) -> list[Json]:
                 name = _full_name(item.get("namespace"), name)
                 function = {"name": name, "arguments": item.get("arguments")}
                 assistant()["tool_calls"].append({"id": call_id, "function": function})
-            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-                text = read_content(output, f"{where}.output")
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+            case {"type": "function_call_output", "output": output}:
+                text, answered = read_content(output, f"{where}.output"), item.get("call_id")
+                messages.append({"role": "tool", "tool_call_id": answered, "content": text})
             case _:
                 raise ValueError(
                     f"{where} must be a complete message, reasoning, function_call "
@@ -87,7 +87,7 @@ def _reasoning_text(parts: Any) -> str:
 def write_part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": []}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
 def write_item(item_id: str, block: Block, status: str) -> Json:

@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses. Nothing is stored, so each request carries its whole history."""
 
+import time
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -16,6 +17,7 @@ from runtime.server.task import Chat, Task
 from runtime.text.messages import Json
 
 _NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
+_ID_PREFIXES = {"reasoning": "rs", "answer": "msg", "call": "fc"}
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
     "answer": "response.output_text",
@@ -77,6 +79,7 @@ class _ResponseWriter(BlockWriter):
         cut_off = self.choice.ending == "length"
         return self._response(
             "incomplete" if cut_off else "completed",
+            completed_at=None if cut_off else int(time.time()),
             incomplete_details={"reason": "max_output_tokens"} if cut_off else None,
             output=[
                 self._finished_item(index, block, cut_off and block is blocks[-1])
@@ -137,13 +140,19 @@ class _ResponseWriter(BlockWriter):
             "created_at": self.reply.created,
             "model": self.reply.model,
             "status": status,
+            "completed_at": None,
             "error": None,
             "incomplete_details": None,
             "output": [],
+            "usage": None,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata,
             "parallel_tool_calls": body.parallel_tool_calls,
+            "previous_response_id": None,
+            "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "text": {"format": body.text.format or {"type": "text"}},
+            "truncation": "disabled",
             "temperature": body.temperature,
             "top_p": body.top_p,
             "tool_choice": body.tool_choice,
@@ -152,11 +161,11 @@ class _ResponseWriter(BlockWriter):
             **fields,
         }
 
-    def _item_id(self, index: int) -> str:
-        return f"item_{self._id}_{index}"
+    def _item_id(self, index: int, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._id}_{index}"
 
     def _item(self, index: int, block: Block, status: str) -> Json:
-        item = write_item(self._item_id(index), block, status)
+        item = write_item(self._item_id(index, block), block, status)
         if (function := self._functions.get(block.name)) and function.namespace:
             item |= {"namespace": function.namespace, "name": function.name}
         return item
@@ -174,5 +183,5 @@ class _ResponseWriter(BlockWriter):
         return self.event(kind, **self._place(index, block), **fields)
 
     def _place(self, index: int, block: Block) -> Json:
-        place: Json = {"item_id": self._item_id(index), "output_index": index}
+        place: Json = {"item_id": self._item_id(index, block), "output_index": index}
         return place if block.kind == "call" else {**place, "content_index": 0}
