@@ -12,11 +12,16 @@ from runtime.models.scope import Scope
 _LATENT_EPS = 1e-6  # fixed in the authors' code, whatever the other norms use
 # Many V2 and V3 files predate the group keys: (scoring, experts) -> (groups, groups used).
 _UNSTATED_GROUPS = {("softmax", 160): (8, 3), ("sigmoid", 256): (8, 4)}
+# Kimi-K2's files predate the keys for YaRN's betas, and its own is not the usual 32.
+_KIMI_EXPERTS, _KIMI_BETA_FAST = 384, 1.0
 
 
 def deepseek2(model: Scope) -> Op:
-    attend = partial(_latent_attention, rope=read_rope(model, "adjacent"))
-    return decoder(model, attend, partial(mlp_or_experts, route=_route))
+    if model.settings.integer("expert_count", 0) == _KIMI_EXPERTS:
+        rope = read_rope(model, "adjacent", beta_fast=_KIMI_BETA_FAST)
+    else:
+        rope = read_rope(model, "adjacent")
+    return decoder(model, partial(_latent_attention, rope=rope), partial(mlp_or_experts, route=_route))
 
 
 def _latent_attention(layer: Scope, x: Op, rope: Rope) -> Op:

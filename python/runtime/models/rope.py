@@ -14,8 +14,14 @@ from runtime.models.scope import Scope
 _MAX_WIDTH = 1 << 14
 
 
-def read_rope(model: Scope, pairing: Literal["adjacent", "half"], *, truncate: bool = True) -> Rope:
-    """`truncate`: whether YaRN rounds its bounds to whole pairs, if the file does not say."""
+def read_rope(
+    model: Scope,
+    pairing: Literal["adjacent", "half"],
+    *,
+    truncate: bool = True,
+    beta_fast: float = 32.0,
+) -> Rope:
+    """The last two are YaRN's, and hold if the file does not say."""
     settings = model.settings
     width = _rotated_width(settings)
     base = settings.number("rope.freq_base", 10000.0, above=1)
@@ -26,7 +32,7 @@ def read_rope(model: Scope, pairing: Literal["adjacent", "half"], *, truncate: b
     kind, factor = _scaling(settings)
     magnitude = 1.0
     if kind == "yarn":
-        slowed = _yarn_ramp(settings, width, base, truncate)
+        slowed = _yarn_ramp(settings, width, base, truncate, beta_fast)
         frequencies *= 1 - slowed + slowed / factor
         magnitude = _yarn_magnitude(settings, factor)
     else:
@@ -70,7 +76,9 @@ def _scaling(settings: Settings) -> tuple[str, float]:
     return kind, settings.number(key, above=0)
 
 
-def _yarn_ramp(settings: Settings, width: int, base: float, truncate: bool) -> NDArray[np.float64]:
+def _yarn_ramp(
+    settings: Settings, width: int, base: float, truncate: bool, beta_fast: float
+) -> NDArray[np.float64]:
     """0 for pairs that turn often within the trained context, 1 for those that hardly do."""
     context = settings.integer("context_length", least=1)
     trained = settings.integer("rope.scaling.original_context_length", context, least=1)
@@ -79,7 +87,7 @@ def _yarn_ramp(settings: Settings, width: int, base: float, truncate: bool) -> N
         turns = settings.number(f"rope.scaling.yarn_beta_{key}", default, above=1e-9)
         return width * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(base))
 
-    low, high = pair_that_turns("fast", 32.0), pair_that_turns("slow", 1.0)
+    low, high = pair_that_turns("fast", beta_fast), pair_that_turns("slow", 1.0)
     if settings.flag("rope.scaling.yarn_truncate", truncate):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, width - 1)
@@ -90,4 +98,8 @@ def _yarn_magnitude(settings: Settings, factor: float) -> float:
     in_scores = settings.number("rope.scaling.yarn_log_multiplier", 0.0) != 0
     usual = 1.0 if in_scores else 1 + 0.1 * math.log(max(factor, 1))
     magnitude = settings.number("rope.scaling.yarn_attn_factor", usual, above=0)
+    # DeepSeek-R1-0528-Qwen3-8B's config has 1 / usual as `attn_factor`, which transformers and
+    # llama.cpp ignore. llama.cpp's converter stores it under the key of the whole magnitude.
+    if math.isclose(magnitude * usual, 1, rel_tol=1e-6):
+        magnitude = usual
     return magnitude * settings.number("rope.scaling.attn_factor", 1.0, above=0)

@@ -109,6 +109,24 @@ def test_gpt_oss_files_without_the_key_keep_yarn_unrounded():
     assert stated.rope == unstated.rope != rounded.rope
 
 
+@pytest.mark.parametrize(("name", "experts"), [("kimi-k2", 384), ("v3", 256)])
+def test_yarn_betas_that_older_files_leave_out(name, experts):
+    unstated = {"rope.scaling.yarn_beta_fast": None, "rope.scaling.yarn_beta_slow": None}
+    older, newer = (
+        only(build_graph(with_experts(edited(name, settings), experts)), ops.LatentAttention)[0]
+        for settings in (unstated | {"expert_count": experts}, {})
+    )
+    assert older.rope == newer.rope
+
+
+def test_an_attn_factor_that_transformers_ignores():
+    """As llama.cpp converts DeepSeek-R1-0528-Qwen3-8B."""
+    yarn = {"rope.scaling.factor": 4.0}
+    stored = yarn | {"rope.scaling.yarn_attn_factor": float(np.float32(0.8782488562869419))}
+    rope = only(build_graph(edited("qwen3", stored)), ops.Attention)[0].rope
+    assert rope.magnitude == pytest.approx(1.1386294)
+
+
 def test_settings_may_be_per_layer():
     graph = build_graph(edited("mixtral", {"expert_used_count": [1, 2, 3]}))
     assert [route.used for route in only(graph, ops.Route)] == [1, 2, 3]
