@@ -2,6 +2,9 @@
 
 A batch goes from rank 0 to rank 1, which embeds it, and on round the ring. Each stage's result is
 the next one's embeddings. Every rank caches its own layers, under the same page numbers.
+
+A step waits only for the pieces that have outputs, so a long prompt keeps every stage busy from one
+step to the next. Pieces and page copies stay in order, so the cache is as if each step had ended.
 """
 
 from __future__ import annotations
@@ -31,8 +34,6 @@ from runtime.progress import Progress
 if TYPE_CHECKING:
     from runtime.backends.pipeline.ring import Message, Ring
 
-# Stages idle while a step's first piece comes in and its last goes out: under a fifth of the time.
-_CHUNKS_PER_RANK = 4
 _FEWEST_ROWS = 256  # in a piece; the CPU's kernels lose little down to here
 _SIZES = ("chunk", "context", "page_count", "state_count")
 
@@ -67,12 +68,13 @@ class PipelineBackend:
         # A stage with no recurrent layer has no states, and so sets no limit on them.
         least = {name: min(filter(None, (s[name] for s in stages)), default=0) for name in _SIZES}
         self.context, self.page_count = least["context"], least["page_count"]
-        self.state_count = least["state_count"]
-        self.chunk = min(self.context, least["chunk"] * _CHUNKS_PER_RANK * len(stages))
-        self._piece_rows = min(least["chunk"], max(stage["piece"] for stage in stages))
+        self.chunk, self.state_count = least["chunk"], least["state_count"]
+        self._piece_rows = min(self.chunk, max(stage["piece"] for stage in stages))
+        self._most_under_way = len(stages)
+        self._under_way = 0  # pieces that have been sent and have not come back
         self._last = last
         self._descriptions = [stage["description"] for stage in stages]
-        self._copies: list[tuple[int, int]] = []  # which the other ranks have yet to make
+        self._copies: list[tuple[int, int]] = []  # which go round with the next piece
         self._closed = False
         self._busy = threading.Lock()
         atexit.register(self.close)  # or the others would take the program's end for a loss
@@ -81,28 +83,21 @@ class PipelineBackend:
         with self._busy:
             if self._closed:
                 raise ValueError("the model is closed")
-            if (np.diff(batch.outputs) < 0).any():
-                raise ValueError("a pipeline's output rows must be in order")
-            pieces = list(in_pieces(batch, self._piece_rows))
-            for piece in pieces:
+            if (np.diff(batch.outputs, prepend=0, append=len(batch.tokens) - 1) < 0).any():
+                raise ValueError("an output row is out of range or of order")
+            for piece in in_pieces(batch, self._piece_rows):
                 arrays = {field.name: getattr(piece, field.name) for field in fields(piece)}
                 self.ring.send(arrays | {"copies": self._copies})
                 self._copies = []
-            logits = np.empty((len(batch.outputs), self.vocab_size), np.float32)
-            failure = ""
-            # All are taken even after a failure, or the next step would get what is left.
-            for rows in np.split(logits, np.cumsum([len(piece.outputs) for piece in pieces]))[:-1]:
-                if isinstance(result := _run(self._last, self.ring.receive(), 0), str):
-                    failure = failure or result
-                else:
-                    rows[:] = result
-            self.ring.flush()
-        if failure:
-            raise ModelError(failure)
-        return logits
+                self._under_way += 1
+            logits, done = np.empty((len(batch.outputs), self.vocab_size), np.float32), 0
+            while done < len(logits) or self._under_way > self._most_under_way:
+                rows = self._finish_piece()
+                logits[done : done + len(rows)] = rows
+                done += len(rows)
+            return logits
 
     def copy_page(self, source: int, target: int) -> None:
-        self._last.copy_page(source, target)
         self._copies.append((int(source), int(target)))
 
     def describe(self) -> str:
@@ -119,6 +114,21 @@ class PipelineBackend:
                 self.ring.send({"stop": True})
                 while "stop" not in self.ring.receive():
                     pass
+
+    def _finish_piece(self) -> Floats:
+        """The oldest piece's logits. A failure drops the rest, or the next step would get them."""
+        result = _run(self._last, self._receive(), 0)
+        if not isinstance(result, str):
+            return result
+        while self._under_way:
+            self._receive()
+        raise ModelError(result)
+
+    def _receive(self) -> Message:
+        message = self.ring.receive()
+        self._under_way -= 1
+        self.ring.flush(but=self._under_way)
+        return message
 
 
 def _load_stage(
@@ -154,8 +164,6 @@ def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:
             message = {"failure": result}
         else:
             message |= {"embedded": np.arange(len(result), dtype=np.int32), "embeddings": result}
-        if ranks.own == ranks.count - 1:
-            message["copies"] = []  # rank 0 has made them
         ring.flush()
         ring.send(message)
     # Rank 0 leaves once this has gone all the way round. Until then, leaving would be a loss.

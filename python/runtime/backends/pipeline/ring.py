@@ -44,7 +44,7 @@ class Ring:
         self._ranks = ranks
         self._next, self._previous = ((ranks.own + step) % ranks.count for step in (1, -1))
         self._group: Any = dist.group.WORLD
-        self._unsent: list[Any] = []
+        self._unsent: list[list[Any]] = []  # the transfers of each message
         self._lost = False
         self._closing = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
@@ -63,14 +63,16 @@ class Ring:
         header += b" " * (-len(header) % 8)  # keeps the arrays aligned
         parts = [array.ravel().view(np.uint8) for array in arrays.values()]
         body = np.concatenate([np.frombuffer(header, np.uint8), *parts])
+        tensors = map(torch.from_numpy, (np.array([len(header), len(body)], np.int64), body))
         with self._connected():
-            for array in (np.array([len(header), len(body)], np.int64), body):
-                self._unsent.append(self._group.send([torch.from_numpy(array)], self._next, 0))
+            self._unsent.append([self._group.send([tensor], self._next, 0) for tensor in tensors])
 
-    def flush(self) -> None:
+    def flush(self, but: int = 0) -> None:
+        """Waits until all messages have left, but so many of the latest."""
         with self._connected():
-            while self._unsent:
-                self._unsent.pop(0).wait(_FOR_EVER)
+            while len(self._unsent) > but:
+                for transfer in self._unsent.pop(0):
+                    transfer.wait(_FOR_EVER)
 
     def receive(self) -> Message:
         start, size = self._fill(np.empty(2, np.int64)).tolist()

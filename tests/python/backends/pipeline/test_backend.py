@@ -1,0 +1,90 @@
+"""Rank 0's back end, with the other rank played in this process."""
+
+from collections import deque
+from contextlib import closing
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+
+from runtime import ModelError
+from runtime.backends.pipeline.backend import PipelineBackend
+from runtime.backends.pipeline.stages import cut_graph
+from runtime.engine.batching import Span, in_chunks
+from runtime.graph import Batch
+from support.backend_runs import batch_of, feed, integers, opened
+from support.tiny_adapters import adapted
+from support.tiny_models import tiny_model
+
+CHUNK, PIECE = 8, 4
+SIZES = {"chunk": CHUNK, "context": 512, "page_count": 8, "state_count": 0, "piece": PIECE}
+
+
+class OneRankRing:
+    """The first stage runs a piece only when rank 0 asks for it."""
+
+    def __init__(self, first):
+        self.first, self.waiting = first, deque()
+        self.send = self.waiting.append
+        self.flush = self.close = lambda **_: None
+
+    def receive(self):
+        if "stop" in (message := self.waiting.popleft()):
+            return message
+        for copy in message["copies"]:
+            self.first.copy_page(*copy)
+        try:
+            rows = self.first.step(Batch(**{f.name: message[f.name] for f in fields(Batch)}))
+        except ValueError as error:
+            return {"failure": str(error)}
+        return message | {"embedded": integers(range(len(rows))), "embeddings": rows}
+
+
+@pytest.fixture
+def graph():
+    return adapted(tiny_model("llama").folder)
+
+
+@pytest.fixture
+def pipeline(graph):
+    first, last = cut_graph(graph, [1, 1])
+    with opened(first, chunk=CHUNK) as first, opened(last, chunk=CHUNK) as last:
+        stages = [SIZES | {"description": ""}] * 2
+        with closing(PipelineBackend(OneRankRing(first), last, stages)) as backend:
+            yield backend
+
+
+def test_a_step_has_no_more_logits_than_in_one_process(pipeline, graph):
+    tokens = tiny_model("llama").tokens
+    span = Span(tokens, 0, integers([0, 1]), len(tokens))
+    steps = [pipeline.step(batch) for batch in in_chunks(span, pipeline.chunk)]
+    assert max(map(len, steps)) == CHUNK
+    with opened(graph) as whole:
+        np.testing.assert_array_equal(np.vstack(steps), feed(whole, tokens))
+
+
+def test_prefill_runs_ahead_and_a_page_copy_waits_for_it(pipeline, graph):
+    tokens = tiny_model("llama").tokens[:41]
+    for batch in in_chunks(Span(tokens[:40], 0, integers([0]), 0), pipeline.chunk):
+        pipeline.step(batch)
+        assert len(pipeline.ring.waiting) == 2  # a piece for each stage
+    pipeline.copy_page(0, 5)
+    logits = pipeline.step(batch_of((tokens[40:], 40, [5])))
+    assert not pipeline.ring.waiting
+    with opened(graph) as whole:
+        np.testing.assert_array_equal(logits, feed(whole, tokens)[40:])
+
+
+def test_a_failure_under_way_fails_one_later_step(pipeline):
+    good = batch_of(([1, 2], 0, [0]))
+    expected = pipeline.step(good)
+    pipeline.step(replace(batch_of(([10**6] * CHUNK, 0, [1])), outputs=integers([])))
+    with pytest.raises(ModelError, match="token id is out of range"):
+        pipeline.step(batch_of(([3], 0, [0])))
+    np.testing.assert_array_equal(pipeline.step(good), expected)
+
+
+@pytest.mark.parametrize("outputs", [[-1], [CHUNK], [1, 0]])
+def test_outputs_that_no_piece_would_bring_back(pipeline, outputs):
+    with pytest.raises(ValueError, match="out of range or of order"):
+        pipeline.step(replace(batch_of((range(CHUNK), 0, [0])), outputs=integers(outputs)))
