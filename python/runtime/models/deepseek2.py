@@ -21,7 +21,9 @@ def deepseek2(model: Scope) -> Op:
         rope = read_rope(model, "adjacent", beta_fast=_KIMI_BETA_FAST)
     else:
         rope = read_rope(model, "adjacent")
-    return decoder(model, partial(_latent_attention, rope=rope), partial(mlp_or_experts, route=_route))
+    return decoder(
+        model, partial(_latent_attention, rope=rope), partial(mlp_or_experts, route=_route)
+    )
 
 
 def _latent_attention(layer: Scope, x: Op, rope: Rope) -> Op:

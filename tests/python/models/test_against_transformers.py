@@ -7,7 +7,8 @@ from runtime.checkpoint import locate_model, open_checkpoint, quantized, save_gg
 from support.gguf_files import GgufContents, with_legacy_latent_layout
 from support.llama_cpp_converter import convert_with_llama_cpp
 from support.logits import logits_of, row_errors
-from support.tiny_models import VARIANTS, tiny_model
+from support.tiny_models import tiny_model
+from support.tiny_variants import VARIANTS
 
 IN_LLAMA_CPP = [name for name, variant in VARIANTS.items() if variant.in_llama_cpp]
 DEEPSEEKS = ["v2-lite", "v2", "v3", "kimi-k2", "glm-flash"]

@@ -10,7 +10,8 @@ from runtime.errors import ModelError
 from runtime.graph import ops
 from runtime.models import build_graph
 from support.gguf_files import small_llama
-from support.tiny_models import VARIANTS, tiny_model
+from support.tiny_models import tiny_model
+from support.tiny_variants import VARIANTS
 
 
 def only(graph, kind):

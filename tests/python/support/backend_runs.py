@@ -7,6 +7,7 @@ import numpy as np
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.devices import open_backend
 from runtime.graph import Batch
+from support.logits import row_errors
 
 # Relative to a row's norm: 64 roundings of a float, and two of an 8-bit code.
 FLOAT_NOISE = 2.0**-18
@@ -47,6 +48,5 @@ def logits_of(graph, tokens, cuts=(), **options):
 
 
 def worst_error(actual, expected):
-    """|actual - expected| / |expected|, of the worst row."""
     assert actual.shape == expected.shape
-    return np.max(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    return row_errors(actual, expected).max()

@@ -53,7 +53,3 @@ def logits_of(backend, tokens, per_step, past=0, pages=None):
 def step(backend, *spans):
     """Each span is tokens, past and pages; every row gives logits."""
     return backend.step(build_batch([Span(t, past, np.int32(p), len(t)) for t, past, p in spans]))
-
-
-def row_errors(actual, expected):
-    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)

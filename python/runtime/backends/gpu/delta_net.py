@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import DELTA_ROWS
+from runtime.backends.gpu.listing import DELTA_ROWS, LARGEST_HALF
 from runtime.backends.gpu.memory import States
 from runtime.graph import ops
 
@@ -107,7 +107,7 @@ class _Net(NamedTuple):
 
     def _gated(self, reads: Tensor, gate: Tensor) -> Tensor:
         normed = reads * (reads.square().mean(2, keepdim=True) + self.op.eps).rsqrt() * self.norm
-        return (normed.flatten(1) * functional.silu(gate)).clamp(-65504, 65504)
+        return (normed.flatten(1) * functional.silu(gate)).clamp(-LARGEST_HALF, LARGEST_HALF)
 
 
 def _chunkwise(tokens: _Tokens, matrix: Tensor) -> tuple[Tensor, Tensor]:

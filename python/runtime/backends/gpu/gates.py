@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from runtime.backends.gpu.listing import LARGEST_HALF
 from runtime.graph import ops
 
 
@@ -22,3 +23,9 @@ def activate(gate: Tensor, up: Tensor, clamp: ops.Clamp | None) -> None:
         gate.clamp_(max=clamp.limit).mul_(clamp.slope)
         up.clamp_(-clamp.limit, clamp.limit).add_(1).div_(clamp.slope)
     torch.nn.functional.silu(gate, inplace=True).mul_(up)
+
+
+def silu_multiply(gate: Tensor, up: Tensor, out: Tensor) -> None:
+    """For an MLP with an adapter. Spoils `gate`."""
+    activate(gate, up, None)
+    out.copy_(gate.clamp_(-LARGEST_HALF, LARGEST_HALF))

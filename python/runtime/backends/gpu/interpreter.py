@@ -11,7 +11,7 @@ from runtime.backends.cpu.recipe import BLOCK, padded
 from runtime.backends.gpu.delta_net import delta_net
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.experts import Experts
-from runtime.backends.gpu.gates import sigmoid_gate
+from runtime.backends.gpu.gates import sigmoid_gate, silu_multiply
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.listing import (
     CachePages,
@@ -28,7 +28,6 @@ from runtime.backends.gpu.memory import Arena, Cache, States
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.ports import Ports
 from runtime.backends.gpu.products import Products
-from runtime.backends.gpu.reference import silu_multiply
 from runtime.graph import Weight
 from runtime.progress import Progress
 

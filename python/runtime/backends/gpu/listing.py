@@ -18,6 +18,7 @@ from runtime.graph import Weight, ops
 
 PANEL = 16  # rows that a packed matrix interleaves
 FEW_ROWS = 64  # the largest captured step; no experts are streamed for so few
+LARGEST_HALF = 65504.0  # at which activations saturate
 DELTA_ROWS = 512  # tokens that a delta net takes at once
 
 Element = Literal["float16", "float32", "int32"]

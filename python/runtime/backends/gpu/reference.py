@@ -14,19 +14,17 @@ from runtime.backends.cpu.formats import FORMATS, codebook_of
 from runtime.backends.cpu.hardware import select_kernels
 from runtime.backends.cpu.recipe import BLOCK, padded
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import HeadPart, Store
+from runtime.backends.gpu.listing import LARGEST_HALF, HeadPart, Store
 from runtime.backends.gpu.memory import Cache, Packed
 from runtime.graph import ops
 
 if TYPE_CHECKING:
     from runtime.backends.gpu.host_experts import Mailbox
 
-_LARGEST_HALF = 65504.0
-
 
 def _write(out: Tensor, values: Tensor) -> None:
     is_half = out.dtype is torch.float16
-    out.copy_(values.clamp(-_LARGEST_HALF, _LARGEST_HALF) if is_half else values)
+    out.copy_(values.clamp(-LARGEST_HALF, LARGEST_HALF) if is_half else values)
 
 
 def _floats(weight: Packed) -> Tensor:
@@ -64,12 +62,6 @@ def combine(
     if total is not None:
         total.copy_(x)
     _write(out, _normalized(x, norm, eps))
-
-
-def silu_multiply(gate: Tensor, up: Tensor, out: Tensor) -> None:
-    """Overwrites `gate` and allocates nothing. A GPU runs this too, for adapted MLPs alone."""
-    product = torch.nn.functional.silu(gate, inplace=True).mul_(up)
-    out.copy_(product.clamp_(-_LARGEST_HALF, _LARGEST_HALF))
 
 
 def _multiply(
@@ -161,7 +153,7 @@ def place_heads(
         scales = blocks.abs().amax(3, keepdim=True) / 127
         cache.scales[step.slots] = scales[..., 0].half()
         row = (blocks / scales.clamp(min=1e-30)).round().flatten(2)
-    cache.values[step.slots] = row.clamp(-_LARGEST_HALF, _LARGEST_HALF).to(cache.values.dtype)
+    cache.values[step.slots] = row.clamp(-LARGEST_HALF, LARGEST_HALF).to(cache.values.dtype)
 
 
 def attend(

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from runtime.engine.batching import Span, build_batch
-from support.hybrid import hybrid, logits_of, row_errors, step, tiny_graph
-from support.tiny_models import VARIANTS, tiny_model
+from support.hybrid import hybrid, logits_of, step, tiny_graph
+from support.logits import row_errors
+from support.tiny_models import tiny_model
+from support.tiny_variants import VARIANTS
 
 MOE = ["qwen3moe", "v3"]
 

@@ -9,7 +9,8 @@ from runtime.backends.cpu.formats import FORMATS, codebook_of
 from runtime.backends.gpu import reference
 from runtime.backends.gpu.listing import Store
 from runtime.backends.gpu.memory import Arena, Packed
-from support.hybrid import hybrid, logits_of, open_device, row_errors, tiny_graph
+from support.hybrid import hybrid, logits_of, open_device, tiny_graph
+from support.logits import row_errors
 from support.tiny_models import tiny_model
 
 ROWS = 24

@@ -16,7 +16,8 @@ from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
 from runtime.models import build_graph
 from support import backend_runs
-from support.hybrid import hybrid, logits_of, open_device, row_errors, step
+from support.hybrid import hybrid, logits_of, open_device, step
+from support.logits import row_errors
 from support.random_graphs import Blocks, ending_in
 from support.synthetic import write_synthetic
 

@@ -5,7 +5,8 @@ import pytest
 
 from runtime.engine.batching import Span, build_batch
 from support.graph_reference import reference_logits
-from support.hybrid import hybrid, logits_of, row_errors
+from support.hybrid import hybrid, logits_of
+from support.logits import row_errors
 from support.random_graphs import recurrent_graph, windowed_graph
 
 TOKENS = np.random.default_rng(1).integers(32, size=600).tolist()

@@ -17,7 +17,8 @@ from support.backend_runs import batch_of, feed, integers, opened
 from support.gguf_files import small_llama
 from support.logits import row_errors
 from support.tiny_adapters import adapted, tiny_adapter
-from support.tiny_models import VARIANTS, tiny_model
+from support.tiny_models import tiny_model
+from support.tiny_variants import VARIANTS
 
 
 class Chain(ExitStack):

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from runtime.backends.gpu.listing import Store
+from runtime.backends.gpu.listing import LARGEST_HALF, Store
 
 _ADD, _GATE = constexpr(int(Store.ADD)), constexpr(int(Store.GATE))
-_LARGEST_HALF = constexpr(65504.0)
+_LARGEST_HALF = constexpr(LARGEST_HALF)
 
 
 class Chip(NamedTuple):

@@ -1,0 +1,194 @@
+"""The configurations from which `tiny_models` builds its models."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Variant:
+    model_type: str
+    config: dict
+    saving: dict = field(default_factory=dict)  # options of save_pretrained
+    saved_as: str | None = None  # the model_type of a config.json in the older spelling
+    in_llama_cpp: bool = True  # whether a GGUF from llama.cpp's converter carries all its facts
+    gains: dict = field(default_factory=dict)  # for the random tensors whose names end so
+
+
+def _rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **options}}
+
+
+def _yarn(**options):
+    return _rope("yarn", factor=8.0, original_max_position_embeddings=64, **options)
+
+
+COMMON = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 4.0,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
+_QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+_V2_YARN = _yarn(mscale=0.707, mscale_all_dim=0.707)
+_V3 = _LATENT | {"scoring_func": "sigmoid"} | _yarn(mscale=1.0, mscale_all_dim=1.0)
+
+_DELTA_NET = _QWEN_MOE | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "shared_expert_intermediate_size": 64,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    # With less, the norm of a head that forgets at once gives the sign of query · key, which
+    # rounding decides when that is near 0.
+    "rms_norm_eps": 1e-4,
+}
+_LONG_MEMORY = {"A_log": 10}  # some heads then forget at once, and some hardly at all
+
+
+def _blocks(*pairs):
+    """Each is an attention and an FFN: their settings, or the name of a flag."""
+    usual = {"no_op": False, "replace_with_linear": False, "n_heads_in_group": None}
+    return [
+        {
+            name: usual | {"ffn_mult": None} | ({part: True} if isinstance(part, str) else part)
+            for name, part in zip(("attention", "ffn"), pair, strict=True)
+        }
+        for pair in pairs
+    ]
+
+
+VARIANTS = {
+    "llama": Variant(
+        "llama", {"attention_bias": True, "mlp_bias": True} | _rope("linear", factor=2.0)
+    ),
+    "llama3": Variant(
+        "llama",
+        {"head_dim": 64, "tie_word_embeddings": True}
+        | _rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+        saved_as="llama",
+    ),
+    "awkward": Variant(
+        "mixtral",
+        _EXPERTS
+        | {"hidden_size": 78, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 26}
+        | {"intermediate_size": 101, "vocab_size": 277, "num_local_experts": 5},
+    ),
+    "mistral": Variant("mistral", {"sliding_window": 128}),
+    "mistral-window": Variant("mistral", {"sliding_window": 9}, in_llama_cpp=False),
+    "mixtral": Variant("mixtral", _EXPERTS, saving={"max_shard_size": "1MB"}),
+    "deci": Variant(
+        "nemotron-nas",
+        {
+            "num_hidden_layers": 5,
+            "block_configs": _blocks(
+                ({"n_heads_in_group": 4}, {"ffn_mult": 1.3}),
+                ("replace_with_linear", {"ffn_mult": 3.5}),
+                ("no_op", "no_op"),
+                ({"n_heads_in_group": 1}, {"ffn_mult": 3.0}),
+                ("no_op", {"ffn_mult": 0.5}),
+            ),
+        },
+    ),
+    "deci-unusual": Variant(
+        "nemotron-nas",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "logit_scale": 0.3}
+        | {
+            "block_configs": _blocks(
+                ("no_op", "replace_with_linear"),
+                ({"num_key_value_heads": 2}, {"intermediate_size": 80}),
+                ({"n_heads_in_group": 4}, "no_op"),
+            )
+        },
+        in_llama_cpp=False,
+    ),
+    "granite": Variant("granite", _GRANITE),
+    "granitemoe": Variant("granitemoe", _GRANITE | _EXPERTS),
+    "granitemoe-shared": Variant(
+        "granitemoeshared", _GRANITE | _EXPERTS | {"shared_intermediate_size": 64}
+    ),
+    "qwen2": Variant("qwen2", {"tie_word_embeddings": True}),
+    "qwen2moe": Variant("qwen2_moe", _QWEN_MOE | {"shared_expert_intermediate_size": 96}),
+    "qwen3": Variant("qwen3", {"head_dim": 64, "num_attention_heads": 8} | _yarn()),
+    "qwen3moe": Variant("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
+    "qwen3moe-unusual": Variant(
+        "qwen3_moe",
+        _QWEN_MOE | {"mlp_only_layers": [1]} | _yarn(attention_factor=0.8, truncate=False),
+        saving={"save_original_format": False},
+        in_llama_cpp=False,
+    ),
+    "qwen3next": Variant("qwen3_next", _DELTA_NET, gains=_LONG_MEMORY),
+    "qwen3.5": Variant("qwen3_5_moe_text", _DELTA_NET, gains=_LONG_MEMORY),
+    "glm4moe": Variant(
+        "glm4_moe",
+        _GROUPS
+        | {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+        | {"head_dim": 64, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "minimax-m2": Variant(
+        "minimax_m2", _EXPERTS | {"head_dim": 64, "rotary_dim": 32, "partial_rotary_factor": 0.5}
+    ),
+    # The gains reach the clamps, and make the sinks count.
+    "gpt-oss": Variant(
+        "gpt_oss",
+        _EXPERTS | {"sliding_window": 9} | _yarn(truncate=False),
+        gains={"gate_up_proj": 5, "down_proj": 0.05, "sinks": 10},
+    ),
+    "v2-lite": Variant("deepseek_v2", _LATENT | _V2_YARN | {"q_lora_rank": None}),
+    "v2": Variant(
+        "deepseek_v2", _LATENT | _V2_YARN | _GROUPS | {"topk_method": "group_limited_greedy"}
+    ),
+    "v3": Variant("deepseek_v3", _V3 | _GROUPS),
+    "v3-unusual": Variant(
+        "deepseek_v3",
+        _V3
+        | {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}
+        | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 40, "kv_lora_rank": 48}
+        | _yarn(mscale=2.0, mscale_all_dim=0.5),
+        saved_as="kimi_k2",
+        in_llama_cpp=False,
+    ),
+    "kimi-k2": Variant(
+        "deepseek_v3",
+        _V3
+        | {"routed_scaling_factor": 2.827}
+        | _yarn(mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0, beta_slow=1.0),
+        saved_as="deepseek_v3",
+    ),
+    # The large epsilon shows whether the latent norms keep their own.
+    "glm-flash": Variant("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 96, "rms_norm_eps": 0.2}),
+}
