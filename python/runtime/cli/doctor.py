@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runtime.backends.cpu import isa_name
 from runtime.backends.cpu.dispatch import choose_linears, describe_linears, describe_onednn
-from runtime.backends.cpu.limits import measure_limits
+from runtime.backends.cpu.limits import Limits, measure_limits
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.devices import plan_backend
 from runtime.cli import flags
@@ -32,23 +32,30 @@ def main() -> None:
     print(describe_onednn())
     print(*describe_machine(read_machine()), sep="\n")
     print(f"GPU: {', '.join(find_gpus(Path('/'))) or 'none'}", flush=True)
-    limits = measure_limits(loader.threads)
+    if checkpoint is None:
+        _report_limits(loader.threads)
+        return
+    # The plan comes from the header at once; the measurements after it take seconds.
+    graph = build_graph(checkpoint)
+    plan = plan_backend(graph, **loader.backend_options)
+    print(f"\nmodel: {loader.name(checkpoint)} ({checkpoint.architecture})")
+    print(*plan.lines(), "", sep="\n", flush=True)
+    plan.check()
+    limits = _report_limits(loader.threads)
+    if isinstance(plan, MemoryPlan):
+        print(*describe_linears(choose_linears(plan.kernels, plan.recipe)), sep="\n")
+        print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
+        print(f"prefill: up to {limits.prefill_rate(graph):.0f} tokens/s, by the arithmetic")
+    elif plan.host_bytes_per_token:
+        rate = limits.bytes_per_second / plan.host_bytes_per_token
+        print(f"decode: up to {rate:.1f} tokens/s, by the bandwidth, if routing is even")
+
+
+def _report_limits(threads: int | None) -> Limits:
+    limits = measure_limits(threads)
     print(f"memory bandwidth: {limits.bytes_per_second / 1e9:.1f} GB/s")
     print(f"arithmetic: {limits.ops_per_second / 1e12:.2f} TOPS")
-    if checkpoint:
-        graph = build_graph(checkpoint)
-        plan = plan_backend(graph, **loader.backend_options)
-        print(f"\nmodel: {loader.name(checkpoint)} ({checkpoint.architecture})")
-        print(*plan.lines(), sep="\n")
-        if isinstance(plan, MemoryPlan):
-            print(*describe_linears(choose_linears(plan.kernels, plan.recipe)), sep="\n")
-            print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
-            print(f"prefill: up to {limits.prefill_rate(graph):.0f} tokens/s, by the arithmetic")
-        elif plan.host_bytes_per_token:
-            rate = limits.bytes_per_second / plan.host_bytes_per_token
-            print(f"decode: up to {rate:.1f} tokens/s, by the bandwidth, if routing is even")
-        print(end="", flush=True)
-        plan.check()
+    return limits
 
 
 def describe_machine(machine: Machine) -> Iterator[str]:
