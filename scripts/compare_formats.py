@@ -41,9 +41,10 @@ from runtime.checkpoint import locate_model, open_checkpoint
 from runtime.checkpoint.eight_bit import SMOOTHING
 from runtime.checkpoint.hf_folder import CONFIG_FILE, stored_tensors
 from runtime.checkpoint.hf_quantization import PART_TYPES
+from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layout import Tensors
 from runtime.checkpoint.quantize import encoded
-from runtime.checkpoint.safetensors_reader import SINGLE_FILE, read_json
+from runtime.checkpoint.safetensors_reader import SINGLE_FILE
 from runtime.checkpoint.safetensors_writer import write_safetensors
 from runtime.files import read_text
 from runtime.graph import Weight

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from runtime.checkpoint import views
@@ -10,8 +10,9 @@ from runtime.checkpoint.adapters import EMBEDDING, Adapter, Factors
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.gguf_reader import read_gguf
 from runtime.checkpoint.hf_folder import as_in_gguf
+from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layout import unfused
-from runtime.checkpoint.safetensors_reader import read_json, read_safetensors
+from runtime.checkpoint.safetensors_reader import read_safetensors
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
 from runtime.errors import ModelError
@@ -36,6 +37,7 @@ _VARIANTS = (
     "use_dora",
     "use_qalora",
 )
+_MOST_PATTERNS = 1 << 12
 _CHANGES_THE_MODEL = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
@@ -73,6 +75,7 @@ def _read_peft(folder: Path, model: Checkpoint) -> Iterator[tuple[str, Factors]]
         raise ModelError(f"the folder has no {_CONFIG_FILE}")
     config = Settings(read_json(folder / _CONFIG_FILE))
     _refuse_variants(config)
+    alphas = _alpha_patterns(config)
     # PEFT saves an adapted embedding's own weight too, unchanged.
     tensors = read_safetensors(
         folder, lambda name: not name.endswith(".base_layer.weight"), file=_WEIGHTS_FILE
@@ -84,7 +87,8 @@ def _read_peft(folder: Path, model: Checkpoint) -> Iterator[tuple[str, Factors]]
             down = views.reshaped(
                 transposed(name, views.reshaped(down, 1, down.rows)), down.columns
             )
-        yield name, Factors(down, up, _alpha(config, module) / rank)
+        own = (alpha for matches, alpha in alphas if matches(module))
+        yield name, Factors(down, up, next(own, config.number("lora_alpha", 8)) / rank)
 
 
 def _refuse_variants(config: Settings) -> None:
@@ -96,15 +100,22 @@ def _refuse_variants(config: Settings) -> None:
         raise ModelError(f"the adapter needs a model that {start} has changed; merge it into that")
 
 
-def _alpha(config: Settings, module: str) -> float:
-    patterns = config.section("alpha_pattern")
+def _alpha_patterns(config: Settings) -> list[tuple[Callable[[str], bool], float]]:
+    """Matched by pydantic's engine, in linear time: with `re`, a pattern could run for years."""
+    from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+    patterns, found = config.section("alpha_pattern"), []
+    if len(patterns.values) > _MOST_PATTERNS:
+        raise ModelError(f"the alpha_pattern is past the limit of {_MOST_PATTERNS} entries")
     for pattern in patterns.values:
         try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return patterns.number(pattern)
-        except re.error as error:
-            raise ModelError(f"the alpha_pattern {pattern!r} is invalid: {error}") from None
-    return config.number("lora_alpha", 8)
+            schema = core_schema.str_schema(pattern=rf"^(.*\.)?({pattern})$")
+            matches: Callable[[str], bool] = SchemaValidator(schema).isinstance_python
+        except (SchemaError, UnicodeError) as error:
+            cause = str(error).splitlines()[-1].strip()
+            raise ModelError(f"the alpha_pattern {pattern!r} is invalid: {cause}") from None
+        found.append((matches, patterns.number(pattern)))
+    return found
 
 
 def _pairs(

@@ -18,11 +18,16 @@ MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
 MAX_ARRAY_VALUES = 1 << 22  # in all arrays together; the largest vocabularies have 1.3 million
 MAX_NESTING = 4
+MAX_INNER_ARRAYS = 1 << 16
+# These three are the specification's.
 MAX_DIMENSIONS = 4
+MAX_KEY_BYTES = 65535
+MAX_NAME_BYTES = 64
 
 _STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
-# Value type -> format letter, which `struct` and numpy read alike.
+# Value type -> format letter, as numpy reads it.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_OLDER_FORMATS = {b"lmgg": "GGML", b"fmgg": "GGMF", b"tjgg": "GGJT"}
 _TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 _DECODABLE = {"F32", "F16"} | (set(_TYPE_NAMES.values()) & set(vars(gguf.quants)))
 
@@ -41,13 +46,17 @@ def read_header(path: Path) -> Header:
     tensor_count = cursor.count("tensors", MAX_TENSORS)
     metadata: dict[str, Any] = {}
     for _ in range(cursor.count("metadata keys", MAX_KEYS)):
-        key = cursor.string()
+        key = cursor.name("a key", MAX_KEY_BYTES)
+        if not key.isascii():
+            raise ModelError(f"the header is damaged: the key {key} is not ASCII")
         if key in metadata:
             raise ModelError(f"the key {key} appears twice")
-        metadata[key] = cursor.value(cursor.scalar("I"))
+        metadata[key] = cursor.value(cursor.value_type())
     entries = [_read_entry(cursor) for _ in range(tensor_count)]
 
     alignment = Settings(metadata).integer("general.alignment", 32, least=1)
+    if alignment % 8:
+        raise ModelError(f"the setting general.alignment is {alignment}, not a multiple of 8")
     data_start = end = cursor.position + -cursor.position % alignment
     tensors: dict[str, Weight] = {}
     for name, shape, type_name, offset in sorted(entries, key=lambda entry: entry[3]):
@@ -66,7 +75,7 @@ class _Cursor:
     def __init__(self, file: WeightFile) -> None:
         self._file = file
         self._data = file.read(0, min(file.size, MAX_HEADER_BYTES), populate=False).data
-        self._array_values = 0
+        self._array_values = self._inner_arrays = 0
         self.position = 0
 
     def take(self, length: int) -> memoryview:
@@ -89,6 +98,15 @@ class _Cursor:
     def string(self) -> str:
         return str(self.take(self.scalar("Q")), "utf-8", "replace")
 
+    def name(self, what: str, limit: int) -> str:
+        return str(self.take(self.count(f"bytes for {what}", limit)), "utf-8", "replace")
+
+    def value_type(self) -> int:
+        kind: int = self.scalar("I")
+        if kind not in (_STRING, _ARRAY, *_SCALARS):
+            raise ModelError(f"the header is damaged: unknown value type {kind}")
+        return kind
+
     def _strings(self, count: int) -> list[str]:
         """`string`, inlined: a vocabulary has some 300,000, and start-up waits for them."""
         data, end, strings = self._data, self.position, []
@@ -107,26 +125,35 @@ class _Cursor:
             return self.string()
         if kind == _ARRAY:
             return self._array(depth + 1)
-        if kind not in _SCALARS:
-            raise ModelError(f"the header is damaged: unknown value type {kind}")
-        return self.scalar(_SCALARS[kind])
+        return self._scalars(kind, 1)[0]
 
     def _array(self, depth: int) -> Any:
         if depth > MAX_NESTING:
             raise ModelError(f"the header nests arrays more than {MAX_NESTING} deep")
-        kind = self.scalar("I")
+        kind = self.value_type()
         count = self.count("more array values", MAX_ARRAY_VALUES - self._array_values)
         self._array_values += count
         if kind == _STRING:
             return self._strings(count)
-        if kind not in _SCALARS:
-            return [self.value(kind, depth) for _ in range(count)]
+        if kind != _ARRAY:
+            return self._scalars(kind, count)
+        self._inner_arrays += count
+        if self._inner_arrays > MAX_INNER_ARRAYS:
+            raise ModelError(f"the header is past the limit of {MAX_INNER_ARRAYS:,} nested arrays")
+        return [self._array(depth + 1) for _ in range(count)]
+
+    def _scalars(self, kind: int, count: int) -> Any:
         dtype = np.dtype("<" + _SCALARS[kind])
-        return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+        values = np.frombuffer(self.take(count * dtype.itemsize), dtype)
+        if dtype.kind == "b" and (values.view(np.uint8) > 1).any():
+            raise ModelError("the header is damaged: a boolean is neither 0 nor 1")
+        return values.tolist()
 
 
 def _check_signature(cursor: _Cursor) -> None:
-    if (magic := bytes(cursor.take(4))) != b"GGUF":
+    if older := _OLDER_FORMATS.get(magic := bytes(cursor.take(4))):
+        raise ModelError(f"the file is in {older}, the format before GGUF; get the model as a GGUF")
+    if magic != b"GGUF":
         raise ModelError(f"not a GGUF file: it starts with {magic!r}")
     version = cursor.scalar("I")
     if version and not version & 0xFFFF:
@@ -136,7 +163,7 @@ def _check_signature(cursor: _Cursor) -> None:
 
 
 def _read_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], str, int]:
-    name = cursor.string()
+    name = cursor.name("a tensor's name", MAX_NAME_BYTES)
     rank = cursor.count(f"dimensions for tensor {name}", MAX_DIMENSIONS, "I")
     *dimensions, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
     type_name = _TYPE_NAMES.get(type_id, f"number {type_id}")

@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
+import gguf
+
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.gguf_header import Header, read_header
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.graph import Weight
+from runtime.graph.weight import FLOAT_TYPES, Weight
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
@@ -33,6 +35,10 @@ def read_gguf(path: Path) -> Checkpoint:
     if count > 1 and len(tensors) != expected:
         raise ModelError(f"the shards hold {len(tensors)} tensors, but should hold {expected}")
     metadata = {k: v for k, v in headers[0].metadata.items() if not k.startswith("split.")}
+    if any(weight.type not in FLOAT_TYPES for weight in tensors.values()):
+        version = Settings(metadata).integer("general.quantization_version", 0)
+        if version > gguf.GGML_QUANT_VERSION:  # a type may keep its name and change its blocks
+            raise ModelError(f"quantization version {version} is newer than this runtime reads")
     return Checkpoint(path, metadata, tensors)
 
 

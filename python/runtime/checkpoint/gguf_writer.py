@@ -1,5 +1,6 @@
 """Streams a checkpoint into a GGUF file, a few megabytes at a time."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ from runtime.checkpoint.checkpoint import Checkpoint
 from runtime.checkpoint.layout import KEY_UP_BY_ROWS, name_in_files
 from runtime.checkpoint.partial import PartialFile, pieces
 from runtime.errors import ModelError
-from runtime.graph import Weight
+from runtime.graph.weight import FLOAT_TYPES, Weight
 from runtime.progress import Progress
 
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _Type = gguf.GGUFValueType
 
 
@@ -38,8 +40,11 @@ def write_gguf(checkpoint: Checkpoint, output: PartialFile, progress: Progress |
 
 def _write_header(model: Checkpoint, tensors: Mapping[str, Weight], output: PartialFile) -> None:
     writer = gguf.GGUFWriter(output.path, model.architecture)
-    for key, value in model.metadata.items():
-        if key not in ("general.architecture", "general.alignment") and value != []:
+    required = {"general.alignment": _ALIGNMENT}
+    if any(weight.type not in FLOAT_TYPES for weight in tensors.values()):
+        required["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    for key, value in {**model.metadata, **required}.items():
+        if key != "general.architecture" and value != []:
             writer.add_key_value(key, value, *_value_types(key, value))
     for name, weight in tensors.items():
         kind = gguf.GGMLQuantizationType[weight.type]
@@ -60,8 +65,11 @@ def _value_types(key: str, value: Any) -> tuple[_Type, _Type | None]:
     kind = _Type.get_type(items[0])
     if kind == _Type.INT32:
         low, high = min(items), max(items)
-        if low < -(2**31) or high >= 2**31:
-            kind = _Type.INT64 if low < 0 else _Type.UINT64
-        elif low >= 0 and items is not value:
+        fits_unsigned = low >= 0 and high < 2**32
+        if fits_unsigned and (items is not value or high >= 2**31):
             kind = _Type.UINT32
+        elif low < -(2**31) or high >= 2**31:
+            kind = _Type.INT64 if low < 0 else _Type.UINT64
+    elif kind == _Type.FLOAT32 and any(_LARGEST_FLOAT < abs(item) < math.inf for item in items):
+        kind = _Type.FLOAT64
     return (_Type.ARRAY, kind) if items is value else (kind, None)

@@ -9,9 +9,10 @@ from runtime.checkpoint.hf_layouts import in_gguf_layout
 from runtime.checkpoint.hf_names import IN_LAYER, gguf_name
 from runtime.checkpoint.hf_quantization import PART_TYPES, joiner
 from runtime.checkpoint.hf_rope import llama3_divisors, rope_settings
+from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layout import HARMLESS_EXTRA, Tensors
 from runtime.checkpoint.quantize import encoded, stays_float32
-from runtime.checkpoint.safetensors_reader import read_json, read_safetensors
+from runtime.checkpoint.safetensors_reader import read_safetensors
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import pairs_made_adjacent
 from runtime.errors import ModelError

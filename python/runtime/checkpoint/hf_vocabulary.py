@@ -1,16 +1,20 @@
 """A Hugging Face folder's tokenizer files as GGUF's `tokenizer.*` keys."""
 
 import base64
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runtime.checkpoint.checkpoint import blaming
+from runtime.checkpoint.json_files import read_json
+from runtime.checkpoint.stored import WeightFile
 from runtime.errors import ModelError
-from runtime.files import read_text
+from runtime.files import decode_text
 from runtime.text.vocabulary import END_TEXTS, END_TOKEN_KEYS, LOOKS_LIKE_CONTROL, PREFIX, TokenType
 
 MAX_TOKENS = 1 << 21
+MAX_FILE_BYTES = 16 << 20  # of those that are not JSON; the largest have 5 MB
+MAX_TIKTOKEN_BYTES = 1024  # of one token, whose every cut is tried
 
 Json = dict[str, Any]
 
@@ -32,15 +36,18 @@ def read_vocabulary(folder: Path) -> Json:
 
 
 def _read_json(path: Path) -> Json:
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path.name} is not JSON ({error})") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path.name} is not a JSON object")
-    return content
+    return read_json(path) if path.is_file() else {}
+
+
+def _read_bytes(path: Path) -> bytes:
+    with blaming(path):
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise ModelError(f"the file is past the limit of {MAX_FILE_BYTES >> 20} MiB")
+        return WeightFile(path).read(0, size).tobytes()
+
+
+def _read_text(path: Path) -> str:
+    return decode_text(_read_bytes(path), path.name)
 
 
 def _read_keys(folder: Path) -> Json:
@@ -138,7 +145,7 @@ def _byte_level(description: Json, add_bos: bool) -> _Pieces:
 def _sentencepiece(path: Path) -> _Pieces:
     from sentencepiece import SentencePieceProcessor
 
-    model = SentencePieceProcessor(model_proto=path.read_bytes())
+    model = SentencePieceProcessor(model_proto=_read_bytes(path))
     tests = {
         TokenType.UNKNOWN: model.is_unknown,
         TokenType.CONTROL: model.is_control,
@@ -180,8 +187,10 @@ def _tiktoken(path: Path) -> _Pieces:
     """
     from runtime.text.byte_bpe import spell_bytes
 
-    rows = [line.split() for line in read_text(path).splitlines() if line.strip()]
+    rows = [line.split() for line in _read_text(path).splitlines() if line.strip()]
     ids = {spell_bytes(base64.b64decode(data)): int(rank) for data, rank in rows}
+    if max(map(len, ids)) > MAX_TIKTOKEN_BYTES:
+        raise ValueError(f"a token is past the limit of {MAX_TIKTOKEN_BYTES} bytes")
     merges = [
         f"{text[:cut]} {text[cut:]}"
         for text in sorted(ids, key=ids.__getitem__)
@@ -232,6 +241,6 @@ def _read_templates(folder: Path) -> Json:
     files = {"default": "chat_template", "tool_use": "additional_chat_templates/tool_use"}
     for name, stem in files.items():
         if (path := folder / f"{stem}.jinja").is_file():
-            templates[name] = read_text(path)
+            templates[name] = _read_text(path) if path.stat().st_size else ""
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     return {key: templates[name] for name, key in keys.items() if name in templates}

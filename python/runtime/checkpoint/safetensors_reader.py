@@ -1,26 +1,18 @@
 """The tensors of a safetensors folder, under the names they are stored with."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from runtime.checkpoint.checkpoint import blaming
+from runtime.checkpoint.json_files import parse_object, read_json
 from runtime.checkpoint.stored import WeightFile
 from runtime.errors import ModelError
-from runtime.files import decode_text
 from runtime.graph.weight import FLOAT_TYPES, Weight
 
-MAX_JSON_BYTES = 100_000_000  # the format's own limit on a header
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _MISTRAL_FILES = ("consolidated.safetensors", "consolidated.safetensors.index.json")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with blaming(path):
-        file = WeightFile(path)
-        return _parse_object(file, 0, file.size)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -59,19 +51,6 @@ def read_safetensors(
     return tensors
 
 
-def _parse_object(file: WeightFile, offset: int, length: int) -> dict[str, Any]:
-    if length > MAX_JSON_BYTES:
-        raise ModelError(f"{length:,} bytes of JSON are past the limit of {MAX_JSON_BYTES:,}")
-    file.expect_size(offset + length)
-    try:
-        content = json.loads(decode_text(file.read(offset, length).tobytes(), "it"))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"invalid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError("invalid JSON: an object was expected")
-    return content
-
-
 def _are_sizes(*values: Any) -> bool:
     return len(values) <= 8 and all(type(n) is int and 0 <= n < 2**63 for n in values)
 
@@ -81,9 +60,8 @@ def _read_file(
 ) -> dict[str, Weight]:
     file.expect_size(8)
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
-    tensors = {}
-    end = data_start = 8 + length
-    for name, entry in _parse_object(file, 8, length).items():
+    tensors, spans, data_start = {}, [], 8 + length
+    for name, entry in parse_object(file, 8, length).items():
         if name == "__metadata__" or not is_wanted(name):
             continue
         match entry:
@@ -97,6 +75,11 @@ def _read_file(
                 raise ModelError(f"the header is damaged at tensor {name}")
         if tensors[name].nbytes != stop - start:
             raise ModelError(f"tensor {name} has {stop - start} bytes, which is not shape {shape}")
-        end = max(end, data_start + stop)
-    file.expect_size(end)
+        spans.append((start, stop, name))
+    end = 0
+    for start, stop, name in sorted(spans):
+        if start < end:
+            raise ModelError(f"the header is damaged: tensor {name} overlaps another")
+        end = stop
+    file.expect_size(data_start + end)
     return tensors

@@ -21,9 +21,10 @@ from runtime.checkpoint.eight_bit import SMOOTHING, SMOOTHING_VERSION
 from runtime.checkpoint.hf_folder import CONFIG_FILE, stored_tensors
 from runtime.checkpoint.hf_names import gguf_name
 from runtime.checkpoint.hub_files import SMALL_FILES
+from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layout import Tensors
 from runtime.checkpoint.partial import partial_folder
-from runtime.checkpoint.safetensors_reader import INDEX_FILE, SINGLE_FILE, read_json
+from runtime.checkpoint.safetensors_reader import INDEX_FILE, SINGLE_FILE
 from runtime.checkpoint.safetensors_writer import write_safetensors
 from runtime.checkpoint.views import computed
 from runtime.errors import ModelError

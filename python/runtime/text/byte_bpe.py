@@ -1,6 +1,6 @@
 """Byte-level BPE (GGUF's `gpt2` model), through the `tokenizers` library."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
@@ -8,7 +8,7 @@ from tokenizers import pre_tokenizers
 
 from runtime.errors import ModelError
 from runtime.text.pretokenizers import PRE_TOKENIZERS
-from runtime.text.vocabulary import Vocabulary, read_key, read_list
+from runtime.text.vocabulary import TokenType, Vocabulary, read_key, read_list
 
 # Tokens spell each byte as one visible character: itself, or else the next one from U+0100.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -25,6 +25,11 @@ def split_steps(patterns: Iterable[str]) -> list[Any]:
     return [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
 
 
+def _joined_tokens(vocabulary: Vocabulary) -> Iterator[str]:
+    listed = zip(vocabulary.tokens, vocabulary.types, strict=True)
+    return (text for text, kind in listed if kind == TokenType.NORMAL and len(text) > 1)
+
+
 class ByteBpe:
     def __init__(self, metadata: Mapping[str, Any], vocabulary: Vocabulary) -> None:
         name = read_key(metadata, "pre", str, "default")
@@ -35,6 +40,8 @@ class ByteBpe:
 
         ids = {text: token for token, text in enumerate(vocabulary.tokens)}
         merges = [merge.partition(" ")[::2] for merge in read_list(metadata, "merges", str)]
+        if not merges and any(_joined_tokens(vocabulary)):
+            raise ModelError("the tokenizer has no merges, so its tokens could never be formed")
         # The library panics on some of these.
         if stray := next((pair for pair in merges if pair[0] + pair[1] not in ids), None):
             raise ModelError(f"the tokenizer's merges are damaged: {stray!r:.80} makes no token")

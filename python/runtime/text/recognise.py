@@ -1,6 +1,8 @@
 """The GGUF name of a pre-tokenizer described in a tokenizer.json."""
 
 import json
+import subprocess
+import sys
 from typing import Any
 
 import tokenizers
@@ -21,10 +23,23 @@ _SAMPLE = (
     + "n" * 80
     + "  "
 )
+_KNOWN = [{"Regex": split} for rules in PRE_TOKENIZERS.values() for split in rules.splits]
+_MOST_STEPS = 32
+_MOST_CPU_SECONDS = 3
+_CUT_IN_CHILD = """
+import json, resource, sys, tokenizers
+description, sample, seconds = json.load(sys.stdin)
+resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+cuts = tokenizers.Tokenizer.from_str(description).pre_tokenizer.pre_tokenize_str(sample)
+json.dump([word for word, _ in cuts], sys.stdout)
+"""
 
 
 def recognise_pre_tokenizer(steps: list[dict[str, Any]], ignore_merges: bool, add_bos: bool) -> str:
-    cuts = _cuts([built for step in steps for built in _build(step)])
+    if len(steps) > _MOST_STEPS:
+        raise ValueError(f"the pre-tokenizer is past the limit of {_MOST_STEPS} steps")
+    is_known = all(step["pattern"] in _KNOWN for step in steps if "pattern" in step)
+    cuts = (_cuts if is_known else _cuts_in_child)([b for step in steps for b in _build(step)])
     alike = [n for n, rules in PRE_TOKENIZERS.items() if _cuts(split_steps(rules.splits)) == cuts]
     if not alike:
         raise ValueError(f"unsupported pre-tokenizer {json.dumps(steps)[:300]}")
@@ -53,3 +68,17 @@ def _build(step: dict[str, Any]) -> list[Any]:
 
 def _cuts(steps: list[Any]) -> list[str]:
     return [word for word, _ in pre_tokenizers.Sequence(steps).pre_tokenize_str(_SAMPLE)]
+
+
+def _cuts_in_child(steps: list[Any]) -> list[str]:
+    """A file's own pattern may backtrack for minutes, or until the library panics."""
+    holder = tokenizers.Tokenizer(tokenizers.models.BPE())
+    holder.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    request = json.dumps([holder.to_str(), _SAMPLE, _MOST_CPU_SECONDS]).encode()
+    child = subprocess.run(
+        [sys.executable, "-P", "-c", _CUT_IN_CHILD], input=request, capture_output=True
+    )
+    if child.returncode:
+        raise ValueError("the pre-tokenizer's pattern fails or takes too long on a short text")
+    cuts: list[str] = json.loads(child.stdout)
+    return cuts

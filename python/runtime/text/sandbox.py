@@ -15,6 +15,7 @@ from typing import Any
 MAX_CPU_SECONDS = 5.0
 MAX_BYTES = 1 << 30
 MAX_CHARACTERS = 1 << 24
+MAX_SOURCE_CHARACTERS = 1 << 20
 
 _FAILED = "the chat template failed:"
 
@@ -80,6 +81,8 @@ os.register_at_fork(after_in_child=_worker.forget)
 
 def render(source: str, variables: Mapping[str, Any] | None) -> str:
     """`variables` must be JSON data; with None the template is only compiled."""
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise ValueError(f"{_FAILED} it is past the limit of {MAX_SOURCE_CHARACTERS} characters")
     reply = _worker.ask(json.dumps([source, variables, MAX_CPU_SECONDS, MAX_CHARACTERS]).encode())
     if "error" in reply:
         raise TemplateRefusal(f"{_FAILED} {' '.join(reply['error'].split())}")

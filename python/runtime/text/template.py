@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Self
 
+from runtime.errors import ModelError
 from runtime.text import sandbox
 from runtime.text.adapt import adapt
 from runtime.text.dialect import Dialect
@@ -24,6 +25,12 @@ class Opening(Enum):
     AT_START = auto()
     IN_REASONING = auto()
     AFTER_REASONING = auto()
+
+
+def _stored_source(metadata: Mapping[str, Any], key: str) -> str:
+    if not isinstance(source := metadata.get(key, ""), str):
+        raise ModelError(f"{key} must be of type str")
+    return source.removeprefix("\ufeff")  # a converter copies it from a file that has one
 
 
 class ChatTemplate:
@@ -53,7 +60,7 @@ class ChatTemplate:
             sandbox.render(source, None)
             return cls(tokenizer, source, "", constants)
         key = "tokenizer.chat_template"
-        own, for_tools = (str(metadata.get(name, "")) for name in (key, f"{key}.tool_use"))
+        own, for_tools = (_stored_source(metadata, name) for name in (key, f"{key}.tool_use"))
         return cls(tokenizer, own, for_tools, constants)
 
     @property

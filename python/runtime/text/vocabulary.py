@@ -12,6 +12,7 @@ T = TypeVar("T")
 PREFIX = "tokenizer.ggml."
 END_TOKEN_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 MAX_MARKER_LENGTH = 128  # the patterns that find markers nest about this deep
+MAX_MARKER_TEXT = 1 << 20  # and take a few seconds to compile for this many characters
 
 
 class TokenType(IntEnum):
@@ -66,6 +67,8 @@ class Vocabulary:
         self.markers: dict[str, int] = {}
         self.controls: dict[str, int] = {}  # the markers that typed text must not produce
         self._find_markers()
+        if sum(map(len, self.markers)) > MAX_MARKER_TEXT:
+            raise ModelError(f"the special tokens are over {MAX_MARKER_TEXT:,} characters in all")
         self.stops = self._find_stops(metadata)
 
     def named_token(self, metadata: Mapping[str, Any], key: str) -> int | None:

@@ -74,6 +74,11 @@ def test_other_methods_and_bad_settings(folder, options, problem):
     assert_refused(folder, problem)
 
 
+def test_an_alpha_pattern_cannot_backtrack(folder):
+    configure(folder, alpha_pattern={"((.*)*)*!": 2})
+    assert digest(folder) == digest(tiny_adapter("llama").folder)
+
+
 def pair(module, rank, columns, rows):
     shapes = {"A": (rank, columns), "B": (rows, rank)}
     return {f"{LAYER}{module}.lora_{f}.weight": np.ones(s, np.float32) for f, s in shapes.items()}

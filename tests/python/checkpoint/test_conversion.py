@@ -54,6 +54,19 @@ def test_keys_have_the_types_that_llama_cpp_demands(tmp_path):
     assert {key: [kind.name for kind in fields[key].types] for key in expected} == expected
 
 
+def test_the_keys_that_the_specification_requires_are_added(tmp_path):
+    contents = small_llama()
+    contents.keys["tokenizer.ggml.padding_token_id"] = 2**32 - 1
+    save_gguf(open_checkpoint(contents.write(tmp_path / "in.gguf", "Q8_0")), tmp_path / "m.gguf")
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    for key, value in {
+        "general.alignment": 32,
+        "general.quantization_version": 2,
+        "tokenizer.ggml.padding_token_id": 2**32 - 1,
+    }.items():
+        assert (fields[key].contents(), fields[key].types) == (value, [gguf.GGUFValueType.UINT32])
+
+
 def test_rows_that_blocks_do_not_divide_stay_floats():
     tensors = quantized(open_checkpoint(tiny_model("awkward").folder), "q4_0").tensors
     assert {weight.type for weight in tensors.values()} == {"F16", "F32"}

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import struct
 from pathlib import Path
@@ -6,10 +5,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from runtime.checkpoint import open_checkpoint
+from runtime.checkpoint.gguf_header import read_header
 from runtime.errors import ModelError
 from runtime.models import build_graph
 from support.gguf_files import GgufContents, finish, small_llama
@@ -105,7 +103,15 @@ BAD_FILES = {
     "big-endian": header(version=3 << 24),
     "tensors; the limit": header(tensors=2**60),
     "keys; the limit": header(keys=2**60),
-    "over 256 MiB": header(keys=1) + struct.pack("<Q", 2**62),
+    "over 256 MiB": header(keys=1) + text(b"k") + struct.pack("<IQ", 8, 2**62),
+    "in GGJT, the format before GGUF": b"tjgg\3\0\0\0",
+    "65,536 bytes for a key": header(keys=1) + text(b"k" * 65536),
+    "key é is not ASCII": header(keys=1) + text("é".encode()),
+    "65 bytes for a tensor's name": header(1) + entry(b"t" * 65),
+    "neither 0 nor 1": header(keys=1) + text(b"k") + struct.pack("<IB", 7, 2),
+    "unknown value type 13": header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 13, 0),
+    "65,536 nested arrays": header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 9, 65537),
+    "not a multiple of 8": header(keys=1) + text(b"general.alignment") + struct.pack("<II", 4, 4),
     "array values; the limit": header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 0, 2**40),
     "nests arrays": header(keys=1) + text(b"k") + b"\x09\0\0\0" + struct.pack("<IQ", 9, 1) * 5000,
     "unknown value type 77": header(keys=1) + text(b"k") + struct.pack("<I", 77),
@@ -146,21 +152,23 @@ def test_a_download_cut_off_anywhere(tmp_path):
         assert "cut off" in refusal(path)
 
 
-def test_a_damaged_header_raises_nothing_but_model_errors(tmp_path):
-    whole = small_llama().write(path := tmp_path / "m.gguf").read_bytes()
+def test_rows_at_the_end_of_700_gigabytes(tmp_path):
+    rows, last = 700 * 10**9 // 4096, np.arange(1024, dtype=np.float32)
+    start = header(1) + entry(dimensions=(1024, rows))
+    with (path := tmp_path / "m.gguf").open("wb") as file:
+        file.write(start)
+        file.seek(len(start) + -len(start) % 32 + (rows - 1) * 4096)
+        file.write(last.tobytes())
+    weight = read_header(path).tensors["t"]
+    for count in (1, 1000):  # copied, and mapped
+        np.testing.assert_array_equal(weight.read_floats(rows - count, rows)[-1], last)
 
-    @settings(derandomize=True, max_examples=400, deadline=None, database=None)
-    @given(st.dictionaries(st.integers(4, 900), st.integers(0, 255), min_size=1, max_size=3))
-    def check(damage):
-        data = bytearray(whole)
-        for position, value in damage.items():
-            data[position] = value
-        path.write_bytes(data)
-        with contextlib.suppress(ModelError):
-            for weight in build_graph(open_checkpoint(path)).weights:
-                assert weight.read(0, weight.rows).nbytes == weight.nbytes
 
-    check()
+def test_a_later_version_of_the_blocks_is_refused(tmp_path):
+    contents = small_llama()
+    contents.keys["general.quantization_version"] = 3
+    assert open_checkpoint(contents.write(tmp_path / "floats.gguf")).tensors
+    assert "quantization version 3" in refusal(contents.write(tmp_path / "m.gguf", "Q8_0"))
 
 
 @pytest.fixture

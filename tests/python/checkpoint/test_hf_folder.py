@@ -53,11 +53,31 @@ def test_metadata_has_gguf_keys(folder):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_configuration_as_an_editor_saves_it(encoding, folder):
-    expected = open_checkpoint(folder).metadata
-    path = folder / "config.json"
-    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert open_checkpoint(folder).metadata == expected
+def test_text_files_as_an_editor_saves_them(encoding, sharded):
+    template = sharded / "chat_template.jinja"
+    template.write_text("é\n" + CHAT_TEMPLATE, encoding="utf-8")
+    expected = open_checkpoint(sharded)
+    for path in [template, *sharded.glob("*.json")]:
+        text = path.read_text(encoding="utf-8")
+        spaced = text if path == template else "\n\t " + text.replace("\n", " \t\n\n")
+        path.write_text(spaced, encoding=encoding, newline="\r\n")
+    found = open_checkpoint(sharded)
+    assert (found.metadata, list(found.tensors)) == (expected.metadata, list(expected.tensors))
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n\xa0"a": 1}'.encode(), r"line 2 column 1 (char 2), at '\xa0'"),
+        ('{"a": 1}'.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ('{"é": 1}'.encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_text_that_cannot_be_read_is_named(name, content, cause, folder):
+    (folder / name).write_bytes(content)
+    assert refusal(folder).startswith(f"{folder / name}: ")
+    assert cause in refusal(folder)
 
 
 def test_query_rows_are_paired_as_in_gguf_over_any_range(folder):
@@ -117,12 +137,15 @@ def with_header(content):
     return struct.pack("<Q", len(data)) + data + bytes(64)
 
 
+ONE_VALUE = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
 BAD_FILES = {
     "is empty": b"",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "past the limit": struct.pack("<Q", 2**60) + b"{}",
     "invalid JSON: Expecting": with_header(b"{oops"),
-    "recursion": with_header(b"[" * 100_000),
+    "nested too deeply": with_header(b"[" * 100_000),
+    "4,194,304 values": with_header(b"[" + b"[]," * 2**21 + b"0]"),
+    "tensor u overlaps": with_header(json.dumps(dict.fromkeys("tu", ONE_VALUE)).encode()),
     "an object was expected": with_header(b"[]"),
     "damaged at tensor t": with_header({"dtype": "F32", "shape": [-1], "data_offsets": [0, 4]}),
     "not shape [2]": with_header({"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}),

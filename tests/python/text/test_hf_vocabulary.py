@@ -138,6 +138,12 @@ def test_a_tiktoken_model(tmp_path):
     assert tokens == [257, 256, 259, 260, 0xAD, 261]
 
 
+def split_by(*patterns):
+    steps = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated"} for p in patterns]
+    steps.append({"type": "ByteLevel", "add_prefix_space": False})
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -149,6 +155,8 @@ def test_a_tiktoken_model(tmp_path):
             {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}},
             "unsupported pre-tokenizer",
         ),
+        (split_by(r"(\s+)+y\d"), "takes too long"),
+        (split_by(*"a" * 32), "limit of 32 steps"),
         ({"added_tokens": [{"id": 10**12, "content": "x"}]}, "past the limit"),
     ],
 )
@@ -161,7 +169,14 @@ def test_an_unsupported_tokenizer_is_refused_by_name(tmp_path, change, cause):
 def test_missing_and_damaged_files(tmp_path):
     with pytest.raises(ModelError, match=r"no tokenizer\.json"):
         read_vocabulary(tmp_path)
-    for name, cause in (("tokenizer.model", "damaged"), ("tokenizer.json", "is not JSON")):
-        (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    pointer = b"version https://git-lfs.github.com/spec/v1\n"
+    for name, content, cause in (
+        ("tiktoken.model", base64.b64encode(bytes(1025)) + b" 0", "limit of 1024 bytes"),
+        ("tokenizer.model", b"\n\5piece", "damaged"),
+        ("tokenizer.model", pointer, "LFS pointer"),
+        ("tokenizer.model", bytes(2**24 + 1), "limit of 16 MiB"),
+        ("tokenizer.json", pointer, "LFS pointer"),
+    ):
+        (tmp_path / name).write_bytes(content)
         with pytest.raises(ModelError, match=cause):
             read_vocabulary(tmp_path)

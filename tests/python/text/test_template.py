@@ -6,6 +6,7 @@ import jinja2
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from runtime.errors import ModelError
 from runtime.text import ChatTemplate, sandbox
 from support.text_models import (
     BOS,
@@ -221,7 +222,14 @@ def test_bad_messages(messages, tools, cause):
         MODEL.template.encode(messages, tools=tools)
 
 
+def test_a_stored_template_loses_its_byte_order_mark():
+    source = MODEL.metadata["tokenizer.chat_template"]
+    assert rendered(chat_model("\ufeff" + source), [USER]) == rendered(MODEL, [USER])
+
+
 def test_a_missing_or_broken_template():
+    with pytest.raises(ModelError, match="chat_template must be of type str"):
+        ChatTemplate.from_metadata({"tokenizer.chat_template": [1]}, MODEL.tokenizer)
     with pytest.raises(ValueError, match="no chat template"):
         chat_model("").template.encode([USER])
     with pytest.raises(ValueError, match="line 2"):
@@ -234,7 +242,11 @@ def test_a_missing_or_broken_template():
         ("{{ raise_exception('no\\nthanks') }}", "no thanks"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception.__globals__.sys }}", "unsafe"),
+        ("{{ '{0.__globals__[sys]}'.format(raise_exception) }}", "unsafe"),
+        ("{{ ('{0.__globals__[sys]}' | attr('format'))(strftime_now) }}", "unsafe"),
+        ("{{ 1 | tojson(cls=dict) }}", "unexpected keyword"),
         ("{% include 'other' %}", "no loader"),
+        pytest.param("x" * (2**20 + 1), "limit of 1048576 characters", id="long"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         (
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",

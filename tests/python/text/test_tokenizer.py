@@ -131,6 +131,11 @@ def test_end_tokens_are_known_by_their_text(markers, stops):
         ({"token_type": [1]}, "1 token types"),
         ({"eos_token_id": 10**6}, "eos_token_id is 1000000"),
         ({"merges": ["no such"]}, "merges are damaged"),
+        ({"merges": []}, "no merges"),
+        (
+            {"tokens": [f"{n:128}" for n in range(8193)], "token_type": [3] * 8193},
+            "1,048,576 characters in all",
+        ),
         ({"merges": ["~"]}, "merges are damaged"),
         ({"merges": [f"{BOS} {BOS}"]}, "merges are damaged"),
         ({"model": "llama", "scores": [0.0]}, "1 scores"),
