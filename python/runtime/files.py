@@ -3,6 +3,10 @@
 import codecs
 import os
 from pathlib import Path
+from typing import BinaryIO
+
+_MOST_INPUT_MIB = 16
+_MOST_TEXT_MIB = 256  # several times the largest tokenizer.json
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = (
@@ -27,11 +31,25 @@ def decode_text(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_stream(stream: BinaryIO, name: str, most_mib: int = _MOST_INPUT_MIB) -> str:
+    """It may have no end, or be a model that was named by mistake."""
+    data = stream.read((most_mib << 20) + 1)
+    if len(data) > most_mib << 20:
+        raise ValueError(f"{name} is past the limit of {most_mib} MiB")
+    return decode_text(data, name)
+
+
+def read_text(path: Path, most_mib: int = _MOST_TEXT_MIB) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            return read_stream(file, str(path), most_mib)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_input(path: Path) -> str:
+    """What a user wrote, such as a prompt or a template, as opposed to a model's own files."""
+    return read_text(path, _MOST_INPUT_MIB)
 
 
 def cache_dir() -> Path:

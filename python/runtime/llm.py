@@ -28,7 +28,7 @@ from runtime.engine.sampling import model_defaults
 from runtime.engine.speculation import Drafter, Speculator
 from runtime.engine.step_costs import StepCosts
 from runtime.errors import ModelError
-from runtime.files import cache_dir, read_text
+from runtime.files import cache_dir, read_input
 from runtime.graph import Graph
 from runtime.graph.backend import Backend, PortablePages
 from runtime.graph.weight import Floats
@@ -137,7 +137,7 @@ class Loader:
         """The weights come last, so that any other fault shows within seconds."""
         self.work_if_later_rank(progress)
         file = self.chat_template_file
-        source = None if file is None else read_text(Path(file))
+        source = None if file is None else read_input(Path(file))
         checkpoint = self.checkpoint(progress)
         graph = build_graph(checkpoint)
         tokenizer = Tokenizer.from_metadata(checkpoint.metadata)

@@ -8,9 +8,9 @@ from pathlib import Path
 from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
 from runtime.cli.conversation import Conversation
-from runtime.cli.inputs import read_input, read_stream
 from runtime.cli.screen import note
 from runtime.cli.speaker import Speaker
+from runtime.files import read_input, read_stream
 
 
 def main() -> None:

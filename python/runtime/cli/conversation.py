@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from runtime.checkpoint.partial import partial_file
-from runtime.cli.inputs import read_input
+from runtime.files import read_input
 
 Message = dict[str, str]
 

@@ -10,7 +10,7 @@ from runtime.checkpoint.calibration import MAX_TOKENS, activation_peaks
 from runtime.checkpoint.quantize import RECIPES
 from runtime.checkpoint.smoothquant import save_w8a8
 from runtime.cli.common import Parser, progress_bars
-from runtime.cli.inputs import read_input
+from runtime.files import read_input
 from runtime.models import build_graph
 from runtime.text import Tokenizer
 

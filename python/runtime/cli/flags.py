@@ -1,6 +1,8 @@
 """The flags that several commands share, in llama.cpp's spelling."""
 
+import codecs
 import json
+import os
 import sys
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -30,9 +32,14 @@ def _or_default(least: int) -> Callable[[str], int | None]:
 
 
 def json_object(text: str) -> dict[str, Any]:
+    """The text often comes from `$(cat FILE)`, with the file's byte-order mark."""
     try:
-        value = json.loads(text)
+        value = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
+        if os.path.isfile(text):  # noqa: PTH113 (Path's raises for a long name)
+            raise ArgumentTypeError(f'needs the JSON itself, as in "$(cat {text})"') from None
+        if os.fsencode(text).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise ArgumentTypeError("is UTF-16; save the file as UTF-8") from None
         raise ArgumentTypeError(f"is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise ArgumentTypeError("needs a JSON object")

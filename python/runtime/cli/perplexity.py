@@ -11,10 +11,10 @@ import numpy as np
 
 from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
-from runtime.cli.inputs import read_input
 from runtime.cli.screen import note
 from runtime.engine.batching import Span, in_chunks
 from runtime.engine.logprobs import log_softmax
+from runtime.files import read_input
 from runtime.graph.backend import Backend
 from runtime.graph.weight import Floats
 from runtime.models import build_graph

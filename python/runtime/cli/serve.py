@@ -2,9 +2,10 @@
 
 import logging
 import re
+import resource
 import signal
 from argparse import ArgumentTypeError, Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ def main() -> None:
     args = _parse_flags()
     loader, sampling = flags.loader_from(args, several_adapters=True), flags.sampling_from(args)
     loader.work_if_later_rank()
+    _allow_many_connections()
     listener = listen(args.host, args.port)
     url, local = url_of(listener), is_loopback(listener)
     if not local and not args.api_key:
@@ -56,6 +58,13 @@ def main() -> None:
         service.open(replace(responder, name=name, defaults=defaults))
         note(f"Ready at {url}")
         _serve(runner, responder.engine.backend)
+
+
+def _allow_many_connections() -> None:
+    """Each takes a descriptor, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _serve(runner: "Runner", backend: Backend) -> None:

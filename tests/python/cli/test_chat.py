@@ -1,7 +1,9 @@
 import io
 import json
+import os
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -54,12 +56,37 @@ def test_a_file_or_a_pipe_gives_the_same_prompt(command, loaded, monkeypatch, tm
     assert quoted_prompt(command(main, "-f", file)) == quoted_prompt(command(main)) == expected
 
 
+def test_a_c_locale_changes_nothing(command, tmp_path):
+    (prompt := tmp_path / "mon résumé.txt").write_text("é 你好", encoding="utf-8")
+    flags = ["-m", tiny_model("qwen3moe").folder, "-f", prompt, "-sys", "ça", "-t", "1"]
+    flags += ["--temp", "0", "-n", "24", "--no-disk-cache"]
+    result = subprocess.run(
+        [sys.executable, "-m", "runtime.chat", *flags],
+        capture_output=True,
+        env=os.environ | {"LC_ALL": "C"},
+        check=True,
+    )
+    assert not result.stdout.isascii() and result.stdout.decode() == command(main, *flags).out
+
+
+def test_a_model_given_as_the_template_is_not_read_whole(command):
+    result = command(main, "-p", "Hi", "--chat-template-file", "/dev/zero")
+    assert result.err == "error: /dev/zero is past the limit of 16 MiB\n"
+
+
+def test_the_start_up_line_names_the_instruction_set(command, monkeypatch):
+    monkeypatch.setenv("RUNTIME_ISA", "scalar")
+    result = command(main, "-m", tiny_model("qwen3moe").folder, "-p", "Hi", "-n", 1, "-t", 1)
+    assert "scalar" in result.err.splitlines()[0]
+
+
 def test_raw_skips_the_template_and_the_parser(command, loaded):
     assert command(main, "--raw", "-p", "a:").out == "<think>Hmm.</think>613a\n"
 
 
-def test_a_schema_shapes_the_answer(command, loaded):
-    result = command(main, "-p", "Hi", "-s", "0", "-j", '{"enum": [{"a": 1}]}')
+@pytest.mark.parametrize("schema", ['{"enum": [{"a": 1}]}', '\ufeff{"enum":\r\n\t[{"a": 1}]}\r'])
+def test_a_schema_shapes_the_answer(command, loaded, schema):
+    result = command(main, "-p", "Hi", "-s", "0", "-j", schema)
     assert json.loads(result.out) == {"a": 1}
 
 
@@ -88,6 +115,8 @@ def test_a_pasted_llama_cpp_line_works(command, loaded):
         (["-p", "a", "--top-p", "2"], "top_p"),
         (["-p", "a", "-t", "two"], "whole number"),
         (["-p", "a", "-j", "{"], "not JSON"),
+        (["-p", "a", "-j", __file__], "$(cat "),
+        (["-p", "a", "-j", os.fsdecode(b"\xff\xfe{}")], "UTF-16"),
         (["-p", "a", "--chat-template-kwargs", "[]"], "JSON object"),
         (["-p", "a", "-fa", "model.gguf"], "model.gguf"),
         (["-p", "a", "--mirostat", "2"], "--mirostat"),

@@ -1,3 +1,4 @@
+import resource
 import socket
 
 import pytest
@@ -29,3 +30,13 @@ def test_a_warning_when_exposed_without_a_key(command, tmp_path, flags, warns):
 def test_a_bad_flag_is_named(command, flags):
     result = command(serve.main, *flags)
     assert result.status == 2 and flags[0] in result.err
+
+
+def test_the_soft_limit_on_descriptors_is_lifted(command, tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+    try:
+        command(serve.main, "-m", tmp_path / "absent.gguf", "--port", 0)
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard, hard)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
