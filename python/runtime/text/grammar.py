@@ -90,7 +90,7 @@ class Grammar:
     def _bare_value(self, field: Any, root: Json, after: str) -> str:
         allowed = schemas.types(field, root)
         if allowed and "string" not in allowed:
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+            definitions = schemas.definitions_for(field, root)
             return f"{self._json({**definitions, **field}, _CALL_OPTIONS)} {self._literal(after)}"
         parts = schemas.alternatives(field, root)
         choices = [bare(value) for part in parts for value in schemas.choices(part)]

@@ -37,6 +37,26 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
     return list(found.values())
 
 
+def definitions_for(schema: Any, root: Json) -> Json:
+    """Those of `root` that a part of it needs in order to stand alone."""
+    groups = {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), dict)}
+    needed: Json = {key: {} for key in groups}
+    pending = [schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, dict) and isinstance(reference := part.get("$ref"), str):
+            match reference.split("/"):
+                case ["#", group, name, *_] if name in groups.get(group, ()):
+                    if name not in needed[group]:
+                        needed[group][name] = groups[group][name]
+                        pending.append(groups[group][name])
+                case _:  # an anchor or an escaped name, which may lead to any of them
+                    return groups
+        if isinstance(part, dict | list):
+            pending += part.values() if isinstance(part, dict) else part
+    return needed
+
+
 def types(schema: Any, root: Json) -> set[str]:
     """The JSON types that a value may have, with integers as numbers; empty if unstated."""
     names = set()

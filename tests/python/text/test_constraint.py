@@ -6,6 +6,7 @@ import pytest
 
 from runtime.checkpoint import open_checkpoint
 from runtime.text import Constraint, ReplyParser, Tokenizer
+from runtime.text.schemas import definitions_for
 from support.text_models import (
     CHATML,
     ONE_PER_STYLE,
@@ -130,6 +131,19 @@ def test_forced_calls_allow_the_style_and_nothing_else(llama_cpp_dir, name, plai
     assert not allows(model, "Sure.", **forced)
     for wrong in ({"seats": 2}, {"code": "1", "seats": 10}, {**BOOKING[1], "meal": "cake"}):
         assert not allows(model, write([("book", wrong)]), **forced)
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/seat", "#/$defs/%73eat"])
+def test_a_tagged_argument_takes_along_the_definitions_that_it_needs(llama_cpp_dir, reference):
+    model = real_template(llama_cpp_dir, "Qwen3-Coder")
+    row = {"type": "array", "items": {"$ref": reference}}
+    definitions = {"row": row, "seat": {"enum": [1, 2]}, "unused": {}}
+    schema = {"properties": {"seats": {"$ref": "#/$defs/row"}}, "$defs": definitions}
+    forced = {"tools": [{"name": "book", "parameters": schema}], "force": True}
+    write = model.template.call_style.write
+    assert allows(model, write([("book", {"seats": [2, 1]})]), **forced)
+    assert not allows(model, write([("book", {"seats": [3]})]), **forced)
+    assert ("unused" in definitions_for(row, schema)["$defs"]) == ("%" in reference)
 
 
 def test_with_tools_and_a_schema_either_will_do():
