@@ -64,7 +64,7 @@ def parse_body(data: bytearray, kind: type[Body]) -> Body:
     if not isinstance(value, dict):
         raise ValueError("the body must be a JSON object")
     try:
-        return kind.model_validate({key: item for key, item in value.items() if item is not None})
+        return kind.model_validate({k: _whole(v) for k, v in value.items() if v is not None})
     except ValidationError as error:
         raise ValueError(_describe(error)) from None
 
@@ -73,6 +73,13 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text:.40} is not a finite number")
     return number
+
+
+def _whole(value: object) -> object:
+    """Some languages write every number with a point, as in `"max_tokens": 64.0`."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value
 
 
 def _describe(error: ValidationError) -> str:

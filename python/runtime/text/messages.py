@@ -112,9 +112,23 @@ def _read_call(given: Any, where: str) -> Json:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = plain_data(json.loads(arguments.strip() or "{}"), where)
-        except (json.JSONDecodeError, RecursionError) as error:
+            parsed = _parse_arguments(arguments.strip() or "{}")
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{where}: the arguments are not JSON ({error})") from None
+        arguments = plain_data(parsed, where)
     if not isinstance(arguments, dict):
         raise ValueError(f"{where}: the arguments must be a JSON object")
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _parse_arguments(text: str) -> Any:
+    """Agents send back a call that the limit cut off. It keeps the arguments that are complete."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        in_last_word = re.fullmatch(r"[\w.+-]*", text[error.pos :])
+        if error.msg == "Extra data" or not (in_last_word or error.msg.startswith("Unterminated")):
+            raise
+    from pydantic_core import from_json
+
+    return from_json(text, allow_partial=True)

@@ -41,6 +41,7 @@ def assert_refused(client, route, body, cause, status=400):
         ({"temperature": "hot"}, "temperature: input should be a valid number"),
         ({"top_p": 2}, "top_p must be"),
         ({"limit": -5}, "max_tokens must be"),
+        ({"limit": 2.5}, "valid integer"),
         ({"stream": "yes"}, "stream: "),
         ({"text": "x" * 130_000, "stream": True}, "context holds 4096"),
     ],
@@ -128,6 +129,6 @@ def test_a_body_that_stops_half_way(serving, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_body_as_an_editor_saved_it(serving, encoding):
     client = serving("Fine.")
-    body = json.dumps(asking(CHAT, "é", unknown=1), indent=1, ensure_ascii=False)
+    body = json.dumps(asking(CHAT, "é", 9.0, unknown=1), indent=1, ensure_ascii=False)
     assert client.fetch(CHAT, body.replace("\n", "\r\n").encode(encoding)).status == 200
     assert "user\né<" in client.prompts[0]

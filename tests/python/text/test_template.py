@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from runtime.errors import ModelError
 from runtime.text import ChatTemplate, sandbox
+from runtime.text.messages import read_messages
 from support.text_models import (
     BOS,
     CALLS,
@@ -187,6 +189,16 @@ def test_a_late_system_message_keeps_the_prefix(llama_cpp_dir, name):
     assert after.startswith(shared) and "Late." in after.removeprefix(shared)
 
 
+def test_a_call_that_was_cut_off_anywhere_can_be_sent_back():
+    given = {"window": True, "seats": -1.5e-7, "extra": [None, {}], "code": 'é"😀'}
+    text, kept = json.dumps(given), []
+    for end in range(len(text) + 1):
+        (message, _) = read_messages(calling([("book", text[:end])], as_text=False))
+        kept.append(message["tool_calls"][0]["function"]["arguments"])
+    assert kept[text.index("seats")] == {"window": True} and kept[-2] == given
+    assert all(list(some) == list(given)[: len(some)] for some in kept)
+
+
 def test_the_template_for_tools_is_used_only_with_tools():
     metadata = {**MODEL.metadata, "tokenizer.chat_template.tool_use": "{{ tools | tojson }}"}
     template = ChatTemplate.from_metadata(metadata, MODEL.tokenizer)
@@ -210,7 +222,9 @@ def nested(depth):
         ([{**USER, "content": [{"type": "image_url", "image_url": {}}]}], None, "'image_url'"),
         ([{**USER, "content": "\udc00"}], None, "lone surrogate"),
         ([USER, *calling([("f", {"a": "\ud800"})])], None, "lone surrogate"),
-        ([USER, *calling([("f", "{")], as_text=False)], None, "not JSON"),
+        ([USER, *calling([("f", "{}a")], as_text=False)], None, "not JSON"),
+        ([USER, *calling([("f", "{a")], as_text=False)], None, "not JSON"),
+        ([USER, *calling([("f", '{"a": 1 "b": 2}')], as_text=False)], None, "not JSON"),
         ([USER, *calling([("f", [1])])], None, "JSON object"),
         ([USER], [{"type": "function"}], "function with a name"),
         ([USER], [{"name": "two words"}], "no spaces"),
