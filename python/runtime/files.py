@@ -17,7 +17,7 @@ _MARKS = (
 )
 
 
-def decode_text(data: bytes, name: str) -> str:
+def decode_text(data: bytes | bytearray, name: str) -> str:
     """Text without a byte-order mark and with plain newlines. `name` is for the error."""
     encoding = next((label for mark, label in _MARKS if data.startswith(mark)), "utf-8-sig")
     advice = "save it as UTF-8"
@@ -33,9 +33,11 @@ def decode_text(data: bytes, name: str) -> str:
 
 def read_stream(stream: BinaryIO, name: str, most_mib: int = _MOST_INPUT_MIB) -> str:
     """It may have no end, or be a model that was named by mistake."""
-    data = stream.read((most_mib << 20) + 1)
-    if len(data) > most_mib << 20:
-        raise ValueError(f"{name} is past the limit of {most_mib} MiB")
+    data = bytearray()
+    while piece := stream.read(1 << 20):  # a read allocates all that it asks for
+        data += piece
+        if len(data) > most_mib << 20:
+            raise ValueError(f"{name} is past the limit of {most_mib} MiB")
     return decode_text(data, name)
 
 
