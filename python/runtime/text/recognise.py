@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import cache
 from typing import Any
 
 import tokenizers
@@ -40,7 +41,7 @@ def recognise_pre_tokenizer(steps: list[dict[str, Any]], ignore_merges: bool, ad
         raise ValueError(f"the pre-tokenizer is past the limit of {_MOST_STEPS} steps")
     is_known = all(step["pattern"] in _KNOWN for step in steps if "pattern" in step)
     cuts = (_cuts if is_known else _cuts_in_child)([b for step in steps for b in _build(step)])
-    alike = [n for n, rules in PRE_TOKENIZERS.items() if _cuts(split_steps(rules.splits)) == cuts]
+    alike = [n for n, rules in PRE_TOKENIZERS.items() if _known_cuts(rules.splits) == cuts]
     if not alike:
         raise ValueError(f"unsupported pre-tokenizer {json.dumps(steps)[:300]}")
 
@@ -68,6 +69,11 @@ def _build(step: dict[str, Any]) -> list[Any]:
 
 def _cuts(steps: list[Any]) -> list[str]:
     return [word for word, _ in pre_tokenizers.Sequence(steps).pre_tokenize_str(_SAMPLE)]
+
+
+@cache
+def _known_cuts(splits: tuple[str, ...]) -> list[str]:
+    return _cuts(split_steps(splits))
 
 
 def _cuts_in_child(steps: list[Any]) -> list[str]:

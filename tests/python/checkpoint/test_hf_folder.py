@@ -72,6 +72,7 @@ def test_text_files_as_an_editor_saves_them(encoding, sharded):
         ('{\n\xa0"a": 1}'.encode(), r"line 2 column 1 (char 2), at '\xa0'"),
         ('{"a": 1}'.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ('{"é": 1}'.encode("cp1252"), "not UTF-8"),
+        (rb'{"a": "\ud83d"}', "half of a surrogate pair"),
     ],
 )
 def test_text_that_cannot_be_read_is_named(name, content, cause, folder):

@@ -5,7 +5,7 @@ import os
 from contextlib import contextmanager
 
 import numpy as np
-from hypothesis import HealthCheck, event, settings
+from hypothesis import HealthCheck, Phase, event, settings
 from hypothesis import strategies as st
 
 from runtime.errors import ModelError
@@ -29,6 +29,7 @@ def examples(count):
     return settings(
         max_examples=max(1, round(count * (FUZZ_SCALE or 1))),
         derandomize=not FUZZ_SCALE,
+        phases=[Phase.generate] if FUZZ_SCALE else list(Phase),  # shrinking takes minutes
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
