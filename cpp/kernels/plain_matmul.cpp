@@ -172,8 +172,10 @@ void dequantize(const PanelLayout& layout, const uint8_t* panel, int row, float*
 
 template <class Steps>
 void add(Kernels& kernels) {
-  kernels.forms[forms::index_of(Steps::kForm)] = {Steps::kInput, matmul<Steps>, dequantize<Steps>,
-                                                  nullptr};
+  // Clang 16 rejects a consteval call whose argument has a dependent type.
+  constexpr Form kForm = Steps::kForm;
+  constexpr int kIndex = forms::index_of(kForm);
+  kernels.forms[kIndex] = {Steps::kInput, matmul<Steps>, dequantize<Steps>, nullptr};
 }
 
 }  // namespace
