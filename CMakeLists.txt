@@ -58,8 +58,9 @@ function(add_kernels isa)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_compile_definitions(kernels_${isa} PRIVATE
     RUNTIME_ISA=${isa} RUNTIME_ISA_HEADER="kernels/isa/${isa}.h")
-  # GCC 12 warns about its own intrinsics' undefined operands.
-  target_compile_options(kernels_${isa} PRIVATE ${ARGN}
+  # A damaged model's NaNs become codes whose sums wrap. GCC 12 warns about its own intrinsics'
+  # undefined operands.
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN} -fwrapv
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   target_sources(runtime_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()

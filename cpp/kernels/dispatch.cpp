@@ -36,6 +36,12 @@ namespace {
 constexpr std::string_view kAmxModel = "amx-model";
 
 #ifdef __x86_64__
+bool has_f16c() {
+  std::array<unsigned, 4> leaf{};
+  __get_cpuid(1, leaf.data(), &leaf[1], &leaf[2], &leaf[3]);
+  return (leaf[2] & bit_F16C) != 0;
+}
+
 // Linux faults on tile instructions until the process has asked for their registers.
 bool amx_is_usable() {
   constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
@@ -51,7 +57,8 @@ bool amx_is_usable() {
 std::vector<Kernels> detect() {
   std::vector<Kernels> tiers = {scalar::make_kernels()};
 #if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return tiers;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c())
+    return tiers;
   tiers.push_back(avx2::make_kernels());
   if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {

@@ -17,21 +17,30 @@ int32_t read_memory(const uint8_t* data, size_t bytes, int streams) {
   return lane_sum(checksum)[0];
 }
 
+// As the middle steps of a block of 4-bit codes, which no set multiplies more slowly than others.
 double multiply_in_registers(int rounds) {
-  constexpr int kChains = 12;
+  constexpr int kVectors = 2;
+  constexpr int kRows = 6;
   // Volatile, so that the products are not worked out once.
   const volatile I32 opaque = splat(1);
-  const I32 codes[] = {opaque, opaque, opaque};
-  ByteDot<127> dots[kChains];
-  unroll<kChains>([&]<int I>() RUNTIME_INLINE { dots[I].start(opaque); });
-  for (int round = 0; round < rounds; ++round) {
-    const I32 bytes[] = {opaque, opaque, opaque, opaque};
-    unroll<kChains>([&]<int I>() RUNTIME_INLINE { dots[I].add(codes[I % 3], bytes[I / 3]); });
-  }
+  const I32 codes[kVectors] = {opaque, opaque};
+  ByteDot<15> dots[kRows][kVectors];
+  const auto multiply = [&](int step) RUNTIME_INLINE {
+    I32 bytes{};
+    for_each_sum<kRows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      if (v == 0) bytes = opaque;
+      if (step == 0) dots[r][v].start(bytes);
+      dots[r][v].add(codes[v], bytes, step, kBlockSteps);
+    });
+  };
+  multiply(0);
+  for (int round = 0; round < rounds; ++round) multiply(1);
+  multiply(kBlockSteps - 1);
   I32 total{};
-  unroll<kChains>([&]<int I>() RUNTIME_INLINE { total ^= dots[I].finish(I32{}); });
+  for_each_sum<kRows, kVectors>([&](ptrdiff_t r, ptrdiff_t v)
+                                    RUNTIME_INLINE { total ^= dots[r][v].finish(I32{}); });
   [[maybe_unused]] const volatile int32_t result = total[0];
-  return 8.0 * kLanes * kChains * rounds;
+  return 8.0 * kLanes * kRows * kVectors * rounds;
 }
 
 }  // namespace

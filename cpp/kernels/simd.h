@@ -31,8 +31,6 @@ inline constexpr int kPanelVectors = kPanelRows / kLanes;
 inline constexpr int kBlockVectors = kBlockColumns / kLanes;
 inline constexpr int kBlockSteps = kBlockColumns / 4;
 inline constexpr int kCacheLine = 64;
-// How far ahead a stream is fetched: a little more than memory delivers during its latency.
-inline constexpr size_t kStreamDistance = 8192;
 
 // Calls `body.operator()<I>()` for each I below N.
 template <int N, class Body>

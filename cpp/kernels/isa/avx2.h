@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/arithmetic.h"
@@ -16,10 +17,12 @@ struct Tile {
   int vectors;
   int rows;
 };
-inline constexpr Tile kBlockTile = {2, 4};
+inline constexpr Tile kBlockTile = {2, 5};
 inline constexpr Tile kPlainTile = {2, 5};
 inline constexpr Tile kAttentionTile = {2, 5};
 inline constexpr int kDirectRows = 4;
+// Zen 3 reads more slowly from further ahead.
+inline constexpr size_t kStreamDistance = 1280;
 
 using F32 = float __attribute__((vector_size(32)));
 using I32 = int32_t __attribute__((vector_size(32)));

@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/arithmetic.h"
@@ -24,6 +25,7 @@ inline constexpr Tile kBlockTile = {2, 6};
 inline constexpr Tile kPlainTile = {2, 8};
 inline constexpr Tile kAttentionTile = {4, 6};
 inline constexpr int kDirectRows = 8;
+inline constexpr size_t kStreamDistance = 8192;
 
 using F32 = float __attribute__((vector_size(64)));
 using I32 = int32_t __attribute__((vector_size(64)));

@@ -3,6 +3,7 @@
 
 #include <arm_neon.h>
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/arithmetic.h"
@@ -20,6 +21,7 @@ inline constexpr Tile kBlockTile = {4, 3};
 inline constexpr Tile kPlainTile = {4, 5};
 inline constexpr Tile kAttentionTile = {4, 3};
 inline constexpr int kDirectRows = 2;
+inline constexpr size_t kStreamDistance = 8192;
 
 using F32 = float32x4_t;
 using I32 = int32x4_t;

@@ -2,6 +2,7 @@
 // so arithmetic, shifts and comparisons are operators everywhere.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/arithmetic.h"
@@ -21,6 +22,8 @@ inline constexpr Tile kBlockTile = {4, 1};  // unpacked blocks
 inline constexpr Tile kPlainTile = {4, 2};  // floats
 inline constexpr Tile kAttentionTile = {4, 2};
 inline constexpr int kDirectRows = 0;  // most rows for which blocks unpack in registers
+// How far ahead a stream is fetched: a little more than memory delivers during its latency.
+inline constexpr size_t kStreamDistance = 8192;
 
 using F32 = float __attribute__((vector_size(16)));
 using I32 = int32_t __attribute__((vector_size(16)));
