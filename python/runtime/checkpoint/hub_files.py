@@ -95,9 +95,10 @@ class HubModel:
 
 
 def _is_gguf_model(name: str) -> bool:
-    """Not a vision projector, nor an importance matrix; but a quant may be named after one."""
+    """Not a sidecar, nor an importance matrix; but a quant may be named after one."""
+    is_sidecar = "mmproj" in name.lower() or name.lower().rpartition("/")[2].startswith("mtp-")
     is_matrix = "imatrix" in name.lower() and not re.search(r"(?<![A-Z])I?Q\d", name.upper())
-    return name.endswith(".gguf") and "mmproj" not in name.lower() and not is_matrix
+    return name.endswith(".gguf") and not is_sidecar and not is_matrix
 
 
 def _stem(name: str) -> str:

@@ -63,7 +63,6 @@ class Vocabulary:
             raise ModelError(f"the vocabulary has {size} tokens but {len(self.types)} token types")
 
         self.bos = self.named_token(metadata, "bos_token_id")
-        self.eos = self.named_token(metadata, "eos_token_id")
         self.markers: dict[str, int] = {}
         self.controls: dict[str, int] = {}  # the markers that typed text must not produce
         self._find_markers()

@@ -20,6 +20,7 @@ from support.tiny_models import tiny_model
 
 QUANTS = ["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-Q4_K.gguf", "m.q8_0.gguf"]
 QUANTS += ["m-UD-Q2_K_XL.gguf", "m-IQ2_M.gguf", "m-UD-IQ2_M.gguf", "mmproj-F32.gguf"]
+QUANTS += ["mtp-m-IQ2_M.gguf"]
 
 
 @pytest.fixture
