@@ -14,6 +14,7 @@ from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.checkpoint import fingerprint, open_checkpoint, quantized
 from runtime.engine import Request
+from runtime.engine.speculation import Odds
 from runtime.engine.step_costs import StepCosts
 from runtime.llm import Loader
 from runtime.models import build_graph
@@ -62,6 +63,7 @@ def usual(model):
 def eager_drafts(monkeypatch):
     monkeypatch.setattr(StepCosts, "relative", lambda *_: 1.0)
     monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
+    monkeypatch.setattr(Odds, "score", lambda *_: None)  # or wrong guesses soon end the guessing
 
 
 @pytest.mark.parametrize("model", MODELS, ids=str)

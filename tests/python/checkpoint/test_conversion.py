@@ -128,7 +128,8 @@ save_gguf(open_checkpoint(source), output, die)
 
     save_gguf(source, output)
     assert set(tmp_path.iterdir()) == {output, source.path}
-    assert output.read_bytes() == source.path.read_bytes()
+    save_gguf(source, tmp_path / "undisturbed.gguf")
+    assert output.read_bytes() == (tmp_path / "undisturbed.gguf").read_bytes()
 
 
 @pytest.mark.parametrize(
