@@ -8,8 +8,9 @@ that ends the first round far behind the fastest peer is not run again, and its 
     compare_peers.py run a.gguf b.gguf --llama-cpp BIN --ik BIN -s prefill decode -o first.json
     compare_peers.py report first.json second.json --chart speed.svg
 
-Scenarios: prefill[:TOKENS] (512), decode[:DEPTH] (0), parallel[:SEQUENCES] (8), and start, the
-time from launch to the first token with the file cached and the peers repacking.
+Scenarios: prefill[:TOKENS] (512), decode[:DEPTH] (0), parallel[:SEQUENCES] (8), and
+start[:TOKENS] (1), the time from launch to the first token after a prompt of that length, with the
+file cached and the peers repacking.
 """
 
 import argparse

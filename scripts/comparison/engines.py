@@ -1,7 +1,9 @@
 """How to ask each engine for the same measurement, and how to read its answer."""
 
 import json
+import random
 import re
+import string
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -11,6 +13,8 @@ from statistics import fmean
 from comparison import process
 from comparison.results import OURS, Sample
 from comparison.scenario import Scenario
+from runtime.checkpoint import open_checkpoint
+from runtime.text import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,14 @@ class Ours(Engine):
 
     def measure(self, job: Job, settings: str) -> list[Sample]:
         if job.kind == "start":
-            flags = "--raw -p Hello -n 1 --speculate off --no-disk-cache"
-            done = process.run(job.command([sys.executable, "-m", "runtime.chat"], flags))
+            chat = [
+                sys.executable,
+                "-m",
+                "runtime.chat",
+                "-p",
+                _prompt(job.model, job.size("start")),
+            ]
+            done = process.run(job.command(chat, "--raw -n 1 --speculate off --no-disk-cache"))
             return [Sample(self.name, settings, done.seconds_to_marker, done.peak_memory)]
         if job.decodes_after_prefill:  # -d would apply to the prefill too
             alone = (replace(job, scenarios=(scenario,)) for scenario in job.scenarios)
@@ -73,6 +83,15 @@ class Ours(Engine):
             Sample(self.name, settings, row["avg_ts"], done.peak_memory, row["limit_ts"])
             for row in json.loads(done.output)
         ]
+
+
+def _prompt(model: Path, tokens: int) -> str:
+    """The shortest random text of that many tokens or more. The peers draw theirs at random too."""
+    tokenizer = Tokenizer.from_metadata(open_checkpoint(model).metadata)
+    text, letters = "", random.Random(0)
+    while len(tokenizer.encode(text)) < tokens:
+        text += letters.choice(string.ascii_letters)
+    return text
 
 
 class Peer(Engine):
@@ -97,7 +116,7 @@ class Peer(Engine):
         if _is_batched(job):
             return self._measure_batched(job, settings)
         if job.kind == "start":
-            flags = f"-p 0 -n 1 -r 1 -o json {self.no_warmup}"
+            flags = f"-p {job.size('start')} -n 0 -r 1 -o json {self.no_warmup}"
         else:
             flags = self._flags_at_depth(job) if job.size("decode") else job.flags()
         done = self._run("llama-bench", job, f"{flags} {settings}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_DEFAULT_SIZES = {"prefill": 512, "decode": 0, "parallel": 8, "start": 0}
+_DEFAULT_SIZES = {"prefill": 512, "decode": 0, "parallel": 8, "start": 1}
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Scenario:
     @classmethod
     def parse(cls, name: str) -> "Scenario":
         kind, _, digits = name.partition(":")
-        if kind not in _DEFAULT_SIZES or (digits and (kind == "start" or not digits.isdecimal())):
+        if kind not in _DEFAULT_SIZES or (digits and not digits.isdecimal()):
             raise ValueError(f"unknown scenario {name!r}")
         size = int(digits or _DEFAULT_SIZES[kind])
         if not size and _DEFAULT_SIZES[kind]:
@@ -33,7 +33,7 @@ class Scenario:
             "prefill": f"Prefill of {self.size} tokens",
             "decode": f"Decode at depth {self.size}" if self.size else "Decode",
             "parallel": f"Decode of {self.size} sequences at once, total",
-            "start": "Start to first token",
+            "start": f"Start to first token, prompt of {self.size}",
         }[self.kind]
 
 

@@ -69,7 +69,7 @@ def test_results_of_another_version_are_refused(compare, tmp_path):
     assert result.stderr.endswith("new.json does not hold results of version 1\n")
 
 
-@pytest.mark.parametrize("scenario", ["warmup", "prefill:0", "decode:x", "start:3"])
+@pytest.mark.parametrize("scenario", ["warmup", "prefill:0", "decode:x", "start:0"])
 def test_a_bad_scenario_is_named(compare, scenario):
     result = compare("run", "model.gguf", "-s", scenario)
     assert result.returncode == 1
