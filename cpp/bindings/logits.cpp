@@ -1,5 +1,5 @@
-// The sampler's one pass over the vocabulary. A step leaves the caches cold, and then each numpy
-// call costs more than this whole loop.
+// The sampler's pass over the vocabulary, and its filters for a few tokens. A step leaves the
+// caches cold, and then each numpy call costs more than all of this.
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
@@ -7,6 +7,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,7 @@
 namespace runtime {
 namespace {
 
+using Row = py::array_t<float, py::array::c_style | py::array::forcecast>;
 using Best = std::pair<std::vector<int>, std::vector<float>>;
 
 constexpr int kRun = 64;  // logits that are passed over together when their peak is too low
@@ -46,8 +48,7 @@ float nth_highest(std::vector<float> values, size_t count) {
 }
 
 // The `count` highest logits and their ties, by rising id; or the first NaN.
-Best best_logits(const py::array_t<float, py::array::c_style | py::array::forcecast>& row,
-                 size_t count) {
+Best best_logits(const Row& row, size_t count) {
   require(count > 0 && row.size() <= std::numeric_limits<int>::max(), "a count is out of range");
   const float* logits = row.data();
   const ptrdiff_t size = row.size();
@@ -73,8 +74,38 @@ Best best_logits(const py::array_t<float, py::array::c_style | py::array::forcec
   return {std::move(ids), std::move(values)};
 }
 
+// What top-p and min-p leave of the `count` highest logits, with weights relative to the best one.
+// Nothing, if that is not finite.
+std::pair<std::vector<int>, std::vector<double>> likely_tokens(const Row& row, size_t count,
+                                                               double temperature, double top_p,
+                                                               double min_p) {
+  const auto [ids, values] = best_logits(row, count);
+  if (ids.empty()) return {};
+  const double best = std::ranges::max(values);
+  if (!std::isfinite(best)) return {};
+  std::vector<double> weights(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) weights[i] = std::exp((values[i] - best) / temperature);
+
+  std::vector<double> ranked = weights;
+  std::ranges::sort(ranked, std::greater());
+  const double wanted = top_p * std::accumulate(ranked.begin(), ranked.end(), 0.0);
+  size_t edge = 0;
+  for (double sum = ranked[0]; sum < wanted && edge + 1 < ranked.size();) sum += ranked[++edge];
+  const double least = std::max(min_p, ranked[edge]);
+
+  std::vector<int> kept;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (weights[i] >= least) kept.push_back(ids[i]);
+  }
+  std::erase_if(weights, [&](double weight) { return weight < least; });
+  return {std::move(kept), std::move(weights)};
+}
+
 }  // namespace
 
-void bind_logits(py::module_& module) { module.def("best_logits", best_logits); }
+void bind_logits(py::module_& module) {
+  module.def("best_logits", best_logits);
+  module.def("likely_tokens", likely_tokens);
+}
 
 }  // namespace runtime

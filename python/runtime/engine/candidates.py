@@ -3,11 +3,11 @@
 The filters act in transformers' order: temperature, top-k, top-p, min-p. Ties stay together.
 
 A step flushes the CPU's caches, after which each distinct numpy function costs tens of
-microseconds. So a few candidates are handled as lists, and only many as arrays.
+microseconds. So a small top-k is filtered natively and comes as lists, and all else as arrays.
 """
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -68,34 +68,26 @@ def best_of(logits: Floats, count: int) -> tuple[list[int], list[float]]:
 
 
 def narrow(logits: Floats, filters: Filters) -> Candidates:
-    leaders, values = best_of(logits, min(filters.top_k, len(logits)) or 1)
+    temperature, top_k, top_p, min_p = filters
+    if 0 < top_k <= _FEW:
+        few = Candidates(*_native.likely_tokens(logits, top_k, temperature, top_p, min_p))
+        if len(few.ids):  # otherwise `best_of` says why
+            return few
+    leaders, values = best_of(logits, min(top_k, len(logits)) or 1)
     best = max(values)
-    if filters.top_k:
-        if len(leaders) <= _FEW:
-            return _filter_few(leaders, values, best, filters)
+    if top_k:
         ids = np.array(leaders)
-    elif filters.min_p and filters.top_p == 1:  # top-p would need the weight of what min-p drops
-        floor = best + filters.temperature * math.log(filters.min_p)
+    elif min_p and top_p == 1:  # top-p would need the weight of what min-p drops
+        floor = best + temperature * math.log(min_p)
         ids = (logits >= max(floor, _LOWEST)).nonzero()[0]
     else:
         return _filter_many(_all_ids(len(logits)), logits, best, filters)
-    if len(ids) <= _FEW:
-        return _filter_few(ids.tolist(), logits[ids].tolist(), best, filters)
     return _filter_many(ids, logits[ids], best, filters)
 
 
 @cache
 def _all_ids(vocab_size: int) -> Ids:
     return np.arange(vocab_size)
-
-
-def _filter_few(ids: list[int], logits: list[float], best: float, filters: Filters) -> Candidates:
-    temperature, _, top_p, least = filters
-    weights = [math.exp((logit - best) / temperature) for logit in logits]
-    ranked = sorted(weights, reverse=True)
-    sums = list(accumulate(ranked))
-    least = max(least, ranked[bisect_left(sums, top_p * sums[-1])])
-    return Candidates(ids, [weight if weight >= least else 0.0 for weight in weights])
 
 
 def _filter_many(ids: Ids, logits: Floats, best: float, filters: Filters) -> Candidates:

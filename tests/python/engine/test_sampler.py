@@ -161,3 +161,18 @@ def test_a_nan_is_found_among_low_logits(place):
     logits[500], logits[place] = 100, np.nan
     with pytest.raises(ModelError, match="nan"):
         best_of(logits, 1)
+
+
+@pytest.mark.parametrize(
+    ("rest", "one", "error", "cause"),
+    [
+        (0, np.nan, ModelError, "nan"),
+        (0, np.inf, ModelError, "inf"),
+        (-np.inf, -np.inf, ValueError, "no token"),
+    ],
+)
+def test_top_k_names_what_keeps_it_from_choosing(rest, one, error, cause):
+    logits = np.full(1000, rest, np.float32)
+    logits[130] = one
+    with pytest.raises(error, match=cause):
+        Sampler(Request([0], Sampling(top_k=40))).sample(logits)
