@@ -221,6 +221,11 @@ class Engine:
 
     def _compute(self, spans: dict[Sequence, Span], jobs: dict[Sequence, Job]) -> None:
         speculator = self._add_drafts(spans, jobs)
+        if len(jobs) == 1:
+            [(sequence, span)] = spans.items()
+            if jobs[sequence].decodes(span) and not span.drafted and not span.states:
+                self._decode_alone(jobs[sequence], span)
+                return
         batch, started = build_batch(list(spans.values())), time.perf_counter()
         logits = self.backend.step(batch)
         if speculator:
@@ -240,17 +245,44 @@ class Engine:
                     if not sequence.ended:
                         self._deliver(jobs[sequence], stop, outcome)
 
+    def _decode_alone(self, job: Job, span: Span) -> None:
+        """Steps on without planning, until news, company, a draft or the end of the page.
+
+        Each step flushes the caches, so the code that is skipped would run slowly.
+        """
+        sequence, speculator, size = job.sequence, self._speculator, self.backend.page_size
+        batch, stop, durations = build_batch([span]), span.past, []
+        while True:
+            started = time.perf_counter()
+            logits, stop = self.backend.step(batch), stop + 1
+            durations.append(time.perf_counter() - started)
+            outcome: Token | Exception
+            try:
+                outcome = job.sampler.sample(logits[0])
+            except Exception as error:
+                outcome = error
+            with self._changed:
+                self._totals["steps"] += 1
+                if not sequence.ended:
+                    self._deliver(job, stop, outcome)
+                if job.has_news or len(self._jobs) > 1 or stop % size == 0:
+                    break
+            if speculator and speculator.draft({sequence: job.room}, self.backend.chunk - 1):
+                break
+            batch.tokens[0], batch.past[0] = sequence.tokens[stop], stop
+        with self._changed:
+            self._scheduler.commit(sequence, sequence.tokens[span.past : stop])
+        if speculator:
+            for seconds in durations:
+                speculator.costs.observe(1, 1, seconds)
+
     def _add_drafts(
         self, spans: dict[Sequence, Span], jobs: dict[Sequence, Job]
     ) -> Speculator | None:
         """Returns the speculator if it had a say: beside a prefill no arithmetic is spare."""
-        if not self._speculator:
+        if not self._speculator or not all(jobs[s].decodes(span) for s, span in spans.items()):
             return None
-        room = {}
-        for sequence, span in spans.items():
-            if (most := jobs[sequence].room_for_draft(span)) is None:
-                return None
-            room[sequence] = most
+        room = {sequence: jobs[sequence].room for sequence in spans}
         if drafts := self._speculator.draft(room, self.backend.chunk - len(spans)):
             with self._changed:
                 for sequence, draft in drafts.items():

@@ -33,7 +33,7 @@ class Update:
 
 
 class Job:
-    """The engine's lock guards everything but `choose`, which only the stepping thread calls."""
+    """The engine's lock guards everything but sampling, which only the stepping thread does."""
 
     def __init__(self, request: Request, context: int) -> None:
         prompt = [int(token) for token in request.prompt]
@@ -45,7 +45,7 @@ class Job:
         self.has_news = False
         self.wake: Callable[[], object] | None = None  # called once, at the next news
         self._request = request
-        self._sampler = Sampler(request)
+        self.sampler = Sampler(request)
         self._max_length = context
         if request.sampling.max_tokens is not None:
             self._max_length = min(context, len(prompt) + request.sampling.max_tokens)
@@ -57,11 +57,13 @@ class Job:
         self._error: BaseException | None = None
         self._submitted = self._prefill_end = self._stepped = time.perf_counter()
 
-    def room_for_draft(self, span: Span) -> int | None:
-        """How many guesses could follow the span and be of use; None if it is not a decode."""
-        length = len(self.sequence.tokens)
-        decodes = self.prompt_length < length == span.past + 1
-        return self._max_length - length - 1 if decodes else None
+    @property
+    def room(self) -> int:
+        """How many guesses could follow a decode and be of use."""
+        return self._max_length - len(self.sequence.tokens) - 1
+
+    def decodes(self, span: Span) -> bool:
+        return self.prompt_length < len(self.sequence.tokens) == span.past + 1
 
     def choose(self, logits: Floats, span: Span) -> Iterator[Token]:
         """Uses the span's logits, and samples if it is time to."""
@@ -71,7 +73,7 @@ class Job:
             observe(stop - len(logits), logits)
         if len(self.sequence.tokens) == stop < self._max_length:
             rows = logits[-1 - span.drafted :]
-            yield from self._sampler.verify(rows.copy() if observe else rows, span.tokens[known:])
+            yield from self.sampler.verify(rows.copy() if observe else rows, span.tokens[known:])
 
     def advance(self, stop: int, token: Token | None) -> FinishReason | None:
         """Records a step that reached `stop`, and says why the job must end, if it must."""

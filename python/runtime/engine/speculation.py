@@ -103,6 +103,8 @@ class Speculator:
     def _guess(self, sequence: Sequence, most: int, count: int) -> _Followed:
         tokens = sequence.tokens
         if last := self._followed.get(sequence):
+            if last.length == len(tokens):  # asked again, with no step in between
+                return last._replace(guesses=last.guesses[:most])
             guesser = last.guesser
             guesser.odds.score(last.guesses, tokens[last.length :])
         else:

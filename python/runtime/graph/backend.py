@@ -18,7 +18,10 @@ class Backend(Protocol):
     state_count: int  # slots for the states of recurrent layers; 0 if the model has none
 
     def step(self, batch: Batch) -> Floats:
-        """Caches the batch's tokens and returns new `[len(batch.outputs), vocab_size]` logits."""
+        """Caches the batch's tokens and returns new `[len(batch.outputs), vocab_size]` logits.
+
+        The caller may then reuse the batch's arrays.
+        """
 
     def copy_page(self, source: int, target: int) -> None:
         """Copies one cache page in every layer, for sequences that diverge inside it."""

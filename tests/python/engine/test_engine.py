@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from runtime.engine import ContextError, Engine
+from runtime.engine.scheduler import Scheduler
 from runtime.errors import ModelError
 from support.engine_jobs import complete, finish, submit
 from support.scripted_backend import ScriptedBackend, continuation
@@ -195,6 +196,47 @@ def test_a_reader_is_woken_at_the_start_on_the_beat_and_at_the_end(monkeypatch, 
         engine.read(job)
         assert len(engine.backend.batches) == steps[-1]
     assert steps == woken
+
+
+def test_a_lone_decode_is_planned_once_a_page_and_leaves_its_work_cached(monkeypatch):
+    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", 1e12)
+    backend, plans, plan = ScriptedBackend(page_size=8), [], Scheduler.plan
+    monkeypatch.setattr(Scheduler, "plan", lambda s: plans.append(backend.computed) or plan(s))
+    engine = Engine(backend)
+    ids, _ = complete(engine, [1, 2, 3], 20)
+    assert ids == continuation(backend.script, [1, 2, 3], 20)
+    assert plans == [0, 3, 8, 16]
+    more, update = complete(engine, [1, 2, 3, *ids], 2)
+    assert more == continuation(backend.script, [1, 2, 3, *ids], 2)
+    assert update.cached_tokens == 22
+
+
+@pytest.mark.parametrize("event", ["arrival", "cancel"])
+def test_a_lone_decode_heeds_others_at_its_next_step(monkeypatch, event):
+    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", 1e12)
+    backend = ScriptedBackend(page_size=64)
+    engine = Engine(backend)
+    job = submit(engine, [1], 9)
+
+    def intrude(batch):
+        if batch.past[0] == 4:
+            submit(engine, [7, 7], 1) if event == "arrival" else engine.cancel(job)
+
+    backend.before_step = intrude
+    ids, _ = finish(engine, job)
+    assert ids == continuation(backend.script, [1], 9 if event == "arrival" else 4)
+    after = [3, 1, 1, 1] if event == "arrival" else []
+    assert [len(batch.tokens) for batch in backend.batches] == [1] * 5 + after
+
+
+def test_a_sampling_error_in_a_lone_decode_comes_after_its_tokens():
+    engine = Engine(ScriptedBackend(lambda history: np.nan if len(history) == 4 else 7))
+    job, ids = submit(engine, [1], 9), []
+    with pytest.raises(ModelError):
+        while True:
+            ids += [token.id for token in engine.read(job).tokens]
+    assert ids == [7] * 3
+    assert engine.stats().pages_in_use == 0
 
 
 def test_closing_waits_for_the_step_and_fails_the_reader():

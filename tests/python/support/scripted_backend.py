@@ -6,6 +6,7 @@ page that is wrongly shared, copied or evicted changes the answer.
 
 import threading
 import zlib
+from copy import deepcopy
 from dataclasses import astuple
 
 import numpy as np
@@ -55,7 +56,7 @@ class ScriptedBackend:
         try:
             self.threads.add(threading.current_thread())
             self.before_step(batch)
-            self.batches.append(batch)
+            self.batches.append(deepcopy(batch))
             return self._step(batch)
         finally:
             self._busy.release()
