@@ -56,9 +56,14 @@ void HeadReader::check_rows(const Step& step) const {
 }
 
 void HeadReader::read(int row, int head, float* out) const {
+  // Callers go down the rows, which lie too far apart for the hardware to fetch ahead.
+  constexpr int kRowsAhead = 6;
+  constexpr int kLineFloats = 16;
   for (const HeadPart& part : parts_) {
-    std::copy_n(part.source->floats(row) + part.offset + ptrdiff_t{head} * part.stride, part.width,
-                out);
+    const ptrdiff_t column = part.offset + ptrdiff_t{head} * part.stride;
+    const float* later = part.source->floats(lesser(row + kRowsAhead, part.source->capacity() - 1));
+    for (int i = 0; i < part.width; i += kLineFloats) __builtin_prefetch(later + column + i);
+    std::copy_n(part.source->floats(row) + column, part.width, out);
     std::fill(out + part.width, out + padded(part.width), 0.0F);
     if (part.turns)
       kernels().rotate(out, part.turns->floats(row), part.turns->width() / 2, part.pairing);
