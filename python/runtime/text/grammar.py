@@ -43,6 +43,7 @@ class Grammar:
         if re.search(r"(?<!\\)(?:\\\\)*\\\Z", pattern):
             raise ValueError("the regex ends in a backslash")
         special = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", "\r": r"\r", "\\\r": r"\r"}
+        special |= {r"\d": "[0-9]", r"\D": "[^0-9]"}  # or every script's digits would count
         escaped = re.sub(r"(?s)\\.|.", lambda match: special.get(match[0], match[0]), pattern)
         return f"/{escaped}/" if escaped else '""'
 

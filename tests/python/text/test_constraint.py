@@ -58,6 +58,12 @@ def test_a_random_model_matches_a_regex(pattern):
     assert re.fullmatch(pattern, MODEL.tokenizer.decode(tokens))
 
 
+@pytest.mark.parametrize("pattern", [r"\d", r"\D", r"[\d.]", r"[^\d]", r"\\d"])
+@pytest.mark.parametrize("text", ["5", "\u0665", ".", "\\d"])
+def test_the_digits_of_a_regex_are_0_to_9(pattern, text):
+    assert allows(MODEL, text, regex=pattern) == bool(re.fullmatch(pattern, text, re.ASCII))
+
+
 def test_a_sentencepiece_vocabulary(llama_cpp_dir):
     metadata = open_checkpoint(llama_cpp_dir / "models/ggml-vocab-llama-spm.gguf").metadata
     tokenizer, text = Tokenizer.from_metadata(metadata), "two words ▁🙂"
