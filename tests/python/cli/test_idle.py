@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pexpect
 
-from support.serving import CHAT, PATIENCE, asking, server_process, wait_until
+from support.serving import CHAT, asking, server_process
 from support.tiny_models import tiny_model
+from support.waiting import PATIENCE, wait_until
 
 
 def model_flags():

@@ -5,7 +5,8 @@ import pytest
 
 from runtime.engine import Engine
 from support.scripted_model import scripted_responder
-from support.serving import PATIENCE, server_thread
+from support.serving import server_thread
+from support.waiting import PATIENCE
 
 
 @pytest.fixture(scope="module")

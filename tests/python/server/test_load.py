@@ -9,7 +9,8 @@ import pytest
 from runtime.server import delivery
 from runtime.server.apis import completions
 from support.scripted_model import user_messages
-from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, asking, wait_until
+from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, asking
+from support.waiting import wait_until
 
 
 def endless(serving, **options):

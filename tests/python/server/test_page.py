@@ -8,7 +8,8 @@ from selenium.webdriver import Keys
 
 from runtime.server.guard import Access
 from support.scripted_model import THINKING, scripted_responder, user_messages
-from support.serving import server_thread, wait_until
+from support.serving import server_thread
+from support.waiting import wait_until
 
 MARKUP = "<img src=x onerror=document.title=1><script>document.title=1</script> [a](b) &amp;"
 

@@ -10,16 +10,9 @@ from pathlib import Path
 import pytest
 
 from runtime.checkpoint.locate import DEFAULT_MODEL
-from support.serving import (
-    CHAT,
-    COMPLETIONS,
-    PATIENCE,
-    ROUTES,
-    asking,
-    server_process,
-    wait_until,
-)
+from support.serving import CHAT, COMPLETIONS, ROUTES, asking, server_process
 from support.tiny_models import tiny_model
+from support.waiting import PATIENCE, wait_until
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from runtime.server.guard import Access
 from runtime.server.listener import listen, url_of
 from runtime.server.runner import Runner
 from runtime.server.service import Service
+from support.waiting import PATIENCE
 
-PATIENCE = 60  # seconds; only a failing test waits this long
 ASK = [{"role": "user", "content": "Hi"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -38,14 +38,6 @@ def asking(route, text="Hi", limit=None, **fields):
 def hermes(calls):
     written = (json.dumps({"name": name, "arguments": given}) for name, given in calls)
     return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return result
 
 
 class Client:

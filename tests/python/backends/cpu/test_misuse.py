@@ -21,6 +21,7 @@ from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, padded
 from support.backend_runs import batch_of, integers
 from support.random_graphs import Blocks
+from support.waiting import wait_until
 
 GRAPH = Blocks("Q8_0").model()
 OPTIONS = {"threads": 1, "context": 192, "chunk": 32}
@@ -217,7 +218,7 @@ def test_a_closed_model_refuses_work_and_keeps_no_threads():
     copy, threads = logits.copy(), thread_count()
     backend.close()
     backend.close()
-    assert thread_count() <= threads - 2
+    wait_until(lambda: thread_count() <= threads - 2)
     with pytest.raises(ValueError, match="closed"):
         backend.step(GOOD)
     with pytest.raises(ValueError, match="closed"):

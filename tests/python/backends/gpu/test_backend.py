@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support.hybrid import hybrid, logits_of, step, tiny_graph
 from support.logits import row_errors
 from support.tiny_models import tiny_model
 from support.tiny_variants import VARIANTS
+from support.waiting import wait_until
 
 MOE = ["qwen3moe", "v3"]
 
@@ -165,8 +167,10 @@ def test_an_interrupted_step_leaves_the_model_usable(device, rows, monkeypatch):
 
 def test_close_ends_the_threads(device):
     def ours():
-        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-        names += [thread.name for thread in threading.enumerate()]
+        names = [thread.name for thread in threading.enumerate()]
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                names.append((task / "comm").read_text())
         return sum(name.startswith("runtime-") for name in names)
 
     gc.collect()
@@ -174,6 +178,6 @@ def test_close_ends_the_threads(device):
     with hybrid(tiny_graph("qwen3moe"), device) as backend:
         step(backend, ([1], 0, [0]))
         assert ours() > before
-    assert ours() == before
+    wait_until(lambda: ours() <= before)  # the kernel lists a joined thread a little longer
     with pytest.raises(ValueError, match="closed"):
         step(backend, ([1], 0, [0]))

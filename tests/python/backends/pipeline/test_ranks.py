@@ -14,9 +14,10 @@ import pytest
 
 from runtime import LLM, Sampling
 from support import pipeline_script
-from support.serving import ASK, CHAT, PATIENCE, Client, asking, wait_until
+from support.serving import ASK, CHAT, Client, asking
 from support.tiny_adapters import tiny_adapter
 from support.tiny_models import tiny_model
+from support.waiting import PATIENCE, wait_until
 
 LOST = "the pipeline has lost a rank"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
