@@ -78,11 +78,9 @@ class ReadAhead {
     end_ = job.panels + bytes;
   }
 
-  template <int Bytes>
+  template <int Bytes, bool Light>
   RUNTIME_INLINE void advance() {
-    const uint8_t* first = next_ < end_ ? next_ : upcoming_ + (next_ - end_);
-#pragma GCC unroll 16
-    for (int offset = 0; offset < Bytes; offset += kCacheLine) __builtin_prefetch(first + offset);
+    prefetch_stream<Bytes, Light>(next_ < end_ ? next_ : upcoming_ + (next_ - end_));
     next_ += Bytes;
   }
 
@@ -94,6 +92,8 @@ class ReadAhead {
 
 template <Form F, int Rows>
 [[gnu::noinline]] void multiply_direct(const Matmul& job) {
+  constexpr int kBytes = F.block_bytes() + F.header_bytes() / F.span;
+  constexpr bool kLight = F.block_bytes() >= kPanelRows * kBlockColumns && Rows <= 2;
   const PanelLayout layout = *job.layout;
   for (ptrdiff_t panel = 0; panel < job.panel_count; ++panel) {
     ReadAhead ahead(job, panel);
@@ -101,7 +101,7 @@ template <Form F, int Rows>
                                                     job.out_stride, false);
     for_each_block<F>(layout, job.panels + panel * layout.panel_bytes, 0, layout.blocks,
                       [&](const auto& blocks, int index) RUNTIME_INLINE {
-                        ahead.advance<F.block_bytes() + F.header_bytes() / F.span>();
+                        ahead.advance<kBytes, kLight>();
                         sums.add(blocks, index);
                       });
     sums.store();

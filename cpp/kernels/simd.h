@@ -182,12 +182,20 @@ RUNTIME_INLINE inline void prefetch_line(Prefetch& prefetch) {
     __builtin_prefetch(prefetch.next, 0, 2);
 }
 
-// For a kernel that is bound by memory and is now reading `Bytes` at `position`.
-template <int Bytes>
-RUNTIME_INLINE inline void prefetch_stream(const uint8_t* position) {
-  unroll<ceil_div(Bytes, kCacheLine)>([&]<int Line>() RUNTIME_INLINE {
-    __builtin_prefetch(position + kStreamDistance + ptrdiff_t{Line} * kCacheLine, 0, 3);
-  });
+// For a kernel that is bound by memory and will read `Bytes` at `ahead`. `Light` work far outruns
+// memory: on Zen 4 it is fastest when the hardware is left to fetch all lines but the first.
+template <int Bytes, bool Light = false>
+RUNTIME_INLINE inline void prefetch_stream(const uint8_t* ahead) {
+  constexpr int kLines = ceil_div(Bytes, kCacheLine);
+  if (streams_into_l2()) {
+    unroll<Light ? 1 : kLines>([&]<int Line>() RUNTIME_INLINE {
+      __builtin_prefetch(ahead + ptrdiff_t{Line} * kCacheLine, 0, 1);
+    });
+  } else {
+    unroll<kLines>([&]<int Line>() RUNTIME_INLINE {
+      __builtin_prefetch(ahead + ptrdiff_t{Line} * kCacheLine, 0, 3);
+    });
+  }
 }
 
 }  // namespace runtime::RUNTIME_ISA

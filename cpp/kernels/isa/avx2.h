@@ -23,6 +23,7 @@ inline constexpr Tile kAttentionTile = {2, 5};
 inline constexpr int kDirectRows = 4;
 // Zen 3 reads more slowly from further ahead.
 inline constexpr size_t kStreamDistance = 1280;
+constexpr bool streams_into_l2() { return false; }
 
 using F32 = float __attribute__((vector_size(32)));
 using I32 = int32_t __attribute__((vector_size(32)));

@@ -26,6 +26,8 @@ inline constexpr Tile kPlainTile = {2, 8};
 inline constexpr Tile kAttentionTile = {4, 6};
 inline constexpr int kDirectRows = 8;
 inline constexpr size_t kStreamDistance = 8192;
+// Zen 4, the one core of family 19h with AVX-512, streams far faster that way.
+inline bool streams_into_l2() { return __builtin_cpu_is("amdfam19h"); }
 
 using F32 = float __attribute__((vector_size(64)));
 using I32 = int32_t __attribute__((vector_size(64)));

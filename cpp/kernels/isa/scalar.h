@@ -24,6 +24,8 @@ inline constexpr Tile kAttentionTile = {4, 2};
 inline constexpr int kDirectRows = 0;  // most rows for which blocks unpack in registers
 // How far ahead a stream is fetched: a little more than memory delivers during its latency.
 inline constexpr size_t kStreamDistance = 8192;
+// Whether that fetch stops short of the first-level cache.
+constexpr bool streams_into_l2() { return false; }
 
 using F32 = float __attribute__((vector_size(16)));
 using I32 = int32_t __attribute__((vector_size(16)));
