@@ -74,7 +74,7 @@ class ReadAhead {
  public:
   RUNTIME_INLINE ReadAhead(const Matmul& job, ptrdiff_t panel) : upcoming_(job.upcoming) {
     const size_t bytes = job.panel_count * job.layout->panel_bytes;
-    next_ = job.panels + panel * job.layout->panel_bytes + lesser(kStreamDistance, bytes);
+    next_ = job.panels + panel * job.layout->panel_bytes + lesser(stream_distance(), bytes);
     end_ = job.panels + bytes;
   }
 

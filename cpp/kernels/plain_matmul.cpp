@@ -106,7 +106,7 @@ template <class Steps, int Vectors, int Rows>
     for (int step = 0; step < Steps::kSteps; step += kUnrolled) {
       constexpr int kBytes = kForm.block_bytes() / Steps::kSteps * kUnrolled;
       for (int v = 0; prefetch == nullptr && v < Vectors; v += kPanelVectors) {
-        prefetch_stream<kBytes>(in_panel(panel, v) + kStreamDistance);
+        prefetch_stream<kBytes>(in_panel(panel, v) + stream_distance());
       }
       unroll<kUnrolled>([&]<int S>() RUNTIME_INLINE {
         for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {

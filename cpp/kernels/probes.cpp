@@ -9,7 +9,7 @@ int32_t read_memory(const uint8_t* data, size_t bytes, int streams) {
   I32 checksum{};
   for (size_t at = 0; at < run; at += kCacheLine) {
     for (const uint8_t* line = data + at; line < data + run * streams; line += run) {
-      prefetch_stream<kCacheLine>(line + kStreamDistance);
+      prefetch_stream<kCacheLine>(line + stream_distance());
       for (size_t part = 0; part < kCacheLine; part += sizeof(I32))
         checksum ^= load_words(line + part);
     }

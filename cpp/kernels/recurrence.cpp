@@ -29,7 +29,7 @@ void update_columns(const DeltaRule& job, ptrdiff_t column) {
   F32 recalled[kVectors] = {};
   for (ptrdiff_t i = 0; i < keys; ++i) {
     prefetch_stream<kStateStrip * sizeof(float)>(
-        reinterpret_cast<const uint8_t*>(state + i * kStateStrip) + kStreamDistance);
+        reinterpret_cast<const uint8_t*>(state + i * kStateStrip) + stream_distance());
     unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
       recalled[V] = multiply_add(load_floats(state + i * kStateStrip + V * kLanes),
                                  splat(job.rows[keys + i]), recalled[V]);

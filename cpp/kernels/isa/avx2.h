@@ -21,8 +21,8 @@ inline constexpr Tile kBlockTile = {2, 5};
 inline constexpr Tile kPlainTile = {2, 5};
 inline constexpr Tile kAttentionTile = {2, 5};
 inline constexpr int kDirectRows = 4;
-// Zen 3 reads more slowly from further ahead.
-inline constexpr size_t kStreamDistance = 1280;
+// Zen 3 reads more slowly from further ahead, and a Skylake Xeon from any nearer.
+inline size_t stream_distance() { return __builtin_cpu_is("intel") ? 4096 : 1280; }
 constexpr bool streams_into_l2() { return false; }
 
 using F32 = float __attribute__((vector_size(32)));

@@ -25,7 +25,7 @@ inline constexpr Tile kBlockTile = {2, 6};
 inline constexpr Tile kPlainTile = {2, 8};
 inline constexpr Tile kAttentionTile = {4, 6};
 inline constexpr int kDirectRows = 8;
-inline constexpr size_t kStreamDistance = 8192;
+constexpr size_t stream_distance() { return 8192; }
 // Zen 4, the one core of family 19h with AVX-512, streams far faster that way.
 inline bool streams_into_l2() { return __builtin_cpu_is("amdfam19h"); }
 

@@ -21,7 +21,7 @@ inline constexpr Tile kBlockTile = {4, 3};
 inline constexpr Tile kPlainTile = {4, 5};
 inline constexpr Tile kAttentionTile = {4, 3};
 inline constexpr int kDirectRows = 2;
-inline constexpr size_t kStreamDistance = 8192;
+constexpr size_t stream_distance() { return 8192; }
 constexpr bool streams_into_l2() { return false; }
 
 using F32 = float32x4_t;

@@ -23,7 +23,7 @@ inline constexpr Tile kPlainTile = {4, 2};  // floats
 inline constexpr Tile kAttentionTile = {4, 2};
 inline constexpr int kDirectRows = 0;  // most rows for which blocks unpack in registers
 // How far ahead a stream is fetched: a little more than memory delivers during its latency.
-inline constexpr size_t kStreamDistance = 8192;
+constexpr size_t stream_distance() { return 8192; }
 // Whether that fetch stops short of the first-level cache.
 constexpr bool streams_into_l2() { return false; }
 
