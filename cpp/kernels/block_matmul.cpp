@@ -7,6 +7,9 @@
 namespace runtime::RUNTIME_ISA {
 namespace {
 
+template <class Dot>
+constexpr bool kDotsFromMemory = requires { &Dot::add_from_memory; };
+
 // A register tile of outputs, and its input rows.
 template <Codes C, int Vectors, int Rows>
 class Sums {
@@ -45,7 +48,7 @@ class Sums {
                                    RUNTIME_INLINE { codes[v] = weights[v].codes(step); });
       for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
         const int8_t* bytes = &rows_[r][index].codes[ptrdiff_t{4} * step];
-        if constexpr (Vectors == 1) {
+        if constexpr (Vectors == 1 && kDotsFromMemory<ByteDot<C.max>>) {
           dots[r][v].add_from_memory(codes[v], bytes);
         } else {
           dots[r][v].add(codes[v], splat(load_unaligned<int32_t>(bytes)), step % kSteps, kSteps);

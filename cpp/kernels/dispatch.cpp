@@ -22,6 +22,9 @@ Kernels make_kernels();
 namespace avx2 {
 Kernels make_kernels();
 }
+namespace avx512bw {
+Kernels make_kernels();
+}
 namespace avx512 {
 Kernels make_kernels();
 void use_bf16_dot(Kernels&);
@@ -60,10 +63,12 @@ std::vector<Kernels> detect() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c())
     return tiers;
   tiers.push_back(avx2::make_kernels());
-  if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
     return tiers;
   }
+  tiers.push_back(avx512bw::make_kernels());
+  if (!__builtin_cpu_supports("avx512vnni")) return tiers;
   tiers.push_back(avx512::make_kernels());
   if (!__builtin_cpu_supports("avx512bf16")) return tiers;
   // Intel's BF16 dot product is slower than its two FP32 multiply-adds.
@@ -77,12 +82,12 @@ std::vector<Kernels> detect() {
 }
 
 int rank_of(std::string_view name) {
-  constexpr std::array<std::string_view, 5> kSlowestFirst = {"scalar", "neon", "avx2", "avx512",
-                                                             "amx"};
+  constexpr std::array<std::string_view, 6> kSlowestFirst = {"scalar",   "neon",   "avx2",
+                                                             "avx512bw", "avx512", "amx"};
   const auto* found = std::ranges::find(kSlowestFirst, name);
   if (found == kSlowestFirst.end()) {
     throw std::invalid_argument("RUNTIME_ISA is '" + std::string(name) +
-                                "'; use scalar, avx2, avx512, amx or neon");
+                                "'; use scalar, avx2, avx512bw, avx512, amx or neon");
   }
   return static_cast<int>(found - kSlowestFirst.begin());
 }
