@@ -8,9 +8,10 @@ import json
 import os
 import subprocess
 import sys
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDERS = ("cpp", "tests/cpp")
@@ -20,16 +21,24 @@ def output_of(*command: str | Path) -> str:
     return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
 
 
-def files_read(build: Path) -> dict[Path, set[Path]]:
+@dataclass(frozen=True, order=True)
+class Unit:
+    """One compilation. A kernel's source has one for each instruction set."""
+
+    source: Path
+    entry: str  # as in compile_commands.json
+
+
+def files_read(build: Path) -> dict[Unit, set[Path]]:
     """What the compiler read for each of our sources, the source included."""
     entries = json.loads((build / "compile_commands.json").read_bytes())
-    sources = {build / entry["output"]: Path(entry["file"]) for entry in entries}
-    read: dict[Path, set[Path]] = defaultdict(set)
+    units = {build / e["output"]: Unit(Path(e["file"]), json.dumps(e)) for e in entries}
+    read = {}
     for record in output_of("ninja", "-C", build, "-t", "deps").strip().split("\n\n"):
         title, *names = record.splitlines()
-        source = sources.get(build / title.partition(": #deps")[0])
-        if source and any(source.is_relative_to(ROOT / folder) for folder in FOLDERS):
-            read[source] |= {Path(os.path.normpath(build / name.strip())) for name in names}
+        unit = units.get(build / title.partition(": #deps")[0])
+        if unit and any(unit.source.is_relative_to(ROOT / folder) for folder in FOLDERS):
+            read[unit] = {Path(os.path.normpath(build / name.strip())) for name in names}
     return read
 
 
@@ -43,14 +52,25 @@ def changed_files(passed: Path) -> set[Path]:
     return {ROOT / name for name in names.split("\0")}
 
 
-def covering(changed: set[Path], read: dict[Path, set[Path]]) -> set[Path]:
-    """The changed sources, and for each other changed file the lightest source that reads it."""
-    chosen = changed & read.keys()
-    for path in sorted(changed):
-        readers = [source for source in read if path in read[source]]
-        if readers and chosen.isdisjoint(readers):
-            chosen.add(min(readers, key=lambda source: len(read[source])))
+def covering(changed: set[Path], read: dict[Unit, set[Path]]) -> set[Unit]:
+    """Units that between them read every changed file: those that add most, then the lightest."""
+    chosen = set()
+    left = changed & set().union(*read.values())
+    while left:
+        unit = min(read, key=lambda unit: (-len(read[unit] & left), len(read[unit]), unit))
+        chosen.add(unit)
+        left -= read[unit]
     return chosen
+
+
+def passes(unit: Unit) -> bool:
+    with TemporaryDirectory() as folder:
+        Path(folder, "compile_commands.json").write_text(f"[{unit.entry}]")
+        command = ["clang-tidy", "--quiet", "-p", folder, str(unit.source)]
+        result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        print(result.stdout or result.stderr, end="", flush=True)
+    return not result.returncode
 
 
 def main(build: Path, everything: bool) -> int:
@@ -60,20 +80,13 @@ def main(build: Path, everything: bool) -> int:
     try:
         head, changed = output_of("git", "rev-parse", "HEAD"), changed_files(passed)
     except (OSError, subprocess.CalledProcessError):  # no history to compare with
-        head, changed = "", set(read)
+        head, changed = "", {unit.source for unit in read}
     everything |= ROOT / ".clang-tidy" in changed
-    sources = sorted(read if everything else covering(changed, read))
-
-    def check(source: Path) -> bool:
-        command = ["clang-tidy", "--quiet", "-p", str(build), str(source)]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode:
-            print(result.stdout or result.stderr, end="", flush=True)
-        return not result.returncode
+    units = sorted(read if everything else covering(changed, read))
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failures = list(pool.map(check, sources)).count(False)
-    print(f"{len(sources)} of {len(read)} sources checked, {failures} with findings")
+        failures = list(pool.map(passes, units)).count(False)
+    print(f"{len(units)} of {len(read)} compilations checked, {failures} with findings")
     if head and not failures:
         passed.write_text(head)
     return 1 if failures else 0
