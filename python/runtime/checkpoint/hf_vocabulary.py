@@ -10,7 +10,13 @@ from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.stored import WeightFile
 from runtime.errors import ModelError
 from runtime.files import decode_text
-from runtime.text.vocabulary import END_TEXTS, END_TOKEN_KEYS, LOOKS_LIKE_CONTROL, PREFIX, TokenType
+from runtime.text.tokenizers.vocabulary import (
+    END_TEXTS,
+    END_TOKEN_KEYS,
+    LOOKS_LIKE_CONTROL,
+    PREFIX,
+    TokenType,
+)
 
 MAX_TOKENS = 1 << 21
 MAX_FILE_BYTES = 16 << 20  # of those that are not JSON; the largest have 5 MB
@@ -129,7 +135,7 @@ def _bpe_model(description: Json) -> tuple[dict[str, int], list[str]]:
 
 
 def _byte_level(description: Json, add_bos: bool) -> _Pieces:
-    from runtime.text.recognise import recognise_pre_tokenizer
+    from runtime.text.tokenizers.recognise import recognise_pre_tokenizer
 
     ids, merges = _bpe_model(description)
     ignore_merges = bool(description["model"].get("ignore_merges"))
@@ -164,7 +170,7 @@ def _sentencepiece(path: Path) -> _Pieces:
 
 def _converted_sentencepiece(description: Json) -> _Pieces:
     """A piece's score is recovered from the rank of the first merge that makes it."""
-    from runtime.text.sentencepiece_bpe import BYTE_PIECE
+    from runtime.text.tokenizers.sentencepiece_bpe import BYTE_PIECE
 
     ids, merges = _bpe_model(description)
     if not description["model"].get("byte_fallback"):
@@ -185,7 +191,7 @@ def _tiktoken(path: Path) -> _Pieces:
     tiktoken joins any two neighbours that spell a token, lowest rank first, so every way to
     cut a token in two is a merge.
     """
-    from runtime.text.byte_bpe import spell_bytes
+    from runtime.text.tokenizers.byte_bpe import spell_bytes
 
     rows = [line.split() for line in _read_text(path).splitlines() if line.strip()]
     ids = {spell_bytes(base64.b64decode(data)): int(rank) for data, rank in rows}

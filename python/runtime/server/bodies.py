@@ -10,7 +10,7 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runtime.server.errors import ApiError
-from runtime.text.tokenizer import require_unicode
+from runtime.text.tokenizers.tokenizer import require_unicode
 
 MAX_BODY_BYTES = 32 << 20
 MAX_SILENT_SECONDS = 60.0  # or half a body would hold its memory, and a shutdown, for ever

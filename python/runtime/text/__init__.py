@@ -1,11 +1,11 @@
 """Between text and tokens: tokenizers, chat templates and the parsing of replies."""
 
-from runtime.text.constraint import Constraint
-from runtime.text.events import Answer, CallArguments, CallStart, Event, Reasoning
-from runtime.text.reply import ReplyParser
-from runtime.text.streaming import Detokenizer, StopMatcher
-from runtime.text.template import ChatTemplate
-from runtime.text.tokenizer import Tokenizer
+from runtime.text.grammar.constraint import Constraint
+from runtime.text.replies.events import Answer, CallArguments, CallStart, Event, Reasoning
+from runtime.text.replies.reply import ReplyParser
+from runtime.text.replies.streaming import Detokenizer, StopMatcher
+from runtime.text.templates.template import ChatTemplate
+from runtime.text.tokenizers.tokenizer import Tokenizer
 
 __all__ = [
     "Answer",

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime.text.styles import CALL_STYLES, CHANNEL_CALL, CHANNELS, THINKING_STYLES
-from runtime.text.template import Opening
+from runtime.text.templates.template import Opening
 from support.properties import examples
 from support.text_models import CALLS, TOOLS, parse_pieces
 

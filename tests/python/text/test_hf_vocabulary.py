@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 from runtime.checkpoint.hf_vocabulary import read_vocabulary
 from runtime.errors import ModelError
 from runtime.text import ChatTemplate, Tokenizer
-from runtime.text.byte_bpe import split_steps
-from runtime.text.pretokenizers import PRE_TOKENIZERS
+from runtime.text.tokenizers.byte_bpe import split_steps
+from runtime.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 from support.text_models import BOS, END, TOOLS, USER, small_encoder
 
 PROSE = Path(json.decoder.__file__).read_text() + " naïve 中文 🙂\r\n\ttab"

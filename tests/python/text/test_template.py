@@ -8,8 +8,9 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from runtime.errors import ModelError
-from runtime.text import ChatTemplate, sandbox
+from runtime.text import ChatTemplate
 from runtime.text.messages import read_messages
+from runtime.text.templates import sandbox
 from support.text_models import (
     BOS,
     CALLS,

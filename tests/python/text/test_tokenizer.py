@@ -6,8 +6,8 @@ from tokenizers import pre_tokenizers
 from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
 from runtime.text import Tokenizer
-from runtime.text.byte_bpe import split_steps
-from runtime.text.pretokenizers import PRE_TOKENIZERS
+from runtime.text.tokenizers.byte_bpe import split_steps
+from runtime.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 from support.text_models import BOS, END, chat_model
 
 VECTORS = (

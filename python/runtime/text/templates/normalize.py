@@ -8,12 +8,12 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from itertools import count
 
-from runtime.text.dialect import Dialect
 from runtime.text.messages import Json
 from runtime.text.styles import CHANNELS, HERMES, CallStyle, bare
+from runtime.text.templates.dialect import Dialect
 
 
-def adapt(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
+def normalize(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
     """Takes the plain form from `read_messages`, and changes it in place."""
     for message in messages:
         if message["role"] == "developer":

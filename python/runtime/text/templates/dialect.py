@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from runtime.text import sandbox
 from runtime.text.messages import Json
 from runtime.text.styles import (
     CALL_STYLES,
@@ -17,6 +16,7 @@ from runtime.text.styles import (
     CallStyle,
     bare,
 )
+from runtime.text.templates import sandbox
 
 _NAME, _ARGUMENTS, _ID = "sample_tool", {"sample_key": "sample_value"}, "call00000"
 _TOOL = {

@@ -8,7 +8,7 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from runtime.errors import ModelError
-from runtime.text.vocabulary import TokenType, Vocabulary, read_key, read_list
+from runtime.text.tokenizers.vocabulary import TokenType, Vocabulary, read_key, read_list
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 from runtime.errors import ModelError
 from runtime.text.markers import any_of
-from runtime.text.vocabulary import TokenType, Vocabulary, read_key
+from runtime.text.tokenizers.vocabulary import TokenType, Vocabulary, read_key
 
 
 class _Bpe(Protocol):
@@ -73,11 +73,11 @@ class Tokenizer:
         bpe: _Bpe
         match read_key(metadata, "model", str, "none"):
             case "gpt2":
-                from runtime.text.byte_bpe import ByteBpe
+                from runtime.text.tokenizers.byte_bpe import ByteBpe
 
                 bpe = ByteBpe(metadata, vocabulary)
             case "llama":
-                from runtime.text.sentencepiece_bpe import SentencePieceBpe
+                from runtime.text.tokenizers.sentencepiece_bpe import SentencePieceBpe
 
                 bpe = SentencePieceBpe(metadata, vocabulary)
             case other:

@@ -7,8 +7,8 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from runtime.errors import ModelError
-from runtime.text.pretokenizers import PRE_TOKENIZERS
-from runtime.text.vocabulary import TokenType, Vocabulary, read_key, read_list
+from runtime.text.tokenizers.pretokenizers import PRE_TOKENIZERS
+from runtime.text.tokenizers.vocabulary import TokenType, Vocabulary, read_key, read_list
 
 # Tokens spell each byte as one visible character: itself, or else the next one from U+0100.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Callable
 
 from runtime.text import schemas
-from runtime.text.events import CallArguments, CallStart, Event
 from runtime.text.messages import TOOL_NAME, Json
-from runtime.text.scanner import Scanner, Step
+from runtime.text.replies.events import CallArguments, CallStart, Event
+from runtime.text.replies.scanner import Scanner, Step
 from runtime.text.styles import LLAMA, CallStyle, Tags
 
 _NAME = re.compile(TOOL_NAME)

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime.text.calls import CallReader
-from runtime.text.channels import read_channels
-from runtime.text.events import Answer, Event, Reasoning
 from runtime.text.messages import tool_schemas
-from runtime.text.scanner import Scanner, Sink, Step
-from runtime.text.streaming import Detokenizer, StopMatcher
+from runtime.text.replies.calls import CallReader
+from runtime.text.replies.channels import read_channels
+from runtime.text.replies.events import Answer, Event, Reasoning
+from runtime.text.replies.scanner import Scanner, Sink, Step
+from runtime.text.replies.streaming import Detokenizer, StopMatcher
 from runtime.text.styles import CHANNELS, LLAMA
-from runtime.text.template import ChatTemplate, Opening
-from runtime.text.tokenizer import Tokenizer
+from runtime.text.templates.template import ChatTemplate, Opening
+from runtime.text.tokenizers.tokenizer import Tokenizer
 
 
 class _Trimmer:

@@ -8,9 +8,9 @@ A call's header holds `to=functions.NAME`, before or after its channel.
 import re
 from collections.abc import Callable
 
-from runtime.text.calls import CallReader
 from runtime.text.messages import TOOL_NAME
-from runtime.text.scanner import Scanner, Sink, Step
+from runtime.text.replies.calls import CallReader
+from runtime.text.replies.scanner import Scanner, Sink, Step
 
 _START, _CHANNEL, _BODY, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _RECIPIENT = re.compile(rf"\bto=functions\.({TOOL_NAME})")

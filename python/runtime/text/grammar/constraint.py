@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.text.grammar import Grammar
+from runtime.text.grammar.lark import Grammar
 from runtime.text.messages import Json, plain_data, tool_schemas
 from runtime.text.styles import CHANNEL_CALL
-from runtime.text.template import ChatTemplate, Opening
-from runtime.text.tokenizer import Tokenizer, require_unicode
+from runtime.text.templates.template import ChatTemplate, Opening
+from runtime.text.tokenizers.tokenizer import Tokenizer, require_unicode
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

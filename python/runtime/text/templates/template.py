@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import Any, Self
 
 from runtime.errors import ModelError
-from runtime.text import sandbox
-from runtime.text.adapt import adapt
-from runtime.text.dialect import Dialect
 from runtime.text.messages import Json, plain_data, read_messages, read_tools
-from runtime.text.shield import Disguise, Shield
 from runtime.text.styles import CHANNELS, CallStyle, Thinking
-from runtime.text.tokenizer import Tokenizer, require_unicode
+from runtime.text.templates import sandbox
+from runtime.text.templates.dialect import Dialect
+from runtime.text.templates.normalize import normalize
+from runtime.text.templates.shield import Disguise, Shield
+from runtime.text.tokenizers.tokenizer import Tokenizer, require_unicode
 
 _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
 
@@ -123,7 +123,7 @@ class ChatTemplate:
             {
                 "documents": None,
                 **(extra or {}),
-                "messages": adapt(turns, listed, dialect),
+                "messages": normalize(turns, listed, dialect),
                 "tools": listed or None,
                 "add_generation_prompt": add_generation_prompt and not continue_last,
             }

@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from runtime.text.byte_bpe import split_steps
-from runtime.text.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS
+from runtime.text.tokenizers.byte_bpe import split_steps
+from runtime.text.tokenizers.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS
 
 # One rule has many spellings, so rules are compared by how they cut this text. It holds
 # something for every clause of every known rule.

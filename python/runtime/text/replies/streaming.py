@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable
 
 from runtime.text.markers import unfinished_start
-from runtime.text.tokenizer import Tokenizer
+from runtime.text.tokenizers.tokenizer import Tokenizer
 
 
 class Detokenizer:

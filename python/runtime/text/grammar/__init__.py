@@ -1,0 +1,1 @@
+"""Holding a reply to a format or to a tool's schema."""

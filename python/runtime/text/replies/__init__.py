@@ -1,0 +1,1 @@
+"""A stream of tokens as reasoning, answer text and tool calls."""

@@ -1,0 +1,1 @@
+"""A conversation as a prompt, through the model's chat template."""
