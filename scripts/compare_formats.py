@@ -37,17 +37,18 @@ from make_synthetic_folder import CONFIGS
 from make_synthetic_gguf import TYPES
 from runtime import ModelError
 from runtime.backends.cpu.recipe import Slice
-from runtime.checkpoint import locate_model, open_checkpoint
-from runtime.checkpoint.eight_bit import SMOOTHING
-from runtime.checkpoint.hf_folder import CONFIG_FILE, stored_tensors
-from runtime.checkpoint.hf_quantization import PART_TYPES
+from runtime.checkpoint import open_checkpoint
+from runtime.checkpoint.hf.folder import CONFIG_FILE, stored_tensors
+from runtime.checkpoint.hf.safetensors import SINGLE_FILE
 from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layout import Tensors
-from runtime.checkpoint.quantize import encoded
-from runtime.checkpoint.safetensors_reader import SINGLE_FILE
-from runtime.checkpoint.safetensors_writer import write_safetensors
+from runtime.checkpoint.quantized.eight_bit import SMOOTHING
+from runtime.checkpoint.quantized.methods import PART_TYPES
+from runtime.conversion.quantize import encoded
+from runtime.conversion.safetensors_writer import write_safetensors
 from runtime.files import read_text
 from runtime.graph import Weight
+from runtime.locate import locate_model
 
 
 class Study:

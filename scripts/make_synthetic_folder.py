@@ -18,9 +18,9 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from make_synthetic_gguf import SHAPES, Shape, weight_deviation
-from runtime.checkpoint.hf_names import gguf_name
-from runtime.checkpoint.safetensors_writer import write_safetensors
-from runtime.checkpoint.smoothquant import w8a8_config
+from runtime.checkpoint.hf.names import gguf_name
+from runtime.conversion.safetensors_writer import write_safetensors
+from runtime.conversion.smoothquant import w8a8_config
 from runtime.graph import Weight
 from runtime.graph.weight import Bytes, block_size
 

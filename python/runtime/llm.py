@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from runtime.backends.devices import check_device, open_backend
 from runtime.backends.pipeline.ranks import read_ranks
-from runtime.checkpoint import Checkpoint, locate_model, open_checkpoint, quantized
-from runtime.checkpoint.adapter_files import read_adapter
-from runtime.checkpoint.adapters import with_adapters
+from runtime.checkpoint import Checkpoint, open_checkpoint
 from runtime.checkpoint.fingerprint import fingerprint, model_files
+from runtime.checkpoint.lora.adapter_files import read_adapter
+from runtime.checkpoint.lora.adapters import with_adapters
+from runtime.conversion import quantized
 from runtime.engine import Engine, Request, Sampling
 from runtime.engine.disk_cache import DiskCache, warn_unusable
 from runtime.engine.draft_model import DraftModel, check_vocabularies
@@ -28,11 +29,12 @@ from runtime.engine.sampling import model_defaults
 from runtime.engine.speculation import Drafter, Speculator
 from runtime.engine.step_costs import StepCosts
 from runtime.errors import ModelError
+from runtime.families import build_graph
 from runtime.files import cache_dir, read_input
 from runtime.graph import Graph
 from runtime.graph.backend import Backend, PortablePages
 from runtime.graph.weight import Floats
-from runtime.models import build_graph
+from runtime.locate import locate_model
 from runtime.progress import Progress
 from runtime.responder import Generation, Messages, Responder
 from runtime.text import Answer, ChatTemplate, Tokenizer

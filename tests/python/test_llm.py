@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from runtime import LLM, ModelError, Sampling
-from runtime.checkpoint import locate_model
 from runtime.llm import Loader
+from runtime.locate import locate_model
 from runtime.text import CallArguments, CallStart, Constraint
 from support.scripted_model import THINKING, scripted_responder, user_messages
 from support.text_models import END, TOOLS

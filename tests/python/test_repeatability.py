@@ -12,12 +12,13 @@ import pytest
 from runtime import LLM, ModelError, Sampling, _native
 from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.checkpoint import fingerprint, open_checkpoint, quantized
+from runtime.checkpoint import fingerprint, open_checkpoint
+from runtime.conversion import quantized
 from runtime.engine import Request
 from runtime.engine.speculation import Odds
 from runtime.engine.step_costs import StepCosts
+from runtime.families import build_graph
 from runtime.llm import Loader
-from runtime.models import build_graph
 from support.engine_jobs import finish, submit
 from support.tiny_models import tiny_model
 

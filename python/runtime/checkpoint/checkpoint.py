@@ -11,7 +11,7 @@ from runtime.errors import ModelError
 from runtime.graph import Weight
 
 if TYPE_CHECKING:
-    from runtime.checkpoint.adapters import Adapter
+    from runtime.checkpoint.lora.adapters import Adapter
 
 
 @dataclass(frozen=True, repr=False)

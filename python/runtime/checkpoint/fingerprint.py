@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 
 from runtime.checkpoint.checkpoint import blaming
-from runtime.checkpoint.gguf_reader import shard_names
+from runtime.checkpoint.gguf.reader import shard_names
 
 _MOST_WHOLE = 256 << 20  # bytes, in all the files
 _PIECE = 1 << 20

@@ -14,7 +14,7 @@ import numpy as np
 
 from runtime.checkpoint import views
 from runtime.checkpoint.checkpoint import Checkpoint
-from runtime.checkpoint.eight_bit import fold_smoothing
+from runtime.checkpoint.quantized.eight_bit import fold_smoothing
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
 from runtime.errors import ModelError
@@ -31,6 +31,7 @@ Tensors = dict[str, Weight]
 
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,9})(\.weight\w*)")
+_SMALL_MATRICES = (".bias", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
 # In either naming: vision, audio and drafting modules, rotary tables, scales for FP8 caches.
 HARMLESS_EXTRA = re.compile(
     r"(model\.)?(v|a|mm|mtp|visual|vision_tower|mm_projector|multi_modal_projector)\..*"
@@ -43,6 +44,11 @@ def name_in_files(architecture: str, name: str) -> str:
     if architecture in _WITH_POST_ATTENTION_NORM:
         return name.replace(".ffn_norm.", ".post_attention_norm.")
     return name
+
+
+def stays_float32(name: str, weight: Weight) -> bool:
+    """Norms, biases, routers and convolutions: small, and an error in them is costly."""
+    return len(weight.shape) == 1 or name.endswith(_SMALL_MATRICES)
 
 
 def normalized(checkpoint: Checkpoint) -> Checkpoint:

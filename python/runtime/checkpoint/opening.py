@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
-from runtime.checkpoint.gguf_reader import read_gguf
-from runtime.checkpoint.hf_folder import read_folder
+from runtime.checkpoint.gguf.reader import read_gguf
+from runtime.checkpoint.hf.folder import read_folder
 from runtime.checkpoint.layout import normalized
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,7 +12,25 @@ from numpy.typing import NDArray
 from runtime.errors import ModelError
 from runtime.graph.weight import Bytes, Floats, Weight, block_size
 
+_BYTES_PER_PIECE = 8 << 20
 _MAX_THREADS = 8  # more only queue for the interpreter's lock
+
+
+def pieces(weight: Weight) -> Iterator[Bytes]:
+    """All of a tensor, a few megabytes at a time."""
+    step = max(1, _BYTES_PER_PIECE // weight.row_bytes)
+    for start in range(0, weight.rows, step):
+        yield weight.read(start, min(start + step, weight.rows))
+
+
+def as_float32(source: Weight) -> Weight:
+    if source.type == "F32":
+        return source
+
+    def convert(start: int, stop: int) -> Bytes:
+        return source.read_floats(start, stop).view(np.uint8)
+
+    return computed(source.name, source.shape, "F32", convert, _BYTES_PER_PIECE // 4)
 
 
 def computed(

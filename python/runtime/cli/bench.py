@@ -12,8 +12,8 @@ from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
 from runtime.cli.screen import note
 from runtime.cli.trials import Trial, context_for, run_trials
+from runtime.families import build_graph
 from runtime.graph import Graph
-from runtime.models import build_graph
 
 
 def main() -> None:

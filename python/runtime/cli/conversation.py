@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from runtime.checkpoint.partial import partial_file
 from runtime.files import read_input
+from runtime.partial import partial_file
 
 Message = dict[str, str]
 

@@ -5,13 +5,15 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from runtime.checkpoint import locate_model, open_checkpoint, quantized, save_gguf
-from runtime.checkpoint.calibration import MAX_TOKENS, activation_peaks
-from runtime.checkpoint.quantize import RECIPES
-from runtime.checkpoint.smoothquant import save_w8a8
+from runtime.checkpoint import open_checkpoint
 from runtime.cli.common import Parser, progress_bars
+from runtime.conversion import quantized, save_gguf
+from runtime.conversion.calibration import MAX_TOKENS, activation_peaks
+from runtime.conversion.quantize import RECIPES
+from runtime.conversion.smoothquant import save_w8a8
+from runtime.families import build_graph
 from runtime.files import read_input
-from runtime.models import build_graph
+from runtime.locate import locate_model
 from runtime.text import Tokenizer
 
 

@@ -13,8 +13,8 @@ from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.devices import plan_backend
 from runtime.cli import flags
 from runtime.cli.common import Parser
+from runtime.families import build_graph
 from runtime.machine import Machine, read_machine
-from runtime.models import build_graph
 
 
 def main() -> None:

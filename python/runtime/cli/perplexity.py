@@ -14,10 +14,10 @@ from runtime.cli.common import Parser, progress_bars
 from runtime.cli.screen import note
 from runtime.engine.batching import Span, in_chunks
 from runtime.engine.logprobs import log_softmax
+from runtime.families import build_graph
 from runtime.files import read_input
 from runtime.graph.backend import Backend
 from runtime.graph.weight import Floats
-from runtime.models import build_graph
 from runtime.progress import Progress
 from runtime.text import Tokenizer
 

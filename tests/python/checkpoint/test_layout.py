@@ -4,7 +4,7 @@ import pytest
 
 from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
-from runtime.models import build_graph
+from runtime.families import build_graph
 from support.gguf_files import GgufContents, small_llama, with_legacy_latent_layout
 
 RANDOM = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import pytest
 
 from runtime.checkpoint import open_checkpoint
 from runtime.cli.bench import main
-from runtime.models import build_graph
+from runtime.families import build_graph
 from support.tiny_models import tiny_model
 
 

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.checkpoint import open_checkpoint, save_gguf
-from runtime.checkpoint.gguf_reader import read_gguf
+from runtime.checkpoint import open_checkpoint
+from runtime.checkpoint.gguf.reader import read_gguf
 from runtime.checkpoint.layout import normalized
+from runtime.conversion import save_gguf
 from runtime.graph.weight import Weight, block_size
 from support.gguf_files import finish, small_llama
 from support.properties import (

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime.backends.cpu.formats import FORMATS
-from runtime.checkpoint.hf_quantization import PART_TYPES, joiner
+from runtime.checkpoint.quantized.methods import PART_TYPES, joiner
 from runtime.checkpoint.settings import Settings
 from runtime.graph import ops
 from runtime.graph.weight import block_size

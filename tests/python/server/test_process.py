@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime.checkpoint.locate import DEFAULT_MODEL
+from runtime.locate import DEFAULT_MODEL
 from support.serving import CHAT, COMPLETIONS, ROUTES, asking, server_process
 from support.tiny_models import tiny_model
 from support.waiting import PATIENCE, wait_until

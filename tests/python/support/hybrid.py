@@ -13,7 +13,7 @@ from runtime.backends.gpu.plan import HybridPlan
 from runtime.checkpoint import open_checkpoint
 from runtime.engine.batching import Span, build_batch, in_chunks
 from runtime.errors import ModelError
-from runtime.models import build_graph
+from runtime.families import build_graph
 from support.tiny_models import tiny_model
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from runtime.backends.cpu import CpuBackend
 from runtime.engine.batching import Span, in_chunks
-from runtime.models import build_graph
+from runtime.families import build_graph
 
 
 def logits_of(checkpoint, tokens, *steps, **options):

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, event, settings
 from hypothesis import strategies as st
 
 from runtime.errors import ModelError
-from runtime.models import build_graph
+from runtime.families import build_graph
 from runtime.text import Tokenizer
 from support.backend_runs import logits_of
 

@@ -14,7 +14,7 @@ from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
-from runtime.models import build_graph
+from runtime.families import build_graph
 from support import backend_runs
 from support.hybrid import hybrid, logits_of, open_device, step
 from support.logits import row_errors

@@ -5,8 +5,8 @@ import pytest
 from runtime.backends.gpu.plan import Card, HybridPlan
 from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
+from runtime.families import build_graph
 from runtime.machine import read_machine
-from runtime.models import build_graph
 from support.machine_tree import GIB, write_machine
 from support.synthetic import write_header
 

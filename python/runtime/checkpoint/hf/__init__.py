@@ -1,0 +1,1 @@
+"""Reading Hugging Face folders, as the GGUF that each would convert to."""

@@ -1,0 +1,1 @@
+"""Models on the Hugging Face hub and in its cache."""

@@ -1,0 +1,110 @@
+"""Which of a Hugging Face repository's files make one model, and whether they are here already.
+
+Nothing here imports `huggingface_hub` or uses the network: a cached model starts at once.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from runtime.checkpoint.gguf.reader import shard_names
+from runtime.checkpoint.hf.folder import CONFIG_FILE
+from runtime.checkpoint.hf.safetensors import INDEX_FILE, SINGLE_FILE, weight_files
+from runtime.errors import ModelError
+
+_REFERENCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
+_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
+SMALL_FILES = (
+    *_VOCABULARIES,
+    CONFIG_FILE,
+    INDEX_FILE,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+
+
+def hub_cache() -> Path:
+    """The cache that all Hugging Face tools share."""
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{caches}/huggingface"
+    chosen = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    return Path(os.path.expandvars(chosen or f"{home}/hub")).expanduser()
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repository: str
+    quant: str | None
+    prefers_gguf: bool  # where the repository has safetensors too
+
+    @staticmethod
+    def parse(reference: str, *, prefers_gguf: bool) -> "HubModel | None":
+        match = _REFERENCE.fullmatch(reference)
+        return HubModel(match[1], match[2], prefers_gguf) if match else None
+
+    @property
+    def folder(self) -> Path:
+        return hub_cache() / f"models--{self.repository.replace('/', '--')}"
+
+    def choose(self, names: Iterable[str]) -> list[str]:
+        """A GGUF's shards in order, or the small files that go with safetensors weights."""
+        names = sorted(names)
+        ggufs = list(filter(_is_gguf_model, names))
+        has_safetensors = CONFIG_FILE in names and (SINGLE_FILE in names or INDEX_FILE in names)
+        if has_safetensors and not self.quant and not (ggufs and self.prefers_gguf):
+            return [name for name in SMALL_FILES if name in names]
+        if not ggufs:
+            wanted = "GGUF file" if self.quant else "GGUF or safetensors model"
+            raise ModelError(f"{self.repository} holds no {wanted}")
+        for quant in [self.quant] if self.quant else _PREFERRED_QUANTS:
+            if matches := [name for name in ggufs if _is_labelled(name, quant)]:
+                return shard_names(min(matches, key=lambda name: len(_stem(name))))
+        if self.quant:
+            known = ", ".join(dict.fromkeys(map(_stem, ggufs)))
+            raise ModelError(f"{self.repository} has no {self.quant} file, only: {known}")
+        return shard_names(ggufs[0])
+
+    def set_latest(self, commit: str) -> None:
+        """For other tools too: `huggingface_hub` records it only if asked for a branch by name."""
+        (self.folder / "refs").mkdir(exist_ok=True)
+        (self.folder / "refs" / "main").write_text(commit)
+
+    def find_cached(self) -> Path | None:
+        main = self.folder / "refs" / "main"
+        latest = main.read_text().strip() if main.is_file() else None
+        for snapshot in sorted(self.folder.glob("snapshots/*"), key=lambda s: s.name != latest):
+            names = {str(p.relative_to(snapshot)) for p in snapshot.rglob("*") if p.is_file()}
+            try:
+                chosen = self.choose(names)
+                if CONFIG_FILE not in chosen:
+                    if names.issuperset(chosen):
+                        return snapshot / chosen[0]
+                elif names & {*_VOCABULARIES} and all(map(Path.exists, weight_files(snapshot))):
+                    return snapshot
+            except ModelError:
+                continue
+        return None
+
+
+def _is_gguf_model(name: str) -> bool:
+    """Not a sidecar, nor an importance matrix; but a quant may be named after one."""
+    is_sidecar = "mmproj" in name.lower() or name.lower().rpartition("/")[2].startswith("mtp-")
+    is_matrix = "imatrix" in name.lower() and not re.search(r"(?<![A-Z])I?Q\d", name.upper())
+    return name.endswith(".gguf") and not is_sidecar and not is_matrix
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", PurePosixPath(name).name)
+
+
+def _is_labelled(name: str, quant: str) -> bool:
+    """As a whole word: Q4_K is not Q4_K_M, nor F16 BF16."""
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", name, re.IGNORECASE))

@@ -1,0 +1,1 @@
+"""Reading LoRA adapters."""

@@ -1,0 +1,1 @@
+"""The quantized matrices of safetensors folders."""

@@ -1,0 +1,93 @@
+"""Matrices of one byte a weight: int8 with a scale for each row, and FP8 with one for each tile."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from runtime.checkpoint.quantized.parts import VALUES_PER_JOIN, take
+from runtime.checkpoint.views import computed
+from runtime.errors import ModelError
+from runtime.graph.row_formats import ROW_FORMATS
+from runtime.graph.weight import FLOAT_TYPES, Bytes, Floats, Weight
+
+# After a down projection's name: the vector by which its input must be divided.
+SMOOTHING = "_smoothing"
+SMOOTHING_VERSION = 1
+
+ROW_FORMAT_OF = {"I8": "W8A8", "F8_E4M3": "FP8_128"}
+
+
+def scaled_bytes(tensors: dict[str, Weight], name: str, tile: tuple[int, int] | None) -> Weight:
+    """One matrix or a stack, with a scale for each matrix, each row or, in FP8, each `tile`."""
+    codes = tensors.pop(name)
+    # DeepSeek's scales multiply too, whatever their name says.
+    suffix = "_scale_inv" if f"{name}_scale_inv" in tensors else "_scale"
+    scales = take(tensors, name + suffix, (*FLOAT_TYPES, "F8_E8M0", "U8"))
+    if len(codes.shape) < 2 or codes.columns % 32:
+        raise ModelError(f"tensor {name} has shape {codes.shape}; rows must be a multiple of 32")
+    type_name, height = ROW_FORMAT_OF[codes.type], codes.shape[-2]
+    row_format = ROW_FORMATS[type_name]
+    tile_rows, tile_columns = _tile_of(codes, scales, tile if codes.type == "F8_E4M3" else None)
+    bands, tiles_in_band = -(-height // tile_rows), -(-codes.columns // tile_columns)
+
+    def join(start: int, stop: int) -> Bytes:
+        matrix, row = np.divmod(np.arange(start, stop), height)
+        band = matrix * bands + row // tile_rows
+        if scales.columns == tiles_in_band:
+            values = _scale_rows(scales, int(band[0]), int(band[-1]) + 1)[band - band[0]]
+        else:  # a flat vector of them
+            values = _scale_rows(scales, 0, 1).reshape(-1, 1)[band]
+        if tiles_in_band > 1:
+            values = values[:, np.arange(0, codes.columns, row_format.values) // tile_columns]
+        return row_format.join(codes.read(start, stop), values)
+
+    return computed(name, codes.shape, type_name, join, VALUES_PER_JOIN)
+
+
+def _tile_of(codes: Weight, scales: Weight, tile: tuple[int, int] | None) -> tuple[int, int]:
+    *stack, height, width = codes.shape
+    for rows, columns in filter(None, [(height, width), (1, width), tile]):
+        grid = (*stack, -(-height // rows), -(-width // columns))
+        if scales.shape == grid or (grid[-1] == 1 and scales.shape == (math.prod(grid),)):
+            return rows, columns
+    raise ModelError(
+        f"tensor {scales.name} has shape {scales.shape}, which is not one scale for each"
+        f" matrix, row or declared block of {codes.shape}"
+    )
+
+
+def _scale_rows(scales: Weight, start: int, stop: int) -> Floats:
+    if scales.type in FLOAT_TYPES:
+        return scales.read_floats(start, stop)
+    return np.ldexp(np.float32(1), scales.read(start, stop).astype(np.int32) - 127, dtype="f4")
+
+
+def fold_smoothing(tensors: dict[str, Weight]) -> None:
+    """A down projection's input is silu(gate) * up, so dividing up's rows divides that input."""
+    for name in [name for name in tensors if name.endswith(SMOOTHING) and ".ffn_down" in name]:
+        up_name = name.removesuffix(SMOOTHING).replace(".ffn_down", ".ffn_up")
+        up = take(tensors, up_name, ("W8A8",))
+        divisors = take(tensors, name, FLOAT_TYPES, *up.shape[:-1])
+        tensors[up_name] = _rows_divided(up, divisors)
+        if (bias_name := up_name.removesuffix("weight") + "bias") in tensors:
+            bias = take(tensors, bias_name, ("F32",), *divisors.shape)
+            tensors[bias_name] = _values_divided(bias, divisors)
+
+
+def _rows_divided(weight: Weight, divisors: Weight) -> Weight:
+    def read(start: int, stop: int) -> Bytes:
+        rows = np.require(weight.read(start, stop), requirements="W")
+        first, skipped = divmod(start, divisors.columns)
+        values = divisors.read_floats(first, -(-stop // divisors.columns)).reshape(-1, 1)
+        ROW_FORMATS[weight.type].scales(rows)[:] /= values[skipped:][: stop - start]
+        return rows
+
+    return replace(weight, read=read)
+
+
+def _values_divided(bias: Weight, divisors: Weight) -> Weight:
+    def read(start: int, stop: int) -> Bytes:
+        return (bias.read_floats(start, stop) / divisors.read_floats(start, stop)).view(np.uint8)
+
+    return replace(bias, read=read)

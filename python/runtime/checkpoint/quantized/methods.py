@@ -1,0 +1,173 @@
+"""config.json's `quantization_config`: which variants load, and how their tensors are joined."""
+
+from collections.abc import Callable
+from functools import partial
+
+from runtime.checkpoint.layout import Tensors
+from runtime.checkpoint.quantized import groupwise
+from runtime.checkpoint.quantized.eight_bit import ROW_FORMAT_OF, SMOOTHING_VERSION, scaled_bytes
+from runtime.checkpoint.quantized.mxfp4 import join_mxfp4
+from runtime.checkpoint.settings import Settings
+from runtime.errors import ModelError
+from runtime.graph.weight import BYTE_TYPES, FLOAT_TYPES, Weight
+
+PART_TYPES = (*FLOAT_TYPES, *BYTE_TYPES, "I8", "I32", "I64")
+
+# Replaces the parts of each quantized matrix by one weight. Other modules are left as they are.
+Joiner = Callable[[Tensors], Tensors]
+Tile = tuple[int, int]
+
+# Activations are scaled as they come, token by token, in place of these.
+_STATIC_SCALES = (".input_scale", ".input_zero_point", ".activation_scale")
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+)
+
+
+def joiner(config: Settings) -> Joiner | None:
+    """None for a folder of floats."""
+    if "quantization_config" not in config:
+        return None
+    method = config.section("quantization_config").text("quant_method", "an unnamed method")
+    if method not in _METHODS:
+        raise ModelError(
+            f"safetensors quantized with {method} are not supported;"
+            f" these are: {', '.join(_METHODS)}"
+        )
+    join = _METHODS[method](config.section("quantization_config"))
+
+    def join_all(tensors: Tensors) -> Tensors:
+        joined = join({n: w for n, w in tensors.items() if not n.endswith(_STATIC_SCALES)})
+        for name, weight in joined.items():
+            if weight.type in PART_TYPES and weight.type not in FLOAT_TYPES:
+                raise ModelError(f"tensor {name} of type {weight.type} has no place in {method}")
+        return joined
+
+    return join_all
+
+
+def _unsupported(what: str) -> ModelError:
+    return ModelError(f"{what} is not supported")
+
+
+def _join_modules(tensors: Tensors, mark: str, join: Callable[[Tensors, str], Weight]) -> Tensors:
+    for module in [name.removesuffix(mark) for name in tensors if name.endswith(mark)]:
+        if f"{module}.weight" in tensors:
+            raise ModelError(f"tensor {module}.weight is stored in two forms")
+        tensors[f"{module}.weight"] = join(tensors, module)
+    return tensors
+
+
+def _join_bytes(tensors: Tensors, tile: Tile | None) -> Tensors:
+    for name in [name for name, weight in tensors.items() if weight.type in ROW_FORMAT_OF]:
+        if name in tensors:
+            tensors[name] = scaled_bytes(tensors, name, tile)
+    return tensors
+
+
+def _grouping(method: str, settings: Settings) -> groupwise.Grouping:
+    if (bits := settings.integer("bits", 4)) not in (2, 4):
+        raise _unsupported(f"{bits}-bit {method}")
+    size = settings.integer("group_size", 128, least=-1)
+    return groupwise.Grouping(bits, size if size > 0 else None)
+
+
+def _tile(settings: Settings, key: str) -> Tile | None:
+    match settings.values.get(key):
+        case None:
+            return None
+        case [int(rows), int(columns)] if (
+            0 < rows < 2**31 and 0 < columns < 2**31 and columns % 128 == 0
+        ):
+            return rows, columns
+    raise _unsupported(f"an FP8 {key} whose width is not a multiple of 128")
+
+
+def _awq(settings: Settings) -> Joiner:
+    packing = settings.text("version", settings.text("format", "gemm")).lower()
+    if not (join := {"gemm": groupwise.awq_gemm, "gemv": groupwise.awq_gemv}.get(packing)):
+        raise _unsupported(f"the AWQ packing {packing}")
+    grouping = _grouping("AWQ", settings)
+    zero_points = settings.flag("zero_point", True)
+
+    def join_module(tensors: Tensors, module: str) -> Weight:
+        if zero_points and f"{module}.qzeros" not in tensors:
+            raise ModelError(f"tensor {module}.qzeros is missing")
+        return join(tensors, module, grouping)
+
+    return partial(_join_modules, mark=".qweight", join=join_module)
+
+
+def _gptq(settings: Settings) -> Joiner:
+    version = settings.text("checkpoint_format", settings.text("format", "gptq")).lower()
+    if version not in ("gptq", "gptq_v2"):
+        raise _unsupported(f"the GPTQ format {version}")
+    grouping = _grouping("GPTQ", settings)
+    reorders = settings.flag("desc_act", False) and not settings.flag("static_groups", False)
+    if reorders and grouping.size:
+        raise _unsupported("GPTQ with act-order (desc_act)")
+
+    def join_module(tensors: Tensors, module: str) -> Weight:
+        # Older writers gave every module a bias of zeros, whether or not the model has one.
+        bias = tensors.get(f"{module}.bias")
+        if bias and bias.type in FLOAT_TYPES and not bias.floats().any():
+            del tensors[f"{module}.bias"]
+        return groupwise.gptq(tensors, module, grouping, zero_offset=int(version == "gptq"))
+
+    return partial(_join_modules, mark=".qweight", join=join_module)
+
+
+def _fp8(settings: Settings) -> Joiner:
+    if (kind := settings.text("fmt", "e4m3")) != "e4m3":
+        raise _unsupported(f"FP8 in {kind}")
+    return partial(_join_bytes, tile=_tile(settings, "weight_block_size"))
+
+
+def _compressed_tensors(settings: Settings) -> Joiner:
+    if (name := settings.text("format")) not in _COMPRESSED_FORMATS:
+        raise _unsupported(f"the compressed-tensors format {name}")
+    if (name := settings.section("sparsity_config").text("format", "dense")) != "dense":
+        raise _unsupported(f"the sparse format {name}")
+    if settings.section("transform_config").values:
+        raise _unsupported("compressed-tensors with rotations (transform_config)")
+    if (version := settings.integer("smoothing_version", SMOOTHING_VERSION)) != SMOOTHING_VERSION:
+        raise _unsupported(f"smoothing_version {version}")
+
+    groups = settings.section("config_groups")
+    schemes = [s for s in map(groups.section, groups.values) if "weights" in s]
+    widths = set(map(_code_bits, schemes)) - {8}
+    tiles = {_tile(s.section("weights"), "block_structure") for s in schemes} - {None}
+    if len(widths) > 1 or len(tiles) > 1:
+        raise _unsupported("a mix of 2- and 4-bit codes, or of FP8 block sizes,")
+    join, tile = (
+        partial(groupwise.pack_quantized, bits=min(widths, default=4)),
+        next(iter(tiles), None),
+    )
+    return lambda tensors: _join_bytes(_join_modules(tensors, ".weight_packed", join), tile)
+
+
+def _code_bits(scheme: Settings) -> int:
+    weights = scheme.section("weights")
+    bits, kind = weights.integer("num_bits", 8), weights.text("type", "int")
+    if (kind, bits) not in (("int", 2), ("int", 4), ("int", 8), ("float", 8)):
+        raise _unsupported(f"compressed-tensors with {bits}-bit {kind} weights")
+    if weights.values.get("actorder") in (True, "group", "dynamic"):
+        raise _unsupported("compressed-tensors with act-order by group")
+    if (kind, bits) == ("int", 8) and "input_activations" not in scheme:
+        raise _unsupported("compressed-tensors W8A16")
+    if bits == 8 and not weights.flag("symmetric", True):
+        raise _unsupported("compressed-tensors with asymmetric 8-bit weights")
+    return bits
+
+
+_METHODS: dict[str, Callable[[Settings], Joiner]] = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "mxfp4": lambda settings: join_mxfp4,
+}

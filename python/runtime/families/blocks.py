@@ -1,0 +1,125 @@
+"""The blocks that families share."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from runtime.checkpoint.views import reshaped
+from runtime.errors import ModelError
+from runtime.families.routing import softmax_route
+from runtime.families.scope import Scope
+from runtime.graph.ops import (
+    Attention,
+    Clamp,
+    Embed,
+    Experts,
+    GatedActivation,
+    Linear,
+    Op,
+    OutputRows,
+    Rope,
+    Route,
+    SigmoidGate,
+)
+
+Branch = Callable[[Scope, Op], Op]
+Routing = Callable[[Scope, Op], Route]
+
+
+def decoder(
+    model: Scope,
+    attend: Branch,
+    feed_forward: Branch,
+    embedding_scale: float = 1,
+    *,
+    has_branch: Callable[[Scope, str], bool] = lambda layer, branch: True,
+) -> Op:
+    """A pre-norm transformer, from tokens to logits. The branches are "attn" and "ffn"."""
+    table = model.weight("token_embd")
+    x = Embed(table, model.update("token_embd")) * embedding_scale
+    for layer in model.layers():
+        if has_branch(layer, "attn"):
+            x = x + attend(layer, layer.norm("attn_norm", x))
+        if layer.is_last_layer:
+            x = OutputRows(x)  # nothing after this reaches the cache
+        if has_branch(layer, "ffn"):
+            x = x + feed_forward(layer, layer.norm("ffn_norm", x))
+    output = model.weight("output") if "output" in model else table
+    if output.rows != table.rows:
+        raise ModelError(f"the model embeds {table.rows} tokens but predicts {output.rows}")
+    return Linear(
+        model.norm("output_norm", x), output, model.bias("output"), model.update("output")
+    )
+
+
+def attention(
+    layer: Scope,
+    x: Op,
+    rope: Rope | None,
+    *,
+    norms: Literal["each head", "all heads"] | None = None,
+    sinks: bool = False,
+    gated: bool = False,
+    window_period: int = 0,
+) -> Op:
+    """Grouped-query attention. `norms` are those of queries and keys, before RoPE."""
+    heads = layer.settings.integer("attention.head_count", least=1)
+    kv_heads = layer.settings.integer("attention.head_count_kv", heads, least=1)
+    key, value = layer.linear("attn_k", x), layer.linear("attn_v", x)
+    if gated:
+        query, gate = layer.linears("attn_q", x, key.width // kv_heads, groups=heads)
+    else:
+        query, gate = layer.linear("attn_q", x), None
+    if norms:
+        query = layer.norm("attn_q_norm", query, heads=heads if norms == "each head" else 1)
+        key = layer.norm("attn_k_norm", key, heads=kv_heads if norms == "each head" else 1)
+    scale = layer.settings.number("attention.scale", 0.0) or (query.width / heads) ** -0.5
+    extras = (_window(layer, window_period), layer.weight("attn_sinks") if sinks else None, gate)
+    mixed = Attention(query, key, value, heads, kv_heads, scale, rope, *extras)
+    return layer.linear("attn_output", mixed)
+
+
+def _window(layer: Scope, period: int) -> int:
+    """The pattern is a flag for each layer, or a period whose last layer alone does not slide."""
+    settings, key = layer.settings, "attention.sliding_window_pattern"
+    if isinstance(settings.values.get(settings.prefix + key), list):
+        slides = settings.flag(key, True)
+    else:
+        period = settings.integer(key, period)
+        slides = not period or ((settings.layer or 0) + 1) % period > 0
+    return settings.integer("attention.sliding_window", 0) if slides else 0
+
+
+def mlp(layer: Scope, x: Op, suffix: str = "") -> Op:
+    gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
+    hidden = GatedActivation(
+        x,
+        layer.weight(gate),
+        layer.weight(up),
+        layer.bias(gate),
+        layer.bias(up),
+        layer.update(gate),
+        layer.update(up),
+    )
+    return layer.linear(down, hidden)
+
+
+def experts(layer: Scope, x: Op, route: Routing = softmax_route, clamp: Clamp | None = None) -> Op:
+    names = [f"ffn_{part}_exps" for part in ("gate", "up", "down")]
+    gate, up, down = map(layer.weight, names)
+    gate_bias, up_bias, down_bias = map(layer.bias, names)
+    picks = route(layer, layer.linear("ffn_gate_inp", x))
+    return Experts(x, picks, gate, up, down, gate_bias, up_bias, down_bias, clamp)
+
+
+def mlp_or_experts(layer: Scope, x: Op, route: Routing = softmax_route) -> Op:
+    """A dense MLP, or routed experts beside any shared one: whichever the layer holds."""
+    if "ffn_gate_inp" not in layer:
+        return mlp(layer, x)
+    routed = experts(layer, x, route)
+    if "ffn_up_shexp" not in layer:
+        return routed
+    shared = mlp(layer, x, "_shexp")
+    if "ffn_gate_inp_shexp" in layer:
+        row = reshaped(layer.weight("ffn_gate_inp_shexp"), 1)
+        shared = SigmoidGate(shared, Linear(x, row, update=layer.update("ffn_gate_inp_shexp")))
+    return routed + shared

@@ -1,0 +1,105 @@
+"""RoPE's frequencies, with linear, Llama-3 and YaRN scaling."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.checkpoint.settings import Settings
+from runtime.errors import ModelError
+from runtime.families.scope import Scope
+from runtime.graph.ops import Rope
+
+_MAX_WIDTH = 1 << 14
+
+
+def read_rope(
+    model: Scope,
+    pairing: Literal["adjacent", "half"],
+    *,
+    truncate: bool = True,
+    beta_fast: float = 32.0,
+) -> Rope:
+    """The last two are YaRN's, and hold if the file does not say."""
+    settings = model.settings
+    width = _rotated_width(settings)
+    base = settings.number("rope.freq_base", 10000.0, above=1)
+    frequencies = base ** (-np.arange(0, width, 2) / width)
+    if "rope_freqs" in model:
+        frequencies /= _stored_divisors(model, len(frequencies))
+
+    kind, factor = _scaling(settings)
+    magnitude = 1.0
+    if kind == "yarn":
+        slowed = _yarn_ramp(settings, width, base, truncate, beta_fast)
+        frequencies *= 1 - slowed + slowed / factor
+        magnitude = _yarn_magnitude(settings, factor)
+    else:
+        frequencies /= factor
+    return Rope(tuple(frequencies.tolist()), pairing, magnitude)
+
+
+def yarn_score_factor(settings: Settings) -> float:
+    """DeepSeek's YaRN sharpens whole scores, where ordinary YaRN scales only the rotated part."""
+    kind, factor = _scaling(settings)
+    slope = settings.number("rope.scaling.yarn_log_multiplier", 0.0) if kind == "yarn" else 0.0
+    return (1 + slope * math.log(max(factor, 1))) ** 2
+
+
+def _rotated_width(settings: Settings) -> int:
+    key = next((k for k in ("rope.dimension_count", "attention.key_length") if k in settings), None)
+    if key:
+        width = settings.integer(key)
+    else:
+        heads = settings.at_layer(0).integer("attention.head_count", least=1)
+        width = settings.integer("embedding_length") // heads
+    if width % 2 or not 0 < width <= _MAX_WIDTH:
+        raise ModelError(f"RoPE cannot turn {width} values of a head")
+    return width
+
+
+def _stored_divisors(model: Scope, pairs: int) -> NDArray[np.float32]:
+    stored = model.weight("rope_freqs")
+    if stored.shape != (pairs,) or not np.all((divisors := stored.floats()) > 0):
+        raise ModelError(f"tensor {stored.name} does not hold {pairs} positive numbers")
+    return divisors
+
+
+def _scaling(settings: Settings) -> tuple[str, float]:
+    kind = settings.text("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise ModelError(f"the RoPE scaling {kind!r} is not supported")
+    key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
+    if kind == "none" or settings.number(key, 0.0) == 0:
+        return "none", 1.0
+    return kind, settings.number(key, above=0)
+
+
+def _yarn_ramp(
+    settings: Settings, width: int, base: float, truncate: bool, beta_fast: float
+) -> NDArray[np.float64]:
+    """0 for pairs that turn often within the trained context, 1 for those that hardly do."""
+    context = settings.integer("context_length", least=1)
+    trained = settings.integer("rope.scaling.original_context_length", context, least=1)
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = settings.number(f"rope.scaling.yarn_beta_{key}", default, above=1e-9)
+        return width * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(base))
+
+    low, high = pair_that_turns("fast", beta_fast), pair_that_turns("slow", 1.0)
+    if settings.flag("rope.scaling.yarn_truncate", truncate):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return np.clip((np.arange(width // 2) - low) / max(high - low, 0.001), 0, 1)
+
+
+def _yarn_magnitude(settings: Settings, factor: float) -> float:
+    in_scores = settings.number("rope.scaling.yarn_log_multiplier", 0.0) != 0
+    usual = 1.0 if in_scores else 1 + 0.1 * math.log(max(factor, 1))
+    magnitude = settings.number("rope.scaling.yarn_attn_factor", usual, above=0)
+    # DeepSeek-R1-0528-Qwen3-8B's config has 1 / usual as `attn_factor`, which transformers and
+    # llama.cpp ignore. llama.cpp's converter stores it under the key of the whole magnitude.
+    if math.isclose(magnitude * usual, 1, rel_tol=1e-6):
+        magnitude = usual
+    return magnitude * settings.number("rope.scaling.attn_factor", 1.0, above=0)

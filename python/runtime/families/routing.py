@@ -1,0 +1,44 @@
+"""The rules by which routers pick experts."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from runtime.errors import ModelError
+from runtime.families.scope import Scope
+from runtime.graph.ops import Op, Route
+
+_SCORING: dict[int, Literal["softmax", "sigmoid"]] = {1: "softmax", 2: "sigmoid"}
+
+
+def softmax_route(layer: Scope, logits: Op, normalize: bool = True) -> Route:
+    """`normalize` holds where the file has no key."""
+    normalize = layer.settings.flag("expert_weights_norm", normalize)
+    return Route(logits, layer.settings.integer("expert_used_count"), normalize=normalize)
+
+
+def biased_route(
+    layer: Scope,
+    logits: Op,
+    normalize: bool = False,
+    unstated_groups: Mapping[tuple[str, int], tuple[int, int]] | None = None,
+) -> Route:
+    """DeepSeek's rule. Where the file has no keys, the last two arguments hold."""
+    settings = layer.settings
+    bias = layer.bias("exp_probs_b")
+    # Where the key is absent, the selection bias tells GLM-4.7-Flash from V2.
+    function = settings.integer("expert_gating_func", 0) or (2 if bias else 1)
+    if not (scoring := _SCORING.get(function)):
+        raise ModelError(f"the expert gating function {function} is not supported")
+    groups, groups_used = (unstated_groups or {}).get((scoring, logits.width), (1, 1))
+    groups = settings.integer("expert_group_count", groups) or 1
+    return Route(
+        logits,
+        settings.integer("expert_used_count"),
+        scoring,
+        normalize=settings.flag("expert_weights_norm", normalize),
+        scale=settings.number("expert_weights_scale", 0.0) or 1.0,
+        bias=bias,
+        groups=groups,
+        groups_used=settings.integer("expert_group_used_count", groups_used) if groups > 1 else 1,
+        group_rank=2 if scoring == "sigmoid" else 1,
+    )

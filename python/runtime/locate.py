@@ -1,0 +1,71 @@
+"""From what a user typed to a model on disk."""
+
+import os
+from pathlib import Path
+
+from runtime.checkpoint.checkpoint import blaming
+from runtime.checkpoint.hub.repository import HubModel
+from runtime.checkpoint.opening import open_checkpoint
+from runtime.conversion.gguf_writer import write_gguf
+from runtime.conversion.quantize import quantized
+from runtime.errors import ModelError
+from runtime.files import cache_dir
+from runtime.partial import partial_file
+from runtime.progress import Progress
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_CONVERSION_VERSION = 1  # raise it when the converter's output changes
+
+
+def locate_model(
+    model: str | None,
+    *,
+    hf: str | None = None,
+    offline: bool = False,
+    progress: Progress | None = None,
+) -> Path:
+    """A path, a Hugging Face `repository[:quant]` or, given neither, the default model."""
+    if hf is not None:
+        if model is not None:
+            raise ValueError("give a model or a Hugging Face repository (-hf), not both")
+        if not (remote := HubModel.parse(hf, prefers_gguf=True)):
+            raise ModelError(f"{hf!r} is not of the form owner/name or owner/name:quant")
+        return _from_hub(remote, offline, progress)
+    if model is None:
+        return _default_model(offline, progress)
+    if not model:
+        raise ModelError("the model's name is empty")
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
+    with blaming(path):
+        if path.exists():
+            return path
+        remote = HubModel.parse(model, prefers_gguf=False)
+        if not remote or path.suffix in (".gguf", ".safetensors") or path.parent.is_dir():
+            raise ModelError("no such file or folder")
+    return _from_hub(remote, offline, progress)
+
+
+def _from_hub(model: HubModel, offline: bool, progress: Progress | None) -> Path:
+    with blaming(model.folder):
+        if cached := model.find_cached():
+            return cached
+    if offline:
+        name = ":".join(filter(None, (model.repository, model.quant)))
+        raise ModelError(f"{name} is not a file or in the cache, and cannot be fetched offline")
+    from runtime.checkpoint.hub.download import download
+
+    return download(model, progress)
+
+
+def _default_model(offline: bool, progress: Progress | None) -> Path:
+    name = f"{DEFAULT_MODEL.partition('/')[2]}-q8_0-v{_CONVERSION_VERSION}.gguf"
+    target = cache_dir() / "models" / name
+    with blaming(target):
+        if target.exists():
+            return target
+        target.parent.mkdir(parents=True, exist_ok=True)
+    source = open_checkpoint(_from_hub(HubModel(DEFAULT_MODEL, None, False), offline, progress))
+    with blaming(target), partial_file(target) as partial:
+        if not target.exists():  # another process may have converted it while we waited
+            write_gguf(quantized(source, "q8_0"), partial, progress)
+    return target

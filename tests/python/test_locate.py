@@ -1,0 +1,267 @@
+import errno
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants, try_to_load_from_cache
+
+from runtime.checkpoint import open_checkpoint
+from runtime.checkpoint.hub.repository import hub_cache
+from runtime.errors import ModelError
+from runtime.families import build_graph
+from runtime.locate import DEFAULT_MODEL, locate_model
+from support.gguf_files import small_llama
+from support.mock_hub import MockHub
+from support.tiny_models import tiny_model
+
+QUANTS = ["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-Q4_K.gguf", "m.q8_0.gguf"]
+QUANTS += ["m-UD-Q2_K_XL.gguf", "m-IQ2_M.gguf", "m-UD-IQ2_M.gguf", "mmproj-F32.gguf"]
+QUANTS += ["mtp-m-IQ2_M.gguf"]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Points this process and its children at a mock, with empty caches and no token."""
+    server = MockHub()
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("RUNTIME_CACHE_DIR", str(tmp_path / "cache"))
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.chdir(tmp_path)
+    server.repositories["a/quants"] = {name: name.encode() for name in QUANTS}
+    yield server
+    server.close()
+
+
+def downloads(hub):
+    return [path.rpartition("/")[2] for verb, path, _ in hub.requests if verb == "GET"]
+
+
+def ranges(hub):
+    return [span for verb, path, span in hub.requests if verb == "GET" and ".gguf" in path]
+
+
+def test_a_local_path_wins_over_a_repository(hub, tmp_path):
+    (tmp_path / "a/quants").mkdir(parents=True)
+    assert locate_model("a/quants").samefile(tmp_path / "a/quants")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "name", ["m.gguf", "models/m.gguf", "./a/b", "/a/b", "here/m", "~nobody0/m"]
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(name, hub, tmp_path):
+    (tmp_path / "here").mkdir()
+    with pytest.raises(ModelError, match="no such file or folder"):
+        locate_model(name)
+    assert not hub.requests
+
+
+def test_a_folder_is_fetched_without_its_other_files(hub):
+    hub.publish("a/b", tiny_model("mixtral").folder)
+    needed = set(hub.repositories["a/b"])
+    hub.repositories["a/b"] |= {"pytorch_model.bin": b"x", "consolidated.safetensors": b"x"}
+    reports = []
+    folder = locate_model("a/b", progress=lambda *report: reports.append(report))
+    assert {path.name for path in folder.iterdir()} == needed
+    assert build_graph(open_checkpoint(folder)).vocab_size == 320
+    assert {label for label, done, total in reports if done == total} == {
+        f"Downloading {name}" for name in needed
+    }
+
+    hub.requests.clear()
+    assert locate_model("a/b") == locate_model("a/b", offline=True) == folder
+    assert not hub.requests
+
+    max(folder.glob("*.safetensors")).unlink()
+    with pytest.raises(ModelError, match="offline"):
+        locate_model("a/b", offline=True)
+    assert build_graph(open_checkpoint(locate_model("a/b"))).vocab_size == 320
+
+
+@pytest.mark.parametrize(
+    ("suffix", "expected"),
+    [
+        ("", "m-Q4_K_M.gguf"),
+        (":q4_k", "m-Q4_K.gguf"),
+        (":F16", "m-F16.gguf"),
+        (":Q8_0", "m.q8_0.gguf"),
+        (":Q2_K_XL", "m-UD-Q2_K_XL.gguf"),
+        (":IQ2_M", "m-IQ2_M.gguf"),
+        (":UD-IQ2_M", "m-UD-IQ2_M.gguf"),
+    ],
+)
+def test_the_quant_picks_one_file(suffix, expected, hub):
+    assert locate_model(None, hf=f"a/quants{suffix}").read_text() == expected
+    assert [name for name in downloads(hub) if name.endswith(".gguf")] == [expected]
+
+
+def test_all_shards_are_fetched(hub, tmp_path):
+    (folder := tmp_path / "published/Q8_0").mkdir(parents=True)
+    small_llama().write(folder / "m-Q8_0.gguf", split_max_tensors=4)
+    hub.publish("a/b", folder.parent)
+    path = locate_model("a/b:Q8_0")
+    assert path.name == "m-Q8_0-00001-of-00003.gguf"
+    max(path.parent.iterdir()).unlink()
+    assert len(open_checkpoint(locate_model(None, hf="a/b")).tensors) == 11
+
+
+def test_a_quant_named_after_its_importance_matrix(hub):
+    names = ["a-imatrix.gguf", "a-MMPROJ-Q8_0.gguf", "m-imatrix-IQ4_XS.gguf"]
+    hub.repositories["a/b"] = {name: name.encode() for name in names}
+    assert locate_model("a/b").name == "m-imatrix-IQ4_XS.gguf"
+
+
+def test_shards_come_from_one_commit_though_the_repository_changes(hub):
+    names = [f"m-0000{shard}-of-00002.gguf" for shard in (1, 2)]
+    hub.repositories["a/b"] = {name: b"old " + name.encode() for name in names}
+
+    def push(*report):
+        hub.repositories["a/b"] = {name: b"new " + name.encode() for name in names}
+
+    folder = locate_model("a/b", progress=push).parent
+    assert [(folder / name).read_bytes()[:3] for name in names] == [b"old", b"old"]
+    assert try_to_load_from_cache("a/b", names[1], hub_cache()) == str(folder / names[1])
+
+
+def test_room_for_all_shards_is_checked_before_the_first(hub, monkeypatch):
+    hub.repositories["a/b"] = {f"m-0000{n}-of-00002.gguf": bytes([n]) * 600 for n in (1, 2)}
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(ModelError, match="1,200 bytes of disk are needed, but only 1,000"):
+        locate_model("a/b")
+    assert not ranges(hub)
+
+
+@pytest.fixture
+def interrupted(hub):
+    """The bytes of a model whose download stopped after one chunk."""
+    data = os.urandom(2 * constants.DOWNLOAD_CHUNK_SIZE + 5)
+    hub.repositories["a/b"] = {"m.gguf": data}
+
+    def interrupt(label, done, total):
+        if done > constants.DOWNLOAD_CHUNK_SIZE:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        locate_model("a/b", progress=interrupt)
+    hub.requests.clear()
+    return data
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_an_interrupted_download_resumes(ignores_ranges, interrupted, hub, monkeypatch):
+    hub.ignores_ranges = ignores_ranges
+    room = SimpleNamespace(free=len(interrupted) - constants.DOWNLOAD_CHUNK_SIZE)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
+    assert locate_model("a/b").read_bytes() == interrupted
+    assert ranges(hub) == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"]
+
+
+def test_a_busy_hub_and_a_dropped_connection_are_tried_again(interrupted, hub):
+    hub.faults = {"HEAD": 503, "GET": "cut"}
+    assert locate_model("a/b").read_bytes() == interrupted
+    assert ranges(hub) == [f"bytes={n * constants.DOWNLOAD_CHUNK_SIZE}-" for n in (1, 2)]
+
+
+def test_a_refusal_keeps_what_has_arrived(interrupted, hub):
+    hub.faults = {"GET": 403}
+    with pytest.raises(ModelError, match="cannot download a/b: 403 Forbidden"):
+        locate_model("a/b")
+    assert locate_model("a/b").read_bytes() == interrupted
+    assert ranges(hub) == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"] * 2
+
+
+def test_a_cache_on_a_file_system_without_locks(hub, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
+
+
+def test_a_damaged_download_is_not_kept(hub):
+    hub.damages_files = True
+    with pytest.raises(ModelError, match="arrived damaged"):
+        locate_model("a/quants")
+    hub.damages_files = False
+    assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("reference", "cause"),
+    [
+        ("a/absent", "a/absent: no such file or repository"),
+        ("a/gated", "a/gated: it is gated"),
+        ("a/pickles", "holds no GGUF or safetensors model"),
+        ("a/quants:F32", "has no F32 file, only: m-BF16, m-F16"),
+        ("quants", "not of the form owner/name"),
+    ],
+)
+def test_hub_errors_name_the_cause(reference, cause, hub):
+    hub.repositories |= {"a/gated": {"m.gguf": b"x"}, "a/pickles": {"pytorch_model.bin": b"x"}}
+    hub.gated.add("a/gated")
+    with pytest.raises(ModelError, match=cause):
+        locate_model(None, hf=reference)
+
+
+def test_an_unreachable_hub(hub):
+    hub.close()
+    with pytest.raises(ModelError, match=r"cannot download a/quants: .*refused"):
+        locate_model("a/quants")
+
+
+def test_offline_with_nothing_cached(hub):
+    with pytest.raises(ModelError, match=f"{DEFAULT_MODEL} .*offline"):
+        locate_model(None, offline=True)
+    assert not hub.requests
+
+
+def test_the_hub_s_own_offline_setting(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
+        locate_model("a/quants")
+    assert not hub.requests
+
+
+def test_a_model_and_a_repository_at_once(hub):
+    with pytest.raises(ValueError, match="not both"):
+        locate_model("m.gguf", hf="a/b")
+
+
+def test_the_default_model_is_converted_once(hub, tmp_path):
+    hub.publish(DEFAULT_MODEL, tiny_model("granitemoe").folder)
+    script = """
+import sys, time
+from runtime.locate import locate_model
+labels = set()
+def slow(label, done, total):
+    labels.add(label)
+    time.sleep(0.02)
+locate_model(None, progress=slow)
+print("converted" if "Converting" in labels else "found", "huggingface_hub" in sys.modules)
+"""
+
+    def start():
+        return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+
+    rivals = [start(), start()]
+    assert sorted(rival.communicate()[0].split()[0] for rival in rivals) == ["converted", "found"]
+    assert downloads(hub).count("model.safetensors") == 1
+    [path] = (tmp_path / "cache/models").iterdir()
+    assert open_checkpoint(path).tensors["blk.0.ffn_up_exps.weight"].type == "Q8_0"
+
+    hub.requests.clear()
+    assert start().communicate()[0].split() == ["found", "False"]
+    assert not hub.requests
