@@ -18,7 +18,7 @@ from make_synthetic_gguf import random_tensor
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.formats import FORMATS
 from runtime.backends.cpu.limits import measure_limits
-from runtime.engine.batching import Span, build_batch
+from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.graph import Graph, Weight, ops
 from runtime.graph.row_formats import ROW_FORMATS
 
@@ -50,7 +50,7 @@ def chain(matrix: Weight, count: int, rows: int) -> Graph:
 
 def best_seconds(backend: CpuBackend, rows: int) -> float:
     pages = np.arange(backend.page_count, dtype=np.int32)
-    batch = build_batch([Span([row % 32 for row in range(rows)], 0, pages, 1)])
+    batch = build_batch([SequenceChunk([row % 32 for row in range(rows)], 0, pages, 1)])
     samples: list[float] = []
     while len(samples) < 2 or sum(samples) < LEAST_SECONDS:
         backend.step(batch)

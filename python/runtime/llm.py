@@ -20,14 +20,14 @@ from runtime.checkpoint.lora.adapter_files import read_adapter
 from runtime.checkpoint.lora.adapters import with_adapters
 from runtime.conversion import quantized
 from runtime.engine import Engine, Request, Sampling
-from runtime.engine.disk_cache import DiskCache, warn_unusable
-from runtime.engine.draft_model import DraftModel, check_vocabularies
+from runtime.engine.cache.disk import DiskCache, warn_unusable
 from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
 from runtime.engine.inputs import Inputs
-from runtime.engine.lookup import Lookup
 from runtime.engine.sampling import model_defaults
-from runtime.engine.speculation import Drafter, Speculator
-from runtime.engine.step_costs import StepCosts
+from runtime.engine.speculation.draft_model import DraftModel, check_vocabularies
+from runtime.engine.speculation.lookup import Lookup
+from runtime.engine.speculation.speculator import Drafter, Speculator
+from runtime.engine.speculation.step_costs import StepCosts
 from runtime.errors import ModelError
 from runtime.families import build_graph
 from runtime.files import cache_dir, read_input

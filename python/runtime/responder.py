@@ -16,8 +16,8 @@ from runtime.engine import (
     Update,
 )
 from runtime.engine.inputs import Inputs
-from runtime.engine.logprobs import Logprobs, score
 from runtime.engine.sampling import overlay
+from runtime.engine.sampling.logprobs import Logprobs, score
 from runtime.graph.weight import Floats
 from runtime.text import (
     Answer,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from runtime import LLM, ModelError, Sampling
-from runtime.engine.pages import PagePool
+from runtime.engine.cache.pages import PagePool
 from runtime.llm import Loader
 from support.logits import row_errors
 from support.serving import COMPLETIONS, ROUTES, asking, server_thread

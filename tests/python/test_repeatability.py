@@ -15,8 +15,8 @@ from runtime.backends.cpu.plan import MemoryPlan
 from runtime.checkpoint import fingerprint, open_checkpoint
 from runtime.conversion import quantized
 from runtime.engine import Request
-from runtime.engine.speculation import Odds
-from runtime.engine.step_costs import StepCosts
+from runtime.engine.speculation.speculator import Odds
+from runtime.engine.speculation.step_costs import StepCosts
 from runtime.families import build_graph
 from runtime.llm import Loader
 from support.engine_jobs import finish, submit

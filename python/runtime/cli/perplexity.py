@@ -12,8 +12,8 @@ import numpy as np
 from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
 from runtime.cli.screen import note
-from runtime.engine.batching import Span, in_chunks
-from runtime.engine.logprobs import log_softmax
+from runtime.engine.batching import SequenceChunk, in_chunks
+from runtime.engine.sampling.logprobs import log_softmax
 from runtime.families import build_graph
 from runtime.files import read_input
 from runtime.graph.backend import Backend
@@ -100,7 +100,9 @@ def _predict(backend: Backend, windows: list[list[int]]) -> Iterator[Floats]:
     """Log-probabilities position by position, with one chunk of logits in memory."""
     pages = np.arange(backend.page_count, dtype=np.int32)
     for window in windows:
-        for batch in in_chunks(Span(window[:-1], 0, pages, len(window) - 1), backend.chunk):
+        for batch in in_chunks(
+            SequenceChunk(window[:-1], 0, pages, len(window) - 1), backend.chunk
+        ):
             yield from map(log_softmax, backend.step(batch))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from runtime.engine.batching import Span, build_batch, in_chunks
+from runtime.engine.batching import SequenceChunk, build_batch, in_chunks
 from runtime.graph import Batch
 from runtime.graph.backend import Backend
 from runtime.progress import Progress
@@ -94,8 +94,8 @@ class _Sequences:
         vocabulary, backend = range(self._backend.vocab_size), self._backend
         for pages in self._tables:
             tokens = self._random.choices(vocabulary, k=trial.prompt)
-            yield from in_chunks(Span(tokens, trial.depth, pages, 1), backend.chunk)
+            yield from in_chunks(SequenceChunk(tokens, trial.depth, pages, 1), backend.chunk)
         for past in range(trial.depth, trial.depth + trial.generated):
             tokens = self._random.choices(vocabulary, k=trial.parallel)
             rows = zip(tokens, self._tables, strict=True)
-            yield build_batch([Span([token], past, pages, 1) for token, pages in rows])
+            yield build_batch([SequenceChunk([token], past, pages, 1) for token, pages in rows])

@@ -2,9 +2,10 @@
 
 from runtime.engine.engine import Engine, QueueFullError, Stats
 from runtime.engine.job import Job, Update
-from runtime.engine.logprobs import Logprobs
-from runtime.engine.request import Constraint, ContextError, FinishReason, Request, Token
+from runtime.engine.request import ContextError, FinishReason, Request
 from runtime.engine.sampling import Sampling
+from runtime.engine.sampling.logprobs import Logprobs
+from runtime.engine.sampling.request import Constraint, Token
 
 __all__ = [
     "Constraint",

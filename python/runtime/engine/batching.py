@@ -10,7 +10,7 @@ from runtime.graph import Batch
 from runtime.graph.weight import Floats
 
 
-class Span(NamedTuple):
+class SequenceChunk(NamedTuple):
     """One sequence's part of a step."""
 
     tokens: list[int]
@@ -23,45 +23,45 @@ class Span(NamedTuple):
     embeddings: Floats | None = None  # in place of its first tokens
 
 
-def build_batch(spans: Sequence[Span]) -> Batch:
+def build_batch(chunks: Sequence[SequenceChunk]) -> Batch:
     tokens: list[int] = []
     outputs: list[int] = []
     embedded: list[int] = []
     embeddings = []
     offsets = [0]
-    for span in spans:
-        if span.embeddings is not None:
-            embedded += range(len(tokens), len(tokens) + len(span.embeddings))
-            embeddings.append(span.embeddings)
-        tokens += span.tokens
+    for chunk in chunks:
+        if chunk.embeddings is not None:
+            embedded += range(len(tokens), len(tokens) + len(chunk.embeddings))
+            embeddings.append(chunk.embeddings)
+        tokens += chunk.tokens
         offsets.append(len(tokens))
-        outputs += range(len(tokens) - span.outputs, len(tokens))
+        outputs += range(len(tokens) - chunk.outputs, len(tokens))
     return Batch(
         tokens=np.array(tokens, np.int32),
         offsets=np.array(offsets, np.int32),
-        past=np.array([span.past for span in spans], np.int32),
-        pages=_page_tables(spans),
+        past=np.array([chunk.past for chunk in chunks], np.int32),
+        pages=_page_tables(chunks),
         outputs=np.array(outputs, np.int32),
-        states=np.array([span.states for span in spans], np.int32) if spans[0].states else None,
-        adapters=np.array([span.adapter for span in spans], np.int32),
+        states=np.array([chunk.states for chunk in chunks], np.int32) if chunks[0].states else None,
+        adapters=np.array([chunk.adapter for chunk in chunks], np.int32),
         embedded=np.array(embedded, np.int32) if embedded else None,
         embeddings=np.concatenate(embeddings) if embedded else None,
     )
 
 
-def _page_tables(spans: Sequence[Span]) -> NDArray[np.int32]:
-    if len(spans) == 1:
-        return np.array(spans[0].pages, np.int32, ndmin=2)
-    pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
-    for row, span in enumerate(spans):
-        pages[row, : len(span.pages)] = span.pages
+def _page_tables(chunks: Sequence[SequenceChunk]) -> NDArray[np.int32]:
+    if len(chunks) == 1:
+        return np.array(chunks[0].pages, np.int32, ndmin=2)
+    pages = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
+    for row, chunk in enumerate(chunks):
+        pages[row, : len(chunk.pages)] = chunk.pages
     return pages
 
 
-def in_chunks(span: Span, chunk: int) -> Iterator[Batch]:
+def in_chunks(chunk: SequenceChunk, max_rows: int) -> Iterator[Batch]:
     """One sequence of any length, as the batches that compute it in turn."""
-    first_output = len(span.tokens) - span.outputs
-    for start in range(0, len(span.tokens), chunk):
-        tokens = span.tokens[start : start + chunk]
+    first_output = len(chunk.tokens) - chunk.outputs
+    for start in range(0, len(chunk.tokens), max_rows):
+        tokens = chunk.tokens[start : start + max_rows]
         outputs = max(0, start + len(tokens) - max(start, first_output))
-        yield build_batch([Span(tokens, span.past + start, span.pages, outputs)])
+        yield build_batch([SequenceChunk(tokens, chunk.past + start, chunk.pages, outputs)])

@@ -12,15 +12,16 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from runtime.engine.batching import Span, build_batch
-from runtime.engine.disk_cache import DiskCache
+from runtime.engine.batching import SequenceChunk, build_batch
+from runtime.engine.cache.disk import DiskCache
+from runtime.engine.cache.pages import PagePool
+from runtime.engine.cache.states import StatePool
 from runtime.engine.interrupts import DeferredInterrupt
 from runtime.engine.job import Job, Update
-from runtime.engine.pages import PagePool
-from runtime.engine.request import FinishReason, Request, Token
+from runtime.engine.request import FinishReason, Request
+from runtime.engine.sampling.request import Token
 from runtime.engine.scheduler import Scheduler, Sequence
-from runtime.engine.speculation import Speculator
-from runtime.engine.states import StatePool
+from runtime.engine.speculation.speculator import Speculator
 from runtime.graph.backend import Backend
 from runtime.graph.weight import Floats
 
@@ -101,9 +102,9 @@ class Engine:
         """Waits for the job's next chunk of prefill, its next tokens or its end."""
         while True:
             with self._changed:
-                while self._stepping and not job.has_news:
+                while self._stepping and not job.has_update:
                     self._changed.wait()
-                if job.has_news:
+                if job.has_update:
                     return self._take_update(job)
             self._try_step()
 
@@ -113,14 +114,14 @@ class Engine:
 
         while True:
             with self._changed:
-                if job.has_news:
+                if job.has_update:
                     return self._take_update(job)
                 if self._thread is None:
                     self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
                     self._thread.start()
-                news, loop = asyncio.Event(), asyncio.get_running_loop()
-                job.wake = partial(loop.call_soon_threadsafe, news.set)
-            await news.wait()
+                updated, loop = asyncio.Event(), asyncio.get_running_loop()
+                job.wake = partial(loop.call_soon_threadsafe, updated.set)
+            await updated.wait()
 
     def cancel(self, job: Job, reason: FinishReason = "cancelled") -> None:
         """Stops the job after the step in progress; its work stays cached. Harmless if it ended."""
@@ -212,46 +213,46 @@ class Engine:
         with self._changed:
             jobs = self._jobs.copy()  # as they are now: any may be cancelled during the step
             self._scheduler.drop_ended()
-            spans = self._scheduler.plan()
+            chunks = self._scheduler.plan()
             restoring = [sequence for sequence in self._scheduler.running if sequence.restoring]
-        if spans:
-            self._compute(spans, jobs)
+        if chunks:
+            self._compute(chunks, jobs)
         for sequence in restoring:
             self._restore(sequence)
 
-    def _compute(self, spans: dict[Sequence, Span], jobs: dict[Sequence, Job]) -> None:
-        speculator = self._add_drafts(spans, jobs)
+    def _compute(self, chunks: dict[Sequence, SequenceChunk], jobs: dict[Sequence, Job]) -> None:
+        speculator = self._add_drafts(chunks, jobs)
         if len(jobs) == 1:
-            [(sequence, span)] = spans.items()
-            if jobs[sequence].decodes(span) and not span.drafted and not span.states:
-                self._decode_alone(jobs[sequence], span)
+            [(sequence, chunk)] = chunks.items()
+            if jobs[sequence].decodes(chunk) and not chunk.drafted and not chunk.states:
+                self._decode_alone(jobs[sequence], chunk)
                 return
-        batch, started = build_batch(list(spans.values())), time.perf_counter()
+        batch, started = build_batch(list(chunks.values())), time.perf_counter()
         logits = self.backend.step(batch)
         if speculator:
-            speculator.costs.observe(len(spans), len(batch.tokens), time.perf_counter() - started)
+            speculator.costs.observe(len(chunks), len(batch.tokens), time.perf_counter() - started)
         choices, row = [], 0
-        for sequence, span in spans.items():
-            choices.append(_outcomes(jobs[sequence], logits[row : row + span.outputs], span))
-            row += span.outputs
+        for sequence, chunk in chunks.items():
+            choices.append(_outcomes(jobs[sequence], logits[row : row + chunk.outputs], chunk))
+            row += chunk.outputs
         with self._changed:
             self._totals["steps"] += 1
-            for (sequence, span), outcomes in zip(spans.items(), choices, strict=True):
-                known, accepted = len(span.tokens) - span.drafted, len(outcomes) - 1
-                self._totals["drafted"] += span.drafted
+            for (sequence, chunk), outcomes in zip(chunks.items(), choices, strict=True):
+                known, accepted = len(chunk.tokens) - chunk.drafted, len(outcomes) - 1
+                self._totals["drafted"] += chunk.drafted
                 self._totals["accepted"] += accepted
-                self._scheduler.commit(sequence, span.tokens[: known + accepted])
-                for stop, outcome in enumerate(outcomes, span.past + known):
+                self._scheduler.commit(sequence, chunk.tokens[: known + accepted])
+                for stop, outcome in enumerate(outcomes, chunk.past + known):
                     if not sequence.ended:
                         self._deliver(jobs[sequence], stop, outcome)
 
-    def _decode_alone(self, job: Job, span: Span) -> None:
-        """Steps on without planning, until news, company, a draft or the end of the page.
+    def _decode_alone(self, job: Job, chunk: SequenceChunk) -> None:
+        """Steps on without planning, until an update, company, a draft or the end of the page.
 
         Each step flushes the caches, so the code that is skipped would run slowly.
         """
         sequence, speculator, size = job.sequence, self._speculator, self.backend.page_size
-        batch, stop, durations = build_batch([span]), span.past, []
+        batch, stop, durations = build_batch([chunk]), chunk.past, []
         while True:
             started = time.perf_counter()
             logits, stop = self.backend.step(batch), stop + 1
@@ -265,28 +266,28 @@ class Engine:
                 self._totals["steps"] += 1
                 if not sequence.ended:
                     self._deliver(job, stop, outcome)
-                if job.has_news or len(self._jobs) > 1 or stop % size == 0:
+                if job.has_update or len(self._jobs) > 1 or stop % size == 0:
                     break
             if speculator and speculator.draft({sequence: job.room}, self.backend.chunk - 1):
                 break
             batch.tokens[0], batch.past[0] = sequence.tokens[stop], stop
         with self._changed:
-            self._scheduler.commit(sequence, sequence.tokens[span.past : stop])
+            self._scheduler.commit(sequence, sequence.tokens[chunk.past : stop])
         if speculator:
             for seconds in durations:
                 speculator.costs.observe(1, 1, seconds)
 
     def _add_drafts(
-        self, spans: dict[Sequence, Span], jobs: dict[Sequence, Job]
+        self, chunks: dict[Sequence, SequenceChunk], jobs: dict[Sequence, Job]
     ) -> Speculator | None:
         """Returns the speculator if it had a say: beside a prefill no arithmetic is spare."""
-        if not self._speculator or not all(jobs[s].decodes(span) for s, span in spans.items()):
+        if not self._speculator or not all(jobs[s].decodes(chunk) for s, chunk in chunks.items()):
             return None
-        room = {sequence: jobs[sequence].room for sequence in spans}
-        if drafts := self._speculator.draft(room, self.backend.chunk - len(spans)):
+        room = {sequence: jobs[sequence].room for sequence in chunks}
+        if drafts := self._speculator.draft(room, self.backend.chunk - len(chunks)):
             with self._changed:
                 for sequence, draft in drafts.items():
-                    spans[sequence] = self._scheduler.add_draft(sequence, spans[sequence], draft)
+                    chunks[sequence] = self._scheduler.add_draft(sequence, chunks[sequence], draft)
         return self._speculator
 
     def _restore(self, sequence: Sequence) -> None:
@@ -344,11 +345,11 @@ class Engine:
             self._scheduler.states = self._empty_states()
 
 
-def _outcomes(job: Job, logits: Floats, span: Span) -> list[Token | Exception | None]:
-    """One for the span itself, and one more for each guess that was right."""
+def _outcomes(job: Job, logits: Floats, chunk: SequenceChunk) -> list[Token | Exception | None]:
+    """One for the chunk itself, and one more for each guess that was right."""
     outcomes: list[Token | Exception | None] = []
     try:
-        for token in job.choose(logits, span):
+        for token in job.choose(logits, chunk):
             outcomes.append(token)
     except Exception as error:
         outcomes.append(error)

@@ -13,7 +13,7 @@ from runtime.graph.batch import NO_ADAPTER
 from runtime.graph.weight import Floats
 
 # Far beyond any model's, yet too small to overflow into pages that other requests will reuse.
-_LARGEST_VALUE = 1e6
+_MAX_VALUE = 1e6
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Inputs:
             raise ContextError(f"the prompt has {length} tokens, but the context holds {context}")
         with np.errstate(over="ignore"):
             values = np.array(embeddings, np.float32, order="C")
-        if not (np.abs(values) <= _LARGEST_VALUE).all():
-            raise ValueError(f"embeddings must be numbers of size {_LARGEST_VALUE:g} or less")
+        if not (np.abs(values) <= _MAX_VALUE).all():
+            raise ValueError(f"embeddings must be numbers of size {_MAX_VALUE:g} or less")
         return values
 
     def request_fields(self, adapter: str | bool, embeddings: Floats | None) -> dict[str, Any]:

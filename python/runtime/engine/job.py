@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from runtime.engine.batching import Span
-from runtime.engine.request import FinishReason, Request, Token
-from runtime.engine.sampler import Sampler
+from runtime.engine.batching import SequenceChunk
+from runtime.engine.request import FinishReason, Request
+from runtime.engine.sampling.request import Token
+from runtime.engine.sampling.sampler import Sampler
 from runtime.engine.scheduler import Sequence
 from runtime.graph.weight import Floats
 
 # A job with this many unread tokens gives up its slot and its pages until they are read.
-_MOST_UNREAD = 64
+_MAX_UNREAD = 64
 # A reader runs on cold caches, and in an event loop on a worker's core, which stalls a step for up
-# to a millisecond. So a fast stream's tokens go out together, on a beat that all jobs share.
-_BEAT_SECONDS = 0.1
+# to a millisecond. So a fast stream's tokens go out together, at moments that all jobs share.
+_FLUSH_INTERVAL = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +43,8 @@ class Job:
             prompt, first_logits, request.scope, request.adapter, request.embeddings
         )
         self.prompt_length = len(prompt)
-        self.has_news = False
-        self.wake: Callable[[], object] | None = None  # called once, at the next news
+        self.has_update = False
+        self.wake: Callable[[], object] | None = None  # called once, at the next update
         self._request = request
         self.sampler = Sampler(request)
         self._max_length = context
@@ -52,7 +53,7 @@ class Job:
         self._unread: list[Token] = []
         self._end_token: Token | None = None
         self._prefilled = 0
-        self._beat = 0.0
+        self._interval = 0.0
         self._finish_reason: FinishReason | None = None
         self._error: BaseException | None = None
         self._submitted = self._prefill_end = self._stepped = time.perf_counter()
@@ -62,18 +63,18 @@ class Job:
         """How many guesses could follow a decode and be of use."""
         return self._max_length - len(self.sequence.tokens) - 1
 
-    def decodes(self, span: Span) -> bool:
-        return self.prompt_length < len(self.sequence.tokens) == span.past + 1
+    def decodes(self, chunk: SequenceChunk) -> bool:
+        return self.prompt_length < len(self.sequence.tokens) == chunk.past + 1
 
-    def choose(self, logits: Floats, span: Span) -> Iterator[Token]:
-        """Uses the span's logits, and samples if it is time to."""
-        known = len(span.tokens) - span.drafted
-        observe, stop = self._request.on_prompt_logits, span.past + known
+    def choose(self, logits: Floats, chunk: SequenceChunk) -> Iterator[Token]:
+        """Uses the chunk's logits, and samples if it is time to."""
+        known = len(chunk.tokens) - chunk.drafted
+        observe, stop = self._request.on_prompt_logits, chunk.past + known
         if observe and len(logits) and stop <= self.prompt_length:
             observe(stop - len(logits), logits)
         if len(self.sequence.tokens) == stop < self._max_length:
-            rows = logits[-1 - span.drafted :]
-            yield from self.sampler.verify(rows.copy() if observe else rows, span.tokens[known:])
+            rows = logits[-1 - chunk.drafted :]
+            yield from self.sampler.verify(rows.copy() if observe else rows, chunk.tokens[known:])
 
     def advance(self, stop: int, token: Token | None) -> FinishReason | None:
         """Records a step that reached `stop`, and says why the job must end, if it must."""
@@ -88,19 +89,21 @@ class Job:
             return "stop"
         tokens.append(token.id)
         self._unread.append(token)
-        self.sequence.paused = len(self._unread) >= _MOST_UNREAD
+        self.sequence.paused = len(self._unread) >= _MAX_UNREAD
         return "length" if len(tokens) == self._max_length else None
 
     def announce(self) -> bool:
-        """Makes news of the steps recorded so far, if it is time to."""
-        last, self._beat = self._beat, self._stepped // _BEAT_SECONDS
+        """Makes an update of the steps recorded so far, if it is time to."""
+        last, self._interval = self._interval, self._stepped // _FLUSH_INTERVAL
         starting = len(self.sequence.tokens) <= self.prompt_length + 1
-        self.has_news |= starting or self._beat != last or len(self._unread) >= _MOST_UNREAD // 2
-        return self.has_news
+        self.has_update |= (
+            starting or self._interval != last or len(self._unread) >= _MAX_UNREAD // 2
+        )
+        return self.has_update
 
     def end(self, reason: FinishReason, error: BaseException | None) -> None:
         self._finish_reason, self._error = reason, error
-        self.sequence.ended = self.has_news = True
+        self.sequence.ended = self.has_update = True
 
     def take_update(self) -> Update:
         """A failure is raised once the tokens from before it have been read."""
@@ -108,7 +111,7 @@ class Job:
             raise self._error
         tokens, self._unread = self._unread, []
         self.sequence.paused = False
-        self.has_news = self.sequence.ended
+        self.has_update = self.sequence.ended
         return Update(
             tokens,
             self._prefilled,

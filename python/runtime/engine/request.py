@@ -1,54 +1,32 @@
 """What a caller asks of the engine, and what it gets back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from runtime.engine.logprobs import Logprobs
-from runtime.engine.sampling import Sampling
+from runtime.engine.sampling.request import SamplingRequest
 from runtime.graph.weight import Floats
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
-_MOST_BIAS = 1e6
+_MAX_BIAS = 1e6
 
 
 class ContextError(ValueError):
     """The prompt does not fit in the context."""
 
 
-class Constraint(Protocol):
-    def restrict(self, logits: Floats) -> None:
-        """Sets the logits of the tokens that may not come next to minus infinity."""
-
-    def accept(self, token: int) -> None:
-        """Moves past the chosen token. A stop token is not passed on."""
-
-
-@dataclass(frozen=True, slots=True)
-class Token:
-    id: int
-    logprobs: Logprobs | None = None
-
-
 @dataclass(frozen=True, eq=False)
-class Request:
+class Request(SamplingRequest):
     """The constraint and the callback run on whichever thread takes the step."""
 
-    prompt: Sequence[int]
-    sampling: Sampling  # None is "off" here, and `stop` is left to whoever has the text
-    stop_tokens: frozenset[int] = frozenset()
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    constraint: Constraint | None = None
-    top_logprobs: int | None = None  # 0 scores the chosen token alone
     # Gets a position and the logits from there on, for each prompt position once, in order.
     on_prompt_logits: Callable[[int, Floats], None] | None = None
     # Names whatever else its keys and values depend on. Only requests of one scope share pages,
     # also on disk, so the name must mean the same in every process.
     scope: str = ""
     adapter: int = 0  # as in a batch
-    embeddings: Floats | None = None  # one for each token of the prompt, which is then a stand-in
 
     def check(self, vocab_size: int, context: int) -> None:
         """Refuses whatever could fail a step, since other requests share it."""
@@ -65,8 +43,8 @@ class Request:
         _check_ids(self.prompt, vocab_size, "the prompt")
         _check_ids(self.logit_bias, vocab_size, "logit_bias")
         for bias in self.logit_bias.values():
-            if not isinstance(bias, Real) or not float("-inf") <= bias <= _MOST_BIAS:
-                raise ValueError(f"a bias must be a number up to {_MOST_BIAS:g}, not {bias!r:.40}")
+            if not isinstance(bias, Real) or not float("-inf") <= bias <= _MAX_BIAS:
+                raise ValueError(f"a bias must be a number up to {_MAX_BIAS:g}, not {bias!r:.40}")
         if self.top_logprobs is not None and not 0 <= self.top_logprobs <= vocab_size:
             raise ValueError(f"top_logprobs must be from 0 to {vocab_size}")
 

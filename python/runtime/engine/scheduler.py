@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from runtime.engine.batching import Span
-from runtime.engine.pages import Match, Page, PagePool, PageTable, common_length
-from runtime.engine.states import PROMPT_TAIL, Snapshot, StatePool, Track
+from runtime.engine.batching import SequenceChunk
+from runtime.engine.cache.pages import Match, Page, PagePool, PageTable, common_length
+from runtime.engine.cache.states import PROMPT_TAIL, Snapshot, StatePool, Track
 from runtime.graph.weight import Floats
 
 # Beside running streams a prefill gets this fraction of a chunk, so that they keep moving.
@@ -39,7 +39,7 @@ class Scheduler:
     def __init__(
         self,
         pool: PagePool,
-        chunk: int,
+        max_rows: int,
         max_sequences: int,
         save: Callable[[str, list[Page]], None] | None = None,
         states: StatePool | None = None,
@@ -49,9 +49,11 @@ class Scheduler:
         self.running: dict[Sequence, PageTable] = {}  # oldest first
         self.waiting: list[Sequence] = []
         self.preemptions = 0
-        self._chunk = chunk
+        self._max_rows = max_rows
         self._save = save
-        self._max_sequences = min(max_sequences, chunk, states.most_tracks if states else chunk)
+        self._max_sequences = min(
+            max_sequences, max_rows, states.max_tracks if states else max_rows
+        )
 
     @property
     def backlog(self) -> int:
@@ -63,7 +65,7 @@ class Scheduler:
     def has_work(self) -> bool:
         return any(not sequence.paused for sequence in (*self.running, *self.waiting))
 
-    def plan(self) -> dict[Sequence, Span]:
+    def plan(self) -> dict[Sequence, SequenceChunk]:
         for sequence in [s for s in self.running if s.paused]:
             self._suspend(sequence)
         while self._spare_pages() < 0:
@@ -71,17 +73,19 @@ class Scheduler:
             self.preemptions += 1
         if self.waiting:
             self._admit()
-        return {sequence: self._span(sequence, rows) for sequence, rows in self._share_rows()}
+        return {sequence: self._chunk(sequence, rows) for sequence, rows in self._share_rows()}
 
-    def add_draft(self, sequence: Sequence, span: Span, draft: list[int]) -> Span:
+    def add_draft(
+        self, sequence: Sequence, chunk: SequenceChunk, draft: list[int]
+    ) -> SequenceChunk:
         """A planned decode, followed by as much of the draft as nobody else needs pages for."""
-        table, stop = self.running[sequence], span.past + len(span.tokens)
+        table, stop = self.running[sequence], chunk.past + len(chunk.tokens)
         room = (len(table.pages) + self._spare_pages()) * self.pool.size - stop
         draft = draft[:room]
         self.pool.reserve(table, stop + len(draft))
         pages = table.indices[: len(table.pages)]
-        tokens, outputs = span.tokens + draft, span.outputs + len(draft)
-        return span._replace(tokens=tokens, pages=pages, outputs=outputs, drafted=len(draft))
+        tokens, outputs = chunk.tokens + draft, chunk.outputs + len(draft)
+        return chunk._replace(tokens=tokens, pages=pages, outputs=outputs, drafted=len(draft))
 
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
         table = self.running[sequence]
@@ -179,9 +183,9 @@ class Scheduler:
         pending = {s: _next_stop(s) - t.length for s, t in self.running.items() if not s.restoring}
         rows = {sequence: 1 for sequence, count in pending.items() if count == 1}
         if prefills := [sequence for sequence in pending if sequence not in rows]:
-            budget = self._chunk - len(rows)
+            budget = self._max_rows - len(rows)
             if rows:
-                budget = min(budget, max(1, self._chunk // _PREFILL_DIVISOR))
+                budget = min(budget, max(1, self._max_rows // _PREFILL_DIVISOR))
             rows[prefills[0]] = min(pending[prefills[0]], (budget + 1) // 2)
             budget -= rows[prefills[0]]
             for sequence in sorted(prefills, key=pending.__getitem__):
@@ -191,12 +195,12 @@ class Scheduler:
                     budget -= more
         return list(rows.items())
 
-    def _span(self, sequence: Sequence, rows: int) -> Span:
+    def _chunk(self, sequence: Sequence, rows: int) -> SequenceChunk:
         table = self.running[sequence]
         start, stop = table.length, table.length + rows
         self.pool.reserve(table, stop)
         outputs = max(0, stop - sequence.next_logits)
-        return Span(
+        return SequenceChunk(
             sequence.tokens[start:stop],
             start,
             table.indices[: len(table.pages)],

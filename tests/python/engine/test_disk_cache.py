@@ -12,8 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime.engine import Engine, Request, Sampling, disk_entries
-from runtime.engine.disk_cache import DiskCache
+from runtime.engine import Engine, Request, Sampling
+from runtime.engine.cache import disk_entries
+from runtime.engine.cache.disk import DiskCache
 from support.engine_jobs import complete, finish, submit
 from support.scripted_backend import ScriptedBackend, checksum_script, continuation
 

@@ -186,9 +186,9 @@ def test_a_timed_out_read_loses_nothing_and_the_engine_then_sleeps():
     engine.close()
 
 
-@pytest.mark.parametrize(("beat", "woken"), [(1e-9, list(range(1, 41))), (1e12, [1, 33, 40])])
-def test_a_reader_is_woken_at_the_start_on_the_beat_and_at_the_end(monkeypatch, beat, woken):
-    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", beat)
+@pytest.mark.parametrize(("interval", "woken"), [(1e-9, list(range(1, 41))), (1e12, [1, 33, 40])])
+def test_a_reader_is_woken_at_the_start_at_each_flush_and_at_the_end(monkeypatch, interval, woken):
+    monkeypatch.setattr("runtime.engine.job._FLUSH_INTERVAL", interval)
     engine, steps = Engine(ScriptedBackend()), []
     job = submit(engine, [1], 40)
     for _ in woken:
@@ -199,7 +199,7 @@ def test_a_reader_is_woken_at_the_start_on_the_beat_and_at_the_end(monkeypatch, 
 
 
 def test_a_lone_decode_is_planned_once_a_page_and_leaves_its_work_cached(monkeypatch):
-    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", 1e12)
+    monkeypatch.setattr("runtime.engine.job._FLUSH_INTERVAL", 1e12)
     backend, plans, plan = ScriptedBackend(page_size=8), [], Scheduler.plan
     monkeypatch.setattr(Scheduler, "plan", lambda s: plans.append(backend.computed) or plan(s))
     engine = Engine(backend)
@@ -213,7 +213,7 @@ def test_a_lone_decode_is_planned_once_a_page_and_leaves_its_work_cached(monkeyp
 
 @pytest.mark.parametrize("event", ["arrival", "cancel"])
 def test_a_lone_decode_heeds_others_at_its_next_step(monkeypatch, event):
-    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", 1e12)
+    monkeypatch.setattr("runtime.engine.job._FLUSH_INTERVAL", 1e12)
     backend = ScriptedBackend(page_size=64)
     engine = Engine(backend)
     job = submit(engine, [1], 9)

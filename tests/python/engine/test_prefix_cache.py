@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.engine import Engine, pages
+from runtime.engine import Engine
+from runtime.engine.cache import pages
 from support.engine_jobs import complete, finish, submit
 from support.scripted_backend import ScriptedBackend, continuation
 

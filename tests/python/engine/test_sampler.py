@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from runtime.engine import Request, Sampling
-from runtime.engine.candidates import Candidates, best_of
-from runtime.engine.sampler import Sampler
+from runtime.engine.sampling.candidates import Candidates, best_of
+from runtime.engine.sampling.sampler import Sampler
 from runtime.errors import ModelError
 
 _WARPERS = {

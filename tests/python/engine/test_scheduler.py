@@ -8,7 +8,7 @@ from support.scripted_backend import ScriptedBackend, continuation
 
 @pytest.fixture(autouse=True)
 def each_read_takes_one_step(monkeypatch):
-    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", 1e-9)
+    monkeypatch.setattr("runtime.engine.job._FLUSH_INTERVAL", 1e-9)
 
 
 def rows(batch):
@@ -70,7 +70,7 @@ def test_a_long_prompt_is_not_overtaken_while_it_waits_for_room():
     submit(engine, range(20), 4)
     long = submit(engine, range(100, 160), 1)
     complete(engine, [7], 1)
-    assert long.has_news
+    assert long.has_update
 
 
 def test_the_queue_is_bounded():

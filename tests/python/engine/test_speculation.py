@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from runtime.engine import Engine, Request, Sampling
-from runtime.engine.draft_model import DraftModel
-from runtime.engine.lookup import Lookup, _longest_match
-from runtime.engine.sampler import Sampler
-from runtime.engine.speculation import Speculator
-from runtime.engine.step_costs import StepCosts
+from runtime.engine.sampling.sampler import Sampler
+from runtime.engine.speculation.draft_model import DraftModel
+from runtime.engine.speculation.lookup import Lookup, _longest_match
+from runtime.engine.speculation.speculator import Speculator
+from runtime.engine.speculation.step_costs import StepCosts
 from support.engine_jobs import complete, finish, submit
 from support.scripted_backend import ScriptedBackend, checksum_script, continuation
 

@@ -7,7 +7,7 @@ import pytest
 
 from runtime import LLM, Sampling
 from runtime.engine import Engine
-from runtime.engine.states import PROMPT_TAIL
+from runtime.engine.cache.states import PROMPT_TAIL
 from support.engine_jobs import complete, finish, submit
 from support.scripted_backend import ScriptedBackend, continuation
 from support.tiny_models import tiny_model

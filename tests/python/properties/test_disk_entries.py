@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.engine.disk_entries import Entries
+from runtime.engine.cache.disk_entries import Entries
 from support.properties import damaged, examples
 
 

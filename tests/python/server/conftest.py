@@ -60,7 +60,7 @@ class Gate:
 @pytest.fixture
 def gate(serving, monkeypatch):
     """Set it as the back end's `before_step`. It opens before the engine closes."""
-    monkeypatch.setattr("runtime.engine.job._BEAT_SECONDS", 1e-9)  # no token waits for the next
+    monkeypatch.setattr("runtime.engine.job._FLUSH_INTERVAL", 1e-9)  # no token waits for the next
     gate = Gate()
     yield gate
     gate.open()

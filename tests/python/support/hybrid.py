@@ -11,7 +11,7 @@ from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Cuda, Device
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.checkpoint import open_checkpoint
-from runtime.engine.batching import Span, build_batch, in_chunks
+from runtime.engine.batching import SequenceChunk, build_batch, in_chunks
 from runtime.errors import ModelError
 from runtime.families import build_graph
 from support.tiny_models import tiny_model
@@ -46,10 +46,12 @@ def hybrid(graph, device, *, streamed=None, **options):
 
 def logits_of(backend, tokens, per_step, past=0, pages=None):
     pages = np.arange(backend.page_count, dtype=np.int32)[::-1] if pages is None else pages
-    batches = in_chunks(Span(tokens, past, np.int32(pages), len(tokens)), per_step)
+    batches = in_chunks(SequenceChunk(tokens, past, np.int32(pages), len(tokens)), per_step)
     return np.vstack([backend.step(batch) for batch in batches])
 
 
 def step(backend, *spans):
     """Each span is tokens, past and pages; every row gives logits."""
-    return backend.step(build_batch([Span(t, past, np.int32(p), len(t)) for t, past, p in spans]))
+    return backend.step(
+        build_batch([SequenceChunk(t, past, np.int32(p), len(t)) for t, past, p in spans])
+    )

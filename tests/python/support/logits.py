@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from runtime.backends.cpu import CpuBackend
-from runtime.engine.batching import Span, in_chunks
+from runtime.engine.batching import SequenceChunk, in_chunks
 from runtime.families import build_graph
 
 
@@ -13,7 +13,9 @@ def logits_of(checkpoint, tokens, *steps, **options):
     """The logits of every token, once for each number of tokens per step."""
     graph = build_graph(checkpoint)
     with closing(CpuBackend(graph, context=128, chunk=128, **options)) as backend:
-        span = Span(list(tokens), 0, np.arange(backend.page_count, dtype=np.int32), len(tokens))
+        span = SequenceChunk(
+            list(tokens), 0, np.arange(backend.page_count, dtype=np.int32), len(tokens)
+        )
         return [np.vstack([backend.step(batch) for batch in in_chunks(span, n)]) for n in steps]
 
 

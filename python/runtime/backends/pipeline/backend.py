@@ -70,7 +70,7 @@ class PipelineBackend:
         self.context, self.page_count = least["context"], least["page_count"]
         self.chunk, self.state_count = least["chunk"], least["state_count"]
         self._piece_rows = min(self.chunk, max(stage["piece"] for stage in stages))
-        self._most_under_way = len(stages)
+        self._max_under_way = len(stages)
         self._under_way = 0  # pieces that have been sent and have not come back
         self._last = last
         self._descriptions = [stage["description"] for stage in stages]
@@ -91,7 +91,7 @@ class PipelineBackend:
                 self._copies = []
                 self._under_way += 1
             logits, done = np.empty((len(batch.outputs), self.vocab_size), np.float32), 0
-            while done < len(logits) or self._under_way > self._most_under_way:
+            while done < len(logits) or self._under_way > self._max_under_way:
                 rows = self._finish_piece()
                 logits[done : done + len(rows)] = rows
                 done += len(rows)

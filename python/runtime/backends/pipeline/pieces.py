@@ -8,10 +8,10 @@ import numpy as np
 from runtime.graph import Batch
 
 
-def in_pieces(batch: Batch, most_rows: int) -> Iterator[Batch]:
+def in_pieces(batch: Batch, max_rows: int) -> Iterator[Batch]:
     """Runs of rows of even length. Their outputs, joined, are the batch's if those rise."""
     rows = len(batch.tokens)
-    count = -(-rows // most_rows)
+    count = -(-rows // max_rows)
     if count <= 1:
         yield batch
         return

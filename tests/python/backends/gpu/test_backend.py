@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from runtime.engine.batching import Span, build_batch
+from runtime.engine.batching import SequenceChunk, build_batch
 from support.hybrid import hybrid, logits_of, step, tiny_graph
 from support.logits import row_errors
 from support.tiny_models import tiny_model
@@ -103,7 +103,10 @@ def test_a_batch_gives_what_its_sequences_do(device, name):
 def test_a_copied_page_continues_a_sequence(device):
     model = tiny_model("v3")
     with hybrid(tiny_graph("v3"), device, kv_type="q8_0") as backend:
-        assert backend.step(build_batch([Span(model.tokens[:20], 0, np.int32([1]), 0)])).size == 0
+        assert (
+            backend.step(build_batch([SequenceChunk(model.tokens[:20], 0, np.int32([1]), 0)])).size
+            == 0
+        )
         backend.copy_page(1, 4)
         copied, first = (step(backend, (model.tokens[20:25], 20, [page])) for page in (4, 1))
     np.testing.assert_array_equal(copied, first)
@@ -136,7 +139,7 @@ def test_the_most_picked_experts_move_in(device):
     ],
 )
 def test_a_bad_batch_is_refused(change, problem):
-    good = build_batch([Span([1], 0, np.int32([0]), 1)])
+    good = build_batch([SequenceChunk([1], 0, np.int32([0]), 1)])
     with hybrid(tiny_graph("qwen3moe"), "hybrid-cpu", chunk=128) as backend:
         with pytest.raises(ValueError, match=problem):
             backend.step(replace(good, **{k: np.int32(v) for k, v in change.items()}))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from runtime.engine.batching import Span, build_batch
+from runtime.engine.batching import SequenceChunk, build_batch
 from support.graph_reference import reference_logits
 from support.hybrid import hybrid, logits_of
 from support.logits import row_errors
@@ -38,7 +38,7 @@ def test_delta_net(device, taps, tiled):
 def step(backend, *spans):
     """Each span is tokens, past and the two states."""
     page = np.zeros(1, np.int32)
-    return backend.step(build_batch([Span(t, p, page, 1, states=s) for t, p, s in spans]))
+    return backend.step(build_batch([SequenceChunk(t, p, page, 1, states=s) for t, p, s in spans]))
 
 
 def test_sequences_branch_from_a_state_in_mixed_and_padded_steps(device):

@@ -10,7 +10,7 @@ import pytest
 from runtime import ModelError
 from runtime.backends.pipeline.backend import PipelineBackend
 from runtime.backends.pipeline.stages import cut_graph
-from runtime.engine.batching import Span, in_chunks
+from runtime.engine.batching import SequenceChunk, in_chunks
 from runtime.graph import Batch
 from support.backend_runs import batch_of, feed, integers, opened
 from support.tiny_adapters import adapted
@@ -56,7 +56,7 @@ def pipeline(graph):
 
 def test_a_step_has_no_more_logits_than_in_one_process(pipeline, graph):
     tokens = tiny_model("llama").tokens
-    span = Span(tokens, 0, integers([0, 1]), len(tokens))
+    span = SequenceChunk(tokens, 0, integers([0, 1]), len(tokens))
     steps = [pipeline.step(batch) for batch in in_chunks(span, pipeline.chunk)]
     assert max(map(len, steps)) == CHUNK
     with opened(graph) as whole:
@@ -65,7 +65,7 @@ def test_a_step_has_no_more_logits_than_in_one_process(pipeline, graph):
 
 def test_prefill_runs_ahead_and_a_page_copy_waits_for_it(pipeline, graph):
     tokens = tiny_model("llama").tokens[:41]
-    for batch in in_chunks(Span(tokens[:40], 0, integers([0]), 0), pipeline.chunk):
+    for batch in in_chunks(SequenceChunk(tokens[:40], 0, integers([0]), 0), pipeline.chunk):
         pipeline.step(batch)
         assert len(pipeline.ring.waiting) == 2  # a piece for each stage
     pipeline.copy_page(0, 5)

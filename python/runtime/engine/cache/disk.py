@@ -17,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.engine.disk_entries import VERSION, Entries
-from runtime.engine.pages import Page
+from runtime.engine.cache.disk_entries import VERSION, Entries
+from runtime.engine.cache.pages import Page
 from runtime.graph.backend import PortablePages
 from runtime.graph.weight import Bytes
 
-_MOST_QUEUED = 256  # texts; behind a slow disk the oldest are dropped
+_MAX_QUEUED = 256  # texts; behind a slow disk the oldest are dropped
 # Each page counts as used a little before the one that it continues, so that ends go first.
 _AGE_STEP_NS = 1000
 
@@ -40,7 +40,7 @@ class DiskCache:
         self._loaded = np.empty(pages.page_bytes, np.uint8)
         self._saved = np.empty(pages.page_bytes, np.uint8)
         self._lock = threading.Lock()
-        self._queue: deque[tuple[str, list[Page]]] = deque(maxlen=_MOST_QUEUED)
+        self._queue: deque[tuple[str, list[Page]]] = deque(maxlen=_MAX_QUEUED)
         self._writer: threading.Thread | None = None  # lives while there is something to write
         self._epoch = 0  # pages queued in an earlier one are void
         self._has_warned = False

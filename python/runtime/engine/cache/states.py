@@ -38,7 +38,7 @@ class StatePool:
     """A track holds two slots at most, so half as many tracks as slots can be open."""
 
     def __init__(self, count: int) -> None:
-        self.most_tracks = count // 2
+        self.max_tracks = count // 2
         self._free = list(range(count))  # a heap: low slots first keeps resident memory small
         self._snapshots: OrderedDict[Snapshot, None] = OrderedDict()  # longest unused first
 

@@ -9,22 +9,22 @@ from itertools import takewhile
 
 import numpy as np
 
-from runtime.engine.batching import Span, build_batch
-from runtime.engine.pages import PagePool, PageTable
-from runtime.engine.speculation import Guess, Odds
+from runtime.engine.batching import SequenceChunk, build_batch
+from runtime.engine.cache.pages import PagePool, PageTable
+from runtime.engine.speculation.speculator import Guess, Odds
 from runtime.errors import ModelError
 from runtime.graph.backend import Backend
 
 # A guess's kind is the probability that the draft model gives it, cut at these.
 _CONFIDENCES = (0.3, 0.5, 0.7, 0.9, 0.98)
 _PRIORS = (0.25, 0.4, 0.55, 0.7, 0.88, 0.96)
-_FIRST_PAUSE, _LONGEST_PAUSE = 16, 512  # in tokens, between tries while drafting does not pay
-_MOST_DIFFERENT = 0.02  # of a vocabulary: sizes of one family differ in padding and in markers
+_FIRST_PAUSE, _MAX_PAUSE = 16, 512  # in tokens, between tries while drafting does not pay
+_MAX_DIFFERENCE = 0.02  # of a vocabulary: sizes of one family differ in padding and in markers
 
 
 def check_vocabularies(ours: Sequence[str], drafts: Sequence[str]) -> None:
     same = sum(a == b for a, b in zip(ours, drafts, strict=False))
-    if same < (1 - _MOST_DIFFERENT) * len(ours):
+    if same < (1 - _MAX_DIFFERENCE) * len(ours):
         raise ModelError(
             f"the draft model has another vocabulary: it shares {same} of the model's "
             f"{len(ours)} tokens"
@@ -58,11 +58,11 @@ class DraftModel:
             raise _FullError
         self.pool.reserve(table, stop)
         known = [token if 0 <= token < self._vocab_size else 0 for token in tokens]
-        span, started = (
-            Span(known, past, table.indices[: len(table.pages)], predict),
+        chunk, started = (
+            SequenceChunk(known, past, table.indices[: len(table.pages)], predict),
             time.perf_counter(),
         )
-        logits = self.backend.step(build_batch([span]))
+        logits = self.backend.step(build_batch([chunk]))
         if not predict:
             return None
         row = logits[0, : self._vocab_size]
@@ -111,7 +111,7 @@ class _Follower:
                 self._ahead.append(token)
                 guess = following
         if guesses:
-            self._pause = _FIRST_PAUSE if pays else min(2 * self._pause, _LONGEST_PAUSE)
+            self._pause = _FIRST_PAUSE if pays else min(2 * self._pause, _MAX_PAUSE)
             self._next_try = len(tokens) + self._pause
         return guesses
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from runtime.engine.candidates import Candidates, Filters, best_of, narrow
-from runtime.engine.logprobs import score
-from runtime.engine.request import Request, Token
+from runtime.engine.sampling.candidates import Candidates, Filters, best_of, narrow
+from runtime.engine.sampling.logprobs import score
+from runtime.engine.sampling.request import SamplingRequest, Token
 from runtime.graph.weight import Floats
 
 _GREEDY_BELOW = 1e-5  # a lower temperature changes no choice, and dividing by it may overflow
 
 
 class Sampler:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SamplingRequest) -> None:
         self._request = request
         settings = request.sampling
         self._filters = Filters(
@@ -64,7 +64,7 @@ class Sampler:
 class _Penalties:
     """Keeps one slot for each distinct token seen, so that a step touches only those logits."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SamplingRequest) -> None:
         self._repeat = request.sampling.repeat_penalty or 1.0
         self._presence = request.sampling.presence_penalty or 0.0
         self._frequency = request.sampling.frequency_penalty or 0.0

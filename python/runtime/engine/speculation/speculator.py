@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from runtime.engine.scheduler import Sequence
-from runtime.engine.step_costs import StepCosts
+from runtime.engine.speculation.step_costs import StepCosts
 
-_LONGEST_DRAFT = 31
-_LEAST_SPEEDUP = 1.04  # expected; below this the estimates' errors outweigh the gain
+_MAX_DRAFT = 31
+_MIN_SPEEDUP = 1.04  # expected; below this the estimates' errors outweigh the gain
 _PRIOR_WEIGHT, _MEMORY = 6, 32  # in guesses
 
 
@@ -77,16 +77,16 @@ class Speculator:
         count = len(room)
         ranked: list[tuple[float, Sequence, int]] = []
         for sequence, most in room.items():
-            followed = self._guess(sequence, min(most, rows, _LONGEST_DRAFT), count)
+            followed = self._guess(sequence, min(most, rows, _MAX_DRAFT), count)
             reach = 1.0  # the chance that a guess and all before it are right
             for token, kind in followed.guesses:
                 reach *= followed.guesser.odds.chances[kind]
-                if reach < _LEAST_SPEEDUP - 1:
+                if reach < _MIN_SPEEDUP - 1:
                     break
                 ranked.append((reach, sequence, token))
         ranked.sort(key=lambda item: -item[0])  # stable, so each draft stays in order
 
-        expected, best_rate, best_rows = float(count), count * _LEAST_SPEEDUP, 0
+        expected, best_rate, best_rows = float(count), count * _MIN_SPEEDUP, 0
         for taken, (reach, _, _) in enumerate(ranked[:rows], 1):
             expected += reach
             if (rate := expected / self.costs.relative(count, count + taken)) > best_rate:

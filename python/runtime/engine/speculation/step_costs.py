@@ -8,8 +8,8 @@ from itertools import pairwise
 _DOUBLINGS = 7  # of the rows; the last growth also serves beyond them
 _ROWS_PER_READ = 7  # about how many rows a CPU multiplies while it reads their weights
 _DOUBT = 0.25  # in each first estimate, and again in all of them together
-_LEAST_NOISE = 0.05
-_MOST_SURPRISE = 3  # standard deviations: one stalled step must not end all drafting
+_MIN_NOISE = 0.05
+_MAX_SURPRISE = 3  # standard deviations: one stalled step must not end all drafting
 # A thirtieth of what is known fades every so many steps, so a length given up is tried again.
 _FADING_STEPS, _FADING = 64, 1 / 30
 
@@ -30,7 +30,7 @@ class StepCosts:
         self._growth = self._first_growth = [math.log2(b / a) for a, b in pairwise(times)]
         self._first_covariance = [[_DOUBT**2 * (1 + (i == j)) for j in pieces] for i in pieces]
         self._covariance = self._first_covariance
-        self._noise = 2 * _LEAST_NOISE  # the usual difference between two like steps
+        self._noise = 2 * _MIN_NOISE  # the usual difference between two like steps
         self._last = (0, 0, 0.0)
         self._steps = 0
         self._sizes_seen: set[int] = set()
@@ -68,8 +68,8 @@ class StepCosts:
             spread = _plus(spread, share, self._covariance[piece])
             error -= share * self._growth[piece]
         variance = sum([share * spread[piece] for piece, share in crossed])
-        variance += (_LEAST_NOISE + self._noise) ** 2
-        most = _MOST_SURPRISE * math.sqrt(variance)
+        variance += (_MIN_NOISE + self._noise) ** 2
+        most = _MAX_SURPRISE * math.sqrt(variance)
         if abs(error) <= most:  # an outlier moves the estimate, but adds no confidence
             self._covariance = [
                 _plus(row, -spread[i] / variance, spread) for i, row in enumerate(self._covariance)

@@ -4,13 +4,13 @@ import sys
 from bisect import bisect_right
 from itertools import cycle
 
-from runtime.engine.speculation import Guess, Odds
+from runtime.engine.speculation.speculator import Guess, Odds
 
 # The shortest match of each kind, and how often its next token is right before anything is known.
 _KINDS = {1: 0.15, 2: 0.35, 3: 0.55, 4: 0.65, 6: 0.78, 9: 0.86, 14: 0.92, 24: 0.96}
 _LENGTHS = list(_KINDS)
-_LONGEST_MATCH = 64
-_KIND_OF = [bisect_right(_LENGTHS, length) - 1 for length in range(_LONGEST_MATCH + 1)]
+_MAX_MATCH = 64
+_KIND_OF = [bisect_right(_LENGTHS, length) - 1 for length in range(_MAX_MATCH + 1)]
 
 
 class Lookup:
@@ -46,8 +46,8 @@ class _Searcher:
 def _longest_match(text: str) -> tuple[int, int]:
     """The length of the longest ending that occurs earlier too, and where it last did end."""
     length, end = 0, len(text)
-    while length < _LONGEST_MATCH and (start := text.rfind(text[-length - 1 :], 0, end - 1)) >= 0:
+    while length < _MAX_MATCH and (start := text.rfind(text[-length - 1 :], 0, end - 1)) >= 0:
         length, end = length + 1, start + length + 1
-        while length < min(end, _LONGEST_MATCH) and text[end - length - 1] == text[-length - 1]:
+        while length < min(end, _MAX_MATCH) and text[end - length - 1] == text[-length - 1]:
             length += 1
     return length, end

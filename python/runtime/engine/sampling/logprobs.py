@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime.engine.candidates import best_of
+from runtime.engine.sampling.candidates import best_of
 from runtime.graph.weight import Floats
 
 

@@ -1,0 +1,1 @@
+"""Who holds which page and state of the cache, and what stays there for later requests."""

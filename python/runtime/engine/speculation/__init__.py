@@ -1,0 +1,1 @@
+"""Guesses at the next tokens, which one step then verifies together."""
