@@ -15,7 +15,7 @@ from unittest.mock import patch
 from runtime import Sampling, _native
 from runtime.cli.conversation import Conversation
 from runtime.cli.speaker import Speaker
-from runtime.llm import Loader
+from runtime.loader import Loader
 
 TOPICS = ("the sea", "a clock maker", "why the sky is blue", "the history of bread", "a lost dog")
 

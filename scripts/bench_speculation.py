@@ -19,7 +19,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 from runtime import Sampling
-from runtime.llm import Loader
+from runtime.loader import Loader
 from runtime.machine import read_machine
 from runtime.responder import Responder
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runtime import LLM, ModelError, Sampling
-from runtime.llm import Loader
+from runtime.loader import Loader
 from runtime.locate import locate_model
 from runtime.text import CallArguments, CallStart, Constraint
 from support.scripted_model import THINKING, scripted_responder, user_messages

@@ -10,7 +10,7 @@ import pytest
 
 from runtime import LLM, ModelError, Sampling
 from runtime.engine.cache.pages import PagePool
-from runtime.llm import Loader
+from runtime.loader import Loader
 from support.logits import row_errors
 from support.serving import COMPLETIONS, ROUTES, asking, server_thread
 from support.tiny_adapters import tiny_adapter, transformers_model

@@ -18,7 +18,7 @@ from runtime.engine import Request
 from runtime.engine.speculation.speculator import Odds
 from runtime.engine.speculation.step_costs import StepCosts
 from runtime.families import build_graph
-from runtime.llm import Loader
+from runtime.loader import Loader
 from support.engine_jobs import finish, submit
 from support.tiny_models import tiny_model
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from runtime.backends.devices import DEVICES
 from runtime.engine import Sampling
-from runtime.llm import SPECULATION, Loader
+from runtime.loader import SPECULATION, Loader
 
 _DISK_CACHE_GIB = 8
 

@@ -10,7 +10,7 @@ import pytest
 
 from runtime.backends.cpu import late_experts
 from runtime.cli.chat import main
-from runtime.llm import Loader
+from runtime.loader import Loader
 from support.scripted_model import THINKING, scripted_responder
 from support.tiny_models import tiny_model
 

@@ -12,7 +12,7 @@ import pytest
 
 from runtime.cli.chat import main
 from runtime.cli.common import run
-from runtime.llm import Loader
+from runtime.loader import Loader
 from support.scripted_model import THINKING, scripted_responder, user_messages
 
 _REPLIES = {

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from runtime.llm import Loader
+from runtime.loader import Loader
 from support.serving import COMPLETIONS
 from support.tiny_models import tiny_model
 

@@ -1,0 +1,218 @@
+"""The one place that puts a model's parts together."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from runtime.backends.devices import check_device, open_backend
+from runtime.backends.pipeline.ranks import read_ranks
+from runtime.checkpoint import Checkpoint, open_checkpoint
+from runtime.checkpoint.fingerprint import fingerprint, model_files
+from runtime.checkpoint.lora.adapter_files import read_adapter
+from runtime.checkpoint.lora.adapters import with_adapters
+from runtime.conversion import quantized
+from runtime.engine import Engine
+from runtime.engine.cache.disk import DiskCache, warn_unusable
+from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
+from runtime.engine.inputs import Inputs
+from runtime.engine.sampling import model_defaults
+from runtime.engine.speculation.draft_model import DraftModel, check_vocabularies
+from runtime.engine.speculation.lookup import Lookup
+from runtime.engine.speculation.speculator import Drafter, Speculator
+from runtime.engine.speculation.step_costs import StepCosts
+from runtime.errors import ModelError
+from runtime.families import build_graph
+from runtime.files import cache_dir, read_input
+from runtime.graph import Graph
+from runtime.graph.backend import Backend, PortablePages
+from runtime.locate import locate_model
+from runtime.progress import Progress
+from runtime.responder import Responder
+from runtime.text import ChatTemplate, Tokenizer
+
+PathLike = str | os.PathLike[str]
+
+SPECULATION = ("off", "lookup", "draft")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loader:
+    """Which model to load and how. The fields are `LLM`'s keywords and the commands' flags."""
+
+    model: PathLike | None = None
+    hf: str | None = None
+    offline: bool = False
+    quantize: str | None = None
+    lora: PathLike | Sequence[PathLike] | None = None
+    device: str = "auto"
+    gpu_memory: float | None = None
+    threads: int | None = None
+    tensor_parallel: int | None = None
+    context: int | None = None
+    chunk: int | None = None
+    kv_type: str = "f16"
+    deterministic: bool = False
+    speculate: str | None = None
+    model_draft: PathLike | None = None
+    disk_cache: float = 0
+    chat_template_file: PathLike | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_device(self.device, self.gpu_memory)
+        if not all(isinstance(path, str | os.PathLike) and path for path in self._adapter_paths):
+            raise ValueError(f"lora must be a path or a list of paths, not {self.lora!r:.80}")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise ValueError("chat_template_kwargs must be a mapping")
+        for name in ("threads", "tensor_parallel", "context", "chunk"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}")
+        if not isinstance(self.deterministic, bool):
+            raise ValueError(f"deterministic must be True or False, not {self.deterministic!r}")
+        if self.speculate not in (None, *SPECULATION):
+            raise ValueError(f"speculate must be off, lookup or draft, not {self.speculate!r}")
+        if self.speculate == "draft" and self.model_draft is None:
+            raise ValueError("speculating with a draft model needs one: give -md (model_draft)")
+        if self.speculate == "lookup" and self.model_draft is not None:
+            raise ValueError("lookup uses no draft model: drop -md (model_draft) or --speculate")
+        size = self.disk_cache
+        if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size < 2**30:
+            raise ValueError(f"disk_cache must be a number of GiB, 0 or more, not {size!r}")
+
+    @property
+    def backend_options(self) -> dict[str, Any]:
+        names = (
+            "device",
+            "gpu_memory",
+            "threads",
+            "tensor_parallel",
+            "context",
+            "chunk",
+            "kv_type",
+            "deterministic",
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def checkpoint(self, progress: Progress | None = None) -> Checkpoint:
+        model = None if self.model is None else os.fspath(self.model)
+        path = locate_model(model, hf=self.hf, offline=self.offline, progress=progress)
+        checkpoint = open_checkpoint(path)
+        if self.quantize is not None:
+            checkpoint = quantized(checkpoint, self.quantize)
+        paths = (Path(os.path.expanduser(path)) for path in self._adapter_paths)  # noqa: PTH111
+        return with_adapters(checkpoint, [read_adapter(path, checkpoint) for path in paths])
+
+    def backend(
+        self, graph: Graph, progress: Progress | None = None, *, experts_late: bool = False
+    ) -> Backend:
+        """Under torchrun only rank 0 returns; the others work for it, and then exit."""
+        if ranks := read_ranks():
+            from runtime.backends.pipeline.backend import open_pipeline
+
+            return open_pipeline(graph, ranks, progress, **self.backend_options)
+        return open_backend(graph, progress, experts_late=experts_late, **self.backend_options)
+
+    def work_if_later_rank(self, progress: Progress | None = None) -> None:
+        """Such a rank needs only its layers: the terminal, the port and the text are rank 0's."""
+        if (ranks := read_ranks()) and ranks.own:
+            self.backend(build_graph(self.checkpoint(progress)), progress)
+
+    def responder(
+        self,
+        progress: Progress | None = None,
+        *,
+        max_sequences: int = MAX_SEQUENCES,
+        max_queue: int = MAX_QUEUE,
+        experts_late: bool = False,
+    ) -> Responder:
+        """The weights come last, so that any other fault shows within seconds."""
+        self.work_if_later_rank(progress)
+        file = self.chat_template_file
+        source = None if file is None else read_input(Path(file))
+        checkpoint = self.checkpoint(progress)
+        graph = build_graph(checkpoint)
+        tokenizer = Tokenizer.from_metadata(checkpoint.metadata)
+        template = ChatTemplate.from_metadata(checkpoint.metadata, tokenizer, source)
+        inputs = Inputs(graph.entry.width, {a.name: a.digest() for a in checkpoint.adapters})
+        draft_graph = self._draft_graph(checkpoint, graph, progress)
+        identity = self._identity(checkpoint) if self.disk_cache else None
+        with ExitStack() as on_failure:
+            backend = self.backend(graph, progress, experts_late=experts_late)
+            on_failure.callback(backend.close)
+            drafter = self._drafter(draft_graph, backend, progress)
+            engine = Engine(
+                backend,
+                max_sequences=max_sequences,
+                max_queue=max_queue,
+                speculator=Speculator(drafter, StepCosts(graph.bytes_read)) if drafter else None,
+                disk=self._disk(backend, identity) if identity else None,
+            )
+            on_failure.pop_all()
+        return Responder(
+            self.name(checkpoint),
+            engine,
+            tokenizer,
+            template,
+            model_defaults(checkpoint.metadata),
+            dict(self.chat_template_kwargs or {}),
+            inputs,
+        )
+
+    def name(self, checkpoint: Checkpoint) -> str:
+        """For display: a Hugging Face id as it was given, or else the file's or folder's name."""
+        given = self.hf or self.model
+        if given and not Path(given).expanduser().exists():
+            return os.fspath(given)
+        return checkpoint.path.absolute().name
+
+    @property
+    def _adapter_paths(self) -> Sequence[Any]:
+        if isinstance(self.lora, list | tuple):
+            return self.lora
+        return () if self.lora is None else (self.lora,)
+
+    def _draft_graph(
+        self, target: Checkpoint, graph: Graph, progress: Progress | None
+    ) -> Graph | None:
+        if self.model_draft is None or self.speculate == "off":
+            return None
+        draft = Loader(model=self.model_draft, offline=self.offline).checkpoint(progress)
+        check_vocabularies(*(c.metadata.get("tokenizer.ggml.tokens", ()) for c in (target, draft)))
+        draft_graph = build_graph(draft)
+        if graph.is_recurrent or draft_graph.is_recurrent:
+            raise ModelError("a model with recurrent layers cannot take back a draft; drop -md")
+        return draft_graph
+
+    def _drafter(
+        self, graph: Graph | None, target: Backend, progress: Progress | None
+    ) -> Drafter | None:
+        if graph is None:
+            return None if self.speculate == "off" or target.state_count else Lookup()
+        context = min(target.context, graph.context_length)
+        loader = Loader(device="cpu", threads=self.threads, context=context, kv_type=self.kv_type)
+        return DraftModel(
+            open_backend(graph, progress, **loader.backend_options), target.vocab_size
+        )
+
+    def _identity(self, checkpoint: Checkpoint) -> str:
+        """Our own code counts, as any change to it may change a page's layout or its rounding."""
+        native = find_spec("runtime._native")
+        code = sorted(Path(__file__).parent.rglob("*.py"))
+        code += [Path(native.origin)] if native and native.origin else []
+        weights = fingerprint(model_files(checkpoint.path))
+        return f"{weights} {(self.quantize or '').lower()} {fingerprint(code)}"
+
+    def _disk(self, backend: Backend, identity: str) -> DiskCache | None:
+        if backend.state_count or not isinstance(backend, PortablePages):
+            return None
+        folder, limit = cache_dir() / "prefixes", int(self.disk_cache * 2**30)
+        try:
+            return DiskCache(backend, backend.page_size, identity, folder, limit)
+        except OSError as error:
+            warn_unusable(folder, error)
+            return None
