@@ -16,7 +16,8 @@ from unittest.mock import patch
 
 import torch
 
-from runtime.backends.cpu.hardware import isa_name
+from runtime.backends.common.hardware import isa_name
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.limits import measure_limits
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Cuda
@@ -46,8 +47,8 @@ def link_rate() -> float:
 @contextmanager
 def loaded(graph: Graph, resident: int, threads: int | None) -> Iterator[HybridBackend]:
     device = Cuda(0)
-    options = {"context": context_for(PLACED), "threads": threads}
-    plan = HybridPlan(graph, device.card(), resident_share=resident / 100, **options)
+    options = BackendOptions(context=context_for(PLACED), threads=threads)
+    plan = HybridPlan(graph, device.card(), options, resident_share=resident / 100)
     with closing(HybridBackend(plan, device)) as backend:
         yield backend
 

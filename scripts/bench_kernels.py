@@ -15,8 +15,9 @@ import gguf
 import numpy as np
 
 from make_synthetic_gguf import random_tensor
+from runtime.backends.common.formats import FORMATS
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
-from runtime.backends.cpu.formats import FORMATS
 from runtime.backends.cpu.limits import measure_limits
 from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.graph import Graph, Weight, ops
@@ -75,7 +76,9 @@ def main() -> None:
         count = max(1, TOTAL_BYTES // matrix.nbytes)
         reading = count * matrix.nbytes / limits.bytes_per_second
         graph, cells = chain(matrix, count, max(args.rows)), []
-        with closing(CpuBackend(graph, threads=args.threads, chunk=max(args.rows))) as backend:
+        with closing(
+            CpuBackend(graph, BackendOptions(threads=args.threads, chunk=max(args.rows)))
+        ) as backend:
             for rows in args.rows:
                 multiplying = 2 * rows * count * args.width**2 / limits.ops_per_second
                 least, letter = max((reading, "B"), (multiplying, "M"))

@@ -36,7 +36,7 @@ from comparison.rounding import ROUNDERS
 from make_synthetic_folder import CONFIGS
 from make_synthetic_gguf import TYPES
 from runtime import ModelError
-from runtime.backends.cpu.recipe import Slice
+from runtime.backends.common.slices import Slice
 from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.hf.folder import CONFIG_FILE, stored_tensors
 from runtime.checkpoint.hf.safetensors import SINGLE_FILE

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from runtime.backends.devices import check_device, open_backend
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint, open_checkpoint
 from runtime.checkpoint.fingerprint import fingerprint, model_files
@@ -63,17 +64,11 @@ class Loader:
     chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        check_device(self.device, self.gpu_memory)
+        self.backend_options()  # checks them
         if not all(isinstance(path, str | os.PathLike) and path for path in self._adapter_paths):
             raise ValueError(f"lora must be a path or a list of paths, not {self.lora!r:.80}")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise ValueError("chat_template_kwargs must be a mapping")
-        for name in ("threads", "tensor_parallel", "context", "chunk"):
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
-                raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}")
-        if not isinstance(self.deterministic, bool):
-            raise ValueError(f"deterministic must be True or False, not {self.deterministic!r}")
         if self.speculate not in (None, *SPECULATION):
             raise ValueError(f"speculate must be off, lookup or draft, not {self.speculate!r}")
         if self.speculate == "draft" and self.model_draft is None:
@@ -84,19 +79,9 @@ class Loader:
         if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size < 2**30:
             raise ValueError(f"disk_cache must be a number of GiB, 0 or more, not {size!r}")
 
-    @property
-    def backend_options(self) -> dict[str, Any]:
-        names = (
-            "device",
-            "gpu_memory",
-            "threads",
-            "tensor_parallel",
-            "context",
-            "chunk",
-            "kv_type",
-            "deterministic",
-        )
-        return {name: getattr(self, name) for name in names}
+    def backend_options(self) -> BackendOptions:
+        names = {field.name for field in fields(BackendOptions)}
+        return BackendOptions(**{name: v for name, v in vars(self).items() if name in names})
 
     def checkpoint(self, progress: Progress | None = None) -> Checkpoint:
         model = None if self.model is None else os.fspath(self.model)
@@ -114,8 +99,8 @@ class Loader:
         if ranks := read_ranks():
             from runtime.backends.pipeline.backend import open_pipeline
 
-            return open_pipeline(graph, ranks, progress, **self.backend_options)
-        return open_backend(graph, progress, experts_late=experts_late, **self.backend_options)
+            return open_pipeline(graph, ranks, self.backend_options(), progress)
+        return open_backend(graph, self.backend_options(), progress, experts_late=experts_late)
 
     def work_if_later_rank(self, progress: Progress | None = None) -> None:
         """Such a rank needs only its layers: the terminal, the port and the text are rank 0's."""
@@ -194,10 +179,10 @@ class Loader:
         if graph is None:
             return None if self.speculate == "off" or target.state_count else Lookup()
         context = min(target.context, graph.context_length)
-        loader = Loader(device="cpu", threads=self.threads, context=context, kv_type=self.kv_type)
-        return DraftModel(
-            open_backend(graph, progress, **loader.backend_options), target.vocab_size
+        options = BackendOptions(
+            device="cpu", threads=self.threads, context=context, kv_type=self.kv_type
         )
+        return DraftModel(open_backend(graph, options, progress), target.vocab_size)
 
     def _identity(self, checkpoint: Checkpoint) -> str:
         """Our own code counts, as any change to it may change a page's layout or its rounding."""

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from runtime import LLM, ModelError, Sampling, _native
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.checkpoint import fingerprint, open_checkpoint
@@ -109,8 +110,8 @@ def test_amx_tiles_are_left_out_where_they_round_differently(monkeypatch):
 
     def multipliers(quantize, deterministic):
         graph = build_graph(quantized(open_checkpoint(tiny_model("qwen3moe").folder), quantize))
-        plan = MemoryPlan(graph, deterministic=deterministic)
-        return {choice.label for choice in choose_linears(plan.kernels, plan.recipe).values()}
+        plan = MemoryPlan(graph, BackendOptions(deterministic=deterministic))
+        return {choice.label for choice in choose_linears(plan.kernels, plan.spec).values()}
 
     # The software model adds BF16 in the vector kernels' order, so there only the choice shows.
     assert "AMX tiles" in multipliers("bf16", False)

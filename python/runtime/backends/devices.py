@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import math
-import re
 import sys
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from runtime.backends.common.options import BackendOptions
 from runtime.errors import ModelError
 from runtime.graph import Graph
 from runtime.graph.backend import Backend
@@ -21,45 +20,34 @@ if TYPE_CHECKING:
     from runtime.backends.gpu.device import Device
     from runtime.backends.gpu.plan import HybridPlan
 
-DEVICES = "auto, cpu, cuda, cuda:N or hybrid-cpu"
 _DEVICE_FILES = Path("/dev")
 
 
-def check_device(name: object, gpu_memory: object) -> None:
-    """Raises ValueError for options that no machine could take."""
-    if not (
-        isinstance(name, str) and re.fullmatch(r"auto|cpu|hybrid-cpu|cuda(:[0-9]{1,3})?", name)
-    ):
-        raise ValueError(f"device must be {DEVICES}, not {name!r}")
-    is_number = isinstance(gpu_memory, int | float) and not isinstance(gpu_memory, bool)
-    if gpu_memory is not None and not (is_number and 0 < gpu_memory < math.inf):  # type: ignore[operator]
-        raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
-
-
 def open_backend(
-    graph: Graph, progress: Progress | None, *, experts_late: bool = False, **options: Any
+    graph: Graph,
+    options: BackendOptions,
+    progress: Progress | None = None,
+    *,
+    experts_late: bool = False,
 ) -> Backend:
-    """`options` are `device`, `gpu_memory` and those of `MemoryPlan`.
-
-    With `experts_late`, a model that runs on the CPU alone is ready before its experts are loaded.
-    """
-    hybrid = _choose(graph, options.pop("device"), options.pop("gpu_memory"), options)
+    """With `experts_late`, a model on the CPU alone is ready before its experts are loaded."""
+    hybrid = _choose(graph, options)
     if hybrid is None:
         from runtime.backends.cpu import CpuBackend
 
-        return CpuBackend(graph, **options, progress=progress, experts_late=experts_late)
+        return CpuBackend(graph, options, progress=progress, experts_late=experts_late)
     from runtime.backends.gpu.backend import HybridBackend
 
     return HybridBackend(*hybrid, progress)
 
 
-def plan_backend(graph: Graph, **options: Any) -> MemoryPlan | HybridPlan:
+def plan_backend(graph: Graph, options: BackendOptions) -> MemoryPlan | HybridPlan:
     """What `open_backend` would do, from the header alone."""
-    hybrid = _choose(graph, options.pop("device"), options.pop("gpu_memory"), options)
+    hybrid = _choose(graph, options)
     if hybrid is None:
         from runtime.backends.cpu.plan import MemoryPlan
 
-        return MemoryPlan(graph, **options)
+        return MemoryPlan(graph, options)
     plan, device = hybrid
     with closing(device):
         return plan
@@ -70,20 +58,19 @@ def uses_gpu(backend: Backend) -> bool:
     return hybrid is not None and isinstance(backend, hybrid.HybridBackend)
 
 
-def _choose(
-    graph: Graph, name: str, gpu_memory: float | None, options: dict[str, Any]
-) -> tuple[HybridPlan, Device] | None:
+def _choose(graph: Graph, options: BackendOptions) -> tuple[HybridPlan, Device] | None:
+    name = options.device
     if name == "cpu" or (name == "auto" and not _has_gpu()):
         return None
     try:
-        if options.get("deterministic"):
+        if options.deterministic:
             raise ModelError("--deterministic needs --device cpu")
         device = _open_device("cuda" if name == "auto" else name)
         from runtime.backends.gpu.plan import HybridPlan
 
         # With no limit given, the stand-in would hold everything and leave the queue untried.
-        share = 0.0 if name == "hybrid-cpu" and gpu_memory is None else 1.0
-        plan = HybridPlan(graph, device.card(), gpu_memory, resident_share=share, **options)
+        share = 0.0 if name == "hybrid-cpu" and options.gpu_memory is None else 1.0
+        plan = HybridPlan(graph, device.card(), options, resident_share=share)
         if name == "auto":
             plan.check_gpu()
     except ModelError as problem:

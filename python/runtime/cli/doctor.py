@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from runtime.backends.cpu import isa_name
+from runtime.backends.common.hardware import isa_name
 from runtime.backends.cpu.dispatch import choose_linears, describe_linears, describe_onednn
 from runtime.backends.cpu.limits import Limits, measure_limits
 from runtime.backends.cpu.plan import MemoryPlan
@@ -37,13 +37,13 @@ def main() -> None:
         return
     # The plan comes from the header at once; the measurements after it take seconds.
     graph = build_graph(checkpoint)
-    plan = plan_backend(graph, **loader.backend_options)
+    plan = plan_backend(graph, loader.backend_options())
     print(f"\nmodel: {loader.name(checkpoint)} ({checkpoint.architecture})")
     print(*plan.lines(), "", sep="\n", flush=True)
     plan.check()
     limits = _report_limits(loader.threads)
     if isinstance(plan, MemoryPlan):
-        print(*describe_linears(choose_linears(plan.kernels, plan.recipe)), sep="\n")
+        print(*describe_linears(choose_linears(plan.kernels, plan.spec)), sep="\n")
         print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
         print(f"prefill: up to {limits.prefill_rate(graph):.0f} tokens/s, by the arithmetic")
     elif plan.host_bytes_per_token:

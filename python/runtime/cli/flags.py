@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from runtime.backends.devices import DEVICES
+from runtime.backends.common.options import DEVICES
 from runtime.engine import Sampling
 from runtime.loader import SPECULATION, Loader
 

@@ -7,6 +7,7 @@ import pytest
 
 from runtime import LLM, ModelError, Sampling
 from runtime.backends import devices
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.gpu.device import Device
 from support.backend_runs import worst_error
@@ -17,7 +18,9 @@ GRAPH = Blocks().model()
 
 
 def plan(device, gpu_memory=None):
-    return devices.plan_backend(GRAPH, device=device, gpu_memory=gpu_memory, context=256)
+    return devices.plan_backend(
+        GRAPH, BackendOptions(device=device, gpu_memory=gpu_memory, context=256)
+    )
 
 
 @pytest.fixture

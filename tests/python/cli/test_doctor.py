@@ -2,7 +2,8 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from runtime.backends.cpu import isa_name, plan
+from runtime.backends.common.hardware import isa_name
+from runtime.backends.cpu import plan
 from runtime.cli.doctor import describe_machine, find_gpus, main
 from runtime.machine import read_machine
 from support.machine_tree import write_machine

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized, save_gguf
@@ -97,7 +98,10 @@ def test_teams_on_several_nodes_each_pick_their_rows(tmp_path):
     adapter = tiny_adapter("llama")
     graph = adapted(tiny_model("llama").folder, adapter.folder)
     with closing(
-        CpuBackend(graph, context=128, machine=read_machine(write_machine(tmp_path, [1, 1])))
+        CpuBackend(
+            graph,
+            BackendOptions(context=128, machine=read_machine(write_machine(tmp_path, [1, 1]))),
+        )
     ) as backend:
         assert len(backend.plan.teams) == 2
         assert row_errors(feed(backend, adapter.tokens, [9]), adapter.logits).max() < 0.01

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized
@@ -128,8 +129,10 @@ def test_qwen_windows_are_where_transformers_puts_them(name, tmp_path):
 
 
 def test_only_layers_with_attention_take_cache():
-    plan = MemoryPlan(build_graph(open_checkpoint(tiny_model("deci").folder)), tensor_parallel=1)
-    assert [cache.heads for cache in plan.recipe.caches] == [1, 4]
+    plan = MemoryPlan(
+        build_graph(open_checkpoint(tiny_model("deci").folder)), BackendOptions(tensor_parallel=1)
+    )
+    assert [cache.heads for cache in plan.spec.caches] == [1, 4]
 
 
 def test_the_first_decilm_lists_its_kv_heads(tmp_path):

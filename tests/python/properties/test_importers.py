@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.backends.cpu.formats import FORMATS
+from runtime.backends.common.formats import FORMATS
 from runtime.checkpoint.quantized.methods import PART_TYPES, joiner
 from runtime.checkpoint.settings import Settings
 from runtime.graph import ops

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.devices import open_backend
 from runtime.graph import Batch
@@ -39,11 +40,13 @@ def feed(backend, tokens, cuts=()):
 
 def opened(graph, device="cpu", **options):
     options = {"threads": 1, "context": 512, "chunk": 256} | options
-    return closing(open_backend(graph, None, device=device, gpu_memory=None, **options))
+    return closing(open_backend(graph, BackendOptions(device=device, **options)))
 
 
 def logits_of(graph, tokens, cuts=(), **options):
-    with closing(CpuBackend(graph, **{"threads": 1, "context": 320} | options)) as backend:
+    with closing(
+        CpuBackend(graph, BackendOptions(**{"threads": 1, "context": 320} | options))
+    ) as backend:
         return feed(backend, tokens, cuts)
 
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Cuda, Device
 from runtime.backends.gpu.plan import HybridPlan
@@ -35,10 +36,13 @@ def tiny_graph(name):
     return build_graph(open_checkpoint(tiny_model(name).folder))
 
 
-def hybrid(graph, device, *, streamed=None, **options):
+def hybrid(graph, device, *, streamed=None, resident_share=0, **options):
     device = open_device(device)
-    options = {"context": 512, "chunk": 128, "threads": 2, "resident_share": 0} | options
-    backend = HybridBackend(HybridPlan(graph, device.card(), **options), device)
+    options = {"context": 512, "chunk": 128, "threads": 2} | options
+    plan = HybridPlan(
+        graph, device.card(), BackendOptions(**options), resident_share=resident_share
+    )
+    backend = HybridBackend(plan, device)
     if backend.interpreter.experts:
         backend.interpreter.experts.streamed_share = streamed
     return closing(backend)

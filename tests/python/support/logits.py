@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.engine.batching import SequenceChunk, in_chunks
 from runtime.families import build_graph
@@ -12,7 +13,7 @@ from runtime.families import build_graph
 def logits_of(checkpoint, tokens, *steps, **options):
     """The logits of every token, once for each number of tokens per step."""
     graph = build_graph(checkpoint)
-    with closing(CpuBackend(graph, context=128, chunk=128, **options)) as backend:
+    with closing(CpuBackend(graph, BackendOptions(context=128, chunk=128, **options))) as backend:
         span = SequenceChunk(
             list(tokens), 0, np.arange(backend.page_count, dtype=np.int32), len(tokens)
         )

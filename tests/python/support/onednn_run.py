@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from runtime import _native
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend, dispatch
 from runtime.graph import ops
 from runtime.graph.row_formats import ROW_FORMATS
@@ -54,11 +55,11 @@ def main(type_name, untried=False):
     if untried:
         _native.OneDnnMatmul.speedup = lambda _: 1
     threads, affinity = count_threads(), os.sched_getaffinity(0)
-    backend = CpuBackend(graph, threads=2, tensor_parallel=1, context=320)
+    backend = CpuBackend(graph, BackendOptions(threads=2, tensor_parallel=1, context=320))
     print("=====", flush=True)
     logits = feed(backend, tokens)
     print("=====", flush=True)
-    choices = dispatch.choose_linears(backend.plan.kernels, backend.plan.recipe)
+    choices = dispatch.choose_linears(backend.plan.kernels, backend.plan.spec)
     report = {
         "choices": dispatch.describe_linears(choices),
         "threads added": count_threads() - threads,

@@ -4,14 +4,15 @@ import logging
 from typing import Any
 
 from runtime import _native
+from runtime.backends.common.formats import codebook_of
+from runtime.backends.common.hardware import node_of, start_pool
+from runtime.backends.common.loading import load_weights
+from runtime.backends.common.slices import Slice
 from runtime.backends.cpu.dispatch import choose_linears
-from runtime.backends.cpu.formats import codebook_of
-from runtime.backends.cpu.hardware import node_of, start_pool
 from runtime.backends.cpu.late_experts import LateExperts
-from runtime.backends.cpu.loading import load_weights
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.cpu.ports import OpenPorts
-from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, States, Task, Vector
+from runtime.backends.cpu.spec import Buffer, CachePages, Call, States, Task, Vector
 from runtime.progress import Progress
 
 
@@ -24,9 +25,9 @@ def assemble(
         part: _native.Matrix(
             arenas[part.team], part.format, *part.shape, codebook_of(part.weight.type)
         )
-        for part in plan.recipe.slices
+        for part in plan.spec.slices
     }
-    for part, choice in choose_linears(plan.kernels, plan.recipe).items():
+    for part, choice in choose_linears(plan.kernels, plan.spec).items():
         if choice.onednn:
             choice.onednn.take_over(matrices[part])
     caches = {
@@ -37,7 +38,7 @@ def assemble(
             cache.heads,
             cache.width,
         )
-        for cache in plan.recipe.caches
+        for cache in plan.spec.caches
     }
     activations = {
         owner: _native.Activations(
@@ -74,12 +75,12 @@ def assemble(
         teams = [[real(t.call) for t in tasks if t.team == team] for team in range(len(arenas))]
         return _native.Phase(teams, any(m.team != t.team for t in tasks for m in t.memory))
 
-    program = _native.Program(pool, arenas, [phase(tasks) for tasks in plan.recipe.phases])
-    shards = plan.recipe.experts if experts_late else []
+    program = _native.Program(pool, arenas, [phase(tasks) for tasks in plan.spec.phases])
+    shards = plan.spec.experts if experts_late else []
     later = {part: matrices[part] for shard in shards for part in shard.stacks}
     load_weights(pool, {part: matrices[part] for part in matrices if part not in later}, progress)
     _warn_if_denied(pool, arenas)
-    ports = OpenPorts(plan.recipe.ports, real)
+    ports = OpenPorts(plan.spec.ports, real)
     late = LateExperts(pool, later, shards, real) if shards else None
     return program, list(caches.values()), ports, late
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 from runtime import _native
 from runtime._native import Lengths, Pairing
-from runtime.backends.cpu.recipe import BLOCK, Buffer, CachePages, Call, Slice, Vector, padded
-from runtime.backends.cpu.shards import Shards, scaled
+from runtime.backends.common.shards import Shards, scaled
+from runtime.backends.common.slices import BLOCK, Slice, padded
+from runtime.backends.cpu.spec import Buffer, CachePages, Call, Vector
 from runtime.backends.cpu.wiring import BY_BLOCK, Wiring, floats
 from runtime.graph import ops
 
@@ -28,7 +29,7 @@ class AttentionLowering:
         self, wiring: Wiring, shards: Shards, columns: Callable[[ops.Op, int, range], Located]
     ) -> None:
         self._wiring = wiring
-        self._recipe = wiring.recipe
+        self._spec = wiring.spec
         self._shards = shards
         self._columns = columns
         self._turns: dict[tuple[ops.Rope, int], Buffer] = {}
@@ -60,7 +61,7 @@ class AttentionLowering:
         if rope and (rope, buffer.team) not in self._turns:
             table = self._turns[rope, buffer.team] = floats(Buffer(buffer.team, 2 * rope.width))
             call = Call(_native.RopeTable, rope.frequencies, pairing, rope.magnitude, table)
-            self._recipe.add("rope table", buffer.team, call, table)
+            self._spec.add("rope table", buffer.team, call, table)
         turns = self._turns[rope, buffer.team] if rope else None
         return Call(_native.HeadPart, floats(buffer), start, stride or width, width, turns, pairing)
 
@@ -78,7 +79,7 @@ class AttentionLowering:
         in_strips = isinstance(op, ops.Attention) and op.value_width % _native.VALUE_STRIP == 0
         row_width = sum(padded(width) for _, width, _ in cached)
         cache = CachePages(team, len(heads), row_width, can_be_fixed=in_strips, content=(op, heads))
-        self._recipe.add("cache write", team, Call(_native.CacheWrite, parts, cache), cache)
+        self._spec.add("cache write", team, Call(_native.CacheWrite, parts, cache), cache)
         return cache
 
     def _attend(
@@ -96,7 +97,7 @@ class AttentionLowering:
         call = Call(
             _native.Attention, query, heads, scale, keys, lengths, partials, output, *extras
         )
-        self._recipe.add("attention", output.team, call, partials, output)
+        self._spec.add("attention", output.team, call, partials, output)
 
     def _grouped(
         self, op: ops.Attention, query: Located, heads: range, cache: CachePages, output: Buffer
@@ -130,7 +131,7 @@ class AttentionLowering:
             (query[0], query[1] + op.plain_width), op.rope.width, op.rope, stride=stride
         )
         short = Lengths()
-        if not self._recipe.deterministic:  # the two forms round differently
+        if not self._spec.deterministic:  # the two forms round differently
             threshold = shortest_expanded_chunk(op)
             short, long = Lengths(1, threshold - 1), Lengths(threshold)
             expanded = Call(_native.ExpandedKeys, self._wiring.kernels, cache, to_key, to_value)
@@ -138,10 +139,10 @@ class AttentionLowering:
 
         absorbed, mixed = Buffer(team, count * latent), Buffer(team, count * latent)
         call = Call(_native.HeadLinear, plain, to_latent, short, absorbed)
-        self._recipe.add("absorb", team, call, absorbed)
+        self._spec.add("absorb", team, call, absorbed)
         latents = Call(_native.CachedKeys, self._wiring.kernels, cache, cache.width, 0, latent)
         self._attend(
             [self._part((absorbed, 0), latent), rotated], count, op.scale, latents, short, mixed
         )
         call = Call(_native.HeadLinear, self._part((mixed, 0), latent), to_value, short, output)
-        self._recipe.add("absorb", team, call, output)
+        self._spec.add("absorb", team, call, output)

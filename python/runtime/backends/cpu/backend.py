@@ -1,13 +1,13 @@
 """The CPU back end."""
 
 from collections import defaultdict
-from typing import Any
 
 from runtime import _native
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.slices import padded
 from runtime.backends.cpu.assembly import assemble
 from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, size_text
-from runtime.backends.cpu.recipe import padded
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
 from runtime.graph.weight import Bytes, Floats
@@ -19,18 +19,18 @@ def _counted(count: int, noun: str) -> str:
 
 
 class CpuBackend:
-    """Implements `Backend`, `PortablePages` and `LoadsLate`. `options` are `MemoryPlan`'s."""
+    """Implements `Backend`, `PortablePages` and `LoadsLate`."""
 
     def __init__(
         self,
         graph: Graph,
+        options: BackendOptions,
         *,
         progress: Progress | None = None,
         experts_late: bool = False,
-        **options: Any,
     ) -> None:
         self.on_loading: Progress | None = None
-        self.plan = plan = MemoryPlan(graph, **options)
+        self.plan = plan = MemoryPlan(graph, options)
         plan.check()
         self.vocab_size = graph.vocab_size
         self.chunk = plan.chunk
@@ -45,11 +45,11 @@ class CpuBackend:
             )
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
-        self._image = PageImage(zip(plan.recipe.caches, self._caches, strict=True))
+        self._image = PageImage(zip(plan.spec.caches, self._caches, strict=True))
         self.page_bytes = self._image.nbytes
         self.numerics = (
             f"cpu {plan.kernels.name}, {plan.shards}, {plan.cache_type.name}, "
-            f"deterministic {plan.recipe.deterministic}"
+            f"deterministic {plan.spec.deterministic}"
         )
 
     def step(self, batch: Batch) -> Floats:
@@ -83,7 +83,7 @@ class CpuBackend:
             _counted(sum(len(team.workers) for team in plan.teams), "thread"),
             _counted(len(plan.teams), "node"),
             *[_counted(plan.shards.count, "shard")] * (plan.shards.count != len(plan.teams)),
-            *["deterministic"] * plan.recipe.deterministic,
+            *["deterministic"] * plan.spec.deterministic,
             f"context {plan.context}",
             f"{size_text(usage.weights)} of weights, up to {size_text(usage.cache)} of cache",
         ]
@@ -92,7 +92,7 @@ class CpuBackend:
     def take_profile(self) -> dict[str, float]:
         """Seconds spent on each kind of phase since the last call, the largest first."""
         seconds: dict[str, float] = defaultdict(float)
-        phases = zip(self.plan.recipe.phases, self._running().take_phase_seconds(), strict=True)
+        phases = zip(self.plan.spec.phases, self._running().take_phase_seconds(), strict=True)
         for tasks, spent in phases:
             seconds[" + ".join(sorted({task.label for task in tasks}))] += spent
         return dict(sorted(seconds.items(), key=lambda item: -item[1]))

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from runtime import _native
+from runtime.backends.common.shards import Shards, scaled
+from runtime.backends.common.slices import BLOCK
 from runtime.backends.cpu.attention import Located
-from runtime.backends.cpu.recipe import BLOCK, Buffer, Call, Recipe, States
-from runtime.backends.cpu.shards import Shards, scaled
+from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, States
 from runtime.backends.cpu.wiring import BY_BLOCK, floats
 from runtime.graph import ops
 
@@ -15,7 +16,7 @@ from runtime.graph import ops
 def lower_delta_net(
     op: ops.DeltaNet,
     unit: int,
-    recipe: Recipe,
+    spec: CpuProgramSpec,
     shards: Shards,
     columns: Callable[[ops.Op, int, range], Located],
 ) -> Iterator[tuple[Buffer, range]]:
@@ -38,7 +39,7 @@ def lower_delta_net(
             parts = [part(source, team, heads, width) for source, width in valued]
             weights, states = Call(_weights, op, keys, heads), States(team, len(heads) * head_bytes)
             call = Call(_native.DeltaNet, keyed, parts, weights, states, output)
-            recipe.add("delta net", team, call, output)
+            spec.add("delta net", team, call, output)
             yield output, scaled(heads, op.value_width)
 
 

@@ -6,13 +6,14 @@ from functools import cache
 from typing import NamedTuple
 
 from runtime import _native
-from runtime.backends.cpu.formats import FORMATS
-from runtime.backends.cpu.recipe import Recipe, Slice
+from runtime.backends.common.formats import FORMATS
+from runtime.backends.common.slices import Slice
+from runtime.backends.cpu.spec import CpuProgramSpec
 
 # Clear of the trial's noise, so that a tie stays ours.
 _LEAST_SPEEDUP = 1.2
 # Too little work to repay a trial. This keeps a quantized model's float routers from starting one.
-_MOST_SMALL_ROWS = 512
+_MAX_SMALL_ROWS = 512
 
 
 class Choice(NamedTuple):
@@ -20,12 +21,12 @@ class Choice(NamedTuple):
     onednn: _native.OneDnnMatmul | None = None
 
 
-def choose_linears(kernels: _native.Kernels, recipe: Recipe) -> dict[Slice, Choice]:
-    calls = (task.call for phase in recipe.phases for task in phase)
+def choose_linears(kernels: _native.Kernels, spec: CpuProgramSpec) -> dict[Slice, Choice]:
+    calls = (task.call for phase in spec.phases for task in phase)
     ours = (_native.Embed, _native.AdapterLinear)
     leaves = (leaf for call in calls if call.make not in ours for leaf in call.leaves())
     parts = (leaf for leaf in leaves if isinstance(leaf, Slice))
-    return {part: _choose(kernels, part, recipe.deterministic) for part in parts}
+    return {part: _choose(kernels, part, spec.deterministic) for part in parts}
 
 
 def describe_linears(choices: dict[Slice, Choice]) -> list[str]:
@@ -48,7 +49,7 @@ def _choose(kernels: _native.Kernels, part: Slice, deterministic: bool) -> Choic
         return Choice("AMX tiles")
     # oneDNN would not keep to a cap on the instruction set.
     capped = kernels.name != _native.select_kernels("").name
-    small = len(part.matrices) * len(part.rows) <= _MOST_SMALL_ROWS
+    small = len(part.matrices) * len(part.rows) <= _MAX_SMALL_ROWS
     if deterministic or capped or small or not _native.OneDnnMatmul.handles(part.format):
         return Choice("vector kernels")
     return _by_trial(kernels, part.weight.type, len(part.columns))

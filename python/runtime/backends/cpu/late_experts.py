@@ -14,8 +14,9 @@ from itertools import groupby
 
 from runtime import _native
 from runtime._native import RowSet
-from runtime.backends.cpu import loading
-from runtime.backends.cpu.recipe import Buffer, ExpertShard, Slice
+from runtime.backends.common import loading
+from runtime.backends.common.slices import Slice
+from runtime.backends.cpu.spec import Buffer, ExpertShard
 from runtime.graph import Batch
 from runtime.progress import Progress
 

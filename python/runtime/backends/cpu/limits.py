@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from runtime import _native
-from runtime.backends.cpu.hardware import node_of, select_kernels, start_pool
+from runtime.backends.common.hardware import node_of, select_kernels, start_pool
 from runtime.graph import Graph, ops
 from runtime.machine import read_machine
 

@@ -1,4 +1,4 @@
-"""Turns a graph into a recipe: fuses its ops and cuts them into shards.
+"""Turns a graph into a spec: fuses its ops and cuts them into shards.
 
 Attention, delta nets, MLPs, experts and the output head are sharded; each shard ends in a partial
 sum. Sums and scales stay lists of terms until a norm needs them, which then adds, normalises and
@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 
 from runtime import _native
 from runtime._native import RowSet
+from runtime.backends.common.experts import expert_extras
+from runtime.backends.common.formats import format_of
+from runtime.backends.common.shards import Shards
+from runtime.backends.common.slices import BLOCK, Slice
 from runtime.backends.cpu.attention import AttentionLowering
 from runtime.backends.cpu.delta_net import lower_delta_net
-from runtime.backends.cpu.experts import expert_extras
-from runtime.backends.cpu.formats import format_of
-from runtime.backends.cpu.recipe import BLOCK, Buffer, Call, ExpertShard, Recipe, Slice, Vector
-from runtime.backends.cpu.shards import Shards
+from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, ExpertShard, Vector
 from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Summand, Wiring, floats
 from runtime.graph import Graph, Weight, ops
 
@@ -28,14 +29,16 @@ class _Term:
     gates: list[Buffer] | None = None  # each team's copy
 
 
-def lower(graph: Graph, kernels: _native.Kernels, shards: Shards, deterministic: bool) -> Recipe:
+def lower(
+    graph: Graph, kernels: _native.Kernels, shards: Shards, deterministic: bool
+) -> CpuProgramSpec:
     lowering = _Lowering(graph, Wiring(kernels, deterministic), shards)
     # Taking the sums in order keeps the recursion to the depth of one block.
     for op in graph.ops:
         if isinstance(op, ops.Add):
             lowering.terms(op)
     lowering.logits(graph.logits)
-    return lowering.wiring.recipe
+    return lowering.wiring.spec
 
 
 class _Lowering:
@@ -55,7 +58,7 @@ class _Lowering:
     def logits(self, op: ops.Op, scale: float = 1.0) -> None:
         if isinstance(op, ops.Scale):
             return self.logits(op.x, scale * op.factor)
-        ports = self.wiring.recipe.ports
+        ports = self.wiring.spec.ports
         if isinstance(op, ops.StageOutput):
             ports.results = [
                 self.wiring.combine(self._summands(op.x, 0), floats(self._buffer(op, 0)))
@@ -71,7 +74,7 @@ class _Lowering:
             weight = Slice.of(op.weight, team, rows=rows)
             x = self.wiring.encoded(self._whole(op.x, team), weight)
             call = Call(_native.Linear, x, weight, Vector(op.bias, rows), rows.start, scale)
-            self.wiring.recipe.add("output head", team, call)
+            self.wiring.spec.add("output head", team, call)
 
     def terms(self, op: ops.Op) -> list[_Term]:
         if op not in self._terms:
@@ -161,16 +164,16 @@ class _Lowering:
         return outputs
 
     def _embed(self, op: ops.Embed | ops.StageInput, team: int) -> Buffer:
-        recipe = self.wiring.recipe
+        spec = self.wiring.spec
         if isinstance(op, ops.StageInput):
-            output = recipe.given(floats(self._buffer(op, team)))
-            recipe.ports.needs_embeddings = True
+            output = spec.given(floats(self._buffer(op, team)))
+            spec.ports.needs_embeddings = True
         else:
             output = self._look_up(op.table, team)
             if op.update:
-                recipe.ports.lookups.append(reduced := self._look_up(op.update.down, team))
+                spec.ports.lookups.append(reduced := self._look_up(op.update.down, team))
                 self.wiring.add_update(reduced, Slice.of(op.update.up, team), output)
-        recipe.ports.embeddings.append(output)
+        spec.ports.embeddings.append(output)
         return output
 
     def _look_up(self, table: Weight, team: int) -> Buffer:
@@ -178,7 +181,7 @@ class _Lowering:
         shares = self._shards.columns(table.rows)
         slices = [Slice.of(table, owner, rows=rows) for owner, rows in shares]
         output = floats(Buffer(team, table.columns))
-        self.wiring.recipe.add("embed", team, Call(_native.Embed, slices, output), output)
+        self.wiring.spec.add("embed", team, Call(_native.Embed, slices, output), output)
         return output
 
     def _linear(self, op: ops.Linear, team: int, rows: range) -> Buffer:
@@ -191,7 +194,7 @@ class _Lowering:
             label, shares = "mlp down", self._gated(op.x)
         elif isinstance(op.x, ops.DeltaNet):
             label = "delta net output"
-            shares = lower_delta_net(op.x, unit, self.wiring.recipe, self._shards, self._columns)
+            shares = lower_delta_net(op.x, unit, self.wiring.spec, self._shards, self._columns)
         else:
             label, shares = "attention output", self._attention.lower(op.x, unit)
         for x, columns in shares:
@@ -209,16 +212,14 @@ class _Lowering:
             output = replace(self._buffer(op, team, len(rows)), can_encode=BY_BLOCK)
             gate_bias, up_bias = Vector(op.gate_bias, rows), Vector(op.up_bias, rows)
             call = Call(_native.GatedActivation, x, gate, gate_bias, up, up_bias, output)
-            self.wiring.recipe.add("mlp gate and up", team, call, output)
+            self.wiring.spec.add("mlp gate and up", team, call, output)
             yield output, rows
 
     def _gated_apart(self, op: ops.GatedActivation, team: int, rows: range) -> Buffer:
         gate = self._linear(ops.Linear(op.x, op.gate, op.gate_bias, op.gate_update), team, rows)
         up = self._linear(ops.Linear(op.x, op.up, op.up_bias, op.up_update), team, rows)
         output = replace(self._buffer(op.x, team, len(rows)), can_encode=BY_ROW)
-        self.wiring.recipe.add(
-            "adapter", team, Call(_native.SiluMultiply, gate, up, output), output
-        )
+        self.wiring.spec.add("adapter", team, Call(_native.SiluMultiply, gate, up, output), output)
         return output
 
     def _route(self, op: ops.Route, team: int) -> Buffer:
@@ -226,7 +227,7 @@ class _Lowering:
         rule = Call(_native.RoutingRule, *scoring, op.groups, op.groups_used, op.group_rank)
         output = floats(self._buffer(op, team, 2 * op.used))
         call = Call(_native.Route, floats(self._whole(op.logits, team)), rule, output)
-        self.wiring.recipe.add("route", team, call, output)
+        self.wiring.spec.add("route", team, call, output)
         return output
 
     def _experts(self, op: ops.Experts) -> Iterator[Buffer]:
@@ -240,6 +241,6 @@ class _Lowering:
             routes = self._whole(op.route, team)
             extras = Call(expert_extras, op, inner)
             call = Call(_native.Experts, x, routes, gate, up, down, hidden, output, extras)
-            phase = self.wiring.recipe.add("experts", team, call, hidden, output)
-            self.wiring.recipe.experts.append(ExpertShard(phase, routes, (gate, up, down)))
+            phase = self.wiring.spec.add("experts", team, call, hidden, output)
+            self.wiring.spec.experts.append(ExpertShard(phase, routes, (gate, up, down)))
             yield output

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 from runtime import _native
-from runtime.backends.cpu.recipe import CachePages
+from runtime.backends.cpu.spec import CachePages
 from runtime.graph.weight import Bytes
 
 

@@ -4,29 +4,26 @@ from bisect import bisect_left
 from dataclasses import astuple, dataclass
 
 from runtime import _native
-from runtime.backends.cpu.hardware import select_kernels
+from runtime.backends.common.hardware import select_kernels
+from runtime.backends.common.options import MAX_CONTEXT, BackendOptions
+from runtime.backends.common.shards import Shards
 from runtime.backends.cpu.lowering import lower
-from runtime.backends.cpu.shards import Shards
 from runtime.errors import ModelError
 from runtime.graph import Graph
-from runtime.machine import Machine, read_machine
+from runtime.machine import read_machine
 
 _DEFAULT_CHUNK = 512
 _LONGEST_DEFAULT_CHUNK = 2048
 _ROWS_PER_EXPERT = 64  # with fewer, reading and unpacking an expert is much of its time
-_KV_TYPES = {"f16": _native.CacheType.F16, "q8_0": _native.CacheType.Q8_0}
-_MOST_SHARDS = 64
-_MOST_CHUNK = 1 << 16
-_MOST_CONTEXT = 1 << 28
 _SHORTEST_CONTEXT = 256  # below this, cutting the default is no help
 _WORKER_SCRATCH = 4 << 20
 _CACHE_SHARE = 0.9  # of the memory left, so that a full default cache does not starve the host
-_FEWEST_STATES, _MOST_STATES = 4, 32
+_MIN_STATES, _MAX_STATES = 4, 32
 
 
 def states_that_fit(slot_bytes: int, spare: int) -> int:
     """Recurrent states take up to a quarter of the memory that the weights leave."""
-    return slot_bytes and max(_FEWEST_STATES, min(_MOST_STATES, spare // 4 // slot_bytes))
+    return slot_bytes and max(_MIN_STATES, min(_MAX_STATES, spare // 4 // slot_bytes))
 
 
 def rows_to_fill_experts(graph: Graph) -> float:
@@ -55,53 +52,33 @@ class Usage:
         return f"{size_text(self.total)} (weights {weights}, cache {cache}, working {working})"
 
 
-def _check_range(name: str, value: int | None, most: int) -> None:
-    if value is not None and not (isinstance(value, int) and 1 <= value <= most):
-        raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
-
-
 class MemoryPlan:
-    def __init__(
-        self,
-        graph: Graph,
-        *,
-        threads: int | None = None,
-        tensor_parallel: int | None = None,
-        context: int | None = None,
-        chunk: int | None = None,
-        kv_type: str = "f16",
-        deterministic: bool = False,
-        machine: Machine | None = None,
-    ) -> None:
-        _check_range("tensor_parallel", tensor_parallel, _MOST_SHARDS)
-        _check_range("context", context, _MOST_CONTEXT)
-        _check_range("chunk", chunk, _MOST_CHUNK)
-        if kv_type not in _KV_TYPES:
-            raise ValueError(f"kv_type must be {' or '.join(_KV_TYPES)}, not {kv_type!r}")
-        self.cache_type = _KV_TYPES[kv_type]
+    def __init__(self, graph: Graph, options: BackendOptions) -> None:
+        context, chunk, tensor_parallel = options.context, options.chunk, options.tensor_parallel
+        self.cache_type = _native.CacheType[options.kv_type.upper()]
         self.kernels = select_kernels()
-        if deterministic:
+        if options.deterministic:
             self.kernels = _native.deterministic_kernels(self.kernels)
-        self.machine = machine or read_machine()
-        self.teams = self.machine.plan_teams(threads, tensor_parallel)
+        self.machine = options.machine or read_machine()
+        self.teams = self.machine.plan_teams(options.threads, tensor_parallel)
         self.shards = Shards(tensor_parallel or len(self.teams), len(self.teams))
-        self.recipe = lower(graph, self.kernels, self.shards, deterministic)
-        self.buffer_owners = self.recipe.share_buffers()
+        self.spec = lower(graph, self.kernels, self.shards, options.deterministic)
+        self.buffer_owners = self.spec.share_buffers()
 
         self._weights = [0] * len(self.teams)
-        for part in self.recipe.slices:
+        for part in self.spec.slices:
             self._weights[part.team] += part.nbytes
         self._per_token = [0] * len(self.teams)
-        for cache in self.recipe.caches:
+        for cache in self.spec.caches:
             self._per_token[cache.team] += cache.bytes_per_token(self.cache_type)
         self._per_state = [0] * len(self.teams)
-        for states in self.recipe.states:
+        for states in self.spec.states:
             self._per_state[states.team] += states.slot_bytes
         spare = self.machine.available_memory - sum(self._weights)
         self.state_count = states_that_fit(sum(self._per_state), spare)
         self._buffers = set(self.buffer_owners.values())
 
-        longest = context or min(graph.context_length, _MOST_CONTEXT)
+        longest = context or min(graph.context_length, MAX_CONTEXT)
         self.chunk = min(chunk or _DEFAULT_CHUNK, longest)
         self.context = context or self._longest_that_fits(longest)
         if chunk is None:

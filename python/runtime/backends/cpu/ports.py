@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from runtime import _native
 from runtime._native import RowSet
-from runtime.backends.cpu.recipe import Buffer, Ports
+from runtime.backends.cpu.spec import Buffer, Ports
 from runtime.graph import Batch
 
 

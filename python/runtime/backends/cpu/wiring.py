@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from runtime import _native
 from runtime._native import Encoding
-from runtime.backends.cpu.recipe import Buffer, Call, Recipe, Slice, Vector
+from runtime.backends.common.slices import Slice
+from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, Vector
 from runtime.graph import ops
 
 # What a writer can encode, if it makes its rows in whole blocks, or whole.
@@ -26,7 +27,7 @@ def floats(buffer: Buffer) -> Buffer:
 class Wiring:
     def __init__(self, kernels: _native.Kernels, deterministic: bool = False) -> None:
         self.kernels = kernels
-        self.recipe = Recipe(deterministic)
+        self.spec = CpuProgramSpec(deterministic)
 
     def encoded(self, buffer: Buffer, *weights: Slice) -> Buffer:
         """The buffer as these weights' kernels read it: from its writer, or else from a copy."""
@@ -55,7 +56,7 @@ class Wiring:
             _native.Combine, summands, total, Call(_native.Norm, Vector(weight), eps), output
         )
         written = (output, floats(total)) if total else (output,)
-        self.recipe.add("add and norm", output.team, call, *written)
+        self.spec.add("add and norm", output.team, call, *written)
         return output
 
     def linear(
@@ -63,19 +64,19 @@ class Wiring:
     ) -> Buffer:
         output = floats(Buffer(weight.team, len(weight.rows), x.row_set))
         call = Call(_native.Linear, self.encoded(x, weight), weight, bias, output)
-        self.recipe.add(label, weight.team, call, output)
+        self.spec.add(label, weight.team, call, output)
         if update:
             down = Slice.of(update.down, weight.team, columns=weight.columns)
             reduced = floats(Buffer(weight.team, len(down.rows), x.row_set))
-            self.recipe.add("adapter", weight.team, self._adapt(x, down, reduced, False), reduced)
+            self.spec.add("adapter", weight.team, self._adapt(x, down, reduced, False), reduced)
             self.add_update(reduced, Slice.of(update.up, weight.team, rows=weight.rows), output)
         return output
 
     def add_update(self, reduced: Buffer, up: Slice, output: Buffer) -> None:
-        self.recipe.amend("adapter", self._adapt(reduced, up, output, True), output)
+        self.spec.amend("adapter", self._adapt(reduced, up, output, True), output)
 
     def _adapt(self, x: Buffer, stack: Slice, output: Buffer, adds: bool) -> Call:
-        picks, key = self.recipe.ports.adapters, (output.team, output.row_set)
+        picks, key = self.spec.ports.adapters, (output.team, output.row_set)
         if key not in picks:
-            picks[key] = self.recipe.given(floats(Buffer(output.team, 1, output.row_set)))
+            picks[key] = self.spec.given(floats(Buffer(output.team, 1, output.row_set)))
         return Call(_native.AdapterLinear, self.encoded(x, stack), stack, picks[key], output, adds)

@@ -61,8 +61,8 @@ class HybridBackend:
             f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
             f"{plan.host.shards}, {plan.host.cache_type.name}"
         )
-        listing = plan.listing
-        self._result_width = listing.embedding_width if listing.hands_over else plan.vocab_size
+        spec = plan.spec
+        self._result_width = spec.embedding_width if spec.hands_over else plan.vocab_size
         self._interpreter: Interpreter | None = None
         self._buckets: dict[int, _Bucket] = {}
         self._in_use = threading.RLock()  # `read_page` waits for a step
@@ -100,7 +100,7 @@ class HybridBackend:
         decodes = rows == len(batch.past) and batch.outputs.tolist() == list(range(rows))
         decodes &= self.interpreter.ports.can_replay(batch)
         run = self._decode if decodes and rows <= self.plan.logit_rows else self._run
-        results = rows if self.plan.listing.hands_over else outputs
+        results = rows if self.plan.spec.hands_over else outputs
         logits = np.empty((results, self._result_width), np.float32)
         with self._on_device(), experts.step(rows, outputs) if experts else nullcontext():
             run(batch, places, logits)
@@ -161,7 +161,7 @@ class HybridBackend:
         """Compiles the usual kernels, records the smallest bucket and times the experts."""
 
         def step(batch: Batch) -> None:
-            if stage_input := self.plan.listing.stage_input:
+            if stage_input := self.plan.spec.stage_input:
                 rows = np.arange(len(batch.tokens), dtype=np.int32)
                 values = np.random.default_rng(0).standard_normal(
                     (len(rows), stage_input.width), np.float32
@@ -226,4 +226,4 @@ class HybridBackend:
 
     def _read_logits(self, out: Floats) -> None:
         self.device.synchronize()
-        np.multiply(self._logits.numpy()[: len(out)], self.plan.listing.logit_scale, out=out)
+        np.multiply(self._logits.numpy()[: len(out)], self.plan.spec.logit_scale, out=out)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.backends.gpu import reference
 from runtime.backends.gpu.plan import Card
+from runtime.backends.gpu.torch_ops import reference
 from runtime.errors import ModelError
 from runtime.machine import read_machine
 

@@ -1,4 +1,4 @@
-"""Gives a listing its memory, and runs its instructions."""
+"""Gives a spec its memory, and runs its instructions."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from runtime import _native
-from runtime.backends.cpu.recipe import BLOCK, padded
-from runtime.backends.gpu.delta_net import delta_net
+from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.gpu.device import Device
-from runtime.backends.gpu.experts import Experts
-from runtime.backends.gpu.gates import sigmoid_gate, silu_multiply
+from runtime.backends.gpu.experts.layers import Experts
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import (
+from runtime.backends.gpu.loading import Packer
+from runtime.backends.gpu.memory import Arena, Cache, States
+from runtime.backends.gpu.plan import HybridPlan
+from runtime.backends.gpu.ports import Ports
+from runtime.backends.gpu.products import Products
+from runtime.backends.gpu.spec import (
     CachePages,
     HeadPart,
     Rows,
@@ -23,31 +26,28 @@ from runtime.backends.gpu.listing import (
     Store,
     Vector,
 )
-from runtime.backends.gpu.loading import Packer
-from runtime.backends.gpu.memory import Arena, Cache, States
-from runtime.backends.gpu.plan import HybridPlan
-from runtime.backends.gpu.ports import Ports
-from runtime.backends.gpu.products import Products
+from runtime.backends.gpu.torch_ops.delta_net import delta_net
+from runtime.backends.gpu.torch_ops.gates import sigmoid_gate, silu_multiply
 from runtime.graph import Weight
 from runtime.progress import Progress
 
 
 class Interpreter:
     def __init__(self, plan: HybridPlan, device: Device, progress: Progress | None) -> None:
-        self._plan, listing = plan, plan.listing
+        self._plan, spec = plan, plan.spec
         size = plan.total - plan.card.overhead - plan.temporary_bytes
         self._arena = arena = Arena(torch.empty(size, dtype=torch.uint8, device=device.place))
         self._workspace = arena.take(plan.chunk * plan.row_bytes)
         scratch, packer = arena.take(plan.scratch), Packer(plan, progress)
         self._products = Products(device.kernels, scratch)
         self._real: dict[Any, Any] = {Shared.SCRATCH: scratch}
-        self._real |= {stack: packer.upload(stack, arena) for stack in listing.every(Stack)}
-        self._real |= {vector: self._vector(vector) for vector in listing.every(Vector)}
-        self._real |= {pages: self._cache(pages) for pages in listing.every(CachePages)}
-        self._real |= {slots: self._states(slots) for slots in listing.every(StateSlots)}
-        self._real |= {rows: self._view(rows) for rows in listing.every(Rows)}
+        self._real |= {stack: packer.upload(stack, arena) for stack in spec.every(Stack)}
+        self._real |= {vector: self._vector(vector) for vector in spec.every(Vector)}
+        self._real |= {pages: self._cache(pages) for pages in spec.every(CachePages)}
+        self._real |= {slots: self._states(slots) for slots in spec.every(StateSlots)}
+        self._real |= {rows: self._view(rows) for rows in spec.every(Rows)}
         self._logits = arena.take(plan.logit_rows, 1, plan.vocab_size, dtype=torch.float32)
-        self.ports = Ports(listing, self._real)
+        self.ports = Ports(spec, self._real)
 
         plain = ("embed", "combine", "place_heads", "attend")
         self._operations: dict[str, Callable[..., None]] = {
@@ -59,21 +59,21 @@ class Interpreter:
         self._operations["replace_embedded"] = self.ports.replace_embedded
         self._operations |= {"delta_net": delta_net, "sigmoid_gate": sigmoid_gate}
         self.experts: Experts | None = None
-        if listing.experts:
+        if spec.experts:
             self.experts = experts = Experts(plan, device, arena, packer, self._products)
             self._operations["route"] = experts.route
             self._operations["start_experts"] = experts.start
             self._operations["finish_experts"] = experts.finish
         self._only_for_outputs = [
             any(isinstance(leaf, Rows) and leaf.buffer.on_outputs for leaf in instruction.leaves())
-            for instruction in listing.body
+            for instruction in spec.body
         ]
 
     def run_body(self, step: Inputs, live: int | None) -> None:
         """With `live`, the rows before any padding, the CPU's experts are run on the way."""
         counts = (len(step.tokens), len(step.outputs))
         for (name, arguments), late in zip(
-            self._plan.listing.body, self._only_for_outputs, strict=True
+            self._plan.spec.body, self._only_for_outputs, strict=True
         ):
             if late and not counts[1]:
                 continue
@@ -83,9 +83,9 @@ class Interpreter:
 
     def run_head(self, first: int, count: int) -> Tensor:
         """Unscaled logits of at most `plan.logit_rows` outputs, valid until the next call."""
-        listing, rows, out = self._plan.listing, slice(first, first + count), self._logits[:count]
-        x, *weights = (symbol and self._real[symbol] for symbol in listing.head.arguments)
-        if listing.hands_over:
+        spec, rows, out = self._plan.spec, slice(first, first + count), self._logits[:count]
+        x, *weights = (symbol and self._real[symbol] for symbol in spec.head.arguments)
+        if spec.hands_over:
             return cast(Tensor, x[rows])
         self._products.linear(x[rows], weights[0], weights[1], out)
         if update := weights[2:]:

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from runtime import _native
-from runtime.backends.cpu.formats import codebook_of
-from runtime.backends.cpu.hardware import node_of, start_pool
-from runtime.backends.cpu.loading import load_weights
-from runtime.backends.cpu.recipe import Slice
-from runtime.backends.gpu.listing import Stack
+from runtime.backends.common.formats import codebook_of
+from runtime.backends.common.hardware import node_of, start_pool
+from runtime.backends.common.loading import load_weights
+from runtime.backends.common.slices import Slice
 from runtime.backends.gpu.memory import Arena, Packed
 from runtime.backends.gpu.plan import HybridPlan
+from runtime.backends.gpu.spec import Stack
 from runtime.progress import Progress
 
 
@@ -25,7 +25,7 @@ class Packer:
         self.arenas = [_native.Arena(node_of(team)) for team in plan.host.teams]
         self._progress = progress
         self._done = 0
-        self._total = sum(stack.nbytes for stack in plan.listing.every(Stack))
+        self._total = sum(stack.nbytes for stack in plan.spec.every(Stack))
         self._total += sum(part.nbytes for layer in plan.slices for s in layer for part in s)
 
     def keep(self, parts: list[Slice]) -> list[_native.Matrix]:

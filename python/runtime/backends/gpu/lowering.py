@@ -1,4 +1,4 @@
-"""Turns a graph into a listing with few instructions, since each costs a kernel launch.
+"""Turns a graph into a spec with few instructions, since each costs a kernel launch.
 
 Sums stay lists of terms until a norm needs them. Linear layers of one input and type become one
 product. Head norms, RoPE and the cache write are one instruction. Experts are started where the
@@ -8,15 +8,15 @@ graph has them and finished at the first use of their result, so what lies betwe
 from collections import defaultdict
 from typing import Any
 
-from runtime.backends.gpu.listing import (
+from runtime.backends.gpu.spec import (
     DELTA_ROWS,
     FEW_ROWS,
     Buffer,
     CachePages,
     Element,
+    GpuProgramSpec,
     HeadPart,
     Instruction,
-    Listing,
     Rows,
     Shared,
     Stack,
@@ -29,14 +29,14 @@ from runtime.graph import Graph, Weight, ops
 _Terms = list[tuple[Rows, float]]
 
 
-def lower(graph: Graph) -> Listing:
+def lower(graph: Graph) -> GpuProgramSpec:
     lowering = _Lowering(graph)
     # Taking the sums in order keeps the recursion to the depth of one block.
     for op in graph.ops:
         if isinstance(op, ops.Add):
             lowering.terms(op)
     lowering.logits(graph.logits)
-    return lowering.listing
+    return lowering.spec
 
 
 def _vector(source: Weight | ops.Rope | None) -> Vector | None:
@@ -45,7 +45,7 @@ def _vector(source: Weight | ops.Rope | None) -> Vector | None:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.listing = Listing(embedding_width=graph.entry.width)
+        self.spec = GpuProgramSpec(embedding_width=graph.entry.width)
         self._terms: dict[ops.Op, _Terms] = {}
         self._unfinished: tuple[Rows, Instruction] | None = None
         self._users: dict[ops.Op, list[ops.Op]] = defaultdict(list)
@@ -58,11 +58,11 @@ class _Lowering:
 
     def logits(self, op: ops.Op) -> None:
         if isinstance(op, ops.Scale):
-            self.listing.logit_scale *= op.factor
+            self.spec.logit_scale *= op.factor
             return self.logits(op.x)
         if isinstance(op, ops.StageOutput):
-            self.listing.head = Instruction("hand_over", [self._whole(op.x)])
-            self.listing.hands_over = True
+            self.spec.head = Instruction("hand_over", [self._whole(op.x)])
+            self.spec.hands_over = True
             return self._finish_experts()
         if not isinstance(op, ops.Linear) or op not in self._on_outputs:
             raise ValueError("a graph must end in a linear layer on the output rows")
@@ -70,7 +70,7 @@ class _Lowering:
         if op.update:
             arguments += [self._reduce(op.x, op.update), Stack((op.update.up,)), self._picks(True)]
         self._finish_experts()
-        self.listing.head = Instruction("linear", arguments)
+        self.spec.head = Instruction("linear", arguments)
 
     def terms(self, op: ops.Op) -> _Terms:
         if op not in self._terms:
@@ -91,7 +91,7 @@ class _Lowering:
             case ops.Embed():
                 rows = self._embed(op)
             case ops.StageInput():
-                self.listing.stage_input = rows = self._rows(op)
+                self.spec.stage_input = rows = self._rows(op)
             case ops.RmsNorm():
                 rows = self._combine(op.x, self._rows(op, "float16"), norm=op)
             case ops.Linear():
@@ -121,7 +121,7 @@ class _Lowering:
         used = {leaf.buffer for leaf in instruction.leaves() if isinstance(leaf, Rows)}
         if self._unfinished and self._unfinished[0].buffer in used:
             self._finish_experts()
-        self.listing.body.append(instruction)
+        self.spec.body.append(instruction)
 
     def _rows(self, op: ops.Op, element: Element = "float32", width: int = 0) -> Rows:
         width = width or op.width
@@ -201,12 +201,12 @@ class _Lowering:
         return reduced.by_head()
 
     def _by_adapter(self, x: Rows, stack: Weight, out: Rows, store: Store) -> None:
-        self.listing.adapter_count = stack.shape[0]
+        self.spec.adapter_count = stack.shape[0]
         picks = self._picks(out.buffer.on_outputs)
         self._emit("picked", x, Stack((stack,)), out.by_head(), store, picks)
 
     def _picks(self, on_outputs: bool) -> Rows:
-        return self.listing.picks.setdefault(on_outputs, Rows(Buffer(1, "int32", on_outputs), 0, 1))
+        return self.spec.picks.setdefault(on_outputs, Rows(Buffer(1, "int32", on_outputs), 0, 1))
 
     def _part(self, op: ops.Op, heads: int, turned: bool) -> HeadPart:
         if isinstance(op, ops.RmsNorm) and op.weight.columns * heads == op.width:
@@ -254,9 +254,9 @@ class _Lowering:
         return out
 
     def _allow_temporaries(self, floats: int = 0, row_floats: int = 0) -> None:
-        listing = self.listing
-        listing.temporary_bytes = max(listing.temporary_bytes, 4 * floats)
-        listing.temporary_row_bytes = max(listing.temporary_row_bytes, 4 * row_floats)
+        spec = self.spec
+        spec.temporary_bytes = max(spec.temporary_bytes, 4 * floats)
+        spec.temporary_row_bytes = max(spec.temporary_row_bytes, 4 * row_floats)
 
     def _latent_attention(self, op: ops.LatentAttention) -> Rows:
         query = self._whole(op.query).by_head(op.heads)
@@ -279,9 +279,9 @@ class _Lowering:
     def _experts(self, op: ops.Experts) -> Rows:
         x, logits = self._whole(op.x), self._whole(op.route.logits)
         self._finish_experts()  # there is one mailbox
-        layer, used = len(self.listing.experts), op.route.used
-        self.listing.experts.append(op)
-        self.listing.experts_on_outputs.append(op in self._on_outputs)
+        layer, used = len(self.spec.experts), op.route.used
+        self.spec.experts.append(op)
+        self.spec.experts_on_outputs.append(op in self._on_outputs)
         choices = [self._rows(op, "float32", 2 * used), self._rows(op, "int32", used)]
         lists = self._rows(op, "int32", logits.width)
         hidden = self._rows(op, "float16", used * op.down.columns).by_head(used)
@@ -300,5 +300,5 @@ class _Lowering:
 
     def _finish_experts(self) -> None:
         if self._unfinished:
-            self.listing.body.append(self._unfinished[1])
+            self.spec.body.append(self._unfinished[1])
         self._unfinished = None

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from runtime import _native
-from runtime.backends.cpu.formats import FORMATS, codebook_of
-from runtime.backends.cpu.recipe import Slice
-from runtime.backends.gpu.listing import PANEL, whole_panels
+from runtime.backends.common.formats import FORMATS, codebook_of
+from runtime.backends.common.slices import Slice
 from runtime.backends.gpu.plan import ALIGNMENT
+from runtime.backends.gpu.spec import PANEL, whole_panels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,6 +90,16 @@ class States(NamedTuple):
 
     histories: Tensor
     matrices: Tensor
+
+
+class Mailbox(NamedTuple):
+    """As cpp/program/expert_queue.h describes it."""
+
+    posted: Tensor
+    answered: Tensor
+    inputs: Tensor
+    routes: Tensor
+    results: Tensor
 
 
 class Arena:

@@ -5,21 +5,14 @@ through, and then as many experts as still fit.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from runtime import _native
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.shards import Shards
+from runtime.backends.common.slices import Slice, padded
 from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
-from runtime.backends.cpu.recipe import Slice, padded
-from runtime.backends.cpu.shards import Shards
-from runtime.backends.gpu.listing import (
-    FEW_ROWS,
-    CachePages,
-    Stack,
-    StateSlots,
-    Vector,
-    whole_panels,
-)
 from runtime.backends.gpu.lowering import lower
+from runtime.backends.gpu.spec import FEW_ROWS, CachePages, Stack, StateSlots, Vector, whole_panels
 from runtime.errors import ModelError
 from runtime.graph import Graph, ops
 
@@ -27,7 +20,7 @@ ALIGNMENT = 256  # of everything in device memory
 _DEFAULT_CHUNK = 4096  # long enough to hide the streaming of every expert
 _SHORT = 256  # tokens; cutting a default chunk or context below this is no help
 _CONTEXT_BEFORE_WHOLE = 8192  # a default context is cut this far if the whole model then fits
-_MOST_SCRATCH = 512 << 20
+_MAX_SCRATCH = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -58,48 +51,46 @@ def _aligned(nbytes: int) -> int:
 
 
 class HybridPlan:
-    """`options` are those of `MemoryPlan`. `resident_share` caps the experts kept on the GPU."""
+    """`resident_share` caps the experts kept on the GPU."""
 
     def __init__(
         self,
         graph: Graph,
         card: Card,
-        gpu_memory: float | None = None,
+        options: BackendOptions,
         *,
         resident_share: float = 1.0,
-        **options: Any,
     ) -> None:
-        self.host = MemoryPlan(graph, **options)  # checks the options, and forms the teams
+        self.host = MemoryPlan(graph, options)  # forms the teams
         self.card, self.vocab_size = card, graph.vocab_size
-        self.budget = min(card.free, int(gpu_memory * 2**30)) if gpu_memory else card.free
+        cap = options.gpu_memory
+        self.budget = min(card.free, int(cap * 2**30)) if cap else card.free
         self.quantized_cache = self.host.cache_type is _native.CacheType.Q8_0
-        self.listing = listing = lower(graph)
-        self.buffer_offsets, self.row_bytes = listing.lay_out_buffers()
-        self.counts = [op.route.logits.width for op in listing.experts]
-        self._weights = sum(
-            _aligned(x.nbytes) for x in listing.every(Stack) + listing.every(Vector)
-        )
+        self.spec = spec = lower(graph)
+        self.buffer_offsets, self.row_bytes = spec.lay_out_buffers()
+        self.counts = [op.route.logits.width for op in spec.experts]
+        self._weights = sum(_aligned(x.nbytes) for x in spec.every(Stack) + spec.every(Vector))
         self._token_bytes = sum(
-            cache.bytes_per_token(self.quantized_cache) for cache in listing.every(CachePages)
+            cache.bytes_per_token(self.quantized_cache) for cache in spec.every(CachePages)
         )
 
         spare = self.budget - card.overhead - self._weights
-        longest = options.get("context") or graph.context_length
-        self.chunk = self._chunk(options.get("chunk"), longest, spare // 4)
-        self.scratch = self._scratch(min(_MOST_SCRATCH, spare // 16))
+        longest = options.context or graph.context_length
+        self.chunk = self._chunk(options.chunk, longest, spare // 4)
+        self.scratch = self._scratch(min(_MAX_SCRATCH, spare // 16))
         self.logit_rows = min(FEW_ROWS, self.chunk)
         self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
         self._working += 4 * self.logit_rows * padded(graph.vocab_size)
-        self.temporary_bytes = listing.temporary_bytes + self.chunk * listing.temporary_row_bytes
+        self.temporary_bytes = spec.temporary_bytes + self.chunk * spec.temporary_row_bytes
         self._working += self.temporary_bytes
-        slots = listing.every(StateSlots)
+        slots = spec.every(StateSlots)
         slot_bytes = sum(states.slot_bytes for states in slots)
         self.state_count = states_that_fit(slot_bytes, spare - self._working)
         self._states = (self.state_count + 1) * slot_bytes + 2 * ALIGNMENT * len(slots)
         spare -= self._working + self._states
 
         self._cut_experts(Shards(1, 1))
-        fixed = options.get("context")
+        fixed = options.context
         least = self._cache_bytes(fixed or min(longest, _CONTEXT_BEFORE_WHOLE))
         self.is_whole = not self.counts or (
             resident_share == 1 and self._bytes_of(self.counts) + least <= spare
@@ -156,7 +147,7 @@ class HybridPlan:
     @property
     def host_bytes_per_token(self) -> float:
         """What the CPU reads in decode, if the routers favour no expert."""
-        layers = zip(self.listing.experts, self.resident, self.expert_bytes, strict=True)
+        layers = zip(self.spec.experts, self.resident, self.expert_bytes, strict=True)
         return sum(op.route.used * size * (1 - n / op.route.logits.width) for op, n, size in layers)
 
     def check_gpu(self) -> None:
@@ -204,7 +195,7 @@ class HybridPlan:
     def _scratch(self, room: int) -> int:
         """For unpacked weights. A matrix can be taken a panel at a time, but not a stack."""
         least, most = self._largest_unpacked_expert(), 0
-        for stack in self.listing.every(Stack):
+        for stack in self.spec.every(Stack):
             count, _, columns, _ = stack.slices[0].shape
             whole = count * unpacked_bytes(stack.rows, columns)
             least = max(least, whole if count > 1 else unpacked_bytes(1, columns))
@@ -213,12 +204,12 @@ class HybridPlan:
         return _aligned(max(least, min(room, most)))
 
     def _largest_unpacked_expert(self) -> int:
-        weights = (weight for op in self.listing.experts for weight in (op.gate, op.down))
+        weights = (weight for op in self.spec.experts for weight in (op.gate, op.down))
         return max((unpacked_bytes(*weight.shape[1:]) for weight in weights), default=0)
 
     def _small_tables(self) -> int:
         """Ranks and counts of experts, codebooks, and the padding between allocations."""
-        layers = len(self.listing.every(CachePages)) + len(self.counts) * self.host.shards.count
+        layers = len(self.spec.every(CachePages)) + len(self.counts) * self.host.shards.count
         return 16 * (len(self.counts) + 1) * max(self.counts, default=0) + 1024 * layers + (1 << 18)
 
     def _cache_bytes(self, context: int) -> int:
@@ -232,7 +223,7 @@ class HybridPlan:
         return min(longest, max(_SHORT, fitting))
 
     def _cut_experts(self, shards: Shards) -> None:
-        self.slices = [expert_slices(op, shards) for op in self.listing.experts]
+        self.slices = [expert_slices(op, shards) for op in self.spec.experts]
         self.expert_bytes = [
             sum(part.nbytes for shard in layer for part in shard) // count
             for layer, count in zip(self.slices, self.counts, strict=True)

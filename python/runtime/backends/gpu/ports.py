@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.backends.gpu.listing import Listing
+from runtime.backends.gpu.spec import GpuProgramSpec
 from runtime.graph import Batch
 from runtime.graph.batch import NO_ADAPTER
 
@@ -15,11 +15,11 @@ _IN_NO_STACK = 2**31 - 1  # a product skips the rows that pick a matrix past its
 
 
 class Ports:
-    def __init__(self, listing: Listing, real: Mapping[Any, Any]) -> None:
-        self._width = listing.embedding_width
-        self._adapter_count = listing.adapter_count
-        self._stage_input: Tensor | None = real.get(listing.stage_input)
-        self._picks = {late: real[rows] for late, rows in listing.picks.items()}
+    def __init__(self, spec: GpuProgramSpec, real: Mapping[Any, Any]) -> None:
+        self._width = spec.embedding_width
+        self._adapter_count = spec.adapter_count
+        self._stage_input: Tensor | None = real.get(spec.stage_input)
+        self._picks = {late: real[rows] for late, rows in spec.picks.items()}
         self._batch: Batch | None = None  # the latest, if it has embeddings
 
     def can_replay(self, batch: Batch) -> bool:

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from runtime.backends.gpu.listing import PANEL, Store
 from runtime.backends.gpu.memory import Packed
 from runtime.backends.gpu.plan import unpacked_bytes
+from runtime.backends.gpu.spec import PANEL, Store
 
-_MOST_ROWS_IN_PLACE = 4
+_MAX_ROWS_IN_PLACE = 4
 
 
 class Products:
@@ -20,7 +20,7 @@ class Products:
         self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, store: Store = Store.SET
     ) -> None:
         """`[rows, matrices, columns]` by the stack, into `[rows, matrices, weight.rows]`."""
-        if len(x) <= _MOST_ROWS_IN_PLACE:
+        if len(x) <= _MAX_ROWS_IN_PLACE:
             self._kernels.gemv(x, weight, out, store, bias=bias)
             return
         panel = len(weight.data) * unpacked_bytes(PANEL, weight.columns)

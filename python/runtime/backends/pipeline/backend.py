@@ -12,12 +12,13 @@ from __future__ import annotations
 import atexit
 import threading
 from contextlib import ExitStack, closing, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.plan import rows_to_fill_experts
 from runtime.backends.devices import open_backend
@@ -34,12 +35,12 @@ from runtime.progress import Progress
 if TYPE_CHECKING:
     from runtime.backends.pipeline.ring import Message, Ring
 
-_FEWEST_ROWS = 256  # in a piece; the CPU's kernels lose little down to here
+_MIN_ROWS = 256  # in a piece; the CPU's kernels lose little down to here
 _SIZES = ("chunk", "context", "page_count", "state_count")
 
 
 def open_pipeline(
-    graph: Graph, ranks: Ranks, progress: Progress | None, **options: Any
+    graph: Graph, ranks: Ranks, options: BackendOptions, progress: Progress | None
 ) -> PipelineBackend:
     """Only rank 0 returns. Any other works until that one closes, and then raises SystemExit."""
     if not find_spec("torch"):
@@ -50,7 +51,7 @@ def open_pipeline(
         ring = cleanup.enter_context(closing(Ring(ranks)))
         stage = cleanup.enter_context(closing(_load_stage(graph, ranks, ring, progress, options)))
         sizes = {name: getattr(stage, name) for name in _SIZES}
-        piece = options["chunk"] or _shortest_piece(graph, stage)
+        piece = options.chunk or _shortest_piece(graph, stage)
         stages = ring.gather(sizes | {"piece": piece, "description": stage.describe()})
         if ranks.own:
             _follow(ring, stage, ranks)
@@ -132,29 +133,29 @@ class PipelineBackend:
 
 
 def _load_stage(
-    graph: Graph, ranks: Ranks, ring: Ring, progress: Progress | None, options: dict[str, Any]
+    graph: Graph, ranks: Ranks, ring: Ring, progress: Progress | None, options: BackendOptions
 ) -> Backend:
     machine = ranks.share_of(read_machine())
     hosts = ring.gather({"model": outline(graph), "memory": machine.available_memory})
     if others := [rank for rank, host in enumerate(hosts) if host["model"] != hosts[0]["model"]]:
         raise ModelError(f"rank {others[0]} has another model, precision or adapter than rank 0")
     stages = cut_graph(graph, [host["memory"] for host in (*hosts[1:], hosts[0])])
-    threads = options["threads"] or max(1, machine.usable_threads // ranks.on_this_host)
+    threads = options.threads or max(1, machine.usable_threads // ranks.on_this_host)
 
     def report(label: str, done: int, total: int) -> None:
         ring.check()
         if progress:
             progress(label, done, total)
 
-    options = options | {"threads": threads, "machine": machine}
-    return open_backend(stages[ranks.stage], report, **options)
+    options = replace(options, threads=threads, machine=machine)
+    return open_backend(stages[ranks.stage], options, report)
 
 
 def _shortest_piece(graph: Graph, stage: Backend) -> int:
     """Short pieces leave stages idle for less, but a GPU streams its experts for each."""
     if not isinstance(stage, CpuBackend):
         return stage.chunk
-    return max(_FEWEST_ROWS, round(rows_to_fill_experts(graph)))
+    return max(_MIN_ROWS, round(rows_to_fill_experts(graph)))
 
 
 def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:

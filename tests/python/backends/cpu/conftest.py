@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from runtime import _native
-from runtime.backends.cpu import isa_name
+from runtime.backends.common.hardware import isa_name
 from runtime.machine import read_machine
 from support.machine_tree import write_machine
 

@@ -5,7 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runtime.backends.cpu import CpuBackend, isa_name, loading
+from runtime.backends.common import loading
+from runtime.backends.common.hardware import isa_name
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.attention import shortest_expanded_chunk
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.graph import Graph, ops
@@ -125,13 +128,17 @@ def test_an_8_bit_cache_is_smaller_and_close(name):
     graph = graph_of(ATTENTION[name])
     logits = logits_of(graph, TOKENS, (262, 263), kv_type="q8_0", tensor_parallel=2)
     assert ATTENTION_NOISE < worst_error(logits, reference_logits(graph, TOKENS)) < BYTE_NOISE
-    halves, codes = (MemoryPlan(graph, kv_type=kind).total().cache for kind in ("f16", "q8_0"))
+    halves, codes = (
+        MemoryPlan(graph, BackendOptions(kv_type=kind)).total().cache for kind in ("f16", "q8_0")
+    )
     assert codes * 64 == halves * 34
 
 
 def test_a_ragged_batch_is_its_sequences_alone():
     has_tiles = isa_name() == "amx"  # which round a long batch in their own way
-    backend = CpuBackend(Blocks("Q8_0").model(), threads=2, context=320, deterministic=has_tiles)
+    backend = CpuBackend(
+        Blocks("Q8_0").model(), BackendOptions(threads=2, context=320, deterministic=has_tiles)
+    )
     backend.step(batch_of((TOKENS[:63], 0, [4, 1]), (TOKENS[100:105], 0, [2, -1])))
     chunks = [(TOKENS[63:66], 63, [4, 1]), (TOKENS[:40], 0, [0, -1]), (TOKENS[:1], 5, [2, -1])]
     together = backend.step(batch_of(*chunks))
@@ -140,7 +147,7 @@ def test_a_ragged_batch_is_its_sequences_alone():
 
 
 def test_outputs_pick_rows_in_the_order_given():
-    backend = CpuBackend(Blocks().model(), threads=1, context=64)
+    backend = CpuBackend(Blocks().model(), BackendOptions(threads=1, context=64))
     batch = batch_of((TOKENS[:9], 0, [0]))
     everything = backend.step(batch)
     for outputs in ([8], [5, 0, 5], []):
@@ -150,7 +157,9 @@ def test_outputs_pick_rows_in_the_order_given():
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 def test_a_copied_page_serves_on_every_node(kv_type, machine_with):
-    backend = CpuBackend(Blocks().model(), machine=machine_with([1, 1]), kv_type=kv_type)
+    backend = CpuBackend(
+        Blocks().model(), BackendOptions(machine=machine_with([1, 1]), kv_type=kv_type)
+    )
     backend.step(batch_of((SHORT, 0, [0, 1])))
     expected = backend.step(batch_of(([5, 6], 70, [0, 1])))
     backend.copy_page(1, 3)
@@ -165,7 +174,9 @@ def test_loading_in_small_pieces_changes_nothing(monkeypatch, machine_with):
     for piece_bytes in (1, 20_000):
         monkeypatch.setattr(loading, "PIECE_BYTES", piece_bytes)
         reports = []
-        backend = CpuBackend(graph, progress=lambda *r, to=reports: to.append(r), **options)
+        backend = CpuBackend(
+            graph, BackendOptions(**options), progress=lambda *r, to=reports: to.append(r)
+        )
         assert worst_error(feed(backend, SHORT, CUTS), expected) == 0
         _, done, totals = zip(*reports, strict=True)
         assert list(done) == sorted(set(done))

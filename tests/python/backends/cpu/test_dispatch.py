@@ -10,8 +10,10 @@ import pytest
 
 import support
 from runtime import _native
-from runtime.backends.cpu import dispatch, isa_name
-from runtime.backends.cpu.formats import FORMATS
+from runtime.backends.common.formats import FORMATS
+from runtime.backends.common.hardware import isa_name
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.cpu import dispatch
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.cli import doctor
 from support.backend_runs import BYTE_NOISE, FLOAT_NOISE
@@ -33,8 +35,8 @@ def no_remembered_trials():
 
 
 def choices(graph):
-    plan = MemoryPlan(graph, threads=1)
-    return dispatch.describe_linears(dispatch.choose_linears(plan.kernels, plan.recipe))
+    plan = MemoryPlan(graph, BackendOptions(threads=1))
+    return dispatch.describe_linears(dispatch.choose_linears(plan.kernels, plan.spec))
 
 
 def head_alone(type_name, rows=640):

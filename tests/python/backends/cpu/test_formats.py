@@ -4,8 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
+from runtime.backends.common.formats import FORMATS
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
-from runtime.backends.cpu.formats import FORMATS
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.errors import ModelError
 from runtime.graph import ops
@@ -30,7 +31,7 @@ def test_the_types_in_common_files_have_kernels():
 def test_a_type_without_a_kernel_is_refused_by_name():
     table = stored(np.zeros((1, block_size("Q8_K")[1]), np.uint8), (1, 256), "Q8_K")
     with pytest.raises(ModelError, match="of type Q8_K"):
-        CpuBackend(ending_in(ops.Embed(table)))
+        CpuBackend(ending_in(ops.Embed(table)), BackendOptions())
 
 
 @every_type
@@ -76,4 +77,6 @@ def test_packed_size_is_within_five_percent_of_the_source(type_name, shards):
     table = blocks.matrix(64, 256)
     graph = ending_in(blocks.mlp(ops.Embed(table), 768), head=table)
     source = sum(weight.nbytes for weight in graph.weights)
-    assert MemoryPlan(graph, tensor_parallel=shards).total().weights == pytest.approx(source, 0.05)
+    assert MemoryPlan(
+        graph, BackendOptions(tensor_parallel=shards)
+    ).total().weights == pytest.approx(source, 0.05)

@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runtime.backends.cpu import CpuBackend, late_experts, loading
+from runtime.backends.common import loading
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.cpu import CpuBackend, late_experts
 from runtime.errors import ModelError
 from runtime.graph import ops
 from support.backend_runs import batch_of, feed, integers, logits_of
@@ -44,7 +46,7 @@ class Watched:
 
     def late(self, **options):
         options = {"threads": 1, "context": 320} | options
-        return closing(CpuBackend(self.graph, experts_late=True, **options))
+        return closing(CpuBackend(self.graph, BackendOptions(**options), experts_late=True))
 
 
 @pytest.fixture
@@ -80,7 +82,7 @@ def test_a_layer_of_output_rows_loads_for_those_alone(never_idle):
     with model.late() as backend:
         late = backend.step(batch)
     assert sum(layer == LAYERS - 1 for layer, _ in model.read) == USED
-    with closing(CpuBackend(model.graph, threads=1, context=320)) as whole:
+    with closing(CpuBackend(model.graph, BackendOptions(threads=1, context=320))) as whole:
         assert np.array_equal(late, whole.step(batch))
 
 

@@ -14,11 +14,13 @@ from hypothesis import strategies as st
 
 import support
 from runtime import _native
+from runtime.backends.common.formats import FORMATS
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.slices import Slice, padded
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.assembly import assemble
-from runtime.backends.cpu.formats import FORMATS
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.backends.cpu.recipe import Buffer, CachePages, Call, Slice, padded
+from runtime.backends.cpu.spec import Buffer, CachePages, Call
 from support.backend_runs import batch_of, integers
 from support.random_graphs import Blocks
 from support.waiting import wait_until
@@ -35,12 +37,14 @@ seeded = settings(max_examples=200, deadline=None, derandomize=True, database=No
 
 @pytest.fixture(scope="module")
 def backend():
-    return CpuBackend(GRAPH, **OPTIONS)
+    return CpuBackend(GRAPH, BackendOptions(**OPTIONS))
 
 
 def assert_still_works(backend):
     batch = batch_of((range(9), 0, [0]))
-    np.testing.assert_array_equal(backend.step(batch), CpuBackend(GRAPH, **OPTIONS).step(batch))
+    np.testing.assert_array_equal(
+        backend.step(batch), CpuBackend(GRAPH, BackendOptions(**OPTIONS)).step(batch)
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,8 +123,8 @@ def calls_in(argument):
 @pytest.fixture(scope="module")
 def wiring():
     """A plan, and each place where it passes an argument to a native constructor."""
-    plan = MemoryPlan(GRAPH, **OPTIONS)
-    tasks = [task.call for phase in plan.recipe.phases for task in phase]
+    plan = MemoryPlan(GRAPH, BackendOptions(**OPTIONS))
+    tasks = [task.call for phase in plan.spec.phases for task in phase]
     return plan, [(call, i) for call in calls_in(tasks) for i in range(len(call.arguments))]
 
 
@@ -213,7 +217,7 @@ def thread_count():
 
 
 def test_a_closed_model_refuses_work_and_keeps_no_threads():
-    backend = CpuBackend(GRAPH, **OPTIONS | {"threads": 3})
+    backend = CpuBackend(GRAPH, BackendOptions(**OPTIONS | {"threads": 3}))
     logits = backend.step(GOOD)
     copy, threads = logits.copy(), thread_count()
     backend.close()
@@ -228,18 +232,19 @@ def test_a_closed_model_refuses_work_and_keeps_no_threads():
 
 FORK = """
 import os, pytest
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from support.backend_runs import feed
 from support.random_graphs import Blocks
 
 graph = Blocks().model()
-inherited = CpuBackend(graph, threads=8)
+inherited = CpuBackend(graph, BackendOptions(threads=8))
 expected = feed(inherited, [1, 2]).tolist()
 if os.fork() == 0:
     with pytest.raises(ValueError, match="fork"):
         feed(inherited, [1, 2])
     {in_the_child}
-    os._exit(feed(CpuBackend(graph, threads=2), [1, 2]).tolist() != expected)
+    os._exit(feed(CpuBackend(graph, BackendOptions(threads=2)), [1, 2]).tolist() != expected)
 assert os.wait()[1] == 0
 assert feed(inherited, [1, 2]).tolist() == expected
 """
@@ -247,7 +252,10 @@ assert feed(inherited, [1, 2]).tolist() == expected
 
 @pytest.mark.parametrize(
     "in_the_child",
-    ["inherited.close()", "own = CpuBackend(graph, threads=3); inherited.close(); own.close()"],
+    [
+        "inherited.close()",
+        "own = CpuBackend(graph, BackendOptions(threads=3)); inherited.close(); own.close()",
+    ],
     ids=["closed first", "closed after loading another"],
 )
 def test_a_forked_child_must_load_its_own_model(in_the_child):

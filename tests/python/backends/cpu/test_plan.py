@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.errors import ModelError
@@ -62,19 +63,23 @@ CACHE_PER_TOKEN = LAYERS * (512 + 64) * 2
 
 def test_full_size_deepseek_is_planned_from_its_header(machine_with):
     graph = deepseek_v3(61)
-    plan = MemoryPlan(graph, machine=machine_with([32, 32], free=[384, 384]))
+    plan = MemoryPlan(graph, BackendOptions(machine=machine_with([32, 32], free=[384, 384])))
     plan.check()
     assert source_bytes(graph) == pytest.approx(671e9 * 34 / 32, 0.01)
     assert plan.total().weights == pytest.approx(source_bytes(graph), 0.005)
     assert plan.context == 163840
     assert [usage.cache for usage in plan.by_team()] == [163840 * 61 * 576 * 2] * 2
     assert plan.chunk == 2048  # 64 tokens for each expert
-    assert MemoryPlan(graph, machine=plan.machine, chunk=512).total().working < 2 * GIB
+    assert (
+        MemoryPlan(graph, BackendOptions(machine=plan.machine, chunk=512)).total().working < 2 * GIB
+    )
 
 
 @pytest.mark.parametrize("nodes", [2, 4, 8])
 def test_each_node_gets_an_even_slice_of_one_copy(nodes, machine_with):
-    plan = MemoryPlan(MODEL, machine=machine_with([2] * nodes, free=[48 / nodes + 2] * nodes))
+    plan = MemoryPlan(
+        MODEL, BackendOptions(machine=machine_with([2] * nodes, free=[48 / nodes + 2] * nodes))
+    )
     plan.check()
     assert [team.node for team in plan.teams] == list(range(nodes))
     assert plan.shards.count == nodes
@@ -87,7 +92,9 @@ def test_each_node_gets_an_even_slice_of_one_copy(nodes, machine_with):
 @pytest.mark.parametrize("graph", [MODEL, Blocks("Q8_0").model(256)], ids=["large", "small"])
 def test_two_shards_on_one_node_cost_under_five_percent(graph, machine_with):
     options = {"machine": machine_with([4], free=[64]), "context": 1024}
-    one, two = (MemoryPlan(graph, tensor_parallel=n, **options).total() for n in (1, 2))
+    one, two = (
+        MemoryPlan(graph, BackendOptions(tensor_parallel=n, **options)).total() for n in (1, 2)
+    )
     assert one.weights <= two.weights < 1.05 * one.weights
     assert two.cache == one.cache
 
@@ -103,13 +110,13 @@ def test_two_shards_on_one_node_cost_under_five_percent(graph, machine_with):
 )
 def test_only_usable_nodes_get_shards(cores, layout, nodes, threads, machine_with):
     machine = machine_with(cores, **layout)
-    plan = MemoryPlan(MODEL, machine=machine)
+    plan = MemoryPlan(MODEL, BackendOptions(machine=machine))
     plan.check()
     assert [team.node for team in plan.teams] == nodes
     assert plan.total().weights == pytest.approx(source_bytes(MODEL), 0.05)
 
     small = Blocks().model()
-    backend = CpuBackend(small, machine=machine)
+    backend = CpuBackend(small, BackendOptions(machine=machine))
     assert f"{threads} threads, 2 nodes" in backend.describe()
     assert worst_error(feed(backend, [1, 2]), logits_of(small, [1, 2], tensor_parallel=2)) == 0
 
@@ -124,7 +131,7 @@ def test_denied_binding_costs_one_warning_and_no_copy(machine_with, caplog):
     machine = replace(machine, nodes=tuple(replace(n, id=1000 + n.id) for n in machine.nodes))
     table = stored(np.ones((2**16, 512), np.float16), (2**16, 512), "F16")
     before = resident_bytes()
-    backend = CpuBackend(ending_in(ops.Embed(table), head=table), machine=machine)
+    backend = CpuBackend(ending_in(ops.Embed(table), head=table), BackendOptions(machine=machine))
     assert feed(backend, [0, 2**16 - 1]).tolist() == [[512] * 2**16] * 2
     assert resident_bytes() - before < 1.5 * table.nbytes
     (warning,) = caplog.messages
@@ -134,7 +141,10 @@ def test_denied_binding_costs_one_warning_and_no_copy(machine_with, caplog):
 def test_one_node_needs_no_binding_and_no_warning(caplog):
     machine = read_machine()
     machine = replace(machine, nodes=(next(node for node in machine.nodes if node.cores),))
-    assert ", 1 node, " in CpuBackend(Blocks().model(), machine=machine, threads=2).describe()
+    assert (
+        ", 1 node, "
+        in CpuBackend(Blocks().model(), BackendOptions(machine=machine, threads=2)).describe()
+    )
     assert not caplog.messages
 
 
@@ -149,11 +159,15 @@ def test_one_node_needs_no_binding_and_no_warning(caplog):
 )
 def test_what_does_not_fit_is_refused_before_any_read(free, options, message, machine_with):
     with pytest.raises(ModelError, match=message):
-        CpuBackend(MODEL, machine=machine_with([2] * len(free), free=free), **options)
+        CpuBackend(
+            MODEL, BackendOptions(machine=machine_with([2] * len(free), free=free), **options)
+        )
 
 
 def test_the_advice_for_a_full_node_works(machine_with):
-    plan = MemoryPlan(MODEL, machine=machine_with([2, 2], free=[64, 8]), tensor_parallel=1)
+    plan = MemoryPlan(
+        MODEL, BackendOptions(machine=machine_with([2, 2], free=[64, 8]), tensor_parallel=1)
+    )
     plan.check()
     assert [(team.node, len(team.workers)) for team in plan.teams] == [(None, 4)]
 
@@ -161,23 +175,28 @@ def test_the_advice_for_a_full_node_works(machine_with):
 def test_a_cgroup_limit_counts(tmp_path):
     write_cgroup_v2(write_machine(tmp_path, free=[512]), {"memory.max": 8 * GIB})
     with pytest.raises(ModelError, match=r"8\.00 GiB is available"):
-        CpuBackend(MODEL, machine=read_machine(tmp_path))
+        CpuBackend(MODEL, BackendOptions(machine=read_machine(tmp_path)))
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_default_context_is_cut_to_fit(nodes, machine_with):
     spare = GIB
-    weights = MemoryPlan(MODEL, machine=machine_with([1] * nodes)).by_team()[0].weights
+    weights = (
+        MemoryPlan(MODEL, BackendOptions(machine=machine_with([1] * nodes))).by_team()[0].weights
+    )
     machine = machine_with([1] * nodes, free=[(weights + spare) / GIB] * nodes)
-    plan = MemoryPlan(MODEL, machine=machine)
+    plan = MemoryPlan(MODEL, BackendOptions(machine=machine))
     plan.check()
     assert plan.context < MODEL.context_length
     assert 0.8 * spare < plan.by_team()[0].total - weights < spare
-    assert MemoryPlan(MODEL, machine=machine, kv_type="q8_0").context > 1.5 * plan.context
+    assert (
+        MemoryPlan(MODEL, BackendOptions(machine=machine, kv_type="q8_0")).context
+        > 1.5 * plan.context
+    )
 
 
 def test_working_memory_grows_slower_than_the_cache(machine_with):
-    plan = MemoryPlan(MODEL, machine=machine_with([4]))
+    plan = MemoryPlan(MODEL, BackendOptions(machine=machine_with([4])))
     short, long = plan.total(2**12), plan.total(2**20)
     assert long.working - short.working < (long.cache - short.cache) / 4
 
@@ -197,4 +216,4 @@ def test_working_memory_grows_slower_than_the_cache(machine_with):
 )
 def test_a_bad_option_is_refused_by_name(option, value):
     with pytest.raises(ValueError, match=f"^{option} must be .*not '?{value}"):
-        CpuBackend(MODEL, **{option: value})
+        CpuBackend(MODEL, BackendOptions(**{option: value}))

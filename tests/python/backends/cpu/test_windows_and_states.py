@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.graph import ops
 from support.backend_runs import (
@@ -54,7 +55,7 @@ def test_gates_on_a_gated_sum():
 
 @pytest.fixture
 def backend():
-    with closing(CpuBackend(recurrent_graph(), threads=2, context=64)) as backend:
+    with closing(CpuBackend(recurrent_graph(), BackendOptions(threads=2, context=64))) as backend:
         yield backend
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from runtime import _native
-from runtime.backends.cpu.formats import FORMATS, codebook_of
-from runtime.backends.gpu import reference
-from runtime.backends.gpu.listing import Store
+from runtime.backends.common.formats import FORMATS, codebook_of
 from runtime.backends.gpu.memory import Arena, Packed
+from runtime.backends.gpu.spec import Store
+from runtime.backends.gpu.torch_ops import reference
 from support.hybrid import hybrid, logits_of, open_device, tiny_graph
 from support.logits import row_errors
 from support.tiny_models import tiny_model

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.checkpoint import open_checkpoint
@@ -74,7 +75,9 @@ def test_a_recording_of_thousands_of_kernels_does_not_block():
 def test_running_out_of_memory_is_a_clear_error():
     device = open_device("cuda")
     graph = ending_in(Blocks().attention(Blocks().embed(64), 64, 64, key=128, value=128))
-    plan = HybridPlan(graph, replace(device.card(), free=1 << 50), context=1 << 26)  # 2 TiB
+    plan = HybridPlan(
+        graph, replace(device.card(), free=1 << 50), BackendOptions(context=1 << 26)
+    )  # 2 TiB
     with pytest.raises(ModelError, match="the GPU ran out of memory"):
         HybridBackend(plan, device)
 

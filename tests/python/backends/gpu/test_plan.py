@@ -2,6 +2,7 @@
 
 import pytest
 
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.plan import Card, HybridPlan
 from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
@@ -22,7 +23,7 @@ def planner(tmp_path_factory):
         graph = build_graph(open_checkpoint(write_header(root / "model.gguf", shape, **sizes)))
         machine = read_machine(write_machine(root, [8], free=[host]))
         return lambda free, **options: HybridPlan(
-            graph, Card("card", int(free * GIB), DRIVER), machine=machine, **options
+            graph, Card("card", int(free * GIB), DRIVER), BackendOptions(machine=machine, **options)
         )
 
     return of

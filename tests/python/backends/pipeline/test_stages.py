@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from runtime import ModelError
+from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.pipeline.pieces import in_pieces
 from runtime.backends.pipeline.ranks import Ranks, read_ranks
@@ -93,8 +94,10 @@ def deep_graph(tmp_path_factory):
 
 @pytest.mark.parametrize("memories", [[1, 1], [1, 1, 1], [1, 3], [5, 1, 2]])
 def test_each_stage_holds_its_share_of_weights_and_cache(deep_graph, memories):
-    whole = MemoryPlan(deep_graph).total()
-    parts = [MemoryPlan(stage).total() for stage in cut_graph(deep_graph, memories)]
+    whole = MemoryPlan(deep_graph, BackendOptions()).total()
+    parts = [
+        MemoryPlan(stage, BackendOptions()).total() for stage in cut_graph(deep_graph, memories)
+    ]
     shares = [memory / sum(memories) for memory in memories]
     assert [part.weights / whole.weights for part in parts] == pytest.approx(shares, abs=0.02)
     assert [part.cache / whole.cache for part in parts] == pytest.approx(shares, abs=0.03)

@@ -9,7 +9,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from safetensors.torch import save_file
 
-from runtime.backends.cpu.formats import FORMATS
+from runtime.backends.common.formats import FORMATS
 from runtime.checkpoint.hf.safetensors import read_safetensors
 from runtime.checkpoint.quantized.methods import PART_TYPES, joiner
 from runtime.checkpoint.settings import Settings

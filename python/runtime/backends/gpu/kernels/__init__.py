@@ -1,4 +1,4 @@
-"""The Triton kernels. `reference.py` defines what each of these functions does."""
+"""The Triton kernels. `torch_ops/reference.py` defines what each of these functions does."""
 
 from runtime.backends.gpu.kernels.attention import attend
 from runtime.backends.gpu.kernels.gemm import gemm, unpack

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from runtime import _native
-from runtime.backends.cpu.recipe import padded
+from runtime.backends.common.slices import padded
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.kernels.common import ceil_div, chip_of, power_of_two
 from runtime.backends.gpu.memory import Cache
@@ -22,7 +22,7 @@ from runtime.backends.gpu.memory import Cache
 _PAGE = constexpr(_native.PAGE_TOKENS)
 _NO_SCORE = constexpr(-1e30)
 _LOG2_E = constexpr(math.log2(math.e))
-_MOST_SPLITS = constexpr(32)
+_MAX_SPLITS = constexpr(32)
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _attend(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(partials: tensor, splits: tensor, out: tensor, out_stride: tensor, S: constexpr) -> None:
     WIDTH: constexpr = S.widths[S.value_part]
-    row, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, _MOST_SPLITS)
+    row, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, _MAX_SPLITS)
     column = tl.program_id(2) * 128 + tl.arange(0, 128)
     partial = partials + ((row * S.heads + head) * splits + split) * (WIDTH + 4)
     largest = tl.load(partial + WIDTH, split < splits, _NO_SCORE)
@@ -189,7 +189,7 @@ def attend(
     tiles, sequences = ceil_div(queries, shape.queries), len(step.past)
     room = len(scratch) // (4 * rows * heads * (width + 4))
     wanted = 2 * chip.processors // (tiles * sequences * kv_heads)
-    splits = max(1, min(wanted, room, _MOST_SPLITS.value))
+    splits = max(1, min(wanted, room, _MAX_SPLITS.value))
     partials = scratch.view(torch.float32) if splits > 1 else None
     _attend[tiles, sequences, kv_heads * splits](
         *(query, query.stride(0)),

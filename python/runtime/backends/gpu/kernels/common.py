@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from runtime.backends.gpu.listing import LARGEST_HALF, Store
+from runtime.backends.gpu.spec import LARGEST_HALF, Store
 
 _ADD, _GATE = constexpr(int(Store.ADD)), constexpr(int(Store.GATE))
 _LARGEST_HALF = constexpr(LARGEST_HALF)

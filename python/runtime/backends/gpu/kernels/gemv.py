@@ -7,10 +7,10 @@ from triton.language import constexpr, tensor
 
 from runtime.backends.gpu.kernels.common import ceil_div, power_of_two, write_product
 from runtime.backends.gpu.kernels.reader import layout_of, read_block
-from runtime.backends.gpu.listing import PANEL, Store
 from runtime.backends.gpu.memory import Packed, form_of
+from runtime.backends.gpu.spec import PANEL, Store
 
-_MOST_BLOCKS = 64  # read at once
+_MAX_BLOCKS = 64  # read at once
 _FEW_OUTPUTS = 512
 
 
@@ -75,7 +75,7 @@ def gemv(
 ) -> None:
     rows, slots, columns = x.shape
     layout = layout_of(weight)
-    blocks = min(_MOST_BLOCKS, max(8, power_of_two(layout[1])))
+    blocks = min(_MAX_BLOCKS, max(8, power_of_two(layout[1])))
     programs = rows * ceil_div(weight.rows, PANEL)
     # A router has few panels, so each needs more loads in flight. Rows do not count here, since
     # the number of warps decides the order of the sum.
@@ -87,5 +87,5 @@ def gemv(
         *(out, out.stride()[:2]),
         *(rows, len(weight.data), weight.rows, columns),
         *(form_of(weight.type), blocks, columns % 32 != 0, int(store)),
-        num_warps=blocks // (2 if is_small and blocks == _MOST_BLOCKS else 8),
+        num_warps=blocks // (2 if is_small and blocks == _MAX_BLOCKS else 8),
     )

@@ -7,11 +7,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from runtime.backends.cpu.recipe import BLOCK, padded
+from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.kernels.common import power_of_two, write
-from runtime.backends.gpu.listing import HeadPart
 from runtime.backends.gpu.memory import Cache
+from runtime.backends.gpu.spec import HeadPart
 from runtime.graph import ops
 
 

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from runtime.backends.gpu.host_experts import Mailbox
 from runtime.backends.gpu.kernels.common import ceil_div, power_of_two
-from runtime.backends.gpu.listing import FEW_ROWS
+from runtime.backends.gpu.memory import Mailbox
+from runtime.backends.gpu.spec import FEW_ROWS
 
 _ON_A_GPU = constexpr(not triton.knobs.runtime.interpret)
 _COLUMNS = constexpr(1024)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from runtime.backends.cpu.recipe import BLOCK
+from runtime.backends.common.slices import BLOCK
 from runtime.backends.gpu.kernels.common import ceil_div
 from runtime.backends.gpu.memory import Packed
 

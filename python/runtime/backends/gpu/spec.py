@@ -13,7 +13,7 @@ from enum import Enum, IntEnum, auto
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from runtime.backends.cpu.recipe import BLOCK, Slice, padded
+from runtime.backends.common.slices import BLOCK, Slice, padded
 from runtime.graph import Weight, ops
 
 PANEL = 16  # rows that a packed matrix interleaves
@@ -163,7 +163,7 @@ class Instruction(NamedTuple):
 
 
 @dataclass
-class Listing:
+class GpuProgramSpec:
     """The head comes apart from the body, since it runs on a few outputs at a time."""
 
     body: list[Instruction] = field(default_factory=list)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from runtime import _native
-from runtime.backends.cpu.recipe import BLOCK, Slice
+from runtime.backends.common.slices import BLOCK, Slice
 from runtime.graph.weight import Bytes, Weight
 from runtime.progress import Progress
 

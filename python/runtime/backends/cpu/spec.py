@@ -13,14 +13,8 @@ from typing import Any
 
 from runtime import _native
 from runtime._native import Encoding, RowSet
-from runtime.backends.cpu.formats import format_of
+from runtime.backends.common.slices import Slice, padded
 from runtime.graph import Weight
-
-BLOCK = 32  # columns in a quantized block; all cuts and padding are multiples of it
-
-
-def padded(columns: int) -> int:
-    return -(-columns // BLOCK) * BLOCK
 
 
 @dataclass(eq=False)
@@ -43,50 +37,6 @@ class Buffer:
     def row_bytes(self) -> int:
         line = 64
         return sum(_native.encoded_bytes(e, padded(self.width)) + line for e in self.encodings)
-
-
-@dataclass(frozen=True)
-class Slice:
-    """Part of a weight, packed in one team's memory. A 2-D weight is a stack of one matrix."""
-
-    weight: Weight
-    team: int
-    matrices: range
-    rows: range
-    columns: range
-
-    @classmethod
-    def of(
-        cls,
-        weight: Weight,
-        team: int,
-        *,
-        matrices: range | None = None,
-        rows: range | None = None,
-        columns: range | None = None,
-    ) -> Slice:
-        height = weight.shape[-2]
-        return cls(
-            weight,
-            team,
-            matrices or range(weight.rows // height),
-            rows or range(height),
-            columns or range(weight.columns),
-        )
-
-    @property
-    def format(self) -> _native.Format:
-        return format_of(self.weight)
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        """Matrices, rows, columns, and the columns skipped in the first source block."""
-        skipped = self.columns.start % self.format.source_columns
-        return len(self.matrices), len(self.rows), len(self.columns), skipped
-
-    @property
-    def nbytes(self) -> int:
-        return self.format.packed_bytes(*self.shape)
 
 
 @dataclass(frozen=True)
@@ -169,7 +119,7 @@ class Ports:
         return [*self.embeddings, *self.lookups, *self.adapters.values()]
 
 
-class Recipe:
+class CpuProgramSpec:
     """Tasks in phases. A task runs in the first phase after all that it reads is written."""
 
     def __init__(self, deterministic: bool = False) -> None:

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from runtime.backends.gpu.device import Copies, Device
-from runtime.backends.gpu.host_experts import HostExperts
-from runtime.backends.gpu.listing import Stack
+from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.loading import Packer
 from runtime.backends.gpu.memory import Arena
 from runtime.backends.gpu.plan import HybridPlan
+from runtime.backends.gpu.spec import Stack
 
 _ROWS_BETWEEN_REVIEWS = 256
 _MEMORY = 0.9  # the weight of earlier picks at each review
-_MOST_BYTES_MOVED = 512 << 20  # in one review
+_MAX_BYTES_MOVED = 512 << 20  # in one review
 # A newcomer needs this many times the picks of the expert it replaces, and a few more.
 _LEAD_FACTOR, _LEAD_PICKS = 1.25, 8
 
@@ -80,7 +80,7 @@ class Residency:
         copies: Copies = []
         moved = 0
         for _, layer, place, absent in sorted(swaps, reverse=True):
-            if moved >= _MOST_BYTES_MOVED:
+            if moved >= _MAX_BYTES_MOVED:
                 break
             moved += self._plan.expert_bytes[layer]
             order = self.order[layer]

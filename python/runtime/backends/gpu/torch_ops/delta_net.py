@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import DELTA_ROWS, LARGEST_HALF
 from runtime.backends.gpu.memory import States
+from runtime.backends.gpu.spec import DELTA_ROWS, LARGEST_HALF
 from runtime.graph import ops
 
 _CHUNK = 64

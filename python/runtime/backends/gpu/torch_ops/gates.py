@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runtime.backends.gpu.listing import LARGEST_HALF
+from runtime.backends.gpu.spec import LARGEST_HALF
 from runtime.graph import ops
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime.backends.gpu.device import Copies, Device
-from runtime.backends.gpu.host_experts import HostExperts
+from runtime.backends.gpu.experts.host import HostExperts
+from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.memory import Arena, Packed
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.backends.gpu.residency import Residency
 
 _PROBE_BYTES = 256 << 20
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.backends.gpu.balance import PROBE_ROWS, Balance
 from runtime.backends.gpu.device import Device
-from runtime.backends.gpu.gates import activate, add_expert_bias
-from runtime.backends.gpu.host_experts import HostExperts
+from runtime.backends.gpu.experts.balance import PROBE_ROWS, Balance
+from runtime.backends.gpu.experts.host import HostExperts
+from runtime.backends.gpu.experts.residency import Residency
+from runtime.backends.gpu.experts.streaming import Streamer
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import FEW_ROWS, Store
 from runtime.backends.gpu.loading import Packer
 from runtime.backends.gpu.memory import Arena, Packed
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.products import Products
-from runtime.backends.gpu.residency import Residency
-from runtime.backends.gpu.streaming import Streamer
+from runtime.backends.gpu.spec import FEW_ROWS, Store
+from runtime.backends.gpu.torch_ops.gates import activate, add_expert_bias
 
 _PROBE_SHARE = 0.5
 
@@ -45,7 +45,7 @@ class Experts:
         self.streamed_share = None
         self.residency.forget_picks()
         if self.host and self._streamer and rows > FEW_ROWS:
-            absent = self._absent_bytes(self._plan.listing.experts_on_outputs)
+            absent = self._absent_bytes(self._plan.spec.experts_on_outputs)
             cpu = self.host.take_busy_seconds() / (1 - _PROBE_SHARE)
             self.balance = Balance(max(1, absent) / self._streamer.measure_rate(), cpu)
 
@@ -86,7 +86,7 @@ class Experts:
         routes: Tensor,
         ranks: Tensor,
     ) -> None:
-        rule = self._plan.listing.experts[layer].route
+        rule = self._plan.spec.experts[layer].route
         tables = (self.residency.ranks[layer], self.residency.picks[layer])
         self._kernels.route(logits, rule, bias, *tables, step.live, routes, ranks)
 
@@ -130,7 +130,7 @@ class Experts:
                 multiply(x, up, ups, Store.SET)
                 add_expert_bias(inner, apart[1], routes, first)
                 add_expert_bias(ups, apart[2], routes, first)
-                activate(inner, ups, self._plan.listing.experts[layer].clamp)
+                activate(inner, ups, self._plan.spec.experts[layer].clamp)
             else:
                 multiply(x, up, inner, Store.GATE)
             multiply(inner, down, products, Store.ADD if shard else Store.SET)
@@ -171,7 +171,7 @@ class Experts:
     def _stream(self, share: float, outputs: int) -> None:
         assert self._streamer
         plan = self._plan
-        layers = zip(plan.counts, plan.resident, plan.listing.experts_on_outputs, strict=True)
+        layers = zip(plan.counts, plan.resident, plan.spec.experts_on_outputs, strict=True)
         self._on_device = [
             resident + (0 if late and outputs <= FEW_ROWS else round(share * (count - resident)))
             for count, resident, late in layers

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime import _native
 from runtime._native import Encoding, RowSet
-from runtime.backends.cpu.experts import expert_extras
-from runtime.backends.cpu.recipe import Slice
+from runtime.backends.common.experts import expert_extras
+from runtime.backends.common.slices import Slice
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.loading import Packer, bytes_of
+from runtime.backends.gpu.memory import Mailbox
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.graph.ops import Experts
 
@@ -21,20 +21,10 @@ _PATIENCE = 0.25  # seconds between checks that the device is still at work
 _EVERY_TICKET = 2**31 - 1
 
 
-class Mailbox(NamedTuple):
-    """As cpp/program/expert_queue.h describes it."""
-
-    posted: Tensor
-    answered: Tensor
-    inputs: Tensor
-    routes: Tensor
-    results: Tensor
-
-
 class HostExperts:
     def __init__(self, plan: HybridPlan, device: Device, packer: Packer) -> None:
         self._device = device
-        ops, kernels = plan.listing.experts, plan.host.kernels
+        ops, kernels = plan.spec.experts, plan.host.kernels
         width, used = max(op.width for op in ops), max(op.route.used for op in ops)
         flags = (device.shared(size, dtype=torch.int32) for size in (plan.chunk, 1))
         rows = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runtime.backends.cpu.recipe import BLOCK
+from runtime.backends.common.slices import BLOCK
 
 
 def cut(total: int, parts: int, unit: int = 1) -> list[range]:

@@ -4,22 +4,18 @@ Every function writes into tensors that it is given, and a half saturates in pla
 """
 
 import time
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from runtime import _native
-from runtime.backends.cpu.formats import FORMATS, codebook_of
-from runtime.backends.cpu.hardware import select_kernels
-from runtime.backends.cpu.recipe import BLOCK, padded
+from runtime.backends.common.formats import FORMATS, codebook_of
+from runtime.backends.common.hardware import select_kernels
+from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.listing import LARGEST_HALF, HeadPart, Store
-from runtime.backends.gpu.memory import Cache, Packed
+from runtime.backends.gpu.memory import Cache, Mailbox, Packed
+from runtime.backends.gpu.spec import LARGEST_HALF, HeadPart, Store
 from runtime.graph import ops
-
-if TYPE_CHECKING:
-    from runtime.backends.gpu.host_experts import Mailbox
 
 
 def _write(out: Tensor, values: Tensor) -> None:
@@ -226,7 +222,7 @@ def list_choices(ranks: Tensor, lists: Tensor, lengths: Tensor) -> None:
 
 
 def post(
-    x: Tensor, routes: Tensor, ranks: Tensor, on_device: int, mailbox: "Mailbox", ticket: int
+    x: Tensor, routes: Tensor, ranks: Tensor, on_device: int, mailbox: Mailbox, ticket: int
 ) -> None:
     """Sends the rows to the CPU, with expert -1 for the choices that the device has."""
     experts, weights = routes.chunk(2, 1)
@@ -242,7 +238,7 @@ def collect(
     routes: Tensor,
     ranks: Tensor,
     on_device: int,
-    mailbox: "Mailbox | None",
+    mailbox: Mailbox | None,
     ticket: int,
     out: Tensor,
 ) -> None:

@@ -1,0 +1,1 @@
+"""What the CPU and the hybrid back ends both use: options, packed weights and the pool."""

@@ -1,0 +1,46 @@
+"""Where and how a graph is to run."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from runtime.machine import Machine
+
+DEVICES = "auto, cpu, cuda, cuda:N or hybrid-cpu"
+KV_TYPES = ("f16", "q8_0")
+MAX_CONTEXT = 1 << 28
+_MAXIMA = {"threads": math.inf, "tensor_parallel": 64, "context": MAX_CONTEXT, "chunk": 1 << 16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions:
+    """None leaves a choice to the plan. Raises ValueError for what no machine could take."""
+
+    device: str = "auto"
+    gpu_memory: float | None = None  # GiB
+    threads: int | None = None
+    tensor_parallel: int | None = None
+    context: int | None = None
+    chunk: int | None = None
+    kv_type: str = "f16"
+    deterministic: bool = False
+    machine: Machine | None = None  # by default, all of this one
+
+    def __post_init__(self) -> None:
+        name, size = self.device, self.gpu_memory
+        if not (
+            isinstance(name, str) and re.fullmatch(r"auto|cpu|hybrid-cpu|cuda(:[0-9]{1,3})?", name)
+        ):
+            raise ValueError(f"device must be {DEVICES}, not {name!r}")
+        is_number = isinstance(size, int | float) and not isinstance(size, bool)
+        if size is not None and not (is_number and 0 < size < math.inf):
+            raise ValueError(f"gpu_memory must be a number of GiB above 0, not {size!r}")
+        for name, most in _MAXIMA.items():
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or not 1 <= value <= most):
+                bounds = ", 1 or more" if most == math.inf else f" from 1 to {most}"
+                raise ValueError(f"{name} must be a whole number{bounds}, not {value!r}")
+        if self.kv_type not in KV_TYPES:
+            raise ValueError(f"kv_type must be {' or '.join(KV_TYPES)}, not {self.kv_type!r}")
+        if not isinstance(self.deterministic, bool):
+            raise ValueError(f"deterministic must be True or False, not {self.deterministic!r}")

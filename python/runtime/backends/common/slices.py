@@ -1,0 +1,59 @@
+"""The parts of weights that are packed, and the blocks that they are cut at."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from runtime import _native
+from runtime.backends.common.formats import format_of
+from runtime.graph import Weight
+
+BLOCK = 32  # columns in a quantized block; all cuts and padding are multiples of it
+
+
+def padded(columns: int) -> int:
+    return -(-columns // BLOCK) * BLOCK
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Part of a weight, packed in one team's memory. A 2-D weight is a stack of one matrix."""
+
+    weight: Weight
+    team: int
+    matrices: range
+    rows: range
+    columns: range
+
+    @classmethod
+    def of(
+        cls,
+        weight: Weight,
+        team: int,
+        *,
+        matrices: range | None = None,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Slice:
+        height = weight.shape[-2]
+        return cls(
+            weight,
+            team,
+            matrices or range(weight.rows // height),
+            rows or range(height),
+            columns or range(weight.columns),
+        )
+
+    @property
+    def format(self) -> _native.Format:
+        return format_of(self.weight)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """Matrices, rows, columns, and the columns skipped in the first source block."""
+        skipped = self.columns.start % self.format.source_columns
+        return len(self.matrices), len(self.rows), len(self.columns), skipped
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.packed_bytes(*self.shape)

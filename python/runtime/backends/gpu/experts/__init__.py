@@ -1,0 +1,1 @@
+"""Routed experts, which the device and the CPU share out between them."""
