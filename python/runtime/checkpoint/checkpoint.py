@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from runtime.checkpoint.adapter import Adapter
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.graph import Weight
-
-if TYPE_CHECKING:
-    from runtime.checkpoint.lora.adapters import Adapter
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +19,7 @@ class Checkpoint:
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Weight]
-    adapters: Sequence["Adapter"] = ()  # those that `tensors` include
+    adapters: Sequence[Adapter] = ()  # those that `tensors` include
 
     @property
     def architecture(self) -> str:

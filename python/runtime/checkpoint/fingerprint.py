@@ -9,7 +9,7 @@ import xxhash
 from runtime.checkpoint.checkpoint import blaming
 from runtime.checkpoint.gguf.reader import shard_names
 
-_MOST_WHOLE = 256 << 20  # bytes, in all the files
+_MAX_READ_WHOLE = 256 << 20  # bytes, in all the files
 _PIECE = 1 << 20
 _SAMPLES = 256
 _SAMPLE = 4096
@@ -35,7 +35,7 @@ def fingerprint(files: Sequence[Path]) -> str:
         with blaming(path), path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             digest.update(status.st_size.to_bytes(8))
-            if total <= _MOST_WHOLE:
+            if total <= _MAX_READ_WHOLE:
                 while piece := file.read(_PIECE):
                     digest.update(piece)
                 continue

@@ -32,7 +32,7 @@ from runtime.partial import partial_folder
 from runtime.progress import Progress
 
 _VALUES_PER_TASK = 1 << 18
-_LEAST_PEAK = 1e-5
+_MIN_PEAK = 1e-5
 
 _MATRIX = re.compile(r"(blk\.\d+\.)(\w+)(?:\.(\d+))?\.weight")  # layer, role, expert
 # A norm, and the roles that read its output.
@@ -143,7 +143,7 @@ def _column_peaks(weight: Weight) -> Floats:
 
 
 def _balance(name: str, activations: Floats, weights: Floats) -> Floats:
-    factors = np.sqrt(np.maximum(activations, _LEAST_PEAK) / np.maximum(weights, _LEAST_PEAK))
+    factors = np.sqrt(np.maximum(activations, _MIN_PEAK) / np.maximum(weights, _MIN_PEAK))
     if not (np.isfinite(factors) & (factors > 0)).all():
         raise ModelError(f"the weights or activations at tensor {name} are not finite")
     return factors

@@ -6,7 +6,7 @@ from typing import Any
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 
-_MOST_LAYERS = 1 << 14
+_MAX_LAYERS = 1 << 14
 
 
 def window_keys(config: Settings, slides: Callable[[int], bool]) -> dict[str, Any]:
@@ -51,8 +51,8 @@ def deci_keys(config: Settings) -> dict[str, Any]:
 
 
 def _layer_count(config: Settings) -> int:
-    if (count := config.integer("num_hidden_layers", least=1)) > _MOST_LAYERS:
-        raise ModelError(f"{count} layers are past the limit of {_MOST_LAYERS}")
+    if (count := config.integer("num_hidden_layers", least=1)) > _MAX_LAYERS:
+        raise ModelError(f"{count} layers are past the limit of {_MAX_LAYERS}")
     return count
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from runtime.checkpoint import views
+from runtime.checkpoint.adapter import Adapter, Factors
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.gguf.reader import read_gguf
 from runtime.checkpoint.hf.folder import as_in_gguf
 from runtime.checkpoint.hf.safetensors import read_safetensors
 from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layout import unfused
-from runtime.checkpoint.lora.adapters import EMBEDDING, Adapter, Factors
+from runtime.checkpoint.lora.adapters import EMBEDDING
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
 from runtime.errors import ModelError
@@ -37,7 +38,7 @@ _VARIANTS = (
     "use_dora",
     "use_qalora",
 )
-_MOST_PATTERNS = 1 << 12
+_MAX_PATTERNS = 1 << 12
 _CHANGES_THE_MODEL = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
@@ -105,8 +106,8 @@ def _alpha_patterns(config: Settings) -> list[tuple[Callable[[str], bool], float
     from pydantic_core import SchemaError, SchemaValidator, core_schema
 
     patterns, found = config.section("alpha_pattern"), []
-    if len(patterns.values) > _MOST_PATTERNS:
-        raise ModelError(f"the alpha_pattern is past the limit of {_MOST_PATTERNS} entries")
+    if len(patterns.values) > _MAX_PATTERNS:
+        raise ModelError(f"the alpha_pattern is past the limit of {_MAX_PATTERNS} entries")
     for pattern in patterns.values:
         try:
             schema = core_schema.str_schema(pattern=rf"^(.*\.)?({pattern})$")

@@ -4,52 +4,21 @@ Those are the stacks that `ops.LowRank` describes, in F16, with the scale folded
 rank to the largest, and fill the matrices of an adapter that leaves a weight alone.
 """
 
-import hashlib
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+from runtime.checkpoint.adapter import Adapter, Factors
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.views import piecewise
 from runtime.errors import ModelError
 from runtime.graph.weight import Bytes, Floats, Weight
 
 EMBEDDING = "token_embd"
-MOST_RANK = 1024
+MAX_RANK = 1024
 _LARGEST_HALF = float(np.finfo(np.float16).max)
-
-
-class Factors(NamedTuple):
-    """A weight's change is `scale * up · down`."""
-
-    down: Weight  # [rank, in]; for the embedding, [vocabulary, rank]
-    up: Weight  # [out, rank]
-    scale: float
-
-
-@dataclass(frozen=True)
-class Adapter:
-    path: Path
-    factors: dict[str, Factors]  # by the model's own tensor name, less `.weight`
-
-    @property
-    def name(self) -> str:
-        """Its folder's or its file's, without following links."""
-        return Path(os.path.normpath(self.path.absolute())).name.removesuffix(".gguf")
-
-    def digest(self) -> str:
-        """Of all that it adds, whatever its file is called."""
-        digest = hashlib.sha256()
-        for name, (down, up, scale) in sorted(self.factors.items()):
-            digest.update(repr((name, scale, down.shape, down.type, up.type)).encode())
-            for weight in (down, up):
-                digest.update(weight.read(0, weight.rows).data)
-        return digest.hexdigest()
 
 
 def with_adapters(model: Checkpoint, adapters: Sequence[Adapter]) -> Checkpoint:
@@ -84,8 +53,8 @@ def _check_fit(model: Checkpoint, name: str, factors: Factors) -> None:
             f"the adapter is for another model: its {name} has factors of shapes"
             f" {down.shape} and {up.shape}, but the model's weight is {base.shape}"
         )
-    if rank > MOST_RANK:
-        raise ModelError(f"the adapter's {name} has rank {rank}; the limit is {MOST_RANK}")
+    if rank > MAX_RANK:
+        raise ModelError(f"the adapter's {name} has rank {rank}; the limit is {MAX_RANK}")
 
 
 def _stacks(name: str, adapters: Sequence[Adapter]) -> tuple[Weight, Weight]:
