@@ -9,21 +9,23 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
+from runtime.graph.ggml_types import GGML_TYPES
 from runtime.graph.row_formats import ROW_FORMATS
 from runtime.graph.row_formats import Bytes as Bytes
 from runtime.graph.row_formats import Floats as Floats
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-BYTE_TYPES = ("U8", "F8_E4M3", "F8_E8M0")  # safetensors' own; only ever parts of a row format
+# safetensors' own types, which are only ever parts of a row format, and the size of a value.
+PART_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
 
 
 def block_size(type_name: str) -> tuple[int, int]:
     """Values and bytes in one block of a storage type."""
     if type_name in ROW_FORMATS:
         return ROW_FORMATS[type_name].values, ROW_FORMATS[type_name].block_bytes
-    if type_name in BYTE_TYPES:
-        return 1, 1
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+    if type_name in PART_BYTES:
+        return 1, PART_BYTES[type_name]
+    return GGML_TYPES[type_name].values, GGML_TYPES[type_name].block_bytes
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.stored import WeightFile
 from runtime.errors import ModelError
 from runtime.graph import Weight
+from runtime.graph.ggml_types import GGML_TYPES, TYPE_NAMES
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_KEYS = 1 << 16
@@ -28,8 +29,6 @@ _STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 # Value type -> format letter, as numpy reads it.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _OLDER_FORMATS = {b"lmgg": "GGML", b"fmgg": "GGMF", b"tjgg": "GGJT"}
-_TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-_DECODABLE = {"F32", "F16"} | (set(_TYPE_NAMES.values()) & set(vars(gguf.quants)))
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,7 @@ def _read_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], str, int]:
     name = cursor.name("a tensor's name", MAX_NAME_BYTES)
     rank = cursor.count(f"dimensions for tensor {name}", MAX_DIMENSIONS, "I")
     *dimensions, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
-    type_name = _TYPE_NAMES.get(type_id, f"number {type_id}")
-    if type_name not in _DECODABLE:
+    type_name = TYPE_NAMES.get(type_id, f"number {type_id}")
+    if type_name not in GGML_TYPES:
         raise ModelError(f"tensor {name} has the unsupported type {type_name}")
     return name, tuple(reversed(dimensions)) or (1,), type_name, offset

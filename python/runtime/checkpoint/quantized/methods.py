@@ -9,9 +9,9 @@ from runtime.checkpoint.quantized.eight_bit import ROW_FORMAT_OF, SMOOTHING_VERS
 from runtime.checkpoint.quantized.mxfp4 import join_mxfp4
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.graph.weight import BYTE_TYPES, FLOAT_TYPES, Weight
+from runtime.graph.weight import FLOAT_TYPES, PART_BYTES, Weight
 
-PART_TYPES = (*FLOAT_TYPES, *BYTE_TYPES, "I8", "I32", "I64")
+PART_TYPES = (*FLOAT_TYPES, *PART_BYTES)
 
 # Replaces the parts of each quantized matrix by one weight. Other modules are left as they are.
 Joiner = Callable[[Tensors], Tensors]

@@ -10,6 +10,7 @@ from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.gguf.header import read_header
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.graph.ggml_types import GGML_TYPES
 from support.gguf_files import GgufContents, finish, small_llama
 
 
@@ -47,7 +48,7 @@ def test_metadata_of_every_type(tmp_path):
     assert checkpoint.metadata == {"general.architecture": "llama"} | values | arrays
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ1_S", "MXFP4", "TQ2_0"])
+@pytest.mark.parametrize("name", GGML_TYPES)
 def test_rows_are_the_stored_blocks(name, tmp_path):
     kind = gguf.GGMLQuantizationType[name]
     shape = gguf.quant_shape_to_byte_shape((2, 5, 512), kind)
@@ -118,7 +119,8 @@ BAD_FILES = {
     "key k appears twice": header(keys=2) + (text(b"k") + struct.pack("<II", 4, 1)) * 2,
     "alignment is 0": header(keys=1) + text(b"general.alignment") + struct.pack("<II", 4, 0),
     "5 dimensions": header(1) + entry(dimensions=(1,) * 5),
-    "tensor a?b has the unsupported type number 139": header(1) + entry(b"a\nb", kind=139),
+    "tensor a?b has the unsupported type number 999": header(1) + entry(b"a\nb", kind=999),
+    "unsupported type IQ4_K of ik_llama.cpp": header(1) + entry(kind=139),
     "unsupported type I32": header(1) + entry(kind=26),
     "impossible shape (0,)": header(1) + entry(dimensions=(0,)),
     "impossible shape (33,) for Q8_0": header(1) + entry(dimensions=(33,), kind=8),
