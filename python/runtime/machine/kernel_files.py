@@ -5,6 +5,7 @@ from pathlib import Path
 
 _RANGE = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?", re.ASCII)
 _COUNTER = re.compile(r"([^\s:]+):?[ \t]+(\d+)( kB)?$", re.ASCII | re.MULTILINE)
+_KSTAT = re.compile(r"^(\w+) +\d+ +(\d+)$", re.ASCII | re.MULTILINE)
 
 
 def read(path: Path) -> str:
@@ -26,6 +27,11 @@ def read_counters(path: Path) -> dict[str, int]:
         name: int(value) * (1024 if unit else 1)
         for name, value, unit in _COUNTER.findall(read(path))
     }
+
+
+def read_kstat(path: Path) -> dict[str, int]:
+    """ZFS's counters: each line is a name, a type and a value."""
+    return {name: int(value) for name, value in _KSTAT.findall(read(path))}
 
 
 def parse_ids(text: str) -> frozenset[int]:

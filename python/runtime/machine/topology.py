@@ -7,7 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime.machine.kernel_files import read_counters, read_ids, read_numbers, read_status_ids
+from runtime.machine.kernel_files import (
+    read_counters,
+    read_ids,
+    read_kstat,
+    read_numbers,
+    read_status_ids,
+)
 
 Core = tuple[int, ...]  # the usable hardware threads of one physical core
 
@@ -51,11 +57,14 @@ def read_nodes(root: Path) -> tuple[Node, ...]:
         for node in ids
         for cpu in read_ids(folders[node] / "cpulist")
     }
+    # ZFS does not say on which nodes its cache lies, so each is given its share by size.
+    totals = sum(meminfo[node].get("MemTotal", 0) for node in ids)
+    arc = _reclaimable_arc(root)
     return tuple(
         Node(
             node,
             tuple(core for core in cores if homes.get(core[0], with_memory[0]) == node),
-            _free_or_reclaimable(meminfo[node]),
+            _free_or_reclaimable(meminfo[node]) + arc * meminfo[node]["MemTotal"] // totals,
             distances[node],
         )
         for node in with_memory
@@ -65,14 +74,21 @@ def read_nodes(root: Path) -> tuple[Node, ...]:
 def host_memory(root: Path) -> int:
     """Bytes that the whole host can hand out without swapping."""
     meminfo = read_counters(root / "proc/meminfo")
-    if "MemAvailable" in meminfo:
-        return meminfo["MemAvailable"]
-    return _free_or_reclaimable(meminfo) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if not meminfo.keys() & {"MemAvailable", "MemFree"}:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return meminfo.get("MemAvailable", _free_or_reclaimable(meminfo)) + _reclaimable_arc(root)
+
+
+def _reclaimable_arc(root: Path) -> int:
+    """ZFS shrinks its cache to `c_min` on demand, but the kernel counts all of it as used."""
+    arc = read_kstat(root / "proc/spl/kstat/zfs/arcstats")
+    return max(0, arc["size"] - arc["c_min"]) if arc.keys() >= {"size", "c_min"} else 0
 
 
 def _free_or_reclaimable(meminfo: Mapping[str, int]) -> int:
-    names = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
-    return sum(meminfo.get(name, 0) for name in names)
+    # KReclaimable is SReclaimable and whatever else has a shrinker; it came with Linux 4.20.
+    kernel = meminfo.get("KReclaimable", meminfo.get("SReclaimable", 0))
+    return kernel + sum(meminfo.get(n, 0) for n in ("MemFree", "Active(file)", "Inactive(file)"))
 
 
 def _nearest(nodes: list[int], distances: Mapping[int, int]) -> int:
