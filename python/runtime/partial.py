@@ -45,14 +45,7 @@ class PartialFile:
         return False
 
 
-def partial_size(target: Path) -> int:
-    """How much of `target` an earlier attempt left."""
-    with suppress(FileNotFoundError):
-        return _partial_path(target).stat().st_size
-    return 0
-
-
-def _partial_path(target: Path) -> Path:
+def partial_path(target: Path) -> Path:
     return target.with_name(target.name + ".partial")
 
 
@@ -66,9 +59,9 @@ def _lock(file: BinaryIO) -> None:
 
 
 @contextmanager
-def partial_file(target: Path, *, resumable: bool = False) -> Iterator[PartialFile]:
+def partial_file(target: Path) -> Iterator[PartialFile]:
     """Waits for any other process that is writing `target`. Unfinished work is removed."""
-    path = _partial_path(target)
+    path = partial_path(target)
     while True:
         with path.open("ab") as file:
             _lock(file)
@@ -78,7 +71,7 @@ def partial_file(target: Path, *, resumable: bool = False) -> Iterator[PartialFi
             try:
                 yield partial
             finally:
-                if partial.is_in_place() and not (resumable and partial.size):
+                if partial.is_in_place():
                     path.unlink()
             return
 

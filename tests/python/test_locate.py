@@ -2,12 +2,14 @@ import errno
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
 from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.hub.repository import hub_cache
@@ -124,6 +126,34 @@ def test_a_quant_named_after_its_importance_matrix(hub):
     assert locate_model("a/b").name == "m-imatrix-IQ4_XS.gguf"
 
 
+SIDECARS = ["eagle3-m-Q8_0", "dflash-m-BF16", "dspark-m-Q8_0", "mtp-m-Q4_K_M", "EAGLE3-m-Q8_0"]
+SIDECARS += ["mmproj-Q8_0", "m-mmproj-BF16", "imatrix-m-Q8_0", "m.imatrix", "Q8_0/draft_m-Q8_0"]
+NAMED_LIKE_SIDECARS = ["m-DFlash-Q8_0", "m-eagle3-Q4_K_M", "MTP/m-Q8_0", "m-Q8_0.imatrix"]
+
+
+@pytest.mark.parametrize(("quant", "model"), [("", "x-IQ2_M"), (":Q8_0", "x-long-name-Q8_0")])
+def test_the_model_is_picked_among_drafts_projectors_and_matrices(quant, model, hub):
+    names = [*SIDECARS, *NAMED_LIKE_SIDECARS, model]
+    hub.repositories["a/b"] = {f"{name}.gguf": name.encode() for name in names}
+    assert locate_model(None, hf=f"a/b{quant}").read_text() == model
+    with pytest.raises(ModelError, match=f"has no BF16 file, only: {model}$"):
+        locate_model(None, hf="a/b:BF16")
+
+
+def test_sidecars_alone_are_no_model_in_the_repository_or_in_the_cache(hub):
+    hub.repositories["a/b"] = {f"{name}.gguf": name.encode() for name in SIDECARS}
+    with pytest.raises(ModelError, match="holds no GGUF"):
+        locate_model(None, hf="a/b")
+    hf_hub_download("a/b", "eagle3-m-Q8_0.gguf", cache_dir=hub_cache())
+    hub.repositories["a/b"]["m-MTP-Q8_0.gguf"] = b"whole, with its drafting layer"
+    assert locate_model(None, hf="a/b:Q8_0").name == "m-MTP-Q8_0.gguf"
+
+
+def test_a_quant_may_ask_for_a_model_named_after_its_draft(hub):
+    hub.repositories["a/b"] = {"m-Q8_0.gguf": b"plain", "m-MTP-Q8_0.gguf": b"with its layer"}
+    assert locate_model(None, hf="a/b:MTP-Q8_0").name == "m-MTP-Q8_0.gguf"
+
+
 def test_shards_come_from_one_commit_though_the_repository_changes(hub):
     names = [f"m-0000{shard}-of-00002.gguf" for shard in (1, 2)]
     hub.repositories["a/b"] = {name: b"old " + name.encode() for name in names}
@@ -144,43 +174,54 @@ def test_room_for_all_shards_is_checked_before_the_first(hub, monkeypatch):
     assert not ranges(hub)
 
 
-@pytest.fixture
-def interrupted(hub):
-    """The bytes of a model whose download stopped after one chunk."""
+def test_ctrl_c_stops_a_download_and_leaves_no_model(hub):
     data = os.urandom(2 * constants.DOWNLOAD_CHUNK_SIZE + 5)
-    hub.repositories["a/b"] = {"m.gguf": data}
+    hub.repositories["a/b"], reports = {"m.gguf": data}, []
 
     def interrupt(label, done, total):
-        if done > constants.DOWNLOAD_CHUNK_SIZE:
-            raise KeyboardInterrupt
+        reports.append(done)
+        signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
         locate_model("a/b", progress=interrupt)
-    hub.requests.clear()
-    return data
+    assert max(reports) < len(data)
+    with pytest.raises(ModelError, match="offline"):
+        locate_model("a/b", offline=True)
+    assert locate_model("a/b").read_bytes() == data
 
 
-@pytest.mark.parametrize("ignores_ranges", [False, True])
-def test_an_interrupted_download_resumes(ignores_ranges, interrupted, hub, monkeypatch):
-    hub.ignores_ranges = ignores_ranges
-    room = SimpleNamespace(free=len(interrupted) - constants.DOWNLOAD_CHUNK_SIZE)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
-    assert locate_model("a/b").read_bytes() == interrupted
-    assert ranges(hub) == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"]
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
 
 
-def test_a_busy_hub_and_a_dropped_connection_are_tried_again(interrupted, hub):
-    hub.faults = {"HEAD": 503, "GET": "cut"}
-    assert locate_model("a/b").read_bytes() == interrupted
-    assert ranges(hub) == [f"bytes={n * constants.DOWNLOAD_CHUNK_SIZE}-" for n in (1, 2)]
+@pytest.mark.parametrize("status", [429, 502, 503])
+@pytest.mark.parametrize("request_kind", ["listing", "HEAD", "GET"])
+def test_a_busy_hub_is_tried_again(request_kind, status, hub, waits):
+    hub.faults[request_kind] = [status, status]
+    assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
+    assert waits and not hub.faults[request_kind]
 
 
-def test_a_refusal_keeps_what_has_arrived(interrupted, hub):
-    hub.faults = {"GET": 403}
-    with pytest.raises(ModelError, match="cannot download a/b: 403 Forbidden"):
-        locate_model("a/b")
-    assert locate_model("a/b").read_bytes() == interrupted
-    assert ranges(hub) == [f"bytes={constants.DOWNLOAD_CHUNK_SIZE}-"] * 2
+def test_a_dropped_connection_is_tried_again(hub, waits):
+    hub.faults["GET"] = ["cut"]
+    assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
+
+
+def test_the_hub_says_how_long_to_wait(hub, waits):
+    hub.faults["listing"], hub.retry_after = [429], {"Retry-After": 17}
+    locate_model("a/quants")
+    assert waits == [17]
+
+
+@pytest.mark.parametrize(("status", "retries"), [(403, 0), (503, 4)])
+def test_a_lasting_refusal_is_reported(status, retries, hub, waits):
+    hub.faults["listing"] = [status] * 99
+    with pytest.raises(ModelError, match=f"cannot download a/quants: .*{status}"):
+        locate_model("a/quants")
+    assert len(waits) == retries
 
 
 def test_a_cache_on_a_file_system_without_locks(hub, monkeypatch):
@@ -188,14 +229,6 @@ def test_a_cache_on_a_file_system_without_locks(hub, monkeypatch):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
-
-
-def test_a_damaged_download_is_not_kept(hub):
-    hub.damages_files = True
-    with pytest.raises(ModelError, match="arrived damaged"):
-        locate_model("a/quants")
-    hub.damages_files = False
     assert locate_model("a/quants").read_text() == "m-Q4_K_M.gguf"
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -18,8 +19,9 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}  # id -> file name -> bytes
         self.commits = {}  # each one that was ever the newest -> file name -> bytes
         self.gated = set()
-        self.damages_files = self.ignores_ranges = False
-        self.faults = {}  # method -> what the next request for a file gets: a status, or "cut"
+        # "listing" or a method -> what the next such requests get: statuses, or "cut"
+        self.faults = defaultdict(list)
+        self.retry_after = {}  # the headers of those statuses
         self.requests = []  # (method, path, Range)
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -47,7 +49,9 @@ class _Handler(BaseHTTPRequestHandler):
         commit = commit_of(files)
         hub.commits[commit] = dict(files)
         if path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
+            if hub.faults["listing"]:
+                return self._reply(hub.faults["listing"].pop(), b"", hub.retry_after)
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             listing = {"id": repository, "sha": commit, "siblings": siblings}
             return self._reply(200, json.dumps(listing).encode(), {})
         if repository in hub.gated:
@@ -61,14 +65,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, data, commit):
         hub = self.server
-        fault = hub.faults.pop(self.command, None)
+        fault = hub.faults[self.command].pop() if hub.faults[self.command] else None
         if isinstance(fault, int):
-            return self._reply(fault, b"", {})
+            return self._reply(fault, b"", hub.retry_after)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        span = (not hub.ignores_ranges and self.headers["Range"]) or "bytes=0-"
+        span = self.headers["Range"] or "bytes=0-"
         if start := int(span.removeprefix("bytes=").rstrip("-")):
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = (data[::-1] if hub.damages_files else data)[start:]
+        body = data[start:]
         headers["Content-Length"] = len(body)
         return self._reply(206 if start else 200, body[:-1] if fault == "cut" else body, headers)
 

@@ -1,36 +1,34 @@
 """Fetching a model into the Hugging Face cache. Importing this module is slow."""
 
-import hashlib
-import re
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
+from huggingface_hub import errors
+from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from runtime.checkpoint.hf.folder import CONFIG_FILE
 from runtime.checkpoint.hf.safetensors import weight_files
 from runtime.checkpoint.hub.repository import HubModel, hub_cache
 from runtime.errors import ModelError
-from runtime.partial import expect_room, partial_file, partial_size
+from runtime.partial import expect_room
 from runtime.progress import Progress
 
+_Result = TypeVar("_Result")
+
 _LISTING_SECONDS = 30
+_BUSY = (429, 500, 502, 503, 504)
+_RETRY_SECONDS = (1, 2, 4, 8)
+_MAX_RETRY_AFTER = 300  # the hub counts requests in windows of five minutes
 _SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
 _CAUSES = {
     errors.GatedRepoError: f"it is gated; accept its terms on Hugging Face, then {_SIGN_IN}",
     errors.RepositoryNotFoundError: f"no such file or repository; if it is private, {_SIGN_IN}",
     errors.OfflineModeIsEnabled: "it is not in the cache, and HF_HUB_OFFLINE is set",
 }
-
-
-class _Blob(NamedTuple):
-    name: str
-    url: str
-    size: int
-    path: Path  # in the cache, where its name is its SHA-256
 
 
 def download(model: HubModel, progress: Progress | None) -> Path:
@@ -45,68 +43,58 @@ def download(model: HubModel, progress: Progress | None) -> Path:
 
 
 def _download(model: HubModel, progress: Progress) -> Path:
-    listing = hub.HfApi().model_info(model.repository, timeout=_LISTING_SECONDS)
-    names = model.choose(file.rfilename for file in listing.siblings or [])
-    # All from one commit: the repository may change in the hours that a download takes.
-    commit = listing.sha
-    paths = _fetch(model, commit, names, progress)
-    if CONFIG_FILE in names:
-        # The weights come last, so that a folder that has them all is whole.
-        result = paths[names.index(CONFIG_FILE)].parent
-        _fetch(model, commit, [path.name for path in weight_files(result)], progress)
-    else:
-        result = paths[0]
-    if commit:
-        model.set_latest(commit)
-    return result
+    describe = partial(hub.HfApi().model_info, timeout=_LISTING_SECONDS, files_metadata=True)
+    listing = _retried(partial(describe, model.repository))
+    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or []}
+
+    def check_room(names: list[str]) -> None:
+        cached = partial(hub.try_to_load_from_cache, cache_dir=hub_cache(), revision=listing.sha)
+        missing = [name for name in names if not isinstance(cached(model.repository, name), str)]
+        hub_cache().mkdir(parents=True, exist_ok=True)
+        expect_room(hub_cache(), sum(sizes.get(name, 0) for name in missing))
+
+    first, *others = names = model.choose(sizes)
+    check_room(names)
+    # Asked for by its branch, so that the cache records the newest commit. The rest come from
+    # that commit: the repository may change in the hours that a download takes.
+    path = _fetch(model, "main", first, progress)
+    snapshot = path.parents[first.count("/")]
+    for name in others:
+        _fetch(model, snapshot.name, name, progress)
+    if CONFIG_FILE not in names:
+        return path
+    # The weights come last, so that a folder that has them all is whole.
+    check_room(weights := [file.name for file in weight_files(snapshot)])
+    for name in weights:
+        _fetch(model, snapshot.name, name, progress)
+    return snapshot
 
 
-def _fetch(model: HubModel, commit: str | None, names: list[str], progress: Progress) -> list[Path]:
-    blobs = {name: blob for name in names if (blob := _missing_blob(model, commit, name))}
-    if blobs:
-        (model.folder / "blobs").mkdir(parents=True, exist_ok=True)
-        left = {blob.path: blob.size - partial_size(blob.path) for blob in blobs.values()}
-        expect_room(model.folder / "blobs", sum(left.values()))
-    paths = []
-    for name in names:
-        bar = _reporting_bar(f"Downloading {Path(name).name}", progress)
-        if name in blobs and blobs[name].size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-            _fetch_blob(blobs[name], bar)
-        path = hub.hf_hub_download(
-            model.repository, name, revision=commit, cache_dir=hub_cache(), tqdm_class=bar
-        )
-        paths.append(Path(path))
-    return paths
+def _fetch(model: HubModel, revision: str, name: str, progress: Progress) -> Path:
+    """In this thread: under `snapshot_download`, Ctrl-C waits for the files in flight to end."""
+    bar = _reporting_bar(f"Downloading {Path(name).name}", progress)
+    options: dict[str, Any] = {"revision": revision, "cache_dir": hub_cache(), "tqdm_class": bar}
+    return Path(_retried(lambda: hub.hf_hub_download(model.repository, name, **options)))
 
 
-def _missing_blob(model: HubModel, commit: str | None, name: str) -> _Blob | None:
-    """None unless the file holds weights, has a known size and digest, and is not cached."""
-    if not name.endswith((".gguf", ".safetensors")):
-        return None
-    url = hub.hf_hub_url(model.repository, name, revision=commit)
-    about = hub.get_hf_file_metadata(url, retry_on_errors=True)
-    if not about.etag or not re.fullmatch("[0-9a-f]{64}", about.etag) or not about.size:
-        return None
-    path = model.folder / "blobs" / about.etag
-    if path.exists() or (model.folder / f"snapshots/{about.commit_hash}/{name}").exists():
-        return None
-    return _Blob(name, url, about.size, path)
+def _retried(request: Callable[[], _Result]) -> _Result:
+    """`huggingface_hub` itself tries again only for some statuses of some requests."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except OSError as error:
+            refusals = (e.response for e in _chain(error) if isinstance(e, errors.HfHubHTTPError))
+            if (response := next(refusals, None)) is None or response.status_code not in _BUSY:
+                raise
+            asked = response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _MAX_RETRY_AFTER) if asked.isdecimal() else seconds)
+    return request()
 
 
-def _fetch_blob(blob: _Blob, bar: type[tqdm]) -> None:
-    """Puts a large file where `hf_hub_download` looks first: that restarts a broken download."""
-    with partial_file(blob.path, resumable=True) as partial:
-        if blob.path.exists():  # another process fetched it while we waited
-            return
-        if partial.size < blob.size:
-            options: dict[str, Any] = {"resume_size": partial.size, "expected_size": blob.size}
-            http_get(blob.url, partial.file, headers=build_hf_headers(), tqdm_class=bar, **options)
-            partial.file.flush()
-        with partial.path.open("rb") as written:
-            if hashlib.file_digest(written, "sha256").hexdigest() != blob.path.name:
-                partial.file.truncate(0)
-                raise OSError(f"{blob.name} arrived damaged; try again")
-        partial.finish()
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
 
 
 def _reporting_bar(label: str, progress: Progress) -> type[tqdm]:

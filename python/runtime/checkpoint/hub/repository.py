@@ -16,6 +16,8 @@ from runtime.errors import ModelError
 
 _REFERENCE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_SIDECAR = r"(mtp|eagle3|dflash|dspark|draft|imatrix)\d?(?![a-z])"
+_NAMES_A_SIDECAR = re.compile(rf"(?<![a-z])({_SIDECAR}|eagle|projector)", re.IGNORECASE)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
 SMALL_FILES = (
     *_VOCABULARIES,
@@ -57,7 +59,7 @@ class HubModel:
     def choose(self, names: Iterable[str]) -> list[str]:
         """A GGUF's shards in order, or the small files that go with safetensors weights."""
         names = sorted(names)
-        ggufs = list(filter(_is_gguf_model, names))
+        ggufs = self._models(names)
         has_safetensors = CONFIG_FILE in names and (SINGLE_FILE in names or INDEX_FILE in names)
         if has_safetensors and not self.quant and not (ggufs and self.prefers_gguf):
             return [name for name in SMALL_FILES if name in names]
@@ -72,10 +74,12 @@ class HubModel:
             raise ModelError(f"{self.repository} has no {self.quant} file, only: {known}")
         return shard_names(ggufs[0])
 
-    def set_latest(self, commit: str) -> None:
-        """For other tools too: `huggingface_hub` records it only if asked for a branch by name."""
-        (self.folder / "refs").mkdir(exist_ok=True)
-        (self.folder / "refs" / "main").write_text(commit)
+    def _models(self, names: list[str]) -> list[str]:
+        """A whole model may be named after its draft or matrix, so that only demotes a file."""
+        ggufs = [name for name in names if name.endswith(".gguf") and not _is_sidecar(name)]
+        if _NAMES_A_SIDECAR.search(self.quant or ""):
+            return ggufs
+        return [name for name in ggufs if not _NAMES_A_SIDECAR.search(name)] or ggufs
 
     def find_cached(self) -> Path | None:
         main = self.folder / "refs" / "main"
@@ -94,11 +98,11 @@ class HubModel:
         return None
 
 
-def _is_gguf_model(name: str) -> bool:
-    """Not a sidecar, nor an importance matrix; but a quant may be named after one."""
-    is_sidecar = "mmproj" in name.lower() or name.lower().rpartition("/")[2].startswith("mtp-")
-    is_matrix = "imatrix" in name.lower() and not re.search(r"(?<![A-Z])I?Q\d", name.upper())
-    return name.endswith(".gguf") and not is_sidecar and not is_matrix
+def _is_sidecar(path: str) -> bool:
+    """A draft, a projector or an importance matrix, beyond doubt."""
+    name = PurePosixPath(path).name.lower()
+    is_matrix = "imatrix" in name and not re.search(r"(?<![a-z])i?q\d", name)
+    return is_matrix or "mmproj" in path.lower() or bool(re.match(_SIDECAR, name))
 
 
 def _stem(name: str) -> str:
