@@ -26,6 +26,7 @@ from runtime.checkpoint.quantized.eight_bit import SMOOTHING, SMOOTHING_VERSION
 from runtime.checkpoint.views import computed
 from runtime.conversion.calibration import Peaks
 from runtime.conversion.safetensors_writer import write_safetensors
+from runtime.conversion.save import expect_outside_hub_cache
 from runtime.errors import ModelError
 from runtime.graph.weight import Bytes, Floats, Weight
 from runtime.partial import partial_folder
@@ -63,6 +64,8 @@ def save_w8a8(
     if not any(_is_quantized(name, weight) for name, weight in stored.items()):
         raise ModelError(f"{model.path}: w8a8 needs rows that are a multiple of 32 long")
 
+    with blaming(output):
+        expect_outside_hub_cache(output)
     with blaming(output), partial_folder(output) as folder:
         peaks = calibrate()
         with blaming(model.path):

@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -103,10 +104,10 @@ def test_ctrl_c_keeps_the_old_file_and_leaves_nothing_else(source, tmp_path):
     def interrupt(*report):
         raise KeyboardInterrupt
 
-    (output := tmp_path / "m.gguf").write_text("old")
+    (output := tmp_path / "m.gguf").write_text("GGUF old")
     with pytest.raises(KeyboardInterrupt):
         save_gguf(source, output, interrupt)
-    assert output.read_text() == "old"
+    assert output.read_text() == "GGUF old"
     assert set(tmp_path.iterdir()) == {output, source.path}
 
 
@@ -141,6 +142,60 @@ save_gguf(open_checkpoint(source), output, die)
 def test_bad_output(name, cause, source, tmp_path):
     with pytest.raises(ModelError, match=cause):
         save_gguf(source, tmp_path / name)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_refused(source, output, cause, folder):
+    before = contents(folder)
+    with pytest.raises(ModelError, match=cause):
+        save_gguf(open_checkpoint(source), output)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "notes.gguf", "m.gguf.partial"])
+def test_only_a_gguf_is_replaced(name, source, tmp_path):
+    (tmp_path / name).write_text("notes")
+    assert_refused(source.path, tmp_path / name.removesuffix(".partial"), "not a GGUF", tmp_path)
+
+
+def test_another_gguf_is_replaced(source, tmp_path):
+    output = small_llama().write(tmp_path / "m.gguf")
+    save_gguf(quantized(source, "q8_0"), output)
+    assert open_checkpoint(output).tensors["blk.0.attn_q.weight"].type == "Q8_0"
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_folder_s_own_files_are_not_replaced(name, tmp_path):
+    folder = shutil.copytree(tiny_model("llama").folder, tmp_path / "source")
+    assert_refused(folder, folder / name, "overwrite the source", tmp_path)
+
+
+@pytest.mark.parametrize("link", [None, os.link, os.symlink])
+def test_no_shard_of_the_source_is_replaced_under_any_name(link, tmp_path):
+    small_llama().write(tmp_path / "m.gguf", split_max_tensors=4)
+    first, _, output = sorted(tmp_path.iterdir())
+    if link:
+        link(output, tmp_path / "alias.gguf")
+        link(output, tmp_path / "other.gguf.partial")
+        assert_refused(first, tmp_path / "other.gguf", "is a link", tmp_path)
+        output = tmp_path / "alias.gguf"
+    assert_refused(first, output, "overwrite the source", tmp_path)
+
+
+def test_the_source_is_not_taken_for_an_unfinished_output(tmp_path):
+    source = small_llama().write(tmp_path / "m.gguf.partial")
+    assert_refused(source, tmp_path / "m.gguf", "overwrite the source", tmp_path)
+
+
+def test_nothing_is_written_in_the_hub_s_cache(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    (snapshot := tmp_path / "hub/models--a--b/snapshots/1").mkdir(parents=True)
+    small_llama().write(snapshot / "m.gguf")
+    (tmp_path / "short").symlink_to(snapshot)
+    assert_refused(source.path, tmp_path / "short/m.gguf", "Hugging Face cache", tmp_path)
 
 
 def test_a_full_disk_is_seen_before_any_work(source, tmp_path, monkeypatch):
