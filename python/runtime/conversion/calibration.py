@@ -170,7 +170,7 @@ def _route(op: ops.Route, logits: Floats) -> Floats:
     groups = (scores + op.bias.floats() if op.bias else scores).reshape(len(scores), op.groups, -1)
     kept = is_among_best(np.sort(groups)[..., -op.group_rank :].sum(axis=-1), op.groups_used)
     candidates = np.where(kept[..., None], groups, -np.inf).reshape(scores.shape)
-    shares = scores * is_among_best(candidates, op.used)
+    shares = scores * is_among_best(candidates, op.top_k)
     if op.normalize:
         shares /= shares.sum(axis=1, keepdims=True) + 1e-20
     return shares * np.float32(op.scale)

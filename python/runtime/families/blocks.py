@@ -5,8 +5,8 @@ from typing import Literal
 
 from runtime.checkpoint.views import reshaped
 from runtime.errors import ModelError
+from runtime.families.reader import ModelReader
 from runtime.families.routing import softmax_route
-from runtime.families.scope import Scope
 from runtime.graph.ops import (
     Attention,
     Clamp,
@@ -21,17 +21,17 @@ from runtime.graph.ops import (
     SigmoidGate,
 )
 
-Branch = Callable[[Scope, Op], Op]
-Routing = Callable[[Scope, Op], Route]
+Branch = Callable[[ModelReader, Op], Op]
+Routing = Callable[[ModelReader, Op], Route]
 
 
 def decoder(
-    model: Scope,
+    model: ModelReader,
     attend: Branch,
     feed_forward: Branch,
     embedding_scale: float = 1,
     *,
-    has_branch: Callable[[Scope, str], bool] = lambda layer, branch: True,
+    has_branch: Callable[[ModelReader, str], bool] = lambda layer, branch: True,
 ) -> Op:
     """A pre-norm transformer, from tokens to logits. The branches are "attn" and "ffn"."""
     table = model.weight("token_embd")
@@ -52,7 +52,7 @@ def decoder(
 
 
 def attention(
-    layer: Scope,
+    layer: ModelReader,
     x: Op,
     rope: Rope | None,
     *,
@@ -78,7 +78,7 @@ def attention(
     return layer.linear("attn_output", mixed)
 
 
-def _window(layer: Scope, period: int) -> int:
+def _window(layer: ModelReader, period: int) -> int:
     """The pattern is a flag for each layer, or a period whose last layer alone does not slide."""
     settings, key = layer.settings, "attention.sliding_window_pattern"
     if isinstance(settings.values.get(settings.prefix + key), list):
@@ -89,7 +89,7 @@ def _window(layer: Scope, period: int) -> int:
     return settings.integer("attention.sliding_window", 0) if slides else 0
 
 
-def mlp(layer: Scope, x: Op, suffix: str = "") -> Op:
+def mlp(layer: ModelReader, x: Op, suffix: str = "") -> Op:
     gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
     hidden = GatedActivation(
         x,
@@ -103,7 +103,9 @@ def mlp(layer: Scope, x: Op, suffix: str = "") -> Op:
     return layer.linear(down, hidden)
 
 
-def experts(layer: Scope, x: Op, route: Routing = softmax_route, clamp: Clamp | None = None) -> Op:
+def experts(
+    layer: ModelReader, x: Op, route: Routing = softmax_route, clamp: Clamp | None = None
+) -> Op:
     names = [f"ffn_{part}_exps" for part in ("gate", "up", "down")]
     gate, up, down = map(layer.weight, names)
     gate_bias, up_bias, down_bias = map(layer.bias, names)
@@ -111,7 +113,7 @@ def experts(layer: Scope, x: Op, route: Routing = softmax_route, clamp: Clamp | 
     return Experts(x, picks, gate, up, down, gate_bias, up_bias, down_bias, clamp)
 
 
-def mlp_or_experts(layer: Scope, x: Op, route: Routing = softmax_route) -> Op:
+def mlp_or_experts(layer: ModelReader, x: Op, route: Routing = softmax_route) -> Op:
     """A dense MLP, or routed experts beside any shared one: whichever the layer holds."""
     if "ffn_gate_inp" not in layer:
         return mlp(layer, x)

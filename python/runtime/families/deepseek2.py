@@ -4,9 +4,9 @@ from functools import partial
 
 from runtime.checkpoint.layout import KEY_UP_BY_ROWS
 from runtime.families.blocks import decoder, mlp_or_experts
+from runtime.families.reader import ModelReader
 from runtime.families.rope import read_rope, yarn_score_factor
 from runtime.families.routing import biased_route
-from runtime.families.scope import Scope
 from runtime.graph.ops import LatentAttention, Op, Rope, Route
 
 _LATENT_EPS = 1e-6  # fixed in the authors' code, whatever the other norms use
@@ -16,7 +16,7 @@ _UNSTATED_GROUPS = {("softmax", 160): (8, 3), ("sigmoid", 256): (8, 4)}
 _KIMI_EXPERTS, _KIMI_BETA_FAST = 384, 1.0
 
 
-def deepseek2(model: Scope) -> Op:
+def deepseek2(model: ModelReader) -> Op:
     if model.settings.integer("expert_count", 0) == _KIMI_EXPERTS:
         rope = read_rope(model, "adjacent", beta_fast=_KIMI_BETA_FAST)
     else:
@@ -26,7 +26,7 @@ def deepseek2(model: Scope) -> Op:
     )
 
 
-def _latent_attention(layer: Scope, x: Op, rope: Rope) -> Op:
+def _latent_attention(layer: ModelReader, x: Op, rope: Rope) -> Op:
     if "attn_q_a" in layer:
         query_latent = layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x), _LATENT_EPS)
         query = layer.linear("attn_q_b", query_latent)
@@ -48,5 +48,5 @@ def _latent_attention(layer: Scope, x: Op, rope: Rope) -> Op:
     return layer.linear("attn_output", heads)
 
 
-def _route(layer: Scope, logits: Op) -> Route:
+def _route(layer: ModelReader, logits: Op) -> Route:
     return biased_route(layer, logits, unstated_groups=_UNSTATED_GROUPS)

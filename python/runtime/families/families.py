@@ -15,11 +15,11 @@ from runtime.families.minimax_m2 import minimax_m2
 from runtime.families.qwen2 import qwen2
 from runtime.families.qwen3 import qwen3
 from runtime.families.qwen3next import qwen3next, qwen35
-from runtime.families.scope import Scope
+from runtime.families.reader import ModelReader
 from runtime.graph import Graph
 from runtime.graph.ops import Op
 
-FAMILIES: dict[str, Callable[[Scope], Op]] = {
+FAMILIES: dict[str, Callable[[ModelReader], Op]] = {
     "deci": deci,
     "deepseek2": deepseek2,
     "glm4moe": glm4moe,
@@ -47,7 +47,7 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
             )
         if not checkpoint.tensors:
             raise ModelError("the file holds a vocabulary or metadata, but no weights")
-        model = Scope(checkpoint.settings, checkpoint.tensors)
+        model = ModelReader(checkpoint.settings, checkpoint.tensors)
         logits = family(model)
         if leftover := [w.name for name, w in checkpoint.tensors.items() if name not in model.used]:
             others = f", nor have {len(leftover) - 1} more" if len(leftover) > 1 else ""

@@ -1,12 +1,12 @@
 """Granite, dense or with experts: Llama with scaled embeddings, branches, scores and logits."""
 
 from runtime.families.blocks import attention, decoder, mlp_or_experts
+from runtime.families.reader import ModelReader
 from runtime.families.rope import read_rope
-from runtime.families.scope import Scope
 from runtime.graph.ops import Op
 
 
-def granite(model: Scope) -> Op:
+def granite(model: ModelReader) -> Op:
     embedding_scale, branch_scale, logit_divisor = (
         model.settings.number(key, 0.0) or 1.0
         for key in ("embedding_scale", "residual_scale", "logit_scale")

@@ -3,12 +3,12 @@
 from functools import partial
 
 from runtime.families.blocks import attention, decoder, experts
+from runtime.families.reader import ModelReader
 from runtime.families.rope import read_rope
 from runtime.families.routing import biased_route
-from runtime.families.scope import Scope
 from runtime.graph.ops import Op
 
 
-def minimax_m2(model: Scope) -> Op:
+def minimax_m2(model: ModelReader) -> Op:
     attend = partial(attention, rope=read_rope(model, "half"), norms="all heads")
     return decoder(model, attend, partial(experts, route=partial(biased_route, normalize=True)))

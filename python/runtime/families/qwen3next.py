@@ -1,15 +1,15 @@
 """Qwen3-Next and Qwen3.5: most layers have a gated delta net, and the rest gated attention."""
 
 from runtime.families.blocks import attention, decoder, mlp_or_experts
+from runtime.families.reader import ModelReader
 from runtime.families.rope import read_rope
-from runtime.families.scope import Scope
 from runtime.graph.ops import DeltaNet, Op
 
 
-def qwen3next(model: Scope, tiled: bool = False) -> Op:
+def qwen3next(model: ModelReader, tiled: bool = False) -> Op:
     rope = read_rope(model, "half")
 
-    def attend(layer: Scope, x: Op) -> Op:
+    def attend(layer: ModelReader, x: Op) -> Op:
         if "ssm_conv1d" in layer:
             return layer.linear("ssm_out", _delta_net(layer, x, tiled))
         return attention(layer, x, rope, norms="each head", gated=True)
@@ -17,12 +17,12 @@ def qwen3next(model: Scope, tiled: bool = False) -> Op:
     return decoder(model, attend, mlp_or_experts)
 
 
-def qwen35(model: Scope) -> Op:
+def qwen35(model: ModelReader) -> Op:
     """Quantized blocks span heads in `ssm_out`, so the files' order of heads cannot be undone."""
     return qwen3next(model, tiled=True)
 
 
-def _delta_net(layer: Scope, x: Op, tiled: bool) -> Op:
+def _delta_net(layer: ModelReader, x: Op, tiled: bool) -> Op:
     settings = layer.settings
     key_heads = settings.integer("ssm.group_count", least=1)
     keys = key_heads * settings.integer("ssm.state_size")

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.families.scope import Scope
+from runtime.families.reader import ModelReader
 from runtime.graph.ops import Rope
 
 _MAX_WIDTH = 1 << 14
 
 
 def read_rope(
-    model: Scope,
+    model: ModelReader,
     pairing: Literal["adjacent", "half"],
     *,
     truncate: bool = True,
@@ -59,7 +59,7 @@ def _rotated_width(settings: Settings) -> int:
     return width
 
 
-def _stored_divisors(model: Scope, pairs: int) -> NDArray[np.float32]:
+def _stored_divisors(model: ModelReader, pairs: int) -> NDArray[np.float32]:
     stored = model.weight("rope_freqs")
     if stored.shape != (pairs,) or not np.all((divisors := stored.floats()) > 0):
         raise ModelError(f"tensor {stored.name} does not hold {pairs} positive numbers")

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from typing import Literal
 
 from runtime.errors import ModelError
-from runtime.families.scope import Scope
+from runtime.families.reader import ModelReader
 from runtime.graph.ops import Op, Route
 
 _SCORING: dict[int, Literal["softmax", "sigmoid"]] = {1: "softmax", 2: "sigmoid"}
 
 
-def softmax_route(layer: Scope, logits: Op, normalize: bool = True) -> Route:
+def softmax_route(layer: ModelReader, logits: Op, normalize: bool = True) -> Route:
     """`normalize` holds where the file has no key."""
     normalize = layer.settings.flag("expert_weights_norm", normalize)
     return Route(logits, layer.settings.integer("expert_used_count"), normalize=normalize)
 
 
 def biased_route(
-    layer: Scope,
+    layer: ModelReader,
     logits: Op,
     normalize: bool = False,
     unstated_groups: Mapping[tuple[str, int], tuple[int, int]] | None = None,

@@ -34,7 +34,7 @@ class Graph:
         shares: list[tuple[Weight, float]] = []
         for op in self.ops:
             if isinstance(op, Experts):
-                shares += [(w, op.route.used / op.route.logits.width) for w in op.weights]
+                shares += [(w, op.route.top_k / op.route.logits.width) for w in op.weights]
             elif isinstance(op, LatentAttention):
                 shares += [(op.query_to_latent, 1.0), (op.latent_to_value, 1.0)]
             elif not isinstance(op, Embed):

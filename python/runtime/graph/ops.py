@@ -341,14 +341,14 @@ class DeltaNet(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Route(Op):
-    """Picks `used` experts for each token. Only `Experts` reads the result.
+    """Picks `top_k` experts for each token. Only `Experts` reads the result.
 
     Selection is on score + bias, within the `groups_used` best of `groups` contiguous groups, a
     group being ranked by the sum of its `group_rank` best. Weights are the unbiased scores.
     """
 
     logits: Op
-    used: int
+    top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalize: bool = True
     scale: float = 1.0
@@ -362,7 +362,7 @@ class Route(Op):
         _expect(0 < self.groups_used <= groups, f"{self.groups_used} of {groups} expert groups")
         _expect(experts % groups == 0, f"{experts} experts in {groups} groups")
         candidates = experts // groups * self.groups_used
-        _expect(0 < self.used <= candidates, f"{self.used} experts used of {candidates}")
+        _expect(0 < self.top_k <= candidates, f"{self.top_k} experts used of {candidates}")
         if self.bias:
             _expect_shape(self.bias, experts)
 

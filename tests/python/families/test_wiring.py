@@ -130,7 +130,7 @@ def test_an_attn_factor_that_transformers_ignores():
 
 def test_settings_may_be_per_layer():
     graph = build_graph(edited("mixtral", {"expert_used_count": [1, 2, 3]}))
-    assert [route.used for route in only(graph, ops.Route)] == [1, 2, 3]
+    assert [route.top_k for route in only(graph, ops.Route)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

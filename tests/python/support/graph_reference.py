@@ -140,5 +140,5 @@ def _route(op, logits):
     ranks = (scores + (_values(op.bias) if op.bias else 0)).reshape(len(scores), op.groups, -1)
     kept = _among_best(np.sort(ranks)[..., -op.group_rank :].sum(axis=-1), op.groups_used)
     ranks = np.where(kept[..., None], ranks, -np.inf).reshape(scores.shape)
-    weights = scores * _among_best(ranks, op.used)
+    weights = scores * _among_best(ranks, op.top_k)
     return op.scale * weights / (weights.sum(axis=-1, keepdims=True) if op.normalize else 1)

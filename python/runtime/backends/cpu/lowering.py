@@ -223,9 +223,9 @@ class _Lowering:
         return output
 
     def _route(self, op: ops.Route, team: int) -> Buffer:
-        scoring = (op.used, op.scoring == "sigmoid", op.normalize, op.scale, Vector(op.bias))
+        scoring = (op.top_k, op.scoring == "sigmoid", op.normalize, op.scale, Vector(op.bias))
         rule = Call(_native.RoutingRule, *scoring, op.groups, op.groups_used, op.group_rank)
-        output = floats(self._buffer(op, team, 2 * op.used))
+        output = floats(self._buffer(op, team, 2 * op.top_k))
         call = Call(_native.Route, floats(self._whole(op.logits, team)), rule, output)
         self.wiring.spec.add("route", team, call, output)
         return output
@@ -235,7 +235,7 @@ class _Lowering:
             gate, up = (Slice.of(weight, team, rows=inner) for weight in (op.gate, op.up))
             down = Slice.of(op.down, team, columns=inner)
             x = self.wiring.encoded(self._whole(op.x, team), gate, up)
-            hidden = Buffer(team, len(inner), rows_per_token=op.route.used, can_encode=BY_ROW)
+            hidden = Buffer(team, len(inner), rows_per_token=op.route.top_k, can_encode=BY_ROW)
             self.wiring.encoded(hidden, down)
             output = floats(self._buffer(op, team))
             routes = self._whole(op.route, team)

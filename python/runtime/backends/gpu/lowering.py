@@ -279,7 +279,7 @@ class _Lowering:
     def _experts(self, op: ops.Experts) -> Rows:
         x, logits = self._whole(op.x), self._whole(op.route.logits)
         self._finish_experts()  # there is one mailbox
-        layer, used = len(self.spec.experts), op.route.used
+        layer, used = len(self.spec.experts), op.route.top_k
         self.spec.experts.append(op)
         self.spec.experts_on_outputs.append(op in self._on_outputs)
         choices = [self._rows(op, "float32", 2 * used), self._rows(op, "int32", used)]

@@ -148,7 +148,9 @@ class HybridPlan:
     def host_bytes_per_token(self) -> float:
         """What the CPU reads in decode, if the routers favour no expert."""
         layers = zip(self.spec.experts, self.resident, self.expert_bytes, strict=True)
-        return sum(op.route.used * size * (1 - n / op.route.logits.width) for op, n, size in layers)
+        return sum(
+            op.route.top_k * size * (1 - n / op.route.logits.width) for op, n, size in layers
+        )
 
     def check_gpu(self) -> None:
         if self.total > self.budget:

@@ -25,7 +25,7 @@ class HostExperts:
     def __init__(self, plan: HybridPlan, device: Device, packer: Packer) -> None:
         self._device = device
         ops, kernels = plan.spec.experts, plan.host.kernels
-        width, used = max(op.width for op in ops), max(op.route.used for op in ops)
+        width, used = max(op.width for op in ops), max(op.route.top_k for op in ops)
         flags = (device.shared(size, dtype=torch.int32) for size in (plan.chunk, 1))
         rows = (
             device.shared(plan.chunk * n, dtype=torch.float32) for n in (width, 2 * used, width)
@@ -46,7 +46,7 @@ class HostExperts:
             index: int, layer: Experts, parts: tuple[Slice, ...], matrices: list[_native.Matrix]
         ) -> _native.ExpertShard:
             gate, up, down = (kernels.input_of(part.format) for part in parts)
-            used, extras = layer.route.used, expert_extras(layer, parts[0].rows)
+            used, extras = layer.route.top_k, expert_extras(layer, parts[0].rows)
             team, (_, inner, width, _) = parts[0].team, parts[0].shape
             x = activations(("input", index), team, plan.chunk, width, gate, up)
             routes = activations(("routes", index), team, plan.chunk, 2 * used)

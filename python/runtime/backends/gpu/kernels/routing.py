@@ -104,7 +104,7 @@ def route(
     _route[(rows,)](
         *(logits, logits.stride(0), bias, rank_of, picks, live),
         *(routes, routes.stride(0), ranks, ranks.stride(0), float(rule.scale)),
-        *(experts, power_of_two(experts), rule.used, rule.scoring == "sigmoid", rule.normalize),
+        *(experts, power_of_two(experts), rule.top_k, rule.scoring == "sigmoid", rule.normalize),
         *(experts // rule.groups, power_of_two(rule.groups), rule.groups_used, rule.group_rank),
         num_warps=1,
     )

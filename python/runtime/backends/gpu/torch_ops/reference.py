@@ -205,7 +205,7 @@ def route(
     groups = merit.topk(min(rule.group_rank, merit.shape[2])).values.sum(2)
     dropped = torch.ones_like(groups, dtype=torch.bool)
     dropped.scatter_(1, groups.topk(rule.groups_used).indices, False)
-    chosen = merit.masked_fill(dropped[:, :, None], -torch.inf).flatten(1).topk(rule.used).indices
+    chosen = merit.masked_fill(dropped[:, :, None], -torch.inf).flatten(1).topk(rule.top_k).indices
     weights = scores.gather(1, chosen)
     if rule.normalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20

@@ -13,7 +13,7 @@ from runtime.graph.ops import Linear, LowRank, Op, RmsNorm
 
 
 @dataclass(frozen=True)
-class Scope:
+class ModelReader:
     """Names omit `blk.N.` and `.weight`. Whatever is handed out is noted in `used`."""
 
     settings: Settings
@@ -24,9 +24,11 @@ class Scope:
     def __contains__(self, name: str) -> bool:
         return f"{self.prefix}{name}.weight" in self.tensors
 
-    def layers(self) -> Iterator[Scope]:
+    def layers(self) -> Iterator[ModelReader]:
         for index in range(self.settings.integer("block_count", least=1)):
-            yield Scope(self.settings.at_layer(index), self.tensors, f"blk.{index}.", self.used)
+            yield ModelReader(
+                self.settings.at_layer(index), self.tensors, f"blk.{index}.", self.used
+            )
 
     @property
     def is_last_layer(self) -> bool:
