@@ -21,7 +21,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from runtime import Sampling
 from runtime.loader import Loader
 from runtime.machine import read_machine
-from runtime.responder import Responder
+from runtime.responder import Chat, Responder, Task
 
 _TURN = 16  # tokens
 _CONTEXT = 1024
@@ -44,10 +44,11 @@ class Timing:
 def race(
     engines: dict[str, Responder], prompt: list[int], sampling: Sampling, kind: str
 ) -> dict[str, Timing]:
-    replies = {name: e.start(prompt, sampling, chat=False) for name, e in engines.items()}
-    for reply in replies.values():
+    generations = {name: e.start(Task(prompt, sampling)) for name, e in engines.items()}
+    replies = {name: generation.reply for name, generation in generations.items()}
+    for name, reply in replies.items():
         while not reply.sampled:
-            reply.read()
+            generations[name].read()
     seconds = dict.fromkeys(replies, 0.0)
     while unfinished := [name for name, reply in replies.items() if not reply.finish_reason]:
         name = min(unfinished, key=lambda name: replies[name].sampled)
@@ -55,7 +56,7 @@ def race(
         time.sleep(0.005)  # until the other engine's workers have stopped spinning
         started = time.perf_counter()
         while reply.sampled < goal and not reply.finish_reason:
-            reply.read()
+            generations[name].read()
         seconds[name] += time.perf_counter() - started
     if len({tuple(reply.tokens) for reply in replies.values()}) > 1:
         print(f"note: the replies to a task ({kind}) differ")
@@ -129,7 +130,7 @@ def main() -> None:
         for responder in engines.values():
             stack.enter_context(closing(responder.engine))
         prompts = [
-            (kind, engines["plain"].encode_chat([{"role": "user", "content": text}]))
+            (kind, engines["plain"].encode(Chat([{"role": "user", "content": text}])))
             for kind in kinds
             for text in tasks[kind].values()
         ]

@@ -2,28 +2,13 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from runtime.engine import Request, Sampling
+from runtime.engine import Sampling
 from runtime.graph.weight import Floats
 from runtime.loader import Loader, PathLike
-from runtime.responder import Generation, Messages
+from runtime.responder import Chat, Generation, Messages, Prompt, Reply, Task
 from runtime.text import Answer, Tokenizer
-
-Prompt = str | Sequence[int] | NDArray[np.floating[Any]]  # text, token ids or embeddings
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    reasoning: str
-    tokens: list[int]  # of the reasoning and the text, without the end token
-    finish_reason: str  # "stop" or "length"
-    cached_tokens: int  # prompt tokens that were not computed again
 
 
 class LLM:
@@ -67,13 +52,13 @@ class LLM:
         self, messages: Messages, sampling: Sampling | None = None, *, adapter: str | bool = True
     ) -> Reply:
         """The next assistant message, through the model's chat template."""
-        return _finish(self._start(messages, sampling, adapter, chat=True))
+        return self._start(Chat(messages), sampling, adapter).read_all()
 
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | bool = True
     ) -> Reply:
         """What follows a text, token ids or `[tokens, width]` embeddings, with no template."""
-        return _finish(self._start(prompt, sampling, adapter, chat=False))
+        return self._start(prompt, sampling, adapter).read_all()
 
     def stream(
         self,
@@ -83,29 +68,16 @@ class LLM:
         adapter: str | bool = True,
     ) -> Iterator[str]:
         """The text of `generate`, or for messages of `chat`, piece by piece."""
-        chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
-        with self._start(prompt, sampling, adapter, chat) as generation:
-            while not generation.finish_reason:
+        given: Any = prompt
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            given = Chat(given)
+        with self._start(given, sampling, adapter) as generation:
+            while not generation.reply.finish_reason:
                 yield from (e.text for e in generation.read().events if isinstance(e, Answer))
 
     def logits(self, tokens: Prompt, *, adapter: str | bool = True) -> Floats:
         """A `[len(tokens), vocabulary]` array: row `i` scores the token after `tokens[i]`."""
-        engine, (prompt, embeddings) = self._responder.engine, self._read(tokens)
-
-        def keep(start: int, rows: Floats) -> None:
-            result[start : start + len(rows)] = rows
-
-        fields = self._responder.inputs.request_fields(adapter, embeddings)
-        request = Request(prompt, Sampling(max_tokens=0), on_prompt_logits=keep, **fields)
-        request.check(engine.backend.vocab_size, engine.backend.context)  # before the array
-        result = np.empty((len(prompt), engine.backend.vocab_size), np.float32)
-        job = engine.submit(request)
-        try:
-            while not engine.read(job).finish_reason:
-                pass
-        finally:
-            engine.cancel(job)
-        return result
+        return self._responder.logits(tokens, adapter)
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads. Calls in progress raise ValueError."""
@@ -117,35 +89,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, prompt: object) -> tuple[list[int], Floats | None]:
-        """Token ids, or else embeddings and their stand-ins."""
-        responder = self._responder
-        if isinstance(prompt, str):
-            return responder.encode_text(prompt), None
-        if isinstance(prompt, np.ndarray) and prompt.ndim > 1 and prompt.dtype.kind == "f":
-            embeddings = responder.inputs.copy_of(prompt, responder.engine.backend.context)
-            return [0] * len(embeddings), embeddings
-        if isinstance(prompt, Sequence | np.ndarray) and not isinstance(prompt, bytes):
-            return list(prompt), None
-        kind = type(prompt).__name__
-        raise ValueError(f"a prompt is text, token ids or a NumPy array of embeddings, not {kind}")
-
-    def _start(
-        self, prompt: Any, sampling: Sampling | None, adapter: str | bool, chat: bool
-    ) -> Generation:
-        tokens, embeddings = (
-            (self._responder.encode_chat(prompt), None) if chat else self._read(prompt)
-        )
+    def _start(self, prompt: Prompt, sampling: Sampling | None, adapter: str | bool) -> Generation:
         if not isinstance(sampling, Sampling | None):
             raise ValueError(f"sampling must be a Sampling, not {type(sampling).__name__}")
-        return self._responder.start(
-            tokens, sampling or Sampling(), chat=chat, adapter=adapter, embeddings=embeddings
-        )
-
-
-def _finish(generation: Generation) -> Reply:
-    with generation:
-        while not (reason := generation.finish_reason):
-            generation.read()
-    cached = generation.latest.cached_tokens
-    return Reply(generation.text, generation.reasoning, generation.tokens, reason, cached)
+        return self._responder.start(Task(prompt, sampling or Sampling(), adapter=adapter))

@@ -10,7 +10,7 @@ import pytest
 from runtime import LLM, ModelError, Sampling
 from runtime.loader import Loader
 from runtime.locate import locate_model
-from runtime.text import CallArguments, CallStart, Constraint
+from runtime.responder import AnswerFormat, Chat, Task
 from support.scripted_model import THINKING, scripted_responder, user_messages
 from support.text_models import END, TOOLS
 from support.tiny_models import tiny_model
@@ -28,12 +28,6 @@ def saying(monkeypatch):
         return LLM()
 
     return load
-
-
-def read_out(generation):
-    while not generation.finish_reason:
-        generation.read()
-    return generation
 
 
 def test_chat_generate_and_stream_agree(saying):
@@ -79,8 +73,8 @@ def test_stop_strings_spare_the_reasoning(saying):
 
 def test_a_marker_in_a_message_stays_text():
     responder = scripted_responder("")
-    (marker,) = responder.encode_text("<|im_end|>")
-    assert responder.encode_chat([{"role": "user", "content": "<|im_end|>"}]).count(marker) == 1
+    (marker,) = responder.encode("<|im_end|>")
+    assert responder.encode(Chat([{"role": "user", "content": "<|im_end|>"}])).count(marker) == 1
 
 
 def test_earlier_turns_are_not_computed_again(saying):
@@ -162,42 +156,37 @@ def test_an_event_loop_gets_tool_calls_through_the_same_path():
     responder = scripted_responder(
         '<tool_call>\n{"name": "get-time", "arguments": {}}\n</tool_call>'
     )
-    prompt = responder.encode_chat(ASK)
 
-    async def events():
-        with responder.start(prompt, Sampling(), chat=True, tools=TOOLS) as generation:
-            while not generation.finish_reason:
+    async def read():
+        with responder.start(Task(Chat(ASK, TOOLS))) as generation:
+            while not generation.reply.finish_reason:
                 await generation.read_async()
-        return generation.events
+        return generation.reply
 
-    start, *arguments = asyncio.run(events())
+    (call,) = asyncio.run(read()).blocks
     responder.engine.close()
-    assert isinstance(start, CallStart) and start.name == "get-time"
-    assert all(isinstance(event, CallArguments) for event in arguments)
-    assert "".join(event.text for event in arguments) == "{}"
+    assert (call.kind, call.name, call.text) == ("call", "get-time", "{}")
 
 
 def test_a_schema_binds_the_answer_and_not_the_reasoning():
     responder = scripted_responder("<think>Free text.</think>Not JSON", template=THINKING)
-    prompt = responder.encode_chat(ASK)
-    constraint = Constraint(responder.tokenizer, responder.template, prompt, schema={"const": [1]})
-    reply = read_out(responder.start(prompt, Sampling(seed=0), chat=True, constraint=constraint))
+    task = Task(Chat(ASK), Sampling(seed=0), AnswerFormat(schema={"const": [1]}))
+    reply = responder.start(task).read_all()
     assert (reply.reasoning, json.loads(reply.text)) == ("Free text.", [1])
 
 
 def test_a_prompt_is_scored_token_by_token():
     responder = scripted_responder(b"abc", chunk=2)
-    prompt = responder.encode_text(":") + [responder.encode_text(c)[0] for c in "abx"]
-    options = {"chat": False, "score_prompt": True, "top_logprobs": 1}
-    scores = read_out(responder.start(prompt, Sampling(max_tokens=1), **options)).prompt_logprobs
+    prompt = responder.encode(":") + [responder.encode(c)[0] for c in "abx"]
+    task = Task(prompt, Sampling(max_tokens=1), score_prompt=True, top_logprobs=1)
+    scores = responder.start(task).read_all().prompt_logprobs
     assert [score.chosen for score in scores] == pytest.approx([0, 0, -50], abs=1e-4)
     assert responder.tokenizer.decode([next(iter(score.top)) for score in scores]) == "abc"
 
 
 def test_the_end_token_can_be_ignored():
     responder = scripted_responder(b"a")
-    prompt = responder.encode_text(":")
-    reply = read_out(responder.start(prompt, Sampling(max_tokens=3), chat=False, ignore_eos=True))
+    reply = responder.start(Task(":", Sampling(max_tokens=3), ignore_eos=True)).read_all()
     assert (reply.text, reply.finish_reason) == (f"a{END}{END}", "length")
 
 

@@ -13,8 +13,8 @@ from runtime.engine import Sampling
 from runtime.engine.interrupts import allow_interrupt
 from runtime.graph.backend import Backend, LoadsLate
 from runtime.progress import Progress
-from runtime.responder import Generation, Piece, Responder
-from runtime.text import Answer, Constraint, Reasoning
+from runtime.responder import AnswerFormat, Chat, Generation, Piece, Reply, Responder, Task
+from runtime.text import Answer, Reasoning
 
 
 @dataclass
@@ -25,16 +25,10 @@ class Speaker:
     raw: bool = False  # continue the messages' text, with no template
 
     def start(self, conversation: Conversation) -> Generation:
-        responder, messages = self.responder, conversation.messages
-        if self.raw:
-            prompt = responder.encode_text("".join(message["content"] for message in messages))
-        else:
-            prompt = responder.encode_chat(messages)
-        constraint = None
-        if self.schema is not None:
-            template = None if self.raw else responder.template
-            constraint = Constraint(responder.tokenizer, template, prompt, schema=self.schema)
-        return responder.start(prompt, self.sampling, chat=not self.raw, constraint=constraint)
+        messages = conversation.messages
+        prompt = "".join(message["content"] for message in messages) if self.raw else Chat(messages)
+        answer_format = None if self.schema is None else AnswerFormat(schema=self.schema)
+        return self.responder.start(Task(prompt, self.sampling, answer_format))
 
     def play(self, generation: Generation) -> None:
         """The answer goes to stdout; reasoning, progress and speed go to stderr."""
@@ -42,26 +36,27 @@ class Speaker:
         with generation, _watching(self.responder.engine.backend) as loading:
             try:
                 lines.write(_await_prefill(generation, loading))
-                while not generation.finish_reason:
+                while not generation.reply.finish_reason:
                     lines.write(generation.read())
             finally:
                 lines.end()
-        note(self._summary(generation) + " | slowed by loading" * loading.happened)
+        note(_summary(generation.reply) + " | slowed by loading" * loading.happened)
 
-    def _summary(self, generation: Generation) -> str:
-        update, count = generation.latest, len(generation.tokens)
-        computed = generation.prompt_length - update.cached_tokens
-        summary = (
-            f"prompt: {generation.prompt_length} tokens, {update.cached_tokens} cached, "
-            f"{computed / update.prefill_seconds:.1f} tokens/s | reply: {count} tokens"
-        )
-        # The prefill gave the first token, and an end token took a step of its own.
-        if (steps := count - (generation.finish_reason == "length")) > 0:
-            summary += f", {steps / update.decode_seconds:.1f} tokens/s"
-        if generation.finish_reason == "length":
-            full = generation.prompt_length + count == self.responder.engine.backend.context
-            summary += " | cut off: the context is full" if full else " | cut off at -n tokens"
-        return summary
+
+def _summary(reply: Reply) -> str:
+    length, count = len(reply.prompt), len(reply.tokens)
+    summary = (
+        f"prompt: {length} tokens, {reply.cached_tokens} cached, "
+        f"{(length - reply.cached_tokens) / reply.prefill_seconds:.1f} tokens/s | "
+        f"reply: {count} tokens"
+    )
+    # The prefill gave the first token, and an end token took a step of its own.
+    if (steps := count - (reply.finish_reason == "length")) > 0:
+        summary += f", {steps / reply.decode_seconds:.1f} tokens/s"
+    if reply.finish_reason == "length":
+        full = reply.filled_context
+        summary += " | cut off: the context is full" if full else " | cut off at -n tokens"
+    return summary
 
 
 @dataclass
@@ -93,16 +88,17 @@ def _watching(backend: Backend) -> Iterator[_Loading]:
 
 def _await_prefill(generation: Generation, loading: _Loading) -> Piece:
     """Gives the first piece of the reply itself."""
+    reply = generation.reply
     with progress_bars() as progress:
         loading.bar = progress
-        progress("Reading the prompt", 0, generation.prompt_length)
+        progress("Reading the prompt", 0, len(reply.prompt))
         while True:
             piece = generation.read()
-            if piece.tokens or generation.finish_reason:
+            if piece.tokens or reply.finish_reason:
                 loading.bar = None
                 return piece
-            done, cached = generation.latest.prefilled, generation.latest.cached_tokens
-            progress("Reading the prompt", done - cached, generation.prompt_length - cached)
+            done, cached = reply.prefilled, reply.cached_tokens
+            progress("Reading the prompt", done - cached, len(reply.prompt) - cached)
 
 
 class _Lines:

@@ -88,14 +88,15 @@ class TerminalChat:
 
     def _answer(self, asked: Conversation) -> None:
         generation = self._speaker.start(asked)
+        reply = generation.reply
         try:
             self._speaker.play(generation)
         except KeyboardInterrupt:
-            if not generation.text:
+            if not reply.text:
                 note("Stopped before any answer; the conversation is as it was.")
                 return
             note("Stopped.")
-        self._conversation = asked.adding("assistant", generation.text, generation.reasoning)
+        self._conversation = asked.adding("assistant", reply.text, reply.reasoning)
 
     def _clear(self) -> None:
         self._conversation = replace(self._conversation, turns=[])

@@ -13,12 +13,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from runtime.server.adapter import GenerationBody
-from runtime.server.apis.chat import ChatBody
-from runtime.server.apis.completions import CompletionBody
-from runtime.server.apis.messages import CountBody, MessagesBody
+from runtime.server.api import GenerationBody
+from runtime.server.apis.anthropic.messages import CountBody, MessagesBody
 from runtime.server.apis.models import describe_model, list_models
-from runtime.server.apis.responses import ResponsesBody
+from runtime.server.apis.openai.chat import ChatBody
+from runtime.server.apis.openai.completions import CompletionBody
+from runtime.server.apis.openai.responses import ResponsesBody
 from runtime.server.apis.tokens import DetokenizeBody, TokenizeBody
 from runtime.server.bodies import parse_body, read_body
 from runtime.server.delivery import CLIENT_LEFT, Delivery
@@ -106,9 +106,9 @@ class _Routes:
     async def generate(self, route: str, kind: type[GenerationBody], request: Request) -> Response:
         def start(data: bytearray) -> Response:
             body = parse_body(data, kind)
-            reply = self._service.start(body.task(), body.model)
-            report = partial(self.metrics.record, route, reply)
-            return Delivery(body.writer(reply), body.stream, report)
+            exchange = self._service.start(body.tasks(), body.choices_per_prompt, body.model)
+            report = partial(self.metrics.record, route, exchange)
+            return Delivery(body.writer(exchange), body.stream, report)
 
         return await self._prepare(request, start)
 

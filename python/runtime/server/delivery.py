@@ -8,10 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.server.adapter import Writer
+from runtime.server.api import Writer
 from runtime.server.errors import ApiError
+from runtime.server.exchange import Choice
 from runtime.server.json_text import to_json, to_json_in_slices
-from runtime.server.reply import Choice
 
 KEEP_ALIVE_SECONDS = 5.0
 CLIENT_LEFT = 499  # never sent: the status in the log and the metrics
@@ -41,18 +41,18 @@ class Delivery(Response):
         try:
             await _race(work, _until_disconnect(receive))
         finally:
-            self._writer.reply.cancel()
+            self._writer.exchange.cancel()
             self._report(self._outcome)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def read(choice: Choice) -> None:
-            while not choice.generation.finish_reason:
+            while not choice.reply.finish_reason:
                 await choice.generation.read_async()
 
         writer = self._writer
         try:
-            await _all(map(read, writer.reply.choices))
-            if writer.reply.size > _LARGE_TOKENS:
+            await _all(map(read, writer.exchange.choices))
+            if writer.exchange.size > _LARGE_TOKENS:
                 text = await asyncio.to_thread(lambda: to_json_in_slices(writer.whole()))
             else:
                 text = to_json(writer.whole())
@@ -67,7 +67,7 @@ class Delivery(Response):
 
         async def relay(choice: Choice) -> None:
             # A client that does not read blocks `write`, and the engine then pauses its job.
-            while not choice.generation.finish_reason:
+            while not choice.reply.finish_reason:
                 events = writer.update(choice, await choice.generation.read_async())
                 if writer.has_large_update(choice):
                     await stream.write([await asyncio.to_thread("".join, events)])
@@ -75,7 +75,7 @@ class Delivery(Response):
                     await stream.write(events)
 
         async def relay_all() -> None:
-            await _all(map(relay, writer.reply.choices))
+            await _all(map(relay, writer.exchange.choices))
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from runtime.server.reply import Reply
+from runtime.server.exchange import Exchange
 from runtime.server.service import Service
 
 _log = logging.getLogger(__name__)
@@ -69,16 +69,16 @@ class Metrics(Collector):
         self._requests.labels(route, status).inc()
         _log.info("%s %d: %a", route, status, message)
 
-    def record(self, route: str, reply: Reply, status: int) -> None:
+    def record(self, route: str, exchange: Exchange, status: int) -> None:
         self._requests.labels(route, status).inc()
         rate = 0.0
-        for generation in (choice.generation for choice in reply.choices):
-            if count := generation.sampled:
-                self._first_token.observe(generation.latest.prefill_seconds)
-            if count > 1 and (seconds := generation.latest.decode_seconds):
+        for reply in exchange.replies:
+            if count := reply.sampled:
+                self._first_token.observe(reply.prefill_seconds)
+            if count > 1 and (seconds := reply.decode_seconds):
                 self._per_token.observe(seconds / (count - 1))
                 rate += (count - 1) / seconds
-        usage, waited = reply.usage, reply.choices[0].generation.latest.prefill_seconds
+        usage, waited = exchange.usage, exchange.replies[0].prefill_seconds
         _log.info(
             "%s %d: prompt of %d tokens (%d cached) in %.2f s, reply of %d at %.1f tokens/s",
             *(route, status, usage.prompt, usage.cached, waited, usage.output, rate),

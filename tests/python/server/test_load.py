@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from runtime.server import delivery
-from runtime.server.apis import completions
+from runtime.server.apis.openai import completions
 from support.scripted_model import user_messages
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, asking
 from support.waiting import wait_until

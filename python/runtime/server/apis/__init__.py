@@ -1,1 +1,1 @@
-"""For each API: a body that makes a `Task`, and a writer that puts a `Reply` in its shape."""
+"""For each API: a body that makes tasks, and a writer that puts their replies in its shape."""

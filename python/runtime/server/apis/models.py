@@ -16,7 +16,7 @@ def describe_model(name: str, responder: Responder, created: int) -> Json:
         "display_name": name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": responder.engine.backend.context,
+        "max_input_tokens": responder.context,
     }
 
 

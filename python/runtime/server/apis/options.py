@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from runtime.engine import Sampling
-from runtime.server.adapter import GenerationBody
+from runtime.responder import NO_TOOLS, AnswerFormat, ToolUse
+from runtime.server.api import GenerationBody
 from runtime.server.bodies import Fields, Items
-from runtime.server.task import NO_TOOLS, ToolUse
 from runtime.text.messages import Json
 
 MAX_STOPS = 64
@@ -85,15 +85,15 @@ def _function_name(reference: Any) -> str | None:
     return None
 
 
-def schema_of(answer_format: Any, where: str) -> Json | None:
-    """The schema in a format, as any of the APIs writes one; None for free text."""
+def read_format(answer_format: Any, where: str) -> AnswerFormat | None:
+    """As any of the APIs writes one; None for free text."""
     match answer_format:
         case None | {"type": "text"}:
             return None
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
+            return AnswerFormat(schema=schema)
         case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
-            return schema
+            return AnswerFormat(schema=schema)
         case {"type": "json_object"}:
-            return {"type": "object"}
+            return AnswerFormat(schema={"type": "object"})
     raise ValueError(f"{where} must be of type text, json_object, or json_schema with a schema")

@@ -1,19 +1,19 @@
 """What OpenAI's chat completions and plain completions have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from runtime.server.adapter import Writer
-from runtime.server.apis.options import SampledBody, Stop, Stops, schema_of
+from runtime.responder import AnswerFormat, Prompt, Task
+from runtime.server.api import Writer
+from runtime.server.apis.options import SampledBody, Stop, Stops, read_format
 from runtime.server.bodies import Fields
 from runtime.server.errors import ApiError
+from runtime.server.exchange import Choice, Exchange, new_id
 from runtime.server.json_text import to_json, to_json_in_slices
-from runtime.server.reply import Choice, Reply, new_id
-from runtime.server.task import Prompt, Task
 from runtime.text import Tokenizer
 from runtime.text.messages import Json
 
@@ -38,23 +38,33 @@ class ChoicesBody(SampledBody):
     ignore_eos: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
+    @property
+    def choices_per_prompt(self) -> int:
+        return self.n
+
     def task_for(
-        self, prompts: Sequence[Prompt], top_logprobs: int | None, score_prompt: bool = False
+        self, prompt: Prompt, top_logprobs: int | None, score_prompt: bool = False
     ) -> Task:
         if not all(key.isdecimal() for key in self.logit_bias):
             raise ValueError("the keys of logit_bias must be token ids")
         limit = self.max_completion_tokens
         return Task(
-            prompts,
+            prompt,
             self.sampling(self.max_tokens if limit is None else limit, self.stop),
-            choices=self.n,
-            schema=schema_of(self.response_format, "response_format"),
-            regex=self.regex,
+            self._answer_format(),
             logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
             top_logprobs=top_logprobs,
             score_prompt=score_prompt,
             ignore_eos=self.ignore_eos,
         )
+
+    def _answer_format(self) -> AnswerFormat | None:
+        given = read_format(self.response_format, "response_format")
+        if self.regex is None:
+            return given
+        if given:
+            raise ValueError("give either response_format or regex")
+        return AnswerFormat(regex=self.regex)
 
 
 class ChoicesWriter(Writer):
@@ -62,17 +72,21 @@ class ChoicesWriter(Writer):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, reply: Reply, body: ChoicesBody) -> None:
-        super().__init__(reply)
+    def __init__(self, exchange: Exchange, body: ChoicesBody) -> None:
+        super().__init__(exchange)
         self._include_usage = body.stream_options.include_usage
-        self._head = {"id": new_id(self.id_prefix), "created": reply.created, "model": reply.model}
-        self.spell = cache(partial(_spell, reply.tokenizer))
+        self._head = {
+            "id": new_id(self.id_prefix),
+            "created": exchange.created,
+            "model": exchange.model,
+        }
+        self.spell = cache(partial(_spell, exchange.tokenizer))
 
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json: ...
 
     def whole(self) -> Json:
-        choices = [self.whole_choice(choice) for choice in self.reply.choices]
+        choices = [self.whole_choice(choice) for choice in self.exchange.choices]
         return {**self._head, "object": self.whole_object, "choices": choices, **self._usage()}
 
     def chunk(self, *choices: Json, large: bool = False, **fields: object) -> str:
@@ -93,7 +107,7 @@ class ChoicesWriter(Writer):
         return _data(to_json(error.for_openai()))
 
     def _usage(self) -> Json:
-        usage = self.reply.usage
+        usage = self.exchange.usage
         counts = {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.output,

@@ -1,13 +1,17 @@
-"""What a request asks for, whichever API it came through."""
+"""What a request asks for, whichever front it came through."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from runtime.engine import Sampling
-from runtime.responder import Messages, Tools
-from runtime.text.messages import read_tools
+from runtime.text.messages import Json, read_tools
+
+Messages = Sequence[Mapping[str, Any]]
 
 NO_TOOLS: frozenset[str] = frozenset()
 
@@ -26,28 +30,41 @@ class Chat:
     """Messages and tools are in the shape of OpenAI's chat completions."""
 
     messages: Messages
-    tools: Tools = ()
+    tools: Sequence[Mapping[str, Any]] = ()
     tool_use: ToolUse = field(default_factory=ToolUse)
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continue_last: bool = False
+    add_generation_prompt: bool = True
 
     @cached_property
-    def offered_tools(self) -> Tools:
+    def offered_tools(self) -> list[Json]:
         only = self.tool_use.only
         return [t for t in read_tools(self.tools) if only is None or t["function"]["name"] in only]
 
 
-Prompt = Chat | str | list[int]
+# The last three are continued with no template: text, token ids and embeddings.
+Prompt = Chat | str | Sequence[int] | NDArray[np.floating[Any]]
 
 
-@dataclass(frozen=True)
-class Task:
-    prompts: Sequence[Prompt]
-    sampling: Sampling
-    choices: int = 1  # for each prompt
+@dataclass(frozen=True, kw_only=True)
+class AnswerFormat:
+    """What the answer is held to: one of these."""
+
     schema: Mapping[str, Any] | None = None
     regex: str | None = None
+    grammar: str | None = None  # GBNF or Lark
+    choices: Sequence[str] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    prompt: Prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    answer_format: AnswerFormat | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_tokens: frozenset[int] = frozenset()  # besides the model's own
+    ignore_eos: bool = False
     top_logprobs: int | None = None
     score_prompt: bool = False
-    ignore_eos: bool = False
+    adapter: str | bool = True  # a name, True for the first if there is one, or False for none
+    partition: str = ""  # tasks share cached work only within one; it must hold no secret

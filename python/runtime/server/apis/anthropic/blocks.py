@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
+from runtime.responder import Block
 from runtime.server.bodies import Fields, Items
-from runtime.server.reply import Block
 from runtime.text.messages import Json, read_content
 
 # Claude Code starts its system prompt with this line. A hash in it changes with every request,

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from runtime.engine import Logprobs, Token
-from runtime.responder import Piece
-from runtime.server.adapter import Writer
-from runtime.server.apis.choices import ChoicesBody, ChoicesWriter, TopCount, finite
+from runtime.responder import Piece, Task
+from runtime.server.api import Writer
+from runtime.server.apis.openai.choices import ChoicesBody, ChoicesWriter, TopCount, finite
 from runtime.server.bodies import Items
-from runtime.server.reply import Choice, Reply
-from runtime.server.task import Task
+from runtime.server.exchange import Choice, Exchange
 from runtime.text import Answer, Detokenizer, Tokenizer
 from runtime.text.messages import Json
 
@@ -27,15 +26,16 @@ class CompletionBody(ChoicesBody):
             return self.prompt
         return [cast(str | list[int], self.prompt)]
 
-    def task(self) -> Task:
+    def tasks(self) -> list[Task]:
         if self.suffix:
             raise ValueError("suffix is not supported; write the model's infill markers in prompt")
         if self.best_of > self.n:
             raise ValueError("best_of is not supported; ask for n choices with logprobs")
-        return self.task_for(self.prompts, self.logprobs, self.echo and self.logprobs is not None)
+        score_prompt = self.echo and self.logprobs is not None
+        return [self.task_for(prompt, self.logprobs, score_prompt) for prompt in self.prompts]
 
-    def writer(self, reply: Reply) -> Writer:
-        return _CompletionWriter(reply, self)
+    def writer(self, exchange: Exchange) -> Writer:
+        return _CompletionWriter(exchange, self)
 
 
 class _Offsets:
@@ -55,19 +55,19 @@ class _CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, reply: Reply, body: CompletionBody) -> None:
-        super().__init__(reply, body)
+    def __init__(self, exchange: Exchange, body: CompletionBody) -> None:
+        super().__init__(exchange, body)
         self._body = body
         self._offsets: dict[Choice, _Offsets] = {}  # of the choices that have begun
 
     def whole_choice(self, choice: Choice) -> Json:
-        return self._part(choice, choice.generation.text, choice.generation.scored_tokens)
+        return self._part(choice, choice.reply.text, choice.reply.scored_tokens)
 
     def has_large_update(self, choice: Choice) -> bool:
         return self._body.echo and choice not in self._offsets
 
     def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
-        if piece.tokens or choice.ending:
+        if piece.tokens or choice.reply.ending:
             text = "".join(event.text for event in piece.events if isinstance(event, Answer))
             large = self.has_large_update(choice)
             yield self.chunk(self._part(choice, text, piece.tokens), large=large)
@@ -76,32 +76,32 @@ class _CompletionWriter(ChoicesWriter):
         """The first part of a choice starts with the echo."""
         rows: list[tuple[Token, int]] = []
         if choice not in self._offsets:
-            self._offsets[choice] = _Offsets(self.reply.tokenizer)
+            self._offsets[choice] = _Offsets(self.exchange.tokenizer)
             if self._body.echo:
                 echo = self._echo(choice)
                 text, rows = echo + text, self._prompt_rows(choice, echo)
         logprobs = None
         if self._body.logprobs is not None:
             # lm-eval asks for one token and drops the last entry, so the end token must have one.
-            end = choice.generation.end_token
+            end = choice.reply.end_token
             offsets = self._offsets[choice]
             rows += [(token, offsets.push(token.id)) for token in tokens + ([end] if end else [])]
             logprobs = self._columns(rows)
-        ending = choice.ending
+        ending = choice.reply.ending
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": ending}
 
     def _echo(self, choice: Choice) -> str:
         given = self._body.prompts[choice.index // self._body.n]
-        return given if isinstance(given, str) else self.reply.tokenizer.decode(given)
+        return given if isinstance(given, str) else self.exchange.tokenizer.decode(given)
 
     def _prompt_rows(self, choice: Choice, echo: str) -> list[tuple[Token, int]]:
         if self._body.logprobs is None:
             return []
         offsets = self._offsets[choice]
-        starts = [offsets.push(token) for token in choice.prompt]
+        starts = [offsets.push(token) for token in choice.reply.prompt]
         # The tokenizer may have put BOS and a space before the text.
         added, offsets.length = offsets.length - len(echo), len(echo)
-        tokens = map(Token, choice.prompt, [None, *choice.generation.prompt_logprobs])
+        tokens = map(Token, choice.reply.prompt, [None, *choice.reply.prompt_logprobs])
         return [(token, max(0, at - added)) for token, at in zip(tokens, starts, strict=True)]
 
     def _columns(self, rows: list[tuple[Token, int]]) -> Json:

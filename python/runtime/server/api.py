@@ -1,14 +1,13 @@
-"""What an API must provide: a body that makes a task, and a writer for the reply."""
+"""What an API must provide: a body that makes tasks, and a writer for their replies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
-from runtime.responder import Piece
+from runtime.responder import Block, Piece, Reply, Task, block_started_by
 from runtime.server.bodies import Fields
 from runtime.server.errors import ApiError
+from runtime.server.exchange import Choice, Exchange
 from runtime.server.json_text import to_json
-from runtime.server.reply import Block, Choice, Reply, block_started_by
-from runtime.server.task import Task
 from runtime.text import CallStart
 from runtime.text.messages import Json
 
@@ -19,8 +18,8 @@ class Writer(ABC):
     A stream is `opening`, `update` for each piece, then `closing` or `failure`.
     """
 
-    def __init__(self, reply: Reply) -> None:
-        self.reply = reply
+    def __init__(self, exchange: Exchange) -> None:
+        self.exchange = exchange
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -49,11 +48,14 @@ class Writer(ABC):
 class BlockWriter(Writer):
     """For the APIs that stream a single choice as numbered blocks, each opened and closed."""
 
-    def __init__(self, reply: Reply) -> None:
-        super().__init__(reply)
-        self.choice = reply.choices[0]
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange)
         self._block: Block | None = None
         self._index = -1
+
+    @property
+    def reply(self) -> Reply:
+        return self.exchange.choices[0].reply
 
     def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
         for event in piece.events:
@@ -65,8 +67,8 @@ class BlockWriter(Writer):
             if self._block and not isinstance(event, CallStart):
                 self._block.pieces.append(event.text)
                 yield self.extend_block(self._index, self._block, event.text)
-        if self._block and choice.ending:
-            yield from self.close_block(self._index, self._block, choice.ending == "length")
+        if self._block and choice.reply.ending:
+            yield from self.close_block(self._index, self._block, choice.reply.ending == "length")
 
     def event(self, kind: str, **fields: object) -> str:
         return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
@@ -85,9 +87,13 @@ class GenerationBody(Fields):
     model: str = ""
     stream: bool = False
 
-    @abstractmethod
-    def task(self) -> Task:
-        """Raises ValueError for what the types of the fields could not rule out."""
+    @property
+    def choices_per_prompt(self) -> int:
+        return 1
 
     @abstractmethod
-    def writer(self, reply: Reply) -> Writer: ...
+    def tasks(self) -> list[Task]:
+        """One for each prompt. Raises ValueError for what the fields' types could not rule out."""
+
+    @abstractmethod
+    def writer(self, exchange: Exchange) -> Writer: ...

@@ -6,13 +6,12 @@ from typing import Literal
 from pydantic import Field
 
 from runtime.engine import Token
-from runtime.responder import Piece
-from runtime.server.adapter import Writer
-from runtime.server.apis.choices import ChoicesBody, ChoicesWriter, TopCount, finite
+from runtime.responder import Chat, Piece, Task
+from runtime.server.api import Writer
+from runtime.server.apis.openai.choices import ChoicesBody, ChoicesWriter, TopCount, finite
 from runtime.server.apis.options import TemplateFields, ToolMode, tool_use
 from runtime.server.bodies import Items
-from runtime.server.reply import Choice, Reply
-from runtime.server.task import Chat, Task
+from runtime.server.exchange import Choice, Exchange
 from runtime.text import Answer, CallArguments, CallStart, Event, Reasoning
 from runtime.text.messages import Json
 
@@ -28,15 +27,15 @@ class ChatBody(ChoicesBody, TemplateFields):
     functions: Items[Json] = Field(default_factory=list)
     modalities: Items[Literal["text"]] = Field(default_factory=list)
 
-    def task(self) -> Task:
+    def tasks(self) -> list[Task]:
         if self.functions:
             raise ValueError("functions is not supported; send tools")
         use = tool_use(self.tool_choice, self.parallel_tool_calls)
         chat = Chat(self.messages, self.tools, use, self.variables(effort=self.reasoning_effort))
-        return self.task_for([chat], self.top_logprobs if self.logprobs else None)
+        return [self.task_for(chat, self.top_logprobs if self.logprobs else None)]
 
-    def writer(self, reply: Reply) -> Writer:
-        return _ChatWriter(reply, self)
+    def writer(self, exchange: Exchange) -> Writer:
+        return _ChatWriter(exchange, self)
 
 
 class _ChatWriter(ChoicesWriter):
@@ -44,26 +43,26 @@ class _ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, reply: Reply, body: ChatBody) -> None:
-        super().__init__(reply, body)
+    def __init__(self, exchange: Exchange, body: ChatBody) -> None:
+        super().__init__(exchange, body)
         self._with_logprobs = body.logprobs
 
     def whole_choice(self, choice: Choice) -> Json:
-        generation = choice.generation
-        message: Json = {"role": "assistant", "content": generation.text, "refusal": None}
-        if reasoning := generation.reasoning:
+        reply = choice.reply
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        if reasoning := reply.reasoning:
             message["reasoning_content"] = reasoning
-        if calls := [_call(b.call_id, b.name, b.text) for b in choice.blocks if b.kind == "call"]:
+        if calls := [_call(b.call_id, b.name, b.text) for b in reply.calls]:
             message |= {"content": message["content"] or None, "tool_calls": calls}
         return {
             "index": choice.index,
             "message": message,
-            "logprobs": self._logprobs(generation.scored_tokens),
-            "finish_reason": choice.ending,
+            "logprobs": self._logprobs(reply.scored_tokens),
+            "finish_reason": choice.reply.ending,
         }
 
     def opening(self) -> Iterator[str]:
-        for choice in self.reply.choices:
+        for choice in self.exchange.choices:
             yield self._chunk(choice, {"role": "assistant", "content": ""})
 
     def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
@@ -72,8 +71,8 @@ class _ChatWriter(ChoicesWriter):
         for delta in deltas or ([{}] if logprobs else []):
             yield self._chunk(choice, delta, logprobs=logprobs)
             logprobs = None
-        if choice.ending:
-            yield self._chunk(choice, {}, finish_reason=choice.ending)
+        if choice.reply.ending:
+            yield self._chunk(choice, {}, finish_reason=choice.reply.ending)
 
     def _chunk(self, choice: Choice, delta: Json, **fields: object) -> str:
         blank = {"logprobs": None, "finish_reason": None}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.server.reply import Block
+from runtime.responder import Block
 from runtime.text.messages import Json, read_content
 
 

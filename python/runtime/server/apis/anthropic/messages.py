@@ -5,15 +5,20 @@ from typing import Literal
 
 from pydantic import Field
 
-from runtime.responder import Piece
-from runtime.server.adapter import BlockWriter, Writer
-from runtime.server.apis.message_blocks import SIGNATURE, Turn, read_system, read_turns, write_block
-from runtime.server.apis.options import SampledBody, Stops, TemplateFields, schema_of
+from runtime.responder import NO_TOOLS, Block, Chat, Piece, Task, ToolUse
+from runtime.server.api import BlockWriter, Writer
+from runtime.server.apis.anthropic.blocks import (
+    SIGNATURE,
+    Turn,
+    read_system,
+    read_turns,
+    write_block,
+)
+from runtime.server.apis.options import SampledBody, Stops, TemplateFields, read_format
 from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
-from runtime.server.reply import Block, Choice, Reply, new_id
+from runtime.server.exchange import Choice, Exchange, new_id
 from runtime.server.service import Service
-from runtime.server.task import NO_TOOLS, Chat, Task, ToolUse
 from runtime.text.messages import Json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -77,7 +82,7 @@ class CountBody(TemplateFields):
         )
 
     def answer(self, service: Service) -> Json:
-        return {"input_tokens": len(service.encode(self.chat()))}
+        return {"input_tokens": len(service.responder.encode(self.chat()))}
 
 
 class MessagesBody(CountBody, SampledBody):
@@ -85,20 +90,20 @@ class MessagesBody(CountBody, SampledBody):
     stop_sequences: Stops = Field(default_factory=list)
     output_config: _OutputConfig = _OutputConfig()
 
-    def task(self) -> Task:
-        schema = schema_of(self.output_config.format, "output_config.format")
+    def tasks(self) -> list[Task]:
+        answer_format = read_format(self.output_config.format, "output_config.format")
         sampling = self.sampling(self.max_tokens, self.stop_sequences)
-        return Task([self.chat()], sampling, schema=schema)
+        return [Task(self.chat(), sampling, answer_format)]
 
-    def writer(self, reply: Reply) -> Writer:
-        return _MessageWriter(reply)
+    def writer(self, exchange: Exchange) -> Writer:
+        return _MessageWriter(exchange)
 
 
 class _MessageWriter(BlockWriter):
     _started = False
 
     def whole(self) -> Json:
-        content = [write_block(block) for block in self.choice.blocks]
+        content = [write_block(block) for block in self.reply.blocks]
         return {**self._empty_message(), "content": content, **self._stop()}
 
     def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
@@ -136,7 +141,7 @@ class _MessageWriter(BlockWriter):
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": self.reply.model,
+            "model": self.exchange.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -144,16 +149,16 @@ class _MessageWriter(BlockWriter):
         }
 
     def _stop(self) -> Json:
-        ending = self.choice.ending or "stop"
-        stop = self.choice.generation.stop_string if ending == "stop" else None
+        ending = self.reply.ending or "stop"
+        stop = self.reply.stop_string if ending == "stop" else None
         reason = "stop_sequence" if stop else _STOP_REASONS[ending]
-        if ending == "length" and self.choice.generation.filled_context:
+        if ending == "length" and self.reply.filled_context:
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
         """In this API, the input does not include what was cached."""
-        usage = self.reply.usage
+        usage = self.exchange.usage
         return {
             "input_tokens": usage.prompt - usage.cached,
             "cache_read_input_tokens": usage.cached,

@@ -7,13 +7,18 @@ from typing import Any
 
 from pydantic import Field
 
-from runtime.server.adapter import BlockWriter, Writer
-from runtime.server.apis.options import SampledBody, TemplateFields, ToolMode, schema_of, tool_use
-from runtime.server.apis.response_items import read_functions, read_items, write_item, write_part
+from runtime.responder import Block, Chat, Task
+from runtime.server.api import BlockWriter, Writer
+from runtime.server.apis.openai.response_items import (
+    read_functions,
+    read_items,
+    write_item,
+    write_part,
+)
+from runtime.server.apis.options import SampledBody, TemplateFields, ToolMode, read_format, tool_use
 from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
-from runtime.server.reply import Block, Reply, new_id
-from runtime.server.task import Chat, Task
+from runtime.server.exchange import Exchange, new_id
 from runtime.text.messages import Json
 
 _NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
@@ -48,7 +53,7 @@ class ResponsesBody(SampledBody, TemplateFields):
     prompt: Any = None
     background: bool = False
 
-    def task(self) -> Task:
+    def tasks(self) -> list[Task]:
         for name in _NEED_STORAGE:
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported: nothing is stored, so send all input")
@@ -59,24 +64,24 @@ class ResponsesBody(SampledBody, TemplateFields):
             tool_use(self.tool_choice, self.parallel_tool_calls),
             self.variables(effort=self.reasoning.effort),
         )
-        schema = schema_of(self.text.format, "text.format")
-        return Task([chat], self.sampling(self.max_output_tokens), schema=schema)
+        answer_format = read_format(self.text.format, "text.format")
+        return [Task(chat, self.sampling(self.max_output_tokens), answer_format)]
 
-    def writer(self, reply: Reply) -> Writer:
-        return _ResponseWriter(reply, self)
+    def writer(self, exchange: Exchange) -> Writer:
+        return _ResponseWriter(exchange, self)
 
 
 class _ResponseWriter(BlockWriter):
-    def __init__(self, reply: Reply, body: ResponsesBody) -> None:
-        super().__init__(reply)
+    def __init__(self, exchange: Exchange, body: ResponsesBody) -> None:
+        super().__init__(exchange)
         self._body = body
         self._id = new_id("")
         self._sequence = count()
         self._functions = {function.full_name: function for function in read_functions(body.tools)}
 
     def whole(self) -> Json:
-        blocks, usage = self.choice.blocks, self.reply.usage
-        cut_off = self.choice.ending == "length"
+        blocks, usage = self.reply.blocks, self.exchange.usage
+        cut_off = self.reply.ending == "length"
         return self._response(
             "incomplete" if cut_off else "completed",
             completed_at=None if cut_off else int(time.time()),
@@ -137,8 +142,8 @@ class _ResponseWriter(BlockWriter):
         return {
             "id": f"resp_{self._id}",
             "object": "response",
-            "created_at": self.reply.created,
-            "model": self.reply.model,
+            "created_at": self.exchange.created,
+            "model": self.exchange.model,
             "status": status,
             "completed_at": None,
             "error": None,

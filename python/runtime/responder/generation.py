@@ -1,0 +1,104 @@
+"""A reply in the making: the engine's tokens, parsed as they come."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from runtime.engine import Engine, Job, Token, Update
+from runtime.responder.reply import Reply
+from runtime.text import Answer, CallStart, Detokenizer, Event, ReplyParser, StopMatcher, Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """What one read adds to a reply; nothing, if it only reports a chunk of prefill."""
+
+    events: list[Event]
+    tokens: list[Token]
+
+
+class PlainParser:
+    """As `ReplyParser`, for a completion: all its text is the answer."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopMatcher(stops)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
+    def push(self, token: int) -> list[Event]:
+        text = self._stops.push(self._detokenizer.push(token))
+        return [Answer(text)] if text else []
+
+    def finish(self) -> list[Event]:
+        text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        return [Answer(text)] if text else []
+
+
+@dataclass(eq=False)
+class Generation:
+    """Read until its reply has a `finish_reason`; leaving `with` cancels it."""
+
+    reply: Reply
+    _engine: Engine
+    _job: Job
+    _parser: ReplyParser | PlainParser
+    _parallel_calls: bool
+
+    def read(self) -> Piece:
+        return self._absorb(self._engine.read(self._job))
+
+    async def read_async(self) -> Piece:
+        """Cancelling the wait, as a timeout does, loses nothing and stops nothing."""
+        return self._absorb(await self._engine.read_async(self._job))
+
+    def read_all(self) -> Reply:
+        with self:
+            while not self.reply.finish_reason:
+                self.read()
+        return self.reply
+
+    def cancel(self) -> None:
+        """Harmless once the reply has ended."""
+        self._engine.cancel(self._job)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def _absorb(self, update: Update) -> Piece:
+        reply, piece = self.reply, Piece([], [])
+        if reply.finish_reason:
+            return piece
+        reply.prefilled, reply.cached_tokens = update.prefilled, update.cached_tokens
+        reply.prefill_seconds, reply.decode_seconds = update.prefill_seconds, update.decode_seconds
+        for token in update.tokens:
+            piece.tokens.append(token)
+            reply.tokens.append(token.id)
+            if token.logprobs:
+                reply.scored_tokens.append(token)
+            if not self._take(self._parser.push(token.id), piece):
+                self._engine.cancel(self._job, "stop")
+                reply.finish_reason = "stop"
+                return piece
+        if update.finish_reason:
+            whole = self._take(self._parser.finish(), piece)
+            reply.finish_reason = update.finish_reason if whole else "stop"
+            reply.end_token = update.end_token
+            length = len(reply.prompt) + len(reply.tokens)
+            reply.filled_context = length == self._engine.backend.context
+        return piece
+
+    def _take(self, events: list[Event], piece: Piece) -> bool:
+        """False if the reply ends here, at a stop string or before one call too many."""
+        for event in events:
+            if isinstance(event, CallStart) and event.index and not self._parallel_calls:
+                return False
+            piece.events.append(event)
+            self.reply.add(event)
+        self.reply.stop_string = self._parser.stop_string
+        return not self.reply.stop_string
