@@ -5,6 +5,7 @@ reader takes the steps itself, for everyone, unless another thread is already do
 readers in an event loop need a thread of the engine's own.
 """
 
+import os
 import threading
 import time
 from collections import Counter
@@ -53,7 +54,10 @@ class Stats:
 
 
 class Engine:
-    """Owns all that it is given. Any thread may call any method; each job has one reader."""
+    """Owns all that it is given. Any thread may call any method; each job has one reader.
+
+    In a forked child the lock may be held for ever, so every call raises or does nothing.
+    """
 
     def __init__(
         self,
@@ -83,9 +87,11 @@ class Engine:
         self._stepping = False
         self._closed = False
         self._thread: threading.Thread | None = None
+        self._process = os.getpid()
 
     def submit(self, request: Request) -> Job:
         """Raises ValueError or QueueFullError before any work. Read the job out, or cancel it."""
+        self._refuse_if_forked()
         request.check(self.backend.vocab_size, self.backend.context)
         job = Job(request, self.backend.context)
         with DeferredInterrupt(), self._changed:
@@ -100,6 +106,7 @@ class Engine:
 
     def read(self, job: Job) -> Update:
         """Waits for the job's next chunk of prefill, its next tokens or its end."""
+        self._refuse_if_forked()
         while True:
             with self._changed:
                 while self._stepping and not job.has_update:
@@ -112,6 +119,7 @@ class Engine:
         """As `read`. Cancelling the wait, as a timeout does, loses nothing and stops nothing."""
         import asyncio
 
+        self._refuse_if_forked()
         while True:
             with self._changed:
                 if job.has_update:
@@ -125,6 +133,8 @@ class Engine:
 
     def cancel(self, job: Job, reason: FinishReason = "cancelled") -> None:
         """Stops the job after the step in progress; its work stays cached. Harmless if it ended."""
+        if self._is_forked:
+            return
         with DeferredInterrupt(), self._changed:
             self._end(job, reason)
             if not self._stepping:
@@ -132,6 +142,7 @@ class Engine:
             self._changed.notify_all()
 
     def stats(self) -> Stats:
+        self._refuse_if_forked()
         with self._changed:
             scheduler, pool = self._scheduler, self._scheduler.pool
             return Stats(
@@ -153,6 +164,8 @@ class Engine:
 
     def close(self) -> None:
         """Fails the jobs that are left, waits for the step and the disk, and frees the model."""
+        if self._is_forked:
+            return
         with DeferredInterrupt():
             with self._changed:
                 if self._closed:
@@ -170,6 +183,14 @@ class Engine:
                 self._speculator.close()
             if self._disk:
                 self._disk.close()
+
+    @property
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def _refuse_if_forked(self) -> None:
+        if self._is_forked:
+            raise ValueError("a loaded model's threads do not survive fork()")
 
     def _empty_pool(self) -> PagePool:
         return PagePool(self.backend.page_count, self.backend.page_size, self.backend.copy_page)
