@@ -1,8 +1,9 @@
 """What each rank of a test runs: `MODEL ADAPTER OUTPUT`. The test imports it to run alone."""
 
+import os
+import signal
+import socket
 import sys
-import time
-from datetime import timedelta
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from runtime import LLM, ModelError, Sampling
 
 TOKENS = list(range(10, 210))
 GREEDY = Sampling(temperature=0, max_tokens=12)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
 
 
 def load(model, adapter):
@@ -33,10 +39,12 @@ def _main(model, adapter, output):
     """Between the two lines that it prints, the test stops a rank."""
     from runtime.backends.pipeline import ring
 
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(ring, "PATIENCE", 1))
     with load(model, adapter) as llm:
+        if os.fork() == 0:
+            sys.exit()  # through `close` and the exit handlers
+        os.wait()
         np.savez(output, **answers(llm))
-        ring.PATIENCE = timedelta(seconds=1)
-        time.sleep(1)  # for the next heartbeat to take it up
         input("answered\n")
         try:
             llm.generate(TOKENS, GREEDY)

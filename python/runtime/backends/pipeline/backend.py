@@ -10,10 +10,10 @@ step to the next. Pieces and page copies stay in order, so the cache is as if ea
 from __future__ import annotations
 
 import atexit
+import os
 import threading
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields, replace
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,7 +33,8 @@ from runtime.machine import read_machine
 from runtime.progress import Progress
 
 if TYPE_CHECKING:
-    from runtime.backends.pipeline.ring import Message, Ring
+    from runtime.backends.pipeline.link import Message
+    from runtime.backends.pipeline.ring import Ring
 
 _MIN_ROWS = 256  # in a piece; the CPU's kernels lose little down to here
 _SIZES = ("chunk", "context", "page_count", "state_count")
@@ -43,8 +44,6 @@ def open_pipeline(
     graph: Graph, ranks: Ranks, options: BackendOptions, progress: Progress | None
 ) -> PipelineBackend:
     """Only rank 0 returns. Any other works until that one closes, and then raises SystemExit."""
-    if not find_spec("torch"):
-        raise ModelError("a pipeline needs torch: pip install 'hybrid-runtime[pipeline]'")
     from runtime.backends.pipeline.ring import Ring
 
     with ExitStack() as cleanup:
@@ -78,6 +77,7 @@ class PipelineBackend:
         self._copies: list[tuple[int, int]] = []  # which go round with the next piece
         self._closed = False
         self._busy = threading.Lock()
+        self._process = os.getpid()
         atexit.register(self.close)  # or the others would take the program's end for a loss
 
     def step(self, batch: Batch) -> Floats:
@@ -106,11 +106,14 @@ class PipelineBackend:
         return f"{len(self._descriptions)} ranks, context {self.context} ({'; '.join(stages)})"
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # a forked child's exit must not end its parent's ring
+            return
         with self._busy:
             if self._closed:
                 return
             self._closed = True
             atexit.unregister(self.close)
+            self.ring.on_loss = None
             with closing(self.ring), closing(self._last), suppress(ModelError):
                 self.ring.send({"stop": True})
                 while "stop" not in self.ring.receive():
@@ -128,7 +131,6 @@ class PipelineBackend:
     def _receive(self) -> Message:
         message = self.ring.receive()
         self._under_way -= 1
-        self.ring.flush(but=self._under_way)
         return message
 
 
@@ -138,6 +140,8 @@ def _load_stage(
     machine = ranks.share_of(read_machine())
     hosts = ring.gather({"model": outline(graph), "memory": machine.available_memory})
     if others := [rank for rank, host in enumerate(hosts) if host["model"] != hosts[0]["model"]]:
+        with suppress(ModelError):
+            ring.gather({})  # nobody leaves before all know why
         raise ModelError(f"rank {others[0]} has another model, precision or adapter than rank 0")
     stages = cut_graph(graph, [host["memory"] for host in (*hosts[1:], hosts[0])])
     threads = options.threads or max(1, machine.usable_threads // ranks.on_this_host)
@@ -165,12 +169,10 @@ def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:
             message = {"failure": result}
         else:
             message |= {"embedded": np.arange(len(result), dtype=np.int32), "embeddings": result}
-        ring.flush()
         ring.send(message)
     # Rank 0 leaves once this has gone all the way round. Until then, leaving would be a loss.
     with suppress(ModelError):
         ring.send(message)
-        ring.flush()
         ring.receive()
 
 

@@ -26,7 +26,7 @@ class OneRankRing:
     def __init__(self, first):
         self.first, self.waiting = first, deque()
         self.send = self.waiting.append
-        self.flush = self.close = lambda **_: None
+        self.close = lambda: None
 
     def receive(self):
         if "stop" in (message := self.waiting.popleft()):

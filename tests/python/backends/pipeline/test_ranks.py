@@ -4,9 +4,9 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -14,18 +14,14 @@ import pytest
 
 from runtime import LLM, Sampling
 from support import pipeline_script
+from support.pipeline_script import free_port
 from support.serving import ASK, CHAT, Client, asking
 from support.tiny_adapters import tiny_adapter
 from support.tiny_models import tiny_model
 from support.waiting import PATIENCE, wait_until
 
 LOST = "the pipeline has lost a rank"
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
+ON_LOOPBACK = {"MASTER_ADDR": "127.0.0.1"}
 
 
 @pytest.fixture
@@ -61,7 +57,7 @@ def test_torchrun_chats_as_one_process_does():
     launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     result = subprocess.run(
         [sys.executable, *launcher, "-m", "runtime.chat", "-m", folder, "--temp", "0", "-n", "20"],
-        env=os.environ | ON_LOOPBACK,
+        env=os.environ | {"RUNTIME_PIPELINE_KEY": "a secret"},
         input=b"Hi",
         capture_output=True,
         timeout=PATIENCE,
@@ -84,10 +80,11 @@ def test_three_ranks_give_one_processs_logits_and_notice_a_silent_one(start_rank
             np.testing.assert_array_equal(actual[name], values, name)
     assert expected["branch"][0] == 90
 
+    third.send_signal(signal.SIGUSR1)
+    time.sleep(1.2)  # its shorter patience counts from the next heartbeat
     second.send_signal(signal.SIGSTOP)  # its connections stay open, as when a host loses power
     assert LOST in first.communicate("\n", PATIENCE)[0], first.log()
     assert first.returncode == 0
-    second.kill()  # or the third would wait out its full patience
     assert third.wait(PATIENCE) == 1 and LOST in third.log()
 
 

@@ -10,7 +10,6 @@ from runtime import ModelError
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.pipeline.pieces import in_pieces
-from runtime.backends.pipeline.ranks import Ranks, read_ranks
 from runtime.backends.pipeline.stages import cut_graph, outline
 from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized
@@ -117,16 +116,3 @@ def test_the_outline_tells_models_apart():
     graphs += [adapted(tiny_model(name).folder) for name in ("mistral", "granite")]
     assert len(set(map(outline, graphs))) == len(graphs)
     assert outline(adapted(folder)) == outline(graphs[0])
-
-
-def test_ranks_come_from_torchruns_variables(monkeypatch):
-    def read(**variables):
-        monkeypatch.setattr("os.environ", variables)
-        return read_ranks()
-
-    host = {"MASTER_ADDR": "127.0.0.1"}
-    assert read() is read(RANK="captain") is read(RANK="0", WORLD_SIZE="1", **host) is None
-    assert read(RANK="2", WORLD_SIZE="4", LOCAL_WORLD_SIZE="2", **host) == Ranks(2, 4, 2)
-    for rank in ("4", "-1"):
-        with pytest.raises(ValueError, match="RANK"):
-            read(RANK=rank, WORLD_SIZE="4", **host)
