@@ -36,7 +36,7 @@ endif()
 include_directories(cpp)
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   cpp/threads/*.cpp cpp/quant/*.cpp cpp/onednn/*.cpp cpp/ops/*.cpp cpp/program/*.cpp)
 # One file differs with oneDNN, so turning it on or off rebuilds nothing else.
 include(third_party/onednn.cmake)
@@ -52,7 +52,7 @@ add_library(runtime_core STATIC ${core_sources} cpp/kernels/dispatch.cpp)
 target_link_libraries(runtime_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # The kernels are compiled once for each instruction set, and one is chosen at run time.
-file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp cpp/kernels/matmul/*.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX "dispatch.cpp$")
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT ${kernel_sources})

@@ -27,9 +27,9 @@ py::dict form_of(const Format& format) {
   const Form& form = forms::kAll[format.form];
   const auto number = [](auto value) { return static_cast<int>(value); };
   return py::dict("coding"_a = number(form.coding), "bits"_a = form.bits, "zero"_a = form.zero,
-                  "span"_a = form.span, "group"_a = form.group, "scale"_a = number(form.scale),
-                  "multiplier_bits"_a = form.multiplier_bits, "step"_a = form.step,
-                  "offset"_a = form.offset, "divisor"_a = form.divisor,
+                  "superblock"_a = form.superblock, "group"_a = form.group,
+                  "scale"_a = number(form.scale), "multiplier_bits"_a = form.multiplier_bits,
+                  "step"_a = form.step, "offset"_a = form.offset, "divisor"_a = form.divisor,
                   "minimum"_a = number(form.minimum), "minimum_bits"_a = form.minimum_bits,
                   "indices"_a = form.indices, "index_high_bits"_a = form.index_high_bits,
                   "signs"_a = number(form.signs), "octet_sign_bits"_a = form.octet_sign_bits,

@@ -75,7 +75,7 @@ inline F32 fixed_factors(F32 squares, F32& scales) {
   return lengths > 1e-18F ? kFixedLength / lengths : F32{};
 }
 
-void narrow_keys(float* keys, int width) {
+void to_fixed_point_keys(float* keys, int width) {
   constexpr int kVectors = lesser(4, kPageTokens / kLanes);
   for (float* lanes = keys; lanes < keys + kPageTokens; lanes += ptrdiff_t{kVectors} * kLanes) {
     const auto at = [&](ptrdiff_t row, ptrdiff_t v) {
@@ -100,7 +100,7 @@ void narrow_keys(float* keys, int width) {
   }
 }
 
-void narrow_row(float* row, int width, float factor) {
+void to_fixed_point_row(float* row, int width, float factor) {
   F32 squares{};
   for (int i = 0; i < width; i += kLanes) squares += load_floats(row + i) * load_floats(row + i);
   F32 scale;
@@ -168,8 +168,8 @@ void pack_values(const CachedRows& source, float* values, Prefetch& upcoming) {
 }  // namespace
 
 void add_cache_kernels(Kernels& kernels) {
-  kernels.narrow_row = narrow_row;
-  kernels.narrow_keys = narrow_keys;
+  kernels.to_fixed_point_row = to_fixed_point_row;
+  kernels.to_fixed_point_keys = to_fixed_point_keys;
   unroll<kCacheTypeCount>([&]<int I>() {
     constexpr auto kType = static_cast<CacheType>(I);
     kernels.cache[I] = {write<kType>, read<kType>, pack_keys<kType>, pack_values<kType>};

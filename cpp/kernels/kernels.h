@@ -87,7 +87,7 @@ struct CachedRows {
 struct CacheKernels {
   void (*write)(const float* values, int width, uint8_t* row);
   void (*read)(const uint8_t* row, int width, float* values);
-  // Floats as [width][64 keys], for Kernels::narrow_keys.
+  // Floats as [width][64 keys], for Kernels::to_fixed_point_keys.
   void (*pack_keys)(const CachedRows&, float* keys, Prefetch&);
   // 64 scales, then fixed point as [width / 64][32 pairs of keys][64].
   void (*pack_values)(const CachedRows&, float* values, Prefetch&);
@@ -105,7 +105,7 @@ inline constexpr float kNoScore = -1e30F;
 // weights to that sum, so no dot product can overflow.
 inline constexpr float kFixedLength = 32000;
 struct Attend {
-  const float* queries;  // narrowed rows `key_width` floats apart; weights are 2^score
+  const float* queries;  // fixed-point rows `key_width` floats apart; weights are 2^score
   const int* positions;  // never falling; a query sees the keys up to its own position
   int query_count;
   const float* keys;
@@ -141,8 +141,8 @@ struct Kernels {
   CacheKernels cache[kCacheTypeCount];
 
   // In place: fixed point in the first half, then the scales, a row's times `factor`.
-  void (*narrow_row)(float* row, int width, float factor);
-  void (*narrow_keys)(float* keys, int width);
+  void (*to_fixed_point_row)(float* row, int width, float factor);
+  void (*to_fixed_point_keys)(float* keys, int width);
   void (*attend)(const Attend&, Prefetch&);
   // Adds the softmax of later keys into `total`.
   void (*merge_softmax)(const float* later, int value_width, float* total);
@@ -163,8 +163,8 @@ struct Kernels {
   void (*clamped_multiply)(float* gate, const float* up, float slope, float limit, int count);
   // x = x * sigmoid(gate)
   void (*sigmoid_multiply)(float* x, const float* gate, int count);
-  // `turns` holds the cosine for each of the `width` values, then the sine that its partner adds.
-  void (*rotate)(float* x, const float* turns, int width, Pairing);
+  // `cos_sin` holds the cosine for each of the `width` values, then the sine that its partner adds.
+  void (*rotate)(float* x, const float* cos_sin, int width, Pairing);
 
   // For measuring the machine: returns a checksum, and the operations done.
   int32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams);

@@ -50,12 +50,12 @@ RUNTIME_INLINE inline void for_each_sum(Body&& body) {
   }
 }
 
-// Cuts `total` rows into even tiles of at most `Most`, calling `body.operator()<Rows>(first)`.
-template <int Most, class Body>
+// Cuts `total` rows into even tiles of at most `MaxRows`, calling `body.operator()<Rows>(first)`.
+template <int MaxRows, class Body>
 RUNTIME_INLINE inline void for_each_tile(int total, Body&& body) {
-  for (int first = 0, tiles = ceil_div(total, Most); tiles > 0; --tiles) {
-    const int rows = tiles > Most ? Most : ceil_div(total - first, tiles);
-    unroll<Most>([&]<int I>() RUNTIME_INLINE {
+  for (int first = 0, tiles = ceil_div(total, MaxRows); tiles > 0; --tiles) {
+    const int rows = tiles > MaxRows ? MaxRows : ceil_div(total - first, tiles);
+    unroll<MaxRows>([&]<int I>() RUNTIME_INLINE {
       if (rows == I + 1) body.template operator()<I + 1>(first);
     });
     first += rows;

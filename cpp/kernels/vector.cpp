@@ -68,9 +68,10 @@ void sigmoid_multiply(float* x, const float* gate, int count) {
   });
 }
 
-void rotate(float* x, const float* turns, int width, Pairing pairing) {
+void rotate(float* x, const float* cos_sin, int width, Pairing pairing) {
   const auto turn = [&](int i, auto at, F32 value, F32 partner) {
-    at.store(x + i, multiply_add(partner, at.load(turns + width + i), value * at.load(turns + i)));
+    at.store(x + i,
+             multiply_add(partner, at.load(cos_sin + width + i), value * at.load(cos_sin + i)));
   };
   if (pairing == Pairing::kAdjacent) {
     for_each_vector(

@@ -90,7 +90,7 @@ bool OneDnnMatmul::multiply(const Matmul& job) const {
   const int rows = job.row_count / kTileRows * kTileRows;
   const int panels = job.panel_count / kTilePanels * kTilePanels;
   const Matmul tiles = part_of(job, 0, rows, 0, panels);
-  if (declined_ || rows < kFewestRows || panels == 0 ||
+  if (declined_ || rows < kMinRows || panels == 0 ||
       !(product_ ? multiply_floats(tiles) : multiply_bytes(tiles))) {
     kernel_->matmul(job);
     return false;

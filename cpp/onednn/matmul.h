@@ -13,7 +13,7 @@ class OneDnnMatmul {
   static constexpr int kTileRows = 32;
   static constexpr int kTilePanels = 2;
   // Fewer rows do not repay the calls and the copies.
-  static constexpr int kFewestRows = 64;
+  static constexpr int kMinRows = 64;
 
   // Whether this build and CPU have oneDNN code for the format. Does not open the library.
   static bool handles(const Format& format);

@@ -34,7 +34,7 @@ void fill_with_noise(uint8_t* data, size_t bytes, uint64_t& state) {
 }  // namespace
 
 double OneDnnMatmul::speedup() const {
-  constexpr int kRows = 2 * kFewestRows;
+  constexpr int kRows = 2 * kMinRows;
   constexpr int kPanels = 8;
   constexpr int kOutputs = kPanels * kPanelRows;
   constexpr int kRounds = 3;

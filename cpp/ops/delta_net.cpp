@@ -11,7 +11,7 @@ namespace runtime {
 namespace {
 
 constexpr float kLengthEps = 1e-6F;  // fixed in the authors' code
-constexpr float kLeastLogDecay = -60;
+constexpr float kMinLogDecay = -60;
 
 int key_head_count(const std::vector<int>& key_heads) {
   require(!key_heads.empty() && key_heads.size() <= (1 << 12) && std::ranges::min(key_heads) >= 0 &&
@@ -129,7 +129,7 @@ void DeltaNet::run_block(int head, int first_row, int count, float* matrix, floa
     const float step = softplus(logits[padded(1)] + weights_.decay_biases[head]);
     rates[token] = 1 / (1 + std::exp(-logits[0]));
     // Never subnormal, which is slow.
-    decays[token] = std::exp(std::max(step * weights_.decay_scales[head], kLeastLogDecay));
+    decays[token] = std::exp(std::max(step * weights_.decay_scales[head], kMinLogDecay));
   }
   kernels.delta_rule(
       {mixed, decays.data(), rates.data(), count, key_width_, value_width_, matrix, results});

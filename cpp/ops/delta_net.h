@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/attention/rope.h"
 #include "ops/op.h"
-#include "ops/rope.h"
 #include "threads/arena.h"
 
 namespace runtime {

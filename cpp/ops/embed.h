@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/linear/projection.h"
 #include "ops/op.h"
-#include "ops/projection.h"
 
 namespace runtime {
 

@@ -28,10 +28,10 @@ struct Sequence {
 
 // The sequences that an op serves, by their number of new tokens.
 struct Lengths {
-  int least = 1;
-  int most = std::numeric_limits<int>::max();
+  int min = 1;
+  int max = std::numeric_limits<int>::max();
 
-  bool contains(int length) const { return least <= length && length <= most; }
+  bool contains(int length) const { return min <= length && length <= max; }
 };
 
 // Where the logits go: a row for each output, padded to whole panels.

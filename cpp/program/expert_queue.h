@@ -21,7 +21,7 @@ struct Mailbox {
   std::span<int32_t> posted;      // [capacity]
   std::span<int32_t> answered;    // one flag
   std::span<const float> inputs;  // [capacity][width]
-  std::span<const float> routes;  // [capacity][2 * used], as Route writes them
+  std::span<const float> routes;  // [capacity][2 * top_k], as Route writes them
   std::span<float> results;       // [capacity][width]
 };
 

@@ -23,7 +23,7 @@ struct Format {
   int form;  // index into forms::kAll
   int source_columns;
   int source_bytes;
-  int span;
+  int superblock;
   int header_bytes;
   int block_bytes;
   int zero;

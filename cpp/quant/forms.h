@@ -4,8 +4,8 @@
 // same byte, half or word of all 16 rows side by side, so that a vector lane is an output row and
 // no kernel sums across lanes.
 //
-// A panel is a run of spans, each a header and then up to `span` blocks of 32 columns. A slice
-// that starts or ends inside a span keeps the header and only its own blocks.
+// A panel is a run of superblocks, each a header and then up to `superblock` blocks of 32 columns.
+// A slice that starts or ends inside a superblock keeps the header and only its own blocks.
 //   header  the scale; the minimum's scale; then bit fields over byte planes: each group's
 //           multiplier, then each group's minimum
 //   block   word planes. Step s (columns 4s to 4s + 3) takes the four bytes of one word. Codes of
@@ -57,7 +57,7 @@ struct Form {
   Coding coding;
   int bits = 0;
   int zero = 0;
-  int span = 1;
+  int superblock = 1;
   int group = 32;  // columns that share a multiplier
   ScaleType scale = ScaleType::kHalf;
   // multiplier = (field * step + offset) / divisor
@@ -82,7 +82,9 @@ struct Form {
   consteval int max_code() const { return zero > 1 ? 2 * zero - 1 : (1 << bits) - 1; }
   consteval int low_bits() const { return bits == 3 ? 2 : bits == 5 || bits == 6 ? 4 : bits; }
   // Multipliers and minimums in one header.
-  consteval int fields() const { return multiplier_bits > 0 ? span * kBlockColumns / group : 1; }
+  consteval int fields() const {
+    return multiplier_bits > 0 ? superblock * kBlockColumns / group : 1;
+  }
   consteval int field_bytes() const { return fields() * (multiplier_bits + minimum_bits) / 8; }
   consteval int scale_bytes() const {
     if (scale == ScaleType::kHalf) return minimum == Minimum::kOwnScale ? 4 : 2;
@@ -105,56 +107,57 @@ namespace forms {
 inline constexpr Form kF32{.coding = Coding::kF32, .bits = 32, .scale = ScaleType::kNone};
 inline constexpr Form kF16{.coding = Coding::kF16, .bits = 16, .scale = ScaleType::kNone};
 inline constexpr Form kBf16{.coding = Coding::kBf16, .bits = 16, .scale = ScaleType::kNone};
-inline constexpr Form kFp8{.coding = Coding::kFp8, .bits = 8, .span = 4, .scale = ScaleType::kF32};
-inline constexpr Form kInt8{.coding = Coding::kInt8, .bits = 8, .zero = 128, .span = 1 << 15,
+inline constexpr Form kFp8{.coding = Coding::kFp8, .bits = 8, .superblock = 4,
+                           .scale = ScaleType::kF32};
+inline constexpr Form kInt8{.coding = Coding::kInt8, .bits = 8, .zero = 128, .superblock = 1 << 15,
                             .scale = ScaleType::kF32};
 
-template <int Bits, int Span = 1>
+template <int Bits, int Superblock = 1>
 inline constexpr Form kCentred{.coding = Coding::kLinear, .bits = Bits, .zero = 1 << (Bits - 1),
-                               .span = Span};
+                               .superblock = Superblock};
 template <int Bits>
 inline constexpr Form kShifted{.coding = Coding::kLinear, .bits = Bits,
                                .minimum = Minimum::kOwnScale};
-template <int Bits, int Span>
-inline constexpr Form kZeroPoint{.coding = Coding::kLinear, .bits = Bits, .span = Span,
+template <int Bits, int Superblock>
+inline constexpr Form kZeroPoint{.coding = Coding::kLinear, .bits = Bits, .superblock = Superblock,
                                  .minimum = Minimum::kZeroPoint, .minimum_bits = 8};
 template <int Bits, int Group, int FieldBits>
-inline constexpr Form kShiftedK{.coding = Coding::kLinear, .bits = Bits, .span = 8, .group = Group,
-                                .multiplier_bits = FieldBits, .minimum = Minimum::kOwnScale,
-                                .minimum_bits = FieldBits};
+inline constexpr Form kShiftedK{.coding = Coding::kLinear, .bits = Bits, .superblock = 8,
+                                .group = Group, .multiplier_bits = FieldBits,
+                                .minimum = Minimum::kOwnScale, .minimum_bits = FieldBits};
 template <int Bits, int FieldBits>
 inline constexpr Form kCentredK{.coding = Coding::kLinear, .bits = Bits, .zero = 1 << (Bits - 1),
-                                .span = 8, .group = 16, .multiplier_bits = FieldBits,
+                                .superblock = 8, .group = 16, .multiplier_bits = FieldBits,
                                 .offset = -(1 << (FieldBits - 1))};
-inline constexpr Form kTernary{.coding = Coding::kLinear, .bits = 2, .zero = 1, .span = 8};
+inline constexpr Form kTernary{.coding = Coding::kLinear, .bits = 2, .zero = 1, .superblock = 8};
 
 inline constexpr Form kIq4Nl{.coding = Coding::kLookup, .bits = 4, .zero = 128};
-inline constexpr Form kIq4Xs{.coding = Coding::kLookup, .bits = 4, .zero = 128, .span = 8,
+inline constexpr Form kIq4Xs{.coding = Coding::kLookup, .bits = 4, .zero = 128, .superblock = 8,
                              .multiplier_bits = 6, .offset = -32};
 inline constexpr Form kMxfp4{.coding = Coding::kLookup, .bits = 4, .zero = 16,
                              .scale = ScaleType::kE8m0};
 
-inline constexpr Form kIq1S{.coding = Coding::kGrid, .zero = 16, .span = 8, .step = 2, .offset = 1,
-                            .divisor = 8, .indices = 4, .index_high_bits = 3, .octet_sign_bits = 1,
-                            .block_multiplier_bits = 3};
-inline constexpr Form kIq1M{.coding = Coding::kGrid, .zero = 16, .span = 8, .group = 16,
+inline constexpr Form kIq1S{.coding = Coding::kGrid, .zero = 16, .superblock = 8, .step = 2,
+                            .offset = 1, .divisor = 8, .indices = 4, .index_high_bits = 3,
+                            .octet_sign_bits = 1, .block_multiplier_bits = 3};
+inline constexpr Form kIq1M{.coding = Coding::kGrid, .zero = 16, .superblock = 8, .group = 16,
                             .multiplier_bits = 3, .step = 2, .offset = 1, .divisor = 8,
                             .indices = 4, .index_high_bits = 3, .octet_sign_bits = 4};
-inline constexpr Form kIq2Xxs{.coding = Coding::kGrid, .zero = 64, .span = 8, .step = 2,
+inline constexpr Form kIq2Xxs{.coding = Coding::kGrid, .zero = 64, .superblock = 8, .step = 2,
                               .offset = 1, .divisor = 8, .indices = 4, .signs = Signs::kEvenParity,
                               .block_multiplier_bits = 4};
-inline constexpr Form kIq2Xs{.coding = Coding::kGrid, .zero = 64, .span = 8, .group = 16,
+inline constexpr Form kIq2Xs{.coding = Coding::kGrid, .zero = 64, .superblock = 8, .group = 16,
                              .multiplier_bits = 4, .step = 2, .offset = 1, .divisor = 8,
                              .indices = 4, .index_high_bits = 1, .signs = Signs::kEvenParity};
-inline constexpr Form kIq2S{.coding = Coding::kGrid, .zero = 64, .span = 8, .group = 16,
+inline constexpr Form kIq2S{.coding = Coding::kGrid, .zero = 64, .superblock = 8, .group = 16,
                             .multiplier_bits = 4, .step = 2, .offset = 1, .divisor = 8,
                             .indices = 4, .index_high_bits = 2, .signs = Signs::kAll};
-inline constexpr Form kIq3Xxs{.coding = Coding::kGrid, .zero = 64, .span = 8, .step = 2,
+inline constexpr Form kIq3Xxs{.coding = Coding::kGrid, .zero = 64, .superblock = 8, .step = 2,
                               .offset = 1, .divisor = 4, .indices = 8, .signs = Signs::kEvenParity,
                               .block_multiplier_bits = 4};
-inline constexpr Form kIq3S{.coding = Coding::kGrid, .zero = 16, .span = 8, .multiplier_bits = 4,
-                            .step = 2, .offset = 1, .indices = 8, .index_high_bits = 1,
-                            .signs = Signs::kAll};
+inline constexpr Form kIq3S{.coding = Coding::kGrid, .zero = 16, .superblock = 8,
+                            .multiplier_bits = 4, .step = 2, .offset = 1, .indices = 8,
+                            .index_high_bits = 1, .signs = Signs::kAll};
 
 // Kernels are compiled for each of these.
 inline constexpr Form kAll[] = {
@@ -194,7 +197,7 @@ struct Codebook {
 struct PanelLayout {
   size_t panel_bytes;
   int blocks;
-  int skipped;  // blocks of the first span that lie before the slice
+  int skipped;  // blocks of the first superblock that lie before the slice
   bool bf16_scales;
   const Codebook* codebook;
 };

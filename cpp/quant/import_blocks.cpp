@@ -16,25 +16,25 @@ void add_fifth_bits(uint32_t bits, Bytes16* codes) {
   }
 }
 
-void import_q8_0(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
-  span.codes[0] = read_16(source + 2) ^ 128;
-  span.codes[1] = read_16(source + 18) ^ 128;
+void import_q8_0(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
+  superblock.codes[0] = read_16(source + 2) ^ 128;
+  superblock.codes[1] = read_16(source + 18) ^ 128;
 }
 
 // A scale, an added minimum in the _1 types, the fifth bits in the Q5 types, then nibbles.
 template <int Bits, bool HasMinimum>
-void import_nibbles(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
-  if constexpr (HasMinimum) span.minimum_scale = read_u16(source + 2) ^ 0x8000;
+void import_nibbles(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
+  if constexpr (HasMinimum) superblock.minimum_scale = read_u16(source + 2) ^ 0x8000;
   source += HasMinimum ? 4 : 2;
-  split_nibbles(source + (Bits == 5 ? 4 : 0), span.codes);
-  if constexpr (Bits == 5) add_fifth_bits(read_u32(source), span.codes);
+  split_nibbles(source + (Bits == 5 ? 4 : 0), superblock.codes);
+  if constexpr (Bits == 5) add_fifth_bits(read_u32(source), superblock.codes);
 }
 
-void import_mxfp4(const uint8_t* source, Span& span) {
-  span.scale = source[0];
-  split_nibbles(source + 1, span.codes);
+void import_mxfp4(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = source[0];
+  split_nibbles(source + 1, superblock.codes);
 }
 
 }  // namespace

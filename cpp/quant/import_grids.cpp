@@ -30,50 +30,50 @@ uint32_t signs_and_multiplier(uint32_t stored) {
   return sign_word<7>(stored) | (stored & 0xf0000000);
 }
 
-void read_nibble_multipliers(const uint8_t* source, int count, Span& span) {
-  for (int i = 0; i < count; ++i) span.multipliers[i] = source[i / 2] >> (i % 2 * 4) & 15;
+void read_nibble_multipliers(const uint8_t* source, int count, Superblock& superblock) {
+  for (int i = 0; i < count; ++i) superblock.multipliers[i] = source[i / 2] >> (i % 2 * 4) & 15;
 }
 
 // The scale, 32 low index bytes, then for each block 12 high bits, a multiplier and a sign.
-void import_iq1_s(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
+void import_iq1_s(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
   for (ptrdiff_t block = 0; block < 8; ++block) {
     const uint16_t rest = read_u16(source + 34 + 2 * block);
-    span.words[block][0] = read_u32(source + 2 + 4 * block);
-    span.extras[block] = (rest & 0xfff) | (rest >> 15) << 12 | (rest >> 12 & 7) << 13;
+    superblock.words[block][0] = read_u32(source + 2 + 4 * block);
+    superblock.extras[block] = (rest & 0xfff) | (rest >> 15) << 12 | (rest >> 12 & 7) << 13;
   }
 }
 
 // 32 low index bytes, a nibble of high bits and sign for each, then four halves that each hold
 // four multipliers under a quarter of the scale.
-void import_iq1_m(const uint8_t* source, Span& span) {
-  span.scale = 0;
+void import_iq1_m(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = 0;
   for (ptrdiff_t quarter = 0; quarter < 4; ++quarter) {
     const uint32_t stored = read_u16(source + 48 + 2 * quarter);
-    span.scale |= stored >> 12 << (4 * quarter);
-    for (int i = 0; i < 4; ++i) span.multipliers[4 * quarter + i] = stored >> (3 * i) & 7;
+    superblock.scale |= stored >> 12 << (4 * quarter);
+    for (int i = 0; i < 4; ++i) superblock.multipliers[4 * quarter + i] = stored >> (3 * i) & 7;
   }
   for (ptrdiff_t block = 0; block < 8; ++block) {
-    span.words[block][0] = read_u32(source + 4 * block);
-    span.extras[block] = 0;
+    superblock.words[block][0] = read_u32(source + 4 * block);
+    superblock.extras[block] = 0;
     for (int octet = 0; octet < 4; ++octet) {
       const int nibble = read_u16(source + 32 + 2 * block) >> (4 * octet) & 15;
-      span.extras[block] |= (nibble & 7) << (3 * octet) | (nibble >> 3) << (12 + octet);
+      superblock.extras[block] |= (nibble & 7) << (3 * octet) | (nibble >> 3) << (12 + octet);
     }
   }
 }
 
-void import_iq2_xxs(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
+void import_iq2_xxs(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
   for (ptrdiff_t block = 0; block < 8; ++block) {
-    span.words[block][0] = read_u32(source + 2 + 8 * block);
-    span.words[block][1] = signs_and_multiplier(read_u32(source + 6 + 8 * block));
+    superblock.words[block][0] = read_u32(source + 2 + 8 * block);
+    superblock.words[block][1] = signs_and_multiplier(read_u32(source + 6 + 8 * block));
   }
 }
 
 // The scale, a half for each octet (a 9-bit index under seven signs), the multipliers.
-void import_iq2_xs(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
+void import_iq2_xs(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
   for (ptrdiff_t block = 0; block < 8; ++block) {
     uint32_t indices = 0;
     uint32_t signs = 0;
@@ -82,45 +82,45 @@ void import_iq2_xs(const uint8_t* source, Span& span) {
       indices |= (stored & 255) << (8 * octet);
       signs |= (kSpreadSigns[stored >> 9] | (stored >> 8 & 1) << 28) << octet;
     }
-    span.words[block][0] = indices;
-    span.words[block][1] = signs;
+    superblock.words[block][0] = indices;
+    superblock.words[block][1] = signs;
   }
-  read_nibble_multipliers(source + 66, 16, span);
+  read_nibble_multipliers(source + 66, 16, superblock);
 }
 
 // The scale, 32 low index bytes, 32 bytes of signs, 8 of high bits, the multipliers.
-void import_iq2_s(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
+void import_iq2_s(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
   for (ptrdiff_t block = 0; block < 8; ++block) {
-    span.words[block][0] = read_u32(source + 2 + 4 * block);
-    span.words[block][1] = sign_word<8>(read_u32(source + 34 + 4 * block));
-    span.extras[block] = source[66 + block];
+    superblock.words[block][0] = read_u32(source + 2 + 4 * block);
+    superblock.words[block][1] = sign_word<8>(read_u32(source + 34 + 4 * block));
+    superblock.extras[block] = source[66 + block];
   }
-  read_nibble_multipliers(source + 74, 16, span);
+  read_nibble_multipliers(source + 74, 16, superblock);
 }
 
 // Both IQ3 types start with the scale and 64 low index bytes.
-void read_iq3_indices(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
+void read_iq3_indices(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
   for (ptrdiff_t word = 0; word < 16; ++word) {
-    span.words[word / 2][word % 2] = read_u32(source + 2 + 4 * word);
+    superblock.words[word / 2][word % 2] = read_u32(source + 2 + 4 * word);
   }
 }
 
-void import_iq3_xxs(const uint8_t* source, Span& span) {
-  read_iq3_indices(source, span);
+void import_iq3_xxs(const uint8_t* source, Superblock& superblock) {
+  read_iq3_indices(source, superblock);
   for (ptrdiff_t block = 0; block < 8; ++block) {
-    span.words[block][2] = signs_and_multiplier(read_u32(source + 66 + 4 * block));
+    superblock.words[block][2] = signs_and_multiplier(read_u32(source + 66 + 4 * block));
   }
 }
 
-void import_iq3_s(const uint8_t* source, Span& span) {
-  read_iq3_indices(source, span);
+void import_iq3_s(const uint8_t* source, Superblock& superblock) {
+  read_iq3_indices(source, superblock);
   for (ptrdiff_t block = 0; block < 8; ++block) {
-    span.extras[block] = source[66 + block];
-    span.words[block][2] = sign_word<8>(read_u32(source + 74 + 4 * block));
+    superblock.extras[block] = source[66 + block];
+    superblock.words[block][2] = sign_word<8>(read_u32(source + 74 + 4 * block));
   }
-  read_nibble_multipliers(source + 106, 8, span);
+  read_nibble_multipliers(source + 106, 8, superblock);
 }
 
 }  // namespace

@@ -18,20 +18,20 @@ Bytes16 widen(Bytes16 packed) {
 }
 
 template <Form F>
-void import_group(const uint8_t* source, Span& span) {
-  span.scale = read_u16(source);
-  span.minimums[0] = source[2];
-  for (ptrdiff_t i = 0; i < 2 * F.span; ++i) {
+void import_group(const uint8_t* source, Superblock& superblock) {
+  superblock.scale = read_u16(source);
+  superblock.minimums[0] = source[2];
+  for (ptrdiff_t i = 0; i < 2 * F.superblock; ++i) {
     Bytes16 packed{};
     __builtin_memcpy(&packed, source + kHeaderBytes<F> + i * 2 * F.bits, size_t{2} * F.bits);
-    span.codes[i] = F.bits == 4 ? widen<4>(packed) : widen<2>(widen<4>(packed));
+    superblock.codes[i] = F.bits == 4 ? widen<4>(packed) : widen<2>(widen<4>(packed));
   }
 }
 
 template <Form F>
 void add_formats(std::string_view f16_name, std::string_view bf16_name, std::vector<Format>& list) {
   Format format =
-      integer_format<F, kHeaderBytes<F> + 4 * F.span * F.bits, import_group<F>>(f16_name);
+      integer_format<F, kHeaderBytes<F> + 4 * F.superblock * F.bits, import_group<F>>(f16_name);
   list.push_back(format);
   format.name = bf16_name;
   format.bf16_scales = true;

@@ -37,7 +37,7 @@ constexpr int kFp8Bytes = 4 + 128;
 void pack_fp8(const SourceRows& rows, const PanelLayout& layout, uint8_t* panel) {
   const uint8_t* source = rows.data;
   for (int left = layout.blocks, first = layout.skipped; left > 0; first = 0) {
-    const int count = std::min(forms::kFp8.span - first, left);
+    const int count = std::min(forms::kFp8.superblock - first, left);
     transpose<float, float>(source, rows, 1, panel);
     panel += forms::kFp8.header_bytes();
     transpose<uint8_t, uint8_t>(source + 4 + ptrdiff_t{first} * kBlockColumns, rows,

@@ -20,9 +20,9 @@ PanelLayout layout_of(const Format& format, const MatrixShape& shape, const Code
           "quantized rows must be a multiple of 32 long");
   const int blocks = ceil_div(shape.columns, kBlockColumns);
   const int skipped = shape.skipped_columns / kBlockColumns;
-  const size_t spans = ceil_div(skipped + blocks, format.span);
-  return {spans * format.header_bytes + static_cast<size_t>(blocks) * format.block_bytes, blocks,
-          skipped, format.bf16_scales, codebook};
+  const size_t superblocks = ceil_div(skipped + blocks, format.superblock);
+  return {superblocks * format.header_bytes + static_cast<size_t>(blocks) * format.block_bytes,
+          blocks, skipped, format.bf16_scales, codebook};
 }
 
 }  // namespace

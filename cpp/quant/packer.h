@@ -12,8 +12,8 @@ namespace runtime {
 
 using Bytes16 = uint8_t __attribute__((vector_size(16)));
 
-// One row of one span, unpacked. An importer fills what its form has.
-struct Span {
+// One row of one superblock, unpacked. An importer fills what its form has.
+struct Superblock {
   uint32_t scale;  // the stored bits
   uint16_t minimum_scale;
   uint8_t multipliers[16];
@@ -23,7 +23,7 @@ struct Span {
   uint16_t extras[8];
 };
 
-using Importer = void (*)(const uint8_t* source, Span& span);
+using Importer = void (*)(const uint8_t* source, Superblock& superblock);
 
 inline uint16_t read_u16(const uint8_t* source) { return load_unaligned<uint16_t>(source); }
 inline uint32_t read_u32(const uint8_t* source) { return load_unaligned<uint32_t>(source); }
@@ -61,20 +61,21 @@ void write_codes(Bytes16 first, Bytes16 second, uint8_t* target) {
 }
 
 template <Form F>
-void write_block(const Span& span, ptrdiff_t block, ptrdiff_t row, uint8_t* target) {
+void write_block(const Superblock& superblock, ptrdiff_t block, ptrdiff_t row, uint8_t* target) {
   uint8_t* words = target + 4 * row;
   if constexpr (F.coding == Coding::kGrid) {
     for (ptrdiff_t word = 0; word < F.words(); ++word) {
-      store_unaligned(words + word * kWordPlane, span.words[block][word]);
+      store_unaligned(words + word * kWordPlane, superblock.words[block][word]);
     }
     for (int byte = 0; byte < F.extra_bytes(); ++byte) {
-      target[F.words() * kWordPlane + byte * kBytePlane + row] = span.extras[block] >> (8 * byte);
+      target[F.words() * kWordPlane + byte * kBytePlane + row] =
+          superblock.extras[block] >> (8 * byte);
     }
   } else {
     constexpr int kLow = F.low_bits();
     constexpr uint8_t kMask = (1 << kLow) - 1;
-    const Bytes16 first = span.codes[2 * block];
-    const Bytes16 second = span.codes[2 * block + 1];
+    const Bytes16 first = superblock.codes[2 * block];
+    const Bytes16 second = superblock.codes[2 * block + 1];
     write_codes<kLow>(first & kMask, second & kMask, words);
     if constexpr (F.bits > kLow) {
       write_codes<F.bits - kLow>(first >> kLow, second >> kLow,
@@ -101,20 +102,21 @@ uint8_t* write_fields(const uint8_t* fields, uint8_t* target) {
 }
 
 template <Form F>
-void write_header(const Span& span, ptrdiff_t row, uint8_t* target) {
+void write_header(const Superblock& superblock, ptrdiff_t row, uint8_t* target) {
   if constexpr (F.scale == ScaleType::kE8m0) {
-    target[row] = span.scale;
+    target[row] = superblock.scale;
   } else {
-    store_unaligned(target + 2 * row, static_cast<uint16_t>(span.scale));
+    store_unaligned(target + 2 * row, static_cast<uint16_t>(superblock.scale));
   }
   if constexpr (F.minimum == Minimum::kOwnScale) {
-    store_unaligned(target + kHalfPlane + 2 * row, span.minimum_scale);
+    store_unaligned(target + kHalfPlane + 2 * row, superblock.minimum_scale);
   }
   uint8_t* fields = target + F.scale_bytes() * kPanelRows + row;
   if constexpr (F.multiplier_bits > 0) {
-    fields = write_fields<F.multiplier_bits, F.fields()>(span.multipliers, fields);
+    fields = write_fields<F.multiplier_bits, F.fields()>(superblock.multipliers, fields);
   }
-  if constexpr (F.minimum_bits > 0) write_fields<F.minimum_bits, F.fields()>(span.minimums, fields);
+  if constexpr (F.minimum_bits > 0)
+    write_fields<F.minimum_bits, F.fields()>(superblock.minimums, fields);
 }
 
 template <Form F, int SourceBytes, Importer Import>
@@ -122,15 +124,15 @@ template <Form F, int SourceBytes, Importer Import>
   const uint8_t* source = rows.data;
   // The next panel's rows are fetched in file order; reading 16 rows at once defeats the hardware.
   const uint8_t* ahead = rows.data + kPanelRows * rows.stride;
-  Span span;
+  Superblock superblock;
   for (int left = layout.blocks, first = layout.skipped; left > 0; first = 0) {
-    const int count = std::min(F.span - first, left);
+    const int count = std::min(F.superblock - first, left);
     for (int row = 0; row < rows.count; ++row, ahead += SourceBytes) {
       for (int line = 0; line < SourceBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-      Import(source + row * rows.stride, span);
-      write_header<F>(span, row, panel);
+      Import(source + row * rows.stride, superblock);
+      write_header<F>(superblock, row, panel);
       for (ptrdiff_t block = 0; block < count; ++block) {
-        write_block<F>(span, first + block, row,
+        write_block<F>(superblock, first + block, row,
                        panel + F.header_bytes() + block * F.block_bytes());
       }
     }
@@ -149,7 +151,7 @@ Format describe_format(std::string_view name, int source_columns, int source_byt
           .form = forms::index_of(F),
           .source_columns = source_columns,
           .source_bytes = source_bytes,
-          .span = F.span,
+          .superblock = F.superblock,
           .header_bytes = F.header_bytes(),
           .block_bytes = F.block_bytes(),
           .zero = F.zero,
@@ -160,7 +162,7 @@ Format describe_format(std::string_view name, int source_columns, int source_byt
 
 template <Form F, int SourceBytes, Importer Import>
 Format integer_format(std::string_view name) {
-  return describe_format<F>(name, F.span * kBlockColumns, SourceBytes,
+  return describe_format<F>(name, F.superblock * kBlockColumns, SourceBytes,
                             packing::pack<F, SourceBytes, Import>);
 }
 

@@ -127,19 +127,19 @@ class Norm:
 class RoutingRule:
     def __init__(
         self,
-        used: int,
+        top_k: int,
         sigmoid: bool,
         normalize: bool,
         scale: float,
         bias: _Floats,
         groups: int,
-        groups_used: int,
+        top_groups: int,
         group_rank: int,
         /,
     ) -> None: ...
 
 class Lengths:
-    def __init__(self, least: int = ..., most: int = ..., /) -> None: ...
+    def __init__(self, min: int = ..., max: int = ..., /) -> None: ...
 
 class HeadPart:
     def __init__(
@@ -148,7 +148,7 @@ class HeadPart:
         offset: int,
         stride: int,
         width: int,
-        turns: Activations | None,
+        cos_sin: Activations | None,
         pairing: Pairing,
         /,
     ) -> None: ...

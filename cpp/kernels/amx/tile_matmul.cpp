@@ -1,7 +1,7 @@
 // Matmul on AMX tiles. Products with few rows, and everything else in this tier, use the AVX-512
 // kernels.
 #include "kernels/isa/amx.h"
-#include "kernels/unpacked_block.h"
+#include "kernels/matmul/unpacked_block.h"
 
 namespace runtime::avx512 {
 
@@ -11,8 +11,8 @@ void use_bf16_dot(Kernels&);
 namespace {
 
 // For fewer rows the vector kernels are faster.
-constexpr int kFewestPlainRows = 9;
-constexpr int kFewestBlockRows = 17;
+constexpr int kMinPlainRows = 9;
+constexpr int kMinBlockRows = 17;
 
 const Kernels& vector_kernels() {
   static const Kernels kernels = [] {
@@ -275,7 +275,7 @@ template <class Tiles, int Index>
 void matmul(const Matmul& job) {
   static constexpr Form kForm = forms::kAll[Index];
   const FormKernels& vectors = vector_kernels().forms[Index];
-  if (job.row_count < (kForm.is_plain() ? kFewestPlainRows : kFewestBlockRows))
+  if (job.row_count < (kForm.is_plain() ? kMinPlainRows : kMinBlockRows))
     return vectors.matmul(job);
   if constexpr (kForm.is_plain()) {
     using Products = PlainProducts<Tiles, kForm>;

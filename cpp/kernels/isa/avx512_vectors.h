@@ -9,7 +9,7 @@
 #include "base/arithmetic.h"
 
 // Up to this size of table, look_up_halves is faster than gather.
-#define RUNTIME_MOST_HALF_ENTRIES 1024
+#define RUNTIME_MAX_HALF_ENTRIES 1024
 
 namespace runtime::RUNTIME_ISA {
 

@@ -91,7 +91,7 @@ TEST_P(MatmulTest, EveryRowCountMatchesFloat64) {
   }
 }
 
-TEST_P(MatmulTest, OddPanelCountsAndSlicesInsideASpan) {
+TEST_P(MatmulTest, OddPanelCountsAndSlicesInsideASuperblock) {
   for (const Format& format : all_formats()) {
     for (const MatrixShape& shape : {MatrixShape{1, 1, 32, 224}, MatrixShape{1, 16, 512, 0},
                                      MatrixShape{1, 17, 320, 224}, MatrixShape{1, 135, 96, 96}}) {
@@ -101,7 +101,7 @@ TEST_P(MatmulTest, OddPanelCountsAndSlicesInsideASpan) {
   }
 }
 
-// Later slabs start inside a span.
+// Later slabs start inside a superblock.
 TEST_P(MatmulTest, DepthsPastOneSlab) {
   for (const Format& format : all_formats()) {
     const Product product = random_product(tier(), format, {1, 17, 134 * kBlockColumns, 64}, 17);

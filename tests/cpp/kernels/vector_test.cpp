@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "base/half.h"
-#include "ops/cache.h"
+#include "ops/attention/cache.h"
 #include "support/encoded.h"
 #include "support/tiers.h"
 #include "support/weights.h"
@@ -96,16 +96,17 @@ TEST_P(VectorTest, RotateInBothPairings) {
   for (const bool adjacent : {true, false}) {
     for (const int pairs : {1, 3, 4, 9, 16, 21, 64}) {
       const Row angles = random.row(pairs, 3);
-      std::vector<float> turns(size_t{4} * pairs);
+      std::vector<float> cos_sin(size_t{4} * pairs);
       for (int i = 0; i < 2 * pairs; ++i) {
         const double angle = angles[adjacent ? i / 2 : i % pairs];
         const bool first = adjacent ? i % 2 == 0 : i < pairs;
-        turns[i] = std::cos(angle);
-        turns[2 * pairs + i] = first ? -std::sin(angle) : std::sin(angle);
+        cos_sin[i] = std::cos(angle);
+        cos_sin[2 * pairs + i] = first ? -std::sin(angle) : std::sin(angle);
       }
       const Row x = random.row(2 * pairs);
       const Row result = in_place(x, [&](float* out) {
-        tier().rotate(out, turns.data(), 2 * pairs, adjacent ? Pairing::kAdjacent : Pairing::kHalf);
+        tier().rotate(out, cos_sin.data(), 2 * pairs,
+                      adjacent ? Pairing::kAdjacent : Pairing::kHalf);
       });
       EXPECT_LE(relative_error(result, rotated(x, angles, adjacent)), kFloatNoise) << pairs;
     }

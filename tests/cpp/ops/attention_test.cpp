@@ -36,7 +36,7 @@ class AttentionTest : public testing::TestWithParam<std::tuple<const Kernels*, A
 
   static Table in_chunks(const std::vector<int>& lengths, const LayerOptions& options = {}) {
     AttentionLayer layer = make(options);
-    const Text text = layer.random_text(AttentionLayer::kMostRows);
+    const Text text = layer.random_text(AttentionLayer::kMaxRows);
     Table results;
     for (const int length : lengths) {
       const int past = static_cast<int>(results.size());
@@ -102,13 +102,13 @@ TEST_P(AttentionTest, WorkersAndSplitSegmentsChangeNoBit) {
   EXPECT_EQ(worst_error(split, unsplit), 0);
 
   const AttentionLayer layer = make();
-  const Table last = layer.expected(layer.random_text(AttentionLayer::kMostRows), 2 * kSegment, 4);
+  const Table last = layer.expected(layer.random_text(AttentionLayer::kMaxRows), 2 * kSegment, 4);
   EXPECT_LE(worst_error({split.end() - 4, split.end()}, last), tolerance());
 }
 
 TEST_P(AttentionTest, ShuffledPagesChangeNoBit) {
   AttentionLayer layer = make();
-  const Text text = layer.random_text(AttentionLayer::kMostRows);
+  const Text text = layer.random_text(AttentionLayer::kMaxRows);
   const Pages shuffled = {AttentionLayer::kPages - 1, 0, 7};
   const Table prefill = layer.step({{&text, 0, 140, shuffled}});
   const Table all = joined_rows(prefill, layer.step({{&text, 140, 1, shuffled}}));

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/experts.h"
-#include "ops/linear.h"
-#include "ops/route.h"
+#include "ops/feed_forward/experts.h"
+#include "ops/feed_forward/route.h"
+#include "ops/linear/linear.h"
 #include "support/encoded.h"
 #include "support/rig.h"
 #include "support/tiers.h"
@@ -16,7 +16,7 @@ namespace {
 
 // One for each input encoding.
 constexpr const char* kFormats[] = {"F32", "BF16", "Q4_K", "W8A8"};
-constexpr int kPastOneTile = Tiling::kMostRows + 19;
+constexpr int kPastOneTile = Tiling::kMaxRows + 19;
 
 SUITE_ON_EVERY_TIER(FeedForwardTest);
 
@@ -103,19 +103,19 @@ Row reference_route(const Row& logits, const RoutingRule& rule) {
       group_ranks[group] += members[ranking(members)[i]];
     }
   }
-  for (int i = rule.groups_used; i < rule.groups; ++i) {
+  for (int i = rule.top_groups; i < rule.groups; ++i) {
     std::fill_n(ranks.begin() + ranking(group_ranks)[i] * size, size, -HUGE_VAL);
   }
 
   const std::vector<int> order = ranking(ranks);
-  Row weights(rule.used);
-  for (int i = 0; i < rule.used; ++i) weights[i] = scores[order[i]];
+  Row weights(rule.top_k);
+  for (int i = 0; i < rule.top_k; ++i) weights[i] = scores[order[i]];
   const double total = rule.normalize ? std::reduce(weights.begin(), weights.end()) : 1;
-  return joined({order.begin(), order.begin() + rule.used}, plus({}, weights, rule.scale / total));
+  return joined({order.begin(), order.begin() + rule.top_k}, plus({}, weights, rule.scale / total));
 }
 
 Table route(const Rig& rig, const Table& logits, const RoutingRule& rule) {
-  const auto output = rig.rows(logits.size(), 2 * rule.used);
+  const auto output = rig.rows(logits.size(), 2 * rule.top_k);
   rig.run(OpPtr(new Route(rig.holding(logits), rule, output)), logits.size());
   return read_rows(*output, logits.size());
 }
@@ -128,11 +128,11 @@ TEST_P(FeedForwardTest, RouteFollowsEveryRule) {
   const std::vector<float> biases[] = {{}, to_floats(random.row(24, 0.5))};
   // Groups, groups used, group rank.
   constexpr int kGroupings[][3] = {{1, 1, 2}, {4, 2, 1}, {4, 2, 2}, {8, 1, 2}, {24, 5, 2}};
-  for (const auto& [groups, groups_used, group_rank] : kGroupings) {
+  for (const auto& [groups, top_groups, group_rank] : kGroupings) {
     for (int variant = 0; variant < 8; ++variant) {
-      const RoutingRule rule{3,           (variant & 1) != 0,  (variant & 2) != 0,
-                             2.5,         biases[variant / 4], groups,
-                             groups_used, group_rank};
+      const RoutingRule rule{3,          (variant & 1) != 0,  (variant & 2) != 0,
+                             2.5,        biases[variant / 4], groups,
+                             top_groups, group_rank};
       const Table result = route(rig, logits, rule);
       for (size_t row = 0; row < logits.size(); ++row) {
         const Row expected = reference_route(logits[row], rule);
@@ -145,7 +145,7 @@ TEST_P(FeedForwardTest, RouteFollowsEveryRule) {
 
 TEST_P(FeedForwardTest, RouteSurvivesExtremeLogits) {
   RoutingRule rule;
-  rule.used = 2;
+  rule.top_k = 2;
   const Table result = route(Rig(tier()), {{-1e4, 1e4, 0, 1e4}, Row(4, NAN)}, rule);
   EXPECT_EQ(result[0], (Row{1, 3, 0.5, 0.5}));
   EXPECT_EQ(part_of(result[1], 0, 2), (Row{0, 1}));

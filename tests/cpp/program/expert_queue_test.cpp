@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "ops/experts.h"
+#include "ops/feed_forward/experts.h"
 #include "support/precision.h"
 #include "support/rig.h"
 #include "support/weights.h"

@@ -5,8 +5,8 @@
 
 #include "ops/combine.h"
 #include "ops/embed.h"
-#include "ops/gated.h"
-#include "ops/linear.h"
+#include "ops/feed_forward/gated.h"
+#include "ops/linear/linear.h"
 #include "program/load.h"
 #include "support/rig.h"
 #include "support/tiers.h"

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "ops/head_linear.h"
+#include "ops/linear/head_linear.h"
 
 namespace runtime {
 namespace {
@@ -57,11 +57,11 @@ AttentionLayer::AttentionLayer(const Kernels& tier, AttentionForm form, const La
     : rig_(tier, {options.workers}),
       latent_(form >= AttentionForm::kAbsorbed),
       value_width_(form == AttentionForm::kFixed ? 2 * kValueStrip : kValueWidth) {
-  queries_ = rig_.rows(kMostRows, kHeads * (latent_ ? kPlainWidth + kRotaryWidth : kKeyWidth));
-  keys_ = rig_.rows(kMostRows, latent_ ? kRotaryWidth : kKeyHeads * kKeyWidth);
-  values_ = rig_.rows(kMostRows, latent_ ? kLatentWidth : kKeyHeads * value_width_);
-  turns_ = rig_.rows(kMostRows, 2 * kRotaryWidth);
-  output_ = rig_.rows(kMostRows, kHeads * value_width_);
+  queries_ = rig_.rows(kMaxRows, kHeads * (latent_ ? kPlainWidth + kRotaryWidth : kKeyWidth));
+  keys_ = rig_.rows(kMaxRows, latent_ ? kRotaryWidth : kKeyHeads * kKeyWidth);
+  values_ = rig_.rows(kMaxRows, latent_ ? kLatentWidth : kKeyHeads * value_width_);
+  cos_sin_ = rig_.rows(kMaxRows, 2 * kRotaryWidth);
+  output_ = rig_.rows(kMaxRows, kHeads * value_width_);
   const CacheType type = form == AttentionForm::kFixed ? CacheType::kFixed : options.cache;
   cache_ = std::make_shared<Cache>(rig_.arena(), type, kPages, latent_ ? 1 : kKeyHeads,
                                    32 + round_up(value_width_, 32));
@@ -70,9 +70,9 @@ AttentionLayer::AttentionLayer(const Kernels& tier, AttentionForm form, const La
 
   ops_.emplace_back(new RopeTable({std::begin(kFrequencies), std::end(kFrequencies)},
                                   latent_ ? Pairing::kAdjacent : Pairing::kHalf, kMagnitude,
-                                  turns_));
+                                  cos_sin_));
   if (!latent_) wire_grouped(options);
-  if (form == AttentionForm::kAbsorbed) wire_latent(options, kMostRows + 1);
+  if (form == AttentionForm::kAbsorbed) wire_latent(options, kMaxRows + 1);
   if (form == AttentionForm::kExpanded) wire_latent(options, 1);
   if (form == AttentionForm::kMixed) wire_latent(options, 8);
   program_ = rig_.program(in_turn(ops_));
@@ -81,7 +81,7 @@ AttentionLayer::AttentionLayer(const Kernels& tier, AttentionForm form, const La
 HeadPart AttentionLayer::part(ActivationsPtr source, int offset, int stride, int width,
                               bool turned) const {
   const Pairing pairing = latent_ ? Pairing::kAdjacent : Pairing::kHalf;
-  return {std::move(source), offset, stride, width, turned ? turns_ : nullptr, pairing};
+  return {std::move(source), offset, stride, width, turned ? cos_sin_ : nullptr, pairing};
 }
 
 void AttentionLayer::attend(const std::vector<HeadPart>& query, std::shared_ptr<KeySource> keys,
@@ -115,8 +115,8 @@ void AttentionLayer::wire_latent(const LayerOptions& options, int shortest_expan
          {shortest_expanded}, options.partial_rows, output_);
 
   const Lengths shorter{1, shortest_expanded - 1};
-  const auto absorbed = rig_.rows(kMostRows, kHeads * kLatentWidth);
-  const auto mixed = rig_.rows(kMostRows, kHeads * kLatentWidth);
+  const auto absorbed = rig_.rows(kMaxRows, kHeads * kLatentWidth);
+  const auto mixed = rig_.rows(kMaxRows, kHeads * kLatentWidth);
   ops_.emplace_back(new HeadLinear(plain, transposed(to_key_), shorter, absorbed));
   attend({part(absorbed, 0, kLatentWidth, kLatentWidth, false), rotary},
          std::make_shared<CachedKeys>(rig_.tier(), cache_, cache_->width(), 0, kLatentWidth),

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/attention.h"
+#include "ops/attention/attention.h"
 #include "support/rig.h"
 #include "support/weights.h"
 
@@ -40,7 +40,7 @@ struct Chunk {
 class AttentionLayer {
  public:
   static constexpr int kPages = 16;
-  static constexpr int kMostRows = 600;
+  static constexpr int kMaxRows = 600;
 
   // Layers of any form and options have the same weights, if their format is the same.
   AttentionLayer(const Kernels& tier, AttentionForm form, const LayerOptions& options = {});
@@ -69,7 +69,7 @@ class AttentionLayer {
   int value_width_;
   Weights to_key_;
   Weights to_value_;
-  ActivationsPtr queries_, keys_, values_, turns_, output_;
+  ActivationsPtr queries_, keys_, values_, cos_sin_, output_;
   CachePtr cache_;
   std::vector<OpPtr> ops_;
   std::unique_ptr<Program> program_;

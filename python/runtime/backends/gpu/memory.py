@@ -24,7 +24,7 @@ class Form:
     coding: int
     bits: int
     zero: int
-    span: int
+    superblock: int
     group: int
     scale: int
     multiplier_bits: int
@@ -60,7 +60,7 @@ class Packed:
     type: str
     rows: int
     columns: int
-    skipped: int  # columns of the first span that lie before the slice
+    skipped: int  # columns of the first superblock that lie before the slice
     codebook: Tensor | None
 
     @property

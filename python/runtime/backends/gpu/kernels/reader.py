@@ -16,7 +16,7 @@ _EVEN_PARITY = constexpr(2)
 
 
 def layout_of(weight: Packed) -> tuple[int, int, int]:
-    """Bytes in a panel, its blocks, and the blocks of its first span that it lacks."""
+    """Bytes in a panel, its blocks, and the blocks of its first superblock that it lacks."""
     return weight.panel_bytes, ceil_div(weight.columns, BLOCK), weight.skipped // BLOCK
 
 
@@ -61,7 +61,7 @@ def _group_terms(header: tensor, lane: tensor, field: tensor, F: constexpr) -> t
     if F.multiplier_bits > 0:
         multiplier = _field(fields, lane, field * F.multiplier_bits, F.multiplier_bits)
         scale *= (multiplier * F.step + F.offset).to(tl.float32)
-        fields += F.span * 32 // F.group * F.multiplier_bits // 8 * 16
+        fields += F.superblock * 32 // F.group * F.multiplier_bits // 8 * 16
     else:
         field *= 0
     if F.minimum_bits > 0:
@@ -152,9 +152,9 @@ def read_block(
     panel: tensor, index: tensor, lane: tensor, skipped: tensor, codebook: tensor, F: constexpr
 ) -> tuple[tensor, ...]:
     """The 32 columns of block `index` in row `lane` of `panel`; those three broadcast together."""
-    spans, within = (skipped + index) // F.span, (skipped + index) % F.span
-    header = panel + (spans * F.header_bytes + tl.maximum(index - within, 0) * F.block_bytes)
-    block = panel + ((spans + 1) * F.header_bytes + index * F.block_bytes)
+    superblocks, within = (skipped + index) // F.superblock, (skipped + index) % F.superblock
+    header = panel + (superblocks * F.header_bytes + tl.maximum(index - within, 0) * F.block_bytes)
+    block = panel + ((superblocks + 1) * F.header_bytes + index * F.block_bytes)
     columns = ()
     if F.coding <= _FP8:
         for column in tl.static_range(32):

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/linear/projection.h"
 #include "ops/op.h"
-#include "ops/projection.h"
 
 namespace runtime {
 
@@ -17,7 +17,7 @@ struct Clamp {
 // silu(gate · x) * (up · x), made and encoded a tile at a time so that it never leaves the cache.
 class GatedProjection {
  public:
-  static constexpr size_t kTileFloats = size_t{Tiling::kMostRows} * Tiling::kMostColumns;
+  static constexpr size_t kTileFloats = size_t{Tiling::kMaxRows} * Tiling::kMaxColumns;
   static constexpr size_t kScratchBytes = kMatmulScratchBytes + 2 * kTileFloats * sizeof(float);
   // Tiles must hold whole blocks of the output.
   static constexpr int kGranule = kBlockColumns / kPanelRows;
@@ -29,7 +29,7 @@ class GatedProjection {
   const Projection& up() const { return up_; }
   const Activations& output() const { return *output_; }
 
-  // The two inputs are the same rows, at most Tiling::kMostRows, in each projection's encoding.
+  // The two inputs are the same rows, at most Tiling::kMaxRows, in each projection's encoding.
   void apply(const PanelRange& panels, const InputRows& for_gate, const InputRows& for_up,
              int first_output_row, uint8_t* scratch, const PanelRange& next) const;
 

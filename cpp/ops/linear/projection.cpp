@@ -1,4 +1,4 @@
-#include "ops/projection.h"
+#include "ops/linear/projection.h"
 
 #include <algorithm>
 #include <utility>

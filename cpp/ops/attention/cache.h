@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "ops/attention/rope.h"
 #include "ops/op.h"
-#include "ops/rope.h"
 #include "threads/arena.h"
 
 namespace runtime {

@@ -1,4 +1,4 @@
-#include "ops/gated.h"
+#include "ops/feed_forward/gated.h"
 
 #include <algorithm>
 #include <utility>

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "ops/activations.h"
-#include "ops/key_source.h"
+#include "ops/attention/key_source.h"
+#include "ops/attention/rope.h"
 #include "ops/op.h"
-#include "ops/rope.h"
 
 namespace runtime {
 

@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "ops/activations.h"
-#include "ops/gated.h"
+#include "ops/feed_forward/gated.h"
+#include "ops/linear/projection.h"
 #include "ops/op.h"
-#include "ops/projection.h"
 
 namespace runtime {
 
@@ -34,7 +34,7 @@ class Experts : public Op {
  private:
   enum Stage : uint8_t { kGroup, kGateUp, kEncodeRows, kDown, kStageCount };
 
-  // Consecutive choices of one expert, at most Tiling::kMostRows.
+  // Consecutive choices of one expert, at most Tiling::kMaxRows.
   struct Group {
     int expert;
     int first;
@@ -51,7 +51,7 @@ class Experts : public Op {
   ActivationsPtr output_;
   GatedProjection gated_;
   Projection down_;
-  int used_;
+  int top_k_;
 
   int rows_ = 0;
   int choices_ = 0;

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/linear/projection.h"
 #include "ops/op.h"
-#include "ops/projection.h"
 
 namespace runtime {
 

@@ -1,4 +1,4 @@
-#include "ops/rope.h"
+#include "ops/attention/rope.h"
 
 #include <algorithm>
 #include <cmath>
@@ -40,8 +40,8 @@ HeadReader::HeadReader(std::vector<HeadPart> parts, int heads) : parts_(std::mov
         part.offset >= 0 && part.stride >= 0 && part.width > 0 &&
             int64_t{part.stride} * (heads - 1) + part.offset + part.width <= part.source->width(),
         "a head's part lies outside its row");
-    require(!part.turns || (part.turns->has(Encoding::kF32) && part.turns->width() % 4 == 0 &&
-                            part.turns->width() <= 2 * part.width),
+    require(!part.cos_sin || (part.cos_sin->has(Encoding::kF32) && part.cos_sin->width() % 4 == 0 &&
+                              part.cos_sin->width() <= 2 * part.width),
             "RoPE does not fit its head");
     width_ += padded(part.width);
   }
@@ -50,7 +50,7 @@ HeadReader::HeadReader(std::vector<HeadPart> parts, int heads) : parts_(std::mov
 void HeadReader::check_rows(const Step& step) const {
   for (const HeadPart& part : parts_) {
     require(part.source->rows_in(step) == step.rows() &&
-                (!part.turns || part.turns->rows_in(step) == step.rows()),
+                (!part.cos_sin || part.cos_sin->rows_in(step) == step.rows()),
             "attention needs every token's row");
   }
 }
@@ -65,8 +65,8 @@ void HeadReader::read(int row, int head, float* out) const {
     for (int i = 0; i < part.width; i += kLineFloats) __builtin_prefetch(later + column + i);
     std::copy_n(part.source->floats(row) + column, part.width, out);
     std::fill(out + part.width, out + padded(part.width), 0.0F);
-    if (part.turns)
-      kernels().rotate(out, part.turns->floats(row), part.turns->width() / 2, part.pairing);
+    if (part.cos_sin)
+      kernels().rotate(out, part.cos_sin->floats(row), part.cos_sin->width() / 2, part.pairing);
     out += padded(part.width);
   }
 }

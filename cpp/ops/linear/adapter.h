@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/linear/projection.h"
 #include "ops/op.h"
-#include "ops/projection.h"
 
 namespace runtime {
 
@@ -18,7 +18,7 @@ class AdapterLinear : public Op {
                 bool adds);
 
   size_t scratch_bytes() const override {
-    return kMatmulScratchBytes + sizeof(float) * Tiling::kMostRows * Tiling::kMostColumns;
+    return kMatmulScratchBytes + sizeof(float) * Tiling::kMaxRows * Tiling::kMaxColumns;
   }
   void prepare(const Step& step, int workers) override;
   int tasks(int /*stage*/) const override { return static_cast<int>(tiles_.size()); }

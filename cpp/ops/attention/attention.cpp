@@ -1,4 +1,4 @@
-#include "ops/attention.h"
+#include "ops/attention/attention.h"
 
 #include <algorithm>
 #include <cmath>
@@ -11,7 +11,7 @@ namespace runtime {
 namespace {
 
 constexpr int kMergedPerTask = 4;
-constexpr int kFewestQueries = 12;
+constexpr int kMinQueries = 12;
 constexpr int kNoWindow = 1 << 30;  // the longest sequence
 
 }  // namespace
@@ -103,7 +103,7 @@ void Attention::prepare(const Step& step, int workers) {
       job.first_partial = static_cast<int>(std::exchange(partials, partials + needed));
     }
     while (tiles_of(job) * job.splits * jobs_.size() < size_t{2} * workers &&
-           job.tile >= 2 * kFewestQueries) {
+           job.tile >= 2 * kMinQueries) {
       job.tile = ceil_div(job.tile, 2);
     }
     std::ranges::copy(tasks_, job.first_task);
@@ -137,7 +137,7 @@ void Attention::attend(const Job& job, int task, uint8_t* scratch) const {
     float* query = work.at(work.queries) + ptrdiff_t{i} * query_.width();
     query_.read(job.sequence.first_row + token, tile.key_head * group_ + (first + i) % group_,
                 query);
-    kernels.narrow_row(query, query_.width(), scale_);
+    kernels.to_fixed_point_row(query, query_.width(), scale_);
   }
 
   const auto row = [&](size_t offset, ptrdiff_t i) { return work.at(offset) + i * softmax_width_; };

@@ -9,17 +9,17 @@ namespace runtime {
 
 // The fields of runtime.graph.ops.Route.
 struct RoutingRule {
-  int used = 1;
+  int top_k = 1;
   bool sigmoid = false;
   bool normalize = true;
   float scale = 1;
   std::vector<float> bias;
   int groups = 1;
-  int groups_used = 1;
+  int top_groups = 1;
   int group_rank = 2;
 };
 
-// Picks experts. An output row holds `used` expert numbers, as floats, and then their weights.
+// Picks experts. An output row holds `top_k` expert numbers, as floats, and then their weights.
 class Route : public RowOp {
  public:
   Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output);

@@ -1,4 +1,4 @@
-#include "ops/head_linear.h"
+#include "ops/linear/head_linear.h"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 namespace runtime {
 namespace {
 
-constexpr ptrdiff_t kProductStride = Tiling::kMostColumns;
+constexpr ptrdiff_t kProductStride = Tiling::kMaxColumns;
 
 }  // namespace
 
@@ -29,7 +29,7 @@ HeadLinear::HeadLinear(const HeadPart& input, MatrixPtr weights, Lengths lengths
 // The matmul's own scratch, the products, the encoded inputs, one input as floats.
 size_t HeadLinear::scratch_bytes() const {
   return kMatmulScratchBytes +
-         sizeof(float) * (Tiling::kMostRows * (kProductStride + input_.width()) + input_.width());
+         sizeof(float) * (Tiling::kMaxRows * (kProductStride + input_.width()) + input_.width());
 }
 
 void HeadLinear::prepare(const Step& step, int workers) {
@@ -54,7 +54,7 @@ void HeadLinear::run(const Step& /*step*/, int /*stage*/, int task, uint8_t* scr
   float* floats = products + count * kProductStride;
   auto* encoded = reinterpret_cast<uint8_t*>(floats + input_.width());
 
-  std::array<const uint8_t*, Tiling::kMostRows> inputs;
+  std::array<const uint8_t*, Tiling::kMaxRows> inputs;
   for (int i = 0; i < count; ++i) {
     input_.read(rows[i], head, floats);
     input_.kernels().encode[static_cast<int>(projection_.encoding())](floats, input_.width(),

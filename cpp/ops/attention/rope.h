@@ -24,13 +24,14 @@ class RopeTable : public RowOp {
   ActivationsPtr output_;
 };
 
-// Columns `offset + head * stride` onwards of `source`, the leading ones turned if `turns` is set.
+// Columns `offset + head * stride` onwards of `source`, the leading ones turned if `cos_sin` is
+// set.
 struct HeadPart {
   ActivationsPtr source;
   int offset;
   int stride;
   int width;
-  ActivationsPtr turns;
+  ActivationsPtr cos_sin;
   Pairing pairing;
 };
 

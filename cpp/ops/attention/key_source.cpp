@@ -1,4 +1,4 @@
-#include "ops/key_source.h"
+#include "ops/attention/key_source.h"
 
 #include <algorithm>
 #include <array>
@@ -52,7 +52,7 @@ PackedPage CachedKeys::pack(const PageRows& rows, float* keys, float* values, ui
   const CacheKernels& kernels = kernels_for(cache_->type());
   kernels.pack_keys(cached(rows, 0, key_width_), keys, prefetch);
   kernels.pack_values(cached(rows, value_column_, padded(value_width_)), values, prefetch);
-  kernels_->narrow_keys(keys, key_width_);
+  kernels_->to_fixed_point_keys(keys, key_width_);
   return {keys, values};
 }
 
@@ -122,7 +122,7 @@ PackedPage ExpandedKeys::pack(const PageRows& rows, float* keys, float* values, 
                  keys + ptrdiff_t{plain.width} * kPageTokens, prefetch);
   if (to_value_.encoding() != to_key_.encoding()) encode_latents(to_value_.encoding());
   kernels_for(CacheType::kF32).pack_values(project(to_value_, to_key_), values, prefetch);
-  kernels_->narrow_keys(keys, key_width_);
+  kernels_->to_fixed_point_keys(keys, key_width_);
   return {keys, values};
 }
 

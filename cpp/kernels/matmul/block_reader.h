@@ -36,7 +36,7 @@ struct Header {
       // 2^(e - 128), as the codes are doubled. The two smallest are subnormal.
       const I32 exponent = load_u8(header + lane);
       scale = as_float(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
-    } else if (F.coding == Coding::kLinear && F.span <= 4 && bf16_scales) {
+    } else if (F.coding == Coding::kLinear && F.superblock <= 4 && bf16_scales) {
       scale = as_float(load_u16(header + 2 * lane) << 16);
     } else {
       scale = load_f16(header + 2 * lane) * (1.0F / F.divisor);
@@ -125,8 +125,8 @@ class PackedBlock {
   }
 
   RUNTIME_INLINE void read_octets() {
-#ifdef RUNTIME_MOST_HALF_ENTRIES
-    if constexpr (kEntries <= RUNTIME_MOST_HALF_ENTRIES) return read_folded_octets();
+#ifdef RUNTIME_MAX_HALF_ENTRIES
+    if constexpr (kEntries <= RUNTIME_MAX_HALF_ENTRIES) return read_folded_octets();
 #endif
     unroll<4>([&]<int Octet>() RUNTIME_INLINE {
       if constexpr (F.indices == 4) {
@@ -137,7 +137,7 @@ class PackedBlock {
     });
   }
 
-#ifdef RUNTIME_MOST_HALF_ENTRIES
+#ifdef RUNTIME_MAX_HALF_ENTRIES
   // Entries `Index` and `Index + 2`, in each lane's low and high half.
   template <int Index>
   RUNTIME_INLINE I32 folded_entries() const {
@@ -210,12 +210,12 @@ RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8
                                           int to, Visit&& visit) {
   const bool bf16_scales = layout.bf16_scales;
   const Codebook* codebook = layout.codebook;
-  const ptrdiff_t spans_before = (layout.skipped + from) / F.span;
-  int within = (layout.skipped + from) % F.span;
-  const uint8_t* header = panel + spans_before * F.header_bytes() +
+  const ptrdiff_t superblocks_before = (layout.skipped + from) / F.superblock;
+  int within = (layout.skipped + from) % F.superblock;
+  const uint8_t* header = panel + superblocks_before * F.header_bytes() +
                           ptrdiff_t{greater(from - within, 0)} * F.block_bytes();
   const uint8_t* block =
-      panel + (spans_before + 1) * F.header_bytes() + ptrdiff_t{from} * F.block_bytes();
+      panel + (superblocks_before + 1) * F.header_bytes() + ptrdiff_t{from} * F.block_bytes();
 
   for (int index = from; index < to; within = 0, header = block, block += F.header_bytes()) {
     Header<F> headers[kPanelVectors];
@@ -223,7 +223,7 @@ RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8
       F.fields() > 1 ? headers[v].read_apart(header, v * kLanes)
                      : headers[v].read(header, v * kLanes, bf16_scales);
     });
-    const int end = F.span == 1 ? index + 1 : lesser(to, index + F.span - within);
+    const int end = F.superblock == 1 ? index + 1 : lesser(to, index + F.superblock - within);
 #pragma GCC unroll 1
     for (; index < end; ++index, ++within, block += F.block_bytes()) {
       PackedBlock<F> blocks[kPanelVectors];

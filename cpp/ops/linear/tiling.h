@@ -16,9 +16,9 @@ struct PanelRange {
 class Tiling {
  public:
   static constexpr int kStreamingRows = 8;  // up to here, reading the weights is the work
-  static constexpr int kMostRows = 512;
-  static constexpr int kMostPanels = 8;
-  static constexpr int kMostColumns = kMostPanels * kPanelRows;
+  static constexpr int kMaxRows = 512;
+  static constexpr int kMaxPanels = 8;
+  static constexpr int kMaxColumns = kMaxPanels * kPanelRows;
 
   Tiling() = default;
   // Tiles are a multiple of `granule` panels wide. There are at least `wanted`, where that is

@@ -1,4 +1,4 @@
-#include "ops/cache.h"
+#include "ops/attention/cache.h"
 
 #include <algorithm>
 #include <cstring>
@@ -75,8 +75,8 @@ void CacheWrite::write_fixed(float* row, int token, uint8_t* page) const {
   const int key_width = reader_.first_part_width();
   const int value_width = reader_.width() - key_width;
   float* value = row + key_width;
-  reader_.kernels().narrow_row(row, key_width, 1);
-  reader_.kernels().narrow_row(value, value_width, 1);
+  reader_.kernels().to_fixed_point_row(row, key_width, 1);
+  reader_.kernels().to_fixed_point_row(value, value_width, 1);
 
   // The key's pairs and scale, then the value's scale, each go to a line of 64 words.
   constexpr ptrdiff_t kLine = kPageTokens * sizeof(float);

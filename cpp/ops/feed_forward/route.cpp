@@ -1,4 +1,4 @@
-#include "ops/route.h"
+#include "ops/feed_forward/route.h"
 
 #include <algorithm>
 #include <cmath>
@@ -30,14 +30,14 @@ Route::Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output)
     : logits_(std::move(logits)), rule_(std::move(rule)), output_(std::move(output)) {
   require(logits_ && logits_->has(Encoding::kF32), "routing needs logits");
   const int experts = logits_->width();
-  require(rule_.groups_used > 0 && rule_.groups_used <= rule_.groups && experts % rule_.groups == 0,
+  require(rule_.top_groups > 0 && rule_.top_groups <= rule_.groups && experts % rule_.groups == 0,
           "the expert groups are out of range");
-  require(rule_.used > 0 && rule_.used <= experts / rule_.groups * rule_.groups_used,
+  require(rule_.top_k > 0 && rule_.top_k <= experts / rule_.groups * rule_.top_groups,
           "the number of experts used is out of range");
   require(rule_.bias.empty() || std::cmp_equal(rule_.bias.size(), experts),
           "the routing bias has the wrong length");
   rule_.bias.resize(experts);
-  require_rows(output_, 2 * rule_.used);
+  require_rows(output_, 2 * rule_.top_k);
 }
 
 int Route::checked_rows(const Step& step) const {
@@ -69,7 +69,7 @@ void Route::drop_weak_groups(float* ranks, float* group_ranks) const {
     }
     group_ranks[group] = rule_.group_rank == 2 && size > 1 ? best + second : best;
   }
-  for (int kept = 0; kept < rule_.groups_used; ++kept) take_best(group_ranks, rule_.groups);
+  for (int kept = 0; kept < rule_.top_groups; ++kept) take_best(group_ranks, rule_.groups);
   for (ptrdiff_t group = 0; group < rule_.groups; ++group) {
     if (group_ranks[group] != kTaken) std::fill_n(ranks + group * size, size, kTaken);
   }
@@ -82,18 +82,18 @@ void Route::run_row(const Step& /*step*/, int row, float* scratch) {
   score(logits_->floats(row), scores);
   // NaN ranks lowest, so that even a broken model picks distinct experts.
   for (int i = 0; i < experts; ++i) ranks[i] = std::max(kWorst, scores[i] + rule_.bias[i]);
-  if (rule_.groups_used < rule_.groups) drop_weak_groups(ranks, ranks + experts);
+  if (rule_.top_groups < rule_.groups) drop_weak_groups(ranks, ranks + experts);
 
   float* chosen = output_->floats(row);
-  float* weights = chosen + rule_.used;
+  float* weights = chosen + rule_.top_k;
   float total = 1e-20F;
-  for (int i = 0; i < rule_.used; ++i) {
+  for (int i = 0; i < rule_.top_k; ++i) {
     const int expert = take_best(ranks, experts);
     chosen[i] = static_cast<float>(expert);
     total += weights[i] = scores[expert];
   }
   const float factor = rule_.normalize ? rule_.scale / total : rule_.scale;
-  for (int i = 0; i < rule_.used; ++i) weights[i] *= factor;
+  for (int i = 0; i < rule_.top_k; ++i) weights[i] *= factor;
 }
 
 }  // namespace runtime

@@ -1,4 +1,4 @@
-#include "ops/experts.h"
+#include "ops/feed_forward/experts.h"
 
 #include <algorithm>
 #include <utility>
@@ -17,9 +17,9 @@ Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, Ma
              {kernels_of(input_), std::move(up), std::move(extras.up_bias)}, input_, hidden,
              extras.clamp),
       down_(kernels_of(input_), std::move(down), std::move(extras.down_bias)),
-      used_(routes_ ? routes_->width() / 2 : 0) {
-  require(used_ > 0, "experts need routes");
-  require_rows(routes_, 2 * used_);
+      top_k_(routes_ ? routes_->width() / 2 : 0) {
+  require(top_k_ > 0, "experts need routes");
+  require_rows(routes_, 2 * top_k_);
   down_.require_input(hidden);
   require_rows(output_, down_.weight().rows());
   require(down_.weight().count() == gated_.gate().weight().count(),
@@ -32,10 +32,10 @@ void Experts::prepare(const Step& step, int workers) {
   workers_ = workers;
   require(routes_->rows_in(step) == rows_ && output_->rows_in(step) == rows_,
           "the experts' inputs and output have different rows");
-  const size_t choices = static_cast<size_t>(rows_) * used_;
+  const size_t choices = static_cast<size_t>(rows_) * top_k_;
   require(std::cmp_less_equal(choices, gated_.output().capacity()),
           "the experts' hidden rows are too few");
-  groups_.reserve(cursors_.size() + choices / Tiling::kMostRows);
+  groups_.reserve(cursors_.size() + choices / Tiling::kMaxRows);
   tokens_.resize(choices);
   weights_.resize(choices);
   gate_inputs_.resize(choices);
@@ -72,7 +72,7 @@ int Experts::expert_of(int row, int choice) const {
 void Experts::group_by_expert() {
   std::ranges::fill(cursors_, 0);
   for (int row = 0; row < rows_; ++row) {
-    for (int choice = 0; choice < used_; ++choice) {
+    for (int choice = 0; choice < top_k_; ++choice) {
       if (const int expert = expert_of(row, choice); expert >= 0) ++cursors_[expert];
     }
   }
@@ -80,7 +80,7 @@ void Experts::group_by_expert() {
   int first = 0;
   for (int expert = 0; std::cmp_less(expert, cursors_.size()); ++expert) {
     int left = std::exchange(cursors_[expert], first);
-    for (int parts = ceil_div(left, Tiling::kMostRows); parts > 0; --parts) {
+    for (int parts = ceil_div(left, Tiling::kMaxRows); parts > 0; --parts) {
       const int count = left / parts;
       groups_.push_back({expert, first, count});
       first += count;
@@ -88,12 +88,12 @@ void Experts::group_by_expert() {
     }
   }
   for (int row = 0; row < rows_; ++row) {
-    for (int choice = 0; choice < used_; ++choice) {
+    for (int choice = 0; choice < top_k_; ++choice) {
       const int expert = expert_of(row, choice);
       if (expert < 0) continue;
       const int slot = cursors_[expert]++;
       tokens_[slot] = row;
-      weights_[slot] = routes_->floats(row)[used_ + choice];
+      weights_[slot] = routes_->floats(row)[top_k_ + choice];
       gate_inputs_[slot] = input_->rows(gated_.gate().encoding())[row];
       up_inputs_[slot] = input_->rows(gated_.up().encoding())[row];
     }

@@ -1,4 +1,4 @@
-#include "ops/adapter.h"
+#include "ops/linear/adapter.h"
 
 #include <algorithm>
 #include <utility>

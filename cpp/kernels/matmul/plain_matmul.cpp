@@ -94,7 +94,8 @@ template <class Steps, int Vectors, int Rows>
                                   RUNTIME_INLINE { Steps::start(sums[r][v], rows[r]); });
   ptrdiff_t input = Steps::kInputOffset;
   for (int index = 0; index < layout.blocks; ++index) {
-    if (kForm.header_bytes() > 0 && (index == 0 || (index + layout.skipped) % kForm.span == 0)) {
+    if (kForm.header_bytes() > 0 &&
+        (index == 0 || (index + layout.skipped) % kForm.superblock == 0)) {
       unroll<Vectors>([&]<int V>() RUNTIME_INLINE {
         scales[V] = Steps::read_scale(in_panel(panel, V), V % kPanelVectors * kLanes);
       });
@@ -154,7 +155,7 @@ void dequantize(const PanelLayout& layout, const uint8_t* panel, int row, float*
   const int lane = row % kLanes;
   F32 scale{};
   for (int index = 0; index < layout.blocks; ++index, panel += kForm.block_bytes()) {
-    if (index == 0 || (index + layout.skipped) % kForm.span == 0) {
+    if (index == 0 || (index + layout.skipped) % kForm.superblock == 0) {
       scale = Steps::read_scale(panel, row - lane);
       panel += kForm.header_bytes();
     }

@@ -1,4 +1,4 @@
-#include "ops/linear.h"
+#include "ops/linear/linear.h"
 
 #include <utility>
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "ops/cache.h"
-#include "ops/projection.h"
+#include "ops/attention/cache.h"
+#include "ops/linear/projection.h"
 
 namespace runtime {
 

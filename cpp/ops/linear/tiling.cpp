@@ -1,4 +1,4 @@
-#include "ops/tiling.h"
+#include "ops/linear/tiling.h"
 
 namespace runtime {
 
@@ -7,12 +7,12 @@ Tiling::Tiling(const Matrix& weight, int rows, int granule, int wanted, bool on_
   // A task that streams its weights should last a few microseconds. One with more rows works on
   // pairs of panels, and unpacks them again for each tile of rows.
   constexpr size_t kStreamedBytes = 160 << 10;
-  constexpr int kFewestRows = 48;
+  constexpr int kMinRows = 48;
   const bool streams = rows <= kStreamingRows;
   if (!streams) granule = 2;
 
-  tile_rows_ = rows == 0 ? 1 : ceil_div(rows, ceil_div(rows, kMostRows));
-  tile_panels_ = kMostPanels;
+  tile_rows_ = rows == 0 ? 1 : ceil_div(rows, ceil_div(rows, kMaxRows));
+  tile_panels_ = kMaxPanels;
   if (on_tiles && !streams) {
     wanted = ceil_div(wanted, kTasksPerWorker);
     widen_for(wanted);
@@ -23,8 +23,7 @@ Tiling::Tiling(const Matrix& weight, int rows, int granule, int wanted, bool on_
           (streams && tile_panels_ * weight.layout().panel_bytes > kStreamedBytes))) {
     tile_panels_ /= 2;
   }
-  while (2 * tasks() < wanted && tile_rows_ >= 2 * kFewestRows)
-    tile_rows_ = ceil_div(tile_rows_, 2);
+  while (2 * tasks() < wanted && tile_rows_ >= 2 * kMinRows) tile_rows_ = ceil_div(tile_rows_, 2);
 }
 
 // The width at which the last worker ends soonest. Converting a task's input rows for AMX takes
@@ -35,8 +34,8 @@ void Tiling::widen_for(int workers) {
     tile_panels_ = panels;
     return ceil_div(tasks(), workers) * (panels + kPanelsOfSetUp);
   };
-  int best = kMostPanels;
-  for (int panels = kMostPanels - 2; panels > 0; panels -= 2) {
+  int best = kMaxPanels;
+  for (int panels = kMaxPanels - 2; panels > 0; panels -= 2) {
     if (duration(panels) < duration(best)) best = panels;
   }
   tile_panels_ = best;

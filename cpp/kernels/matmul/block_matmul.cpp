@@ -1,8 +1,8 @@
 // Block-quantized weights times Q8 rows. A few rows unpack the weights in registers as they
 // stream past; more rows unpack them once into the cache and run a register-tiled GEMM. Both add
 // the same terms in the same order, so a row's result does not depend on its neighbours.
-#include "kernels/block_reader.h"
-#include "kernels/unpacked_block.h"
+#include "kernels/matmul/block_reader.h"
+#include "kernels/matmul/unpacked_block.h"
 
 namespace runtime::RUNTIME_ISA {
 namespace {
@@ -95,7 +95,7 @@ class ReadAhead {
 
 template <Form F, int Rows>
 [[gnu::noinline]] void multiply_direct(const Matmul& job) {
-  constexpr int kBytes = F.block_bytes() + F.header_bytes() / F.span;
+  constexpr int kBytes = F.block_bytes() + F.header_bytes() / F.superblock;
   constexpr bool kLight = F.block_bytes() >= kPanelRows * kBlockColumns && Rows <= 2;
   const PanelLayout layout = *job.layout;
   for (ptrdiff_t panel = 0; panel < job.panel_count; ++panel) {

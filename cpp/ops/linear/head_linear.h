@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/attention/rope.h"
+#include "ops/linear/projection.h"
 #include "ops/op.h"
-#include "ops/projection.h"
-#include "ops/rope.h"
 
 namespace runtime {
 

@@ -7,7 +7,7 @@
 
 #include "kernels/kernels.h"
 #include "ops/activations.h"
-#include "ops/tiling.h"
+#include "ops/linear/tiling.h"
 #include "quant/matrix.h"
 
 namespace runtime {
