@@ -155,6 +155,7 @@ struct Kernels {
   // `count` is a multiple of 32.
   void (*encode[kEncodingCount])(const float* x, int count, uint8_t* out);
   void (*scale)(const float* x, float factor, int count, float* out);
+  void (*scale_each)(float* x, const float* factors, int count);
   void (*add_scaled)(const float* x, float factor, int count, float* sum);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   // gate = silu(gate) * up

@@ -32,6 +32,11 @@ void scale(const float* x, float factor, int count, float* out) {
   for_each_vector(count, [&](int i, auto at) { at.store(out + i, at.load(x + i) * factor); });
 }
 
+void scale_each(float* x, const float* factors, int count) {
+  for_each_vector(count,
+                  [&](int i, auto at) { at.store(x + i, at.load(x + i) * at.load(factors + i)); });
+}
+
 void add_scaled(const float* x, float factor, int count, float* sum) {
   for_each_vector(count, [&](int i, auto at) {
     at.store(sum + i, multiply_add(at.load(x + i), splat(factor), at.load(sum + i)));
@@ -138,6 +143,7 @@ void add_vector_kernels(Kernels& kernels) {
   kernels.encode[static_cast<int>(Encoding::kQ8)] = encode_q8;
   kernels.encode[static_cast<int>(Encoding::kQ8Row)] = encode_q8_row;
   kernels.scale = scale;
+  kernels.scale_each = scale_each;
   kernels.add_scaled = add_scaled;
   kernels.rms_norm = rms_norm;
   kernels.silu_multiply = silu_multiply;

@@ -56,6 +56,19 @@ TEST_P(VectorTest, ScaleAndAdd) {
   }
 }
 
+TEST_P(VectorTest, ScaleEach) {
+  Random random;
+  for (const int count : kLengths) {
+    const Row x = random.row(count);
+    const std::vector<float> factors = to_floats(random.row(count));
+    Row expected = x;
+    for (int i = 0; i < count; ++i) expected[i] *= factors[i];
+    const Row result =
+        in_place(x, [&](float* out) { tier().scale_each(out, factors.data(), count); });
+    EXPECT_LE(relative_error(result, expected), kFloatNoise) << count;
+  }
+}
+
 TEST_P(VectorTest, RmsNorm) {
   Random random;
   for (const int count : kLengths) {
