@@ -90,22 +90,10 @@ struct Tensor {
   dnnl_format_tag_t layout;
 };
 
-// The one place where oneDNN 2 and 3 differ.
 Owned<dnnl_primitive_desc> describe_convolution(const Tensor& x, const Tensor& weights,
                                                 const Tensor& out, dnnl_primitive_attr_t options) {
   const dnnl_dims_t step = {1};
   const dnnl_dims_t none = {0};
-  const auto destroy = ONEDNN(dnnl_primitive_desc_destroy);
-#if DNNL_VERSION_MAJOR >= 3
-  const auto describe = [](const Tensor& tensor) {
-    return make(ONEDNN(dnnl_memory_desc_create_with_tag), ONEDNN(dnnl_memory_desc_destroy), 3,
-                tensor.shape.data(), tensor.type, tensor.layout);
-  };
-  return make(ONEDNN(dnnl_convolution_forward_primitive_desc_create), destroy, engine(),
-              dnnl_forward_inference, dnnl_convolution_direct, describe(x).get(),
-              describe(weights).get(), nullptr, describe(out).get(), step, none, none, none,
-              options);
-#else
   const auto describe = [](const Tensor& tensor) {
     dnnl_memory_desc_t memory{};
     ONEDNN(dnnl_memory_desc_init_by_tag)(&memory, 3, tensor.shape.data(), tensor.type,
@@ -117,9 +105,8 @@ Owned<dnnl_primitive_desc> describe_convolution(const Tensor& x, const Tensor& w
   ONEDNN(dnnl_convolution_forward_desc_init)(&convolution, dnnl_forward_inference,
                                              dnnl_convolution_direct, &memory[0], &memory[1],
                                              nullptr, &memory[2], step, none, none);
-  return make(ONEDNN(dnnl_primitive_desc_create), destroy, &convolution, options, engine(),
-              nullptr);
-#endif
+  return make(ONEDNN(dnnl_primitive_desc_create), ONEDNN(dnnl_primitive_desc_destroy), &convolution,
+              options, engine(), nullptr);
 }
 
 bool execute(const dnnl_primitive& primitive, const dnnl_primitive_desc& description,
