@@ -2,7 +2,9 @@
 #include <pybind11/chrono.h>
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
+#include <pybind11/typing.h>
 
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -22,8 +24,7 @@ std::span<T> span_of(Array<T>& array) {
 }
 
 // Each field of the format's Form under its own name, and the sizes that follow from them.
-py::dict form_of(const Format& format) {
-  using py::literals::operator""_a;
+py::typing::Dict<py::str, int> form_of(const Format& format) {
   const Form& form = forms::kAll[format.form];
   const auto number = [](auto value) { return static_cast<int>(value); };
   return py::dict("coding"_a = number(form.coding), "bits"_a = form.bits, "zero"_a = form.zero,
@@ -52,8 +53,10 @@ Array<int32_t> codebook_words(const Codebook& codebook) {
 
 // The rows of whole panels, padding included, from bytes that may lie anywhere.
 Array<float> unpack(const Kernels& kernels, const Format& format, int columns, int skipped,
-                    const std::shared_ptr<Codebook>& codebook, const Array<uint8_t>& packed) {
-  const Matrix one_panel(format, {1, kPanelRows, columns, skipped}, nullptr, codebook);
+                    const std::optional<std::shared_ptr<Codebook>>& codebook,
+                    const Array<uint8_t>& packed) {
+  const Matrix one_panel(format, {1, kPanelRows, columns, skipped}, nullptr,
+                         codebook.value_or(nullptr));
   const PanelLayout& layout = one_panel.layout();
   require(packed.size() % layout.panel_bytes == 0, "packed rows come in whole panels");
   const auto rows = static_cast<py::ssize_t>(packed.size() / layout.panel_bytes) * kPanelRows;
@@ -85,30 +88,32 @@ void bind_queue(py::module_& module) {
   // A converted array would be a copy, which the sender never sees.
   const auto shared = [](const char* name) { return py::arg(name).noconvert(); };
   py::class_<ExpertShard>(module, "ExpertShard")
-      .def(py::init<int, std::shared_ptr<Op>, Rows, Rows, Rows>());
+      .def(py::init<int, std::shared_ptr<Op>, Rows, Rows, Rows>(), "team"_a, "op"_a, "input"_a,
+           "routes"_a, "output"_a);
   py::class_<HeldQueue>(module, "ExpertQueue")
       .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
                     std::vector<ExpertQueue::Layer>, Array<int32_t>, Array<int32_t>, Array<float>,
                     Array<float>, Array<float>>(),
-           py::arg("pool"), py::arg("arenas"), py::arg("layers"), shared("posted"),
-           shared("answered"), shared("inputs"), shared("routes"), shared("results"))
+           "pool"_a, "arenas"_a, "layers"_a, shared("posted"), shared("answered"), shared("inputs"),
+           shared("routes"), shared("results"))
       .def(
           "serve",
           [](HeldQueue& held, int first, int stop, int rows,
              std::chrono::duration<double> patience) {
             return held.queue.serve(first, stop, rows, patience);
           },
-          py::call_guard<py::gil_scoped_release>())
+          "first"_a, "stop"_a, "rows"_a, "patience"_a, py::call_guard<py::gil_scoped_release>())
       .def("take_busy_seconds", [](HeldQueue& held) { return held.queue.take_busy_seconds(); });
 }
 
 }  // namespace
 
 void bind_hybrid(py::module_& module) {
-  module.def("form_of", form_of);
-  module.def("packed_view", packed_view);
-  module.def("codebook_words", codebook_words);
-  module.def("unpack", unpack);
+  module.def("form_of", form_of, "format"_a);
+  module.def("packed_view", packed_view, "matrix"_a);
+  module.def("codebook_words", codebook_words, "codebook"_a);
+  module.def("unpack", unpack, "kernels"_a, "format"_a, "columns"_a, "skipped"_a, "codebook"_a,
+             "packed"_a);
   bind_queue(module);
 }
 

@@ -104,8 +104,9 @@ std::pair<std::vector<int>, std::vector<double>> likely_tokens(const Row& row, s
 }  // namespace
 
 void bind_logits(py::module_& module) {
-  module.def("best_logits", best_logits);
-  module.def("likely_tokens", likely_tokens);
+  module.def("best_logits", best_logits, "logits"_a, "count"_a);
+  module.def("likely_tokens", likely_tokens, "logits"_a, "count"_a, "temperature"_a, "top_p"_a,
+             "min_p"_a);
 }
 
 }  // namespace runtime

@@ -32,22 +32,26 @@ void bind_machine(py::module_& module) {
   py::class_<Kernels>(module, "Kernels")
       .def_property_readonly("name",
                              [](const Kernels& kernels) { return std::string(kernels.name); })
-      .def("input_of", [](const Kernels& kernels, const Format& format) {
-        return kernels.forms[format.form].input;
-      });
-  module.def("select_kernels", select_kernels, py::return_value_policy::reference);
-  module.def("deterministic_kernels", deterministic_kernels, py::arg().none(false),
+      .def(
+          "input_of",
+          [](const Kernels& kernels, const Format& format) {
+            return kernels.forms[format.form].input;
+          },
+          "format"_a);
+  module.def("select_kernels", select_kernels, "cap"_a, py::return_value_policy::reference);
+  module.def("deterministic_kernels", deterministic_kernels, "tier"_a.none(false),
              py::return_value_policy::reference);
   module.def("available_kernels", available_kernels, py::return_value_policy::reference);
 
   Shared<Arena>(module, "Arena")
-      .def(py::init<int>())
+      .def(py::init<int>(), "node"_a)
       .def_property_readonly("binding_denied", &Arena::binding_denied);
   Shared<Pool>(module, "Pool")
-      .def(py::init<const std::vector<Pool::Team>&, bool>())
+      .def(py::init<const std::vector<Pool::Team>&, bool>(), "teams"_a, "spin"_a)
       .def_property_readonly("pinning_denied", &Pool::pinning_denied);
-  module.def("measure_read_rate", measure_read_rate, WithoutGil());
-  module.def("measure_multiply_rate", measure_multiply_rate, WithoutGil());
+  module.def("measure_read_rate", measure_read_rate, "pool"_a, "kernels"_a, "nodes"_a, "size"_a,
+             WithoutGil());
+  module.def("measure_multiply_rate", measure_multiply_rate, "pool"_a, "kernels"_a, WithoutGil());
 }
 
 std::shared_ptr<Codebook> make_codebook(const Integers& codes, const Integers& grid) {
@@ -78,26 +82,33 @@ void pack_arrays(Pool& pool, const std::vector<LoadArguments>& arguments) {
   pack(pool, loads);
 }
 
-void bind_weights(py::module_& module) {
+void bind_formats(py::module_& module) {
   py::class_<Format>(module, "Format")
       .def_readonly("name", &Format::name)
       .def_readonly("source_columns", &Format::source_columns)
       .def_readonly("source_bytes", &Format::source_bytes)
       .def_readonly("zero", &Format::zero)
       .def_readonly("needs_codebook", &Format::needs_codebook)
-      .def("packed_bytes", [](const Format& format, int count, int rows, int columns, int skipped) {
-        return Matrix::bytes_for(format, {count, rows, columns, skipped});
-      });
+      .def(
+          "packed_bytes",
+          [](const Format& format, int count, int rows, int columns, int skipped) {
+            return Matrix::bytes_for(format, {count, rows, columns, skipped});
+          },
+          "count"_a, "rows"_a, "columns"_a, "skipped"_a);
   module.def("all_formats", all_formats);
-  Shared<Codebook>(module, "Codebook").def(py::init(&make_codebook));
+  Shared<Codebook>(module, "Codebook").def(py::init(&make_codebook), "codes"_a, "grid"_a);
+}
+
+void bind_weights(py::module_& module) {
   Shared<Matrix>(module, "Matrix")
       .def(py::init([](const std::shared_ptr<Arena>& arena, const Format& format, int count,
                        int rows, int columns, int skipped,
-                       const std::shared_ptr<Codebook>& codebook) {
-        return allocate_matrix(arena, find_format(format.name), {count, rows, columns, skipped},
-                               codebook);
-      }));
-  module.def("pack", pack_arrays);
+                       const std::optional<std::shared_ptr<Codebook>>& codebook) {
+             return allocate_matrix(arena, find_format(format.name),
+                                    {count, rows, columns, skipped}, codebook.value_or(nullptr));
+           }),
+           "arena"_a, "format"_a, "count"_a, "rows"_a, "columns"_a, "skipped"_a, "codebook"_a);
+  module.def("pack", pack_arrays, "pool"_a, "loads"_a);
 }
 
 Batch batch_of(const Integers& tokens, const Integers& offsets, const Integers& past,
@@ -141,13 +152,16 @@ py::array_t<float> run_step(Program& program, const Integers& tokens, const Inte
 }
 
 void bind_program(py::module_& module) {
-  module.def("locate_rows", locate_rows);
-  py::class_<Phase>(module, "Phase").def(py::init<decltype(Phase::teams), bool>());
+  module.def("locate_rows", locate_rows, "tokens"_a, "offsets"_a, "past"_a, "pages"_a, "outputs"_a,
+             "vocabulary"_a, "page_count"_a);
+  py::class_<Phase>(module, "Phase")
+      .def(py::init<decltype(Phase::teams), bool>(), "teams"_a, "crosses_teams"_a);
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
-                    std::vector<Phase>>())
-      .def("run", run_step, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
-           py::arg("states") = py::none(), py::arg("pauses") = py::none())
+                    std::vector<Phase>>(),
+           "pool"_a, "arenas"_a, "phases"_a)
+      .def("run", run_step, "tokens"_a, "offsets"_a, "past"_a, "pages"_a, "outputs"_a,
+           "logits_width"_a, "states"_a = py::none(), "pauses"_a = py::none())
       .def("take_phase_seconds", &Program::take_phase_seconds, WithoutGil());
 }
 
@@ -155,6 +169,8 @@ void bind_program(py::module_& module) {
 }  // namespace runtime
 
 PYBIND11_MODULE(_native, module) {
+  runtime::bind_enums(module);
+  runtime::bind_formats(module);
   runtime::bind_machine(module);
   runtime::bind_weights(module);
   runtime::bind_ops(module);

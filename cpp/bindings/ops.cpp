@@ -27,6 +27,112 @@ using FloatArray = py::array_t<float, py::array::c_style>;
 
 Floats flat(const FloatArray& array) { return {array.data(), array.data() + array.size()}; }
 
+// [page][byte], in place. The array keeps the cache alive.
+py::array_t<uint8_t> view_pages(const CachePtr& cache) {
+  const py::ssize_t page_bytes = cache->row_bytes() * kPageTokens * cache->heads();
+  return py::array_t<uint8_t>({py::ssize_t{cache->pages()}, page_bytes}, cache->rows(0, 0),
+                              py::cast(cache));
+}
+
+void bind_attention(py::module_& module) {
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("VALUE_STRIP") = kValueStrip;
+  module.attr("SEGMENT_TOKENS") = Attention::kSegmentTokens;
+  module.def("cache_bytes", Cache::bytes_for, "type"_a, "columns"_a);
+  module.def("softmax_width", Attention::softmax_width, "value_width"_a);
+  py::class_<Lengths>(module, "Lengths")
+      .def(py::init<int, int>(), "min"_a = Lengths{}.min, "max"_a = Lengths{}.max);
+  py::class_<HeadPart>(module, "HeadPart")
+      .def(py::init<Rows, int, int, int, Rows, Pairing>(), "source"_a, "offset"_a, "stride"_a,
+           "width"_a, "cos_sin"_a, "pairing"_a);
+  Shared<Cache>(module, "Cache")
+      .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int>(), "arena"_a, "type"_a,
+           "pages"_a, "heads"_a, "width"_a)
+      .def("copy_page", &Cache::copy_page, "source"_a, "target"_a)
+      .def("pages", view_pages);
+  const Shared<KeySource> key_source(module, "KeySource");
+  Shared<CachedKeys, KeySource>(module, "CachedKeys")
+      .def(py::init<const Kernels&, CachePtr, int, int, int>(), "kernels"_a, "cache"_a,
+           "key_width"_a, "value_column"_a, "value_width"_a);
+  Shared<ExpandedKeys, KeySource>(module, "ExpandedKeys")
+      .def(py::init<const Kernels&, CachePtr, MatrixPtr, MatrixPtr>(), "kernels"_a, "cache"_a,
+           "to_key"_a, "to_value"_a);
+  Shared<RopeTable, Op>(module, "RopeTable")
+      .def(py::init<Floats, Pairing, float, Rows>(), "frequencies"_a, "pairing"_a, "magnitude"_a,
+           "output"_a);
+  Shared<CacheWrite, Op>(module, "CacheWrite")
+      .def(py::init<std::vector<HeadPart>, CachePtr>(), "parts"_a, "cache"_a);
+  Shared<HeadLinear, Op>(module, "HeadLinear")
+      .def(py::init<HeadPart, MatrixPtr, Lengths, Rows>(), "input"_a, "weights"_a, "lengths"_a,
+           "output"_a);
+  py::class_<AttentionExtras>(module, "AttentionExtras")
+      .def(py::init<int, Floats, Rows, int>(), "window"_a, "sinks"_a, "gate"_a, "gate_column"_a);
+  Shared<Attention, Op>(module, "Attention")
+      .def(py::init<std::vector<HeadPart>, int, float, std::shared_ptr<KeySource>, Lengths, Rows,
+                    Rows, AttentionExtras>(),
+           "query"_a, "heads"_a, "scale"_a, "source"_a, "lengths"_a, "partials"_a, "output"_a,
+           "extras"_a = AttentionExtras{});
+}
+
+void bind_experts(py::module_& module) {
+  py::class_<ExpertExtras>(module, "ExpertExtras")
+      .def(py::init([](const FloatArray& gate_bias, const FloatArray& up_bias,
+                       const FloatArray& down_bias, float slope, float limit) {
+             return ExpertExtras{flat(gate_bias), flat(up_bias), flat(down_bias), {slope, limit}};
+           }),
+           "gate_bias"_a, "up_bias"_a, "down_bias"_a, "slope"_a, "limit"_a);
+  Shared<Experts, Op>(module, "Experts")
+      .def(py::init<Rows, Rows, MatrixPtr, MatrixPtr, MatrixPtr, Rows, Rows, ExpertExtras>(),
+           "input"_a, "routes"_a, "gate"_a, "up"_a, "down"_a, "hidden"_a, "output"_a,
+           "extras"_a = ExpertExtras{});
+}
+
+void bind_delta_net(py::module_& module) {
+  module.def("head_state_bytes", DeltaNet::head_state_bytes, "key_width"_a, "value_width"_a,
+             "taps"_a);
+  py::class_<StateSlots>(module, "StateSlots")
+      .def(py::init<std::shared_ptr<Arena>, int>(), "arena"_a, "count"_a);
+  py::class_<DeltaWeights>(module, "DeltaWeights")
+      .def(py::init<std::vector<int>, Floats, Floats, Floats, Floats, float>(), "key_heads"_a,
+           "convolution"_a, "decay_scales"_a, "decay_biases"_a, "norm"_a, "eps"_a);
+  Shared<DeltaNet, Op>(module, "DeltaNet")
+      .def(py::init<std::vector<HeadPart>, std::vector<HeadPart>, DeltaWeights, StateSlots, Rows>(),
+           "keyed"_a, "valued"_a, "weights"_a, "slots"_a, "output"_a);
+}
+
+void bind_dispatch(py::module_& module) {
+  module.def(
+      "uses_tiles",
+      [](const Kernels& kernels, const Format& format) {
+        return kernels.forms[format.form].uses_tiles;
+      },
+      "kernels"_a, "format"_a);
+  module.def("onednn_version", onednn::version);
+  Shared<OneDnnMatmul>(module, "OneDnnMatmul")
+      .def(py::init<const Kernels&, const Format&, int>(), "kernels"_a, "format"_a, "columns"_a)
+      .def_static("handles", OneDnnMatmul::handles, "format"_a)
+      .def_property_readonly("declined", &OneDnnMatmul::declined)
+      .def("speedup", &OneDnnMatmul::speedup, py::call_guard<py::gil_scoped_release>())
+      .def(
+          "take_over",
+          [](const std::shared_ptr<OneDnnMatmul>& matmul, Matrix& weight) {
+            weight.use_onednn(matmul);
+          },
+          "weight"_a);
+}
+
+// [capacity][width], sharing the rows' memory and keeping it alive.
+py::array_t<float> float_view(const Rows& rows) {
+  require(rows && rows->has(Encoding::kF32), "these rows are not held as floats");
+  constexpr py::ssize_t kSize = sizeof(float);
+  return {{rows->capacity(), rows->width()},
+          {kSize * rows->float_stride(), kSize},
+          rows->floats(0),
+          py::cast(rows)};
+}
+
+}  // namespace
+
 // Python's own enums, which cannot hold a number that has no name.
 void bind_enums(py::module_& module) {
   py::native_enum<Encoding>(module, "Encoding", "enum.IntEnum")
@@ -51,118 +157,41 @@ void bind_enums(py::module_& module) {
       .finalize();
 }
 
-// [page][byte], in place. The array keeps the cache alive.
-py::array_t<uint8_t> view_pages(const CachePtr& cache) {
-  const py::ssize_t page_bytes = cache->row_bytes() * kPageTokens * cache->heads();
-  return py::array_t<uint8_t>({py::ssize_t{cache->pages()}, page_bytes}, cache->rows(0, 0),
-                              py::cast(cache));
-}
-
-void bind_attention(py::module_& module) {
-  module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("VALUE_STRIP") = kValueStrip;
-  module.attr("SEGMENT_TOKENS") = Attention::kSegmentTokens;
-  module.def("cache_bytes", Cache::bytes_for);
-  module.def("softmax_width", Attention::softmax_width);
-  py::class_<Lengths>(module, "Lengths")
-      .def(py::init<>())
-      .def(py::init<int>())
-      .def(py::init<int, int>());
-  py::class_<HeadPart>(module, "HeadPart").def(py::init<Rows, int, int, int, Rows, Pairing>());
-  Shared<Cache>(module, "Cache")
-      .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int>())
-      .def("copy_page", &Cache::copy_page)
-      .def("pages", view_pages);
-  const Shared<KeySource> key_source(module, "KeySource");
-  Shared<CachedKeys, KeySource>(module, "CachedKeys")
-      .def(py::init<const Kernels&, CachePtr, int, int, int>());
-  Shared<ExpandedKeys, KeySource>(module, "ExpandedKeys")
-      .def(py::init<const Kernels&, CachePtr, MatrixPtr, MatrixPtr>());
-  Shared<RopeTable, Op>(module, "RopeTable").def(py::init<Floats, Pairing, float, Rows>());
-  Shared<CacheWrite, Op>(module, "CacheWrite").def(py::init<std::vector<HeadPart>, CachePtr>());
-  Shared<HeadLinear, Op>(module, "HeadLinear").def(py::init<HeadPart, MatrixPtr, Lengths, Rows>());
-  py::class_<AttentionExtras>(module, "AttentionExtras").def(py::init<int, Floats, Rows, int>());
-  Shared<Attention, Op>(module, "Attention")
-      .def(py::init<std::vector<HeadPart>, int, float, std::shared_ptr<KeySource>, Lengths, Rows,
-                    Rows, AttentionExtras>(),
-           py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
-           py::arg("extras") = AttentionExtras{});
-}
-
-void bind_experts(py::module_& module) {
-  py::class_<ExpertExtras>(module, "ExpertExtras")
-      .def(py::init([](const FloatArray& gate_bias, const FloatArray& up_bias,
-                       const FloatArray& down_bias, float slope, float limit) {
-        return ExpertExtras{flat(gate_bias), flat(up_bias), flat(down_bias), {slope, limit}};
-      }));
-  Shared<Experts, Op>(module, "Experts")
-      .def(py::init<Rows, Rows, MatrixPtr, MatrixPtr, MatrixPtr, Rows, Rows, ExpertExtras>(),
-           py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
-           py::arg("extras") = ExpertExtras{});
-}
-
-void bind_delta_net(py::module_& module) {
-  module.def("head_state_bytes", DeltaNet::head_state_bytes);
-  py::class_<StateSlots>(module, "StateSlots").def(py::init<std::shared_ptr<Arena>, int>());
-  py::class_<DeltaWeights>(module, "DeltaWeights")
-      .def(py::init<std::vector<int>, Floats, Floats, Floats, Floats, float>());
-  Shared<DeltaNet, Op>(module, "DeltaNet")
-      .def(
-          py::init<std::vector<HeadPart>, std::vector<HeadPart>, DeltaWeights, StateSlots, Rows>());
-}
-
-void bind_dispatch(py::module_& module) {
-  module.def("uses_tiles", [](const Kernels& kernels, const Format& format) {
-    return kernels.forms[format.form].uses_tiles;
-  });
-  module.def("onednn_version", onednn::version);
-  Shared<OneDnnMatmul>(module, "OneDnnMatmul")
-      .def(py::init<const Kernels&, const Format&, int>())
-      .def_static("handles", OneDnnMatmul::handles)
-      .def_property_readonly("declined", &OneDnnMatmul::declined)
-      .def("speedup", &OneDnnMatmul::speedup, py::call_guard<py::gil_scoped_release>())
-      .def("take_over", [](const std::shared_ptr<OneDnnMatmul>& matmul, Matrix& weight) {
-        weight.use_onednn(matmul);
-      });
-}
-
-// [capacity][width], sharing the rows' memory and keeping it alive.
-py::array_t<float> float_view(const Rows& rows) {
-  require(rows && rows->has(Encoding::kF32), "these rows are not held as floats");
-  constexpr py::ssize_t kSize = sizeof(float);
-  return {{rows->capacity(), rows->width()},
-          {kSize * rows->float_stride(), kSize},
-          rows->floats(0),
-          py::cast(rows)};
-}
-
-}  // namespace
-
 void bind_ops(py::module_& module) {
-  bind_enums(module);
-  module.def("encoded_bytes", encoded_bytes);
+  module.def("encoded_bytes", encoded_bytes, "encoding"_a, "columns"_a);
   Shared<Activations>(module, "Activations")
       .def(py::init<const Kernels&, std::shared_ptr<Arena>, int, int, RowSet,
-                    const std::vector<Encoding>&>());
-  py::class_<Term>(module, "Term").def(py::init<Rows, float>()).def(py::init<Rows, float, Rows>());
-  py::class_<Norm>(module, "Norm").def(py::init<Floats, float>());
+                    const std::vector<Encoding>&>(),
+           "kernels"_a, "arena"_a, "capacity"_a, "width"_a, "row_set"_a, "encodings"_a);
+  py::class_<Term>(module, "Term")
+      .def(py::init<Rows, float, Rows>(), "value"_a, "factor"_a, "gate"_a = py::none());
+  py::class_<Norm>(module, "Norm").def(py::init<Floats, float>(), "weight"_a, "eps"_a);
   py::class_<RoutingRule>(module, "RoutingRule")
-      .def(py::init<int, bool, bool, float, Floats, int, int, int>());
+      .def(py::init<int, bool, bool, float, Floats, int, int, int>(), "top_k"_a, "sigmoid"_a,
+           "normalize"_a, "scale"_a, "bias"_a, "groups"_a, "top_groups"_a, "group_rank"_a);
 
   const Shared<Op> op(module, "Op");
-  module.def("float_view", float_view);
+  module.def("float_view", float_view, "rows"_a);
   module.attr("GIVEN_TOKEN") = Embed::kGiven;
   Shared<AdapterLinear, Op>(module, "AdapterLinear")
-      .def(py::init<Rows, MatrixPtr, Rows, Rows, bool>());
-  Shared<SiluMultiply, Op>(module, "SiluMultiply").def(py::init<Rows, Rows, Rows>());
-  Shared<Embed, Op>(module, "Embed").def(py::init<std::vector<MatrixPtr>, Rows>());
-  Shared<Combine, Op>(module, "Combine").def(py::init<std::vector<Term>, Rows, Norm, Rows>());
+      .def(py::init<Rows, MatrixPtr, Rows, Rows, bool>(), "input"_a, "stack"_a, "picks"_a,
+           "output"_a, "adds"_a);
+  Shared<SiluMultiply, Op>(module, "SiluMultiply")
+      .def(py::init<Rows, Rows, Rows>(), "gate"_a, "up"_a, "output"_a);
+  Shared<Embed, Op>(module, "Embed")
+      .def(py::init<std::vector<MatrixPtr>, Rows>(), "slices"_a, "output"_a);
+  Shared<Combine, Op>(module, "Combine")
+      .def(py::init<std::vector<Term>, Rows, Norm, Rows>(), "terms"_a, "sum"_a, "norm"_a,
+           "output"_a);
   Shared<Linear, Op>(module, "Linear")
-      .def(py::init<Rows, MatrixPtr, Floats, Rows>())
-      .def(py::init<Rows, MatrixPtr, Floats, int, float>());
+      .def(py::init<Rows, MatrixPtr, Floats, Rows>(), "input"_a, "weight"_a, "bias"_a, "output"_a)
+      .def(py::init<Rows, MatrixPtr, Floats, int, float>(), "input"_a, "weight"_a, "bias"_a,
+           "first_column"_a, "scale"_a);
   Shared<GatedActivation, Op>(module, "GatedActivation")
-      .def(py::init<Rows, MatrixPtr, Floats, MatrixPtr, Floats, Rows>());
-  Shared<Route, Op>(module, "Route").def(py::init<Rows, RoutingRule, Rows>());
+      .def(py::init<Rows, MatrixPtr, Floats, MatrixPtr, Floats, Rows>(), "input"_a, "gate"_a,
+           "gate_bias"_a, "up"_a, "up_bias"_a, "output"_a);
+  Shared<Route, Op>(module, "Route")
+      .def(py::init<Rows, RoutingRule, Rows>(), "logits"_a, "rule"_a, "output"_a);
   bind_experts(module);
   bind_attention(module);
   bind_delta_net(module);
