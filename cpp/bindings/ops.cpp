@@ -9,6 +9,7 @@
 #include "ops/attention/cache.h"
 #include "ops/combine.h"
 #include "ops/delta_net.h"
+#include "ops/elementwise.h"
 #include "ops/embed.h"
 #include "ops/feed_forward/experts.h"
 #include "ops/feed_forward/gated.h"
@@ -72,6 +73,20 @@ void bind_attention(py::module_& module) {
                     Rows, AttentionExtras>(),
            "query"_a, "heads"_a, "scale"_a, "source"_a, "lengths"_a, "partials"_a, "output"_a,
            "extras"_a = AttentionExtras{});
+}
+
+void bind_elementwise(py::module_& module) {
+  py::native_enum<Activation>(module, "Activation", "enum.Enum")
+      .value("NONE", Activation::kNone)
+      .value("SILU", Activation::kSilu)
+      .value("SIGMOID", Activation::kSigmoid)
+      .finalize();
+  py::class_<Columns>(module, "Columns")
+      .def(py::init<Rows, int, int>(), "rows"_a, "start"_a, "width"_a);
+  py::class_<Product>(module, "Product")
+      .def(py::init<Columns, Activation, std::optional<Columns>>(), "x"_a, "activation"_a, "by"_a);
+  Shared<Elementwise, Op>(module, "Elementwise")
+      .def(py::init<std::vector<Product>, Rows>(), "products"_a, "output"_a);
 }
 
 void bind_experts(py::module_& module) {
@@ -192,6 +207,7 @@ void bind_ops(py::module_& module) {
            "gate_bias"_a, "up"_a, "up_bias"_a, "output"_a);
   Shared<Route, Op>(module, "Route")
       .def(py::init<Rows, RoutingRule, Rows>(), "logits"_a, "rule"_a, "output"_a);
+  bind_elementwise(module);
   bind_experts(module);
   bind_attention(module);
   bind_delta_net(module);

@@ -1,0 +1,72 @@
+#include "ops/elementwise.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+namespace {
+
+// Each of the factor's values, repeated to fill `width`.
+void spread(const std::optional<Columns>& by, int row, int width, float* out) {
+  if (!by) {
+    std::fill_n(out, width, 1.0F);
+    return;
+  }
+  const float* values = by->rows->floats(row) + by->start;
+  const int run = width / by->width;
+  if (run == 1) {
+    std::copy_n(values, width, out);
+    return;
+  }
+  for (int i = 0; i < by->width; ++i) out = std::fill_n(out, run, values[i]);
+}
+
+}  // namespace
+
+Elementwise::Elementwise(std::vector<Product> products, ActivationsPtr output)
+    : products_(std::move(products)), output_(std::move(output)) {
+  kernels_of(output_);
+  int64_t width = 0;
+  for (const auto& [x, activation, by] : products_) {
+    check(x);
+    if (by) check(*by);
+    require(!by || x.width % by->width == 0, "a factor does not divide its columns");
+    width += x.width;
+  }
+  require(width == output_->width(), "the products do not fill their output");
+}
+
+void Elementwise::check(const Columns& columns) const {
+  const auto& [rows, start, width] = columns;
+  require(rows && rows->has(Encoding::kF32), "a product needs floats");
+  require(start >= 0 && width > 0 && width <= rows->width() - start,
+          "the columns lie outside their row");
+  require(rows->row_set() == output_->row_set() && rows->capacity() >= output_->capacity(),
+          "a product and its output have different rows");
+}
+
+void Elementwise::run_row(const Step& /*step*/, int row, float* scratch) {
+  const Kernels& kernels = output_->kernels();
+  float* factors = scratch + output_->width();
+  float* out = scratch;
+  for (const auto& [x, activation, by] : products_) {
+    const float* values = x.rows->floats(row) + x.start;
+    if (activation == Activation::kSigmoid) {
+      spread(by, row, x.width, out);
+      kernels.sigmoid_multiply(out, values, x.width);
+    } else {
+      spread(by, row, x.width, factors);
+      std::copy_n(values, x.width, out);
+      const auto apply =
+          activation == Activation::kSilu ? kernels.silu_multiply : kernels.scale_each;
+      apply(out, factors, x.width);
+    }
+    out += x.width;
+  }
+  output_->store(row, 0, scratch, output_->width());
+  output_->finish_row(row);
+}
+
+}  // namespace runtime
