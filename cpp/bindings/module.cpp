@@ -113,9 +113,11 @@ void bind_weights(py::module_& module) {
 
 Batch batch_of(const Integers& tokens, const Integers& offsets, const Integers& past,
                const Integers& pages, const Integers& outputs) {
-  Batch batch{copy_of(tokens, 1), copy_of(offsets, 1), copy_of(past, 1), copy_of(pages, 2),
-              copy_of(outputs, 1)};
-  require(pages.shape(0) == past.size(), "every sequence needs a page table");
+  const bool by_pool = pages.ndim() == 3;
+  Batch batch{copy_of(tokens, 1), copy_of(offsets, 1), copy_of(past, 1),
+              copy_of(pages, by_pool ? 3 : 2), copy_of(outputs, 1)};
+  if (by_pool) batch.pools = static_cast<int>(pages.shape(0));
+  require(pages.shape(by_pool ? 1 : 0) == past.size(), "every sequence needs a page table");
   return batch;
 }
 
@@ -124,13 +126,13 @@ Integers locate_rows(const Integers& tokens, const Integers& offsets, const Inte
                      const Integers& pages, const Integers& outputs, int vocabulary,
                      int page_count) {
   const Step step(batch_of(tokens, offsets, past, pages, outputs), {});
-  require(step.highest_page() < page_count, "a page is out of range");
+  require(step.highest_page(0) < page_count, "a page is out of range");
   Integers places({2, step.rows()});
   for (int row = 0; row < step.rows(); ++row) {
     require(step.tokens()[row] >= 0 && step.tokens()[row] < vocabulary,
             "a token id is out of range");
     places.mutable_at(0, row) = step.position(row);
-    places.mutable_at(1, row) = step.page(row) * kPageTokens + step.position(row) % kPageTokens;
+    places.mutable_at(1, row) = step.page(row, 0) * kPageTokens + step.position(row) % kPageTokens;
   }
   return places;
 }

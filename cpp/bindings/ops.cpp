@@ -47,8 +47,8 @@ void bind_attention(py::module_& module) {
       .def(py::init<Rows, int, int, int, Rows, Pairing>(), "source"_a, "offset"_a, "stride"_a,
            "width"_a, "cos_sin"_a, "pairing"_a);
   Shared<Cache>(module, "Cache")
-      .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int>(), "arena"_a, "type"_a,
-           "pages"_a, "heads"_a, "width"_a)
+      .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int, int>(), "arena"_a, "type"_a,
+           "pages"_a, "heads"_a, "width"_a, "pool"_a = 0)
       .def("copy_page", &Cache::copy_page, "source"_a, "target"_a)
       .def("pages", view_pages);
   const Shared<KeySource> key_source(module, "KeySource");

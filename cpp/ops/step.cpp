@@ -17,8 +17,11 @@ Step::Step(Batch batch, Logits logits) : batch_(std::move(batch)), logits_(logit
           "offsets must run from 0 to the number of tokens");
   require(std::ranges::adjacent_find(offsets, std::greater_equal()) == offsets.end(),
           "every sequence needs a token");
-  require(batch_.pages.size() % count == 0, "every sequence needs a page table");
-  const size_t table_size = batch_.pages.size() / count;
+  require(batch_.pools > 0 && batch_.pages.size() % (count * batch_.pools) == 0,
+          "every sequence needs a page table");
+  pool_size_ = batch_.pages.size() / batch_.pools;
+  highest_pages_.resize(batch_.pools);
+  const size_t table_size = pool_size_ / count;
   for (size_t s = 0; s < count; ++s) {
     add_sequence({offsets[s], offsets[s + 1] - offsets[s], batch_.past[s],
                   batch_.pages.data() + s * table_size},
@@ -27,6 +30,12 @@ Step::Step(Batch batch, Logits logits) : batch_(std::move(batch)), logits_(logit
   for (const int32_t row : batch_.outputs)
     require(row >= 0 && row < rows(), "an output row is out of range");
   assign_states();
+}
+
+int Step::highest_page(int pool) const {
+  if (batch_.pools == 1) return highest_pages_[0];
+  require(pool < batch_.pools, "every pool needs page tables");
+  return highest_pages_[pool];
 }
 
 void Step::assign_states() {
@@ -52,12 +61,15 @@ void Step::add_sequence(const Sequence& sequence, size_t table_size) {
   const int end = sequence.past + sequence.length;
   const size_t used = ceil_div(end, kPageTokens);
   require(used <= table_size, "a page table is shorter than its sequence");
-  const auto [lowest, highest] = std::minmax_element(sequence.pages, sequence.pages + used);
-  require(*lowest >= 0, "a page is out of range");
-  highest_page_ = std::max(highest_page_, *highest);
+  for (int pool = 0; pool < batch_.pools; ++pool) {
+    const int32_t* table = pages(sequence, pool);
+    const auto [lowest, highest] = std::minmax_element(table, table + used);
+    require(*lowest >= 0, "a page is out of range");
+    highest_pages_[pool] = std::max(highest_pages_[pool], *highest);
+  }
   for (int position = sequence.past; position < end; ++position) {
     positions_.push_back(position);
-    row_pages_.push_back(sequence.pages[position / kPageTokens]);
+    row_pages_.push_back(sequence.pages + position / kPageTokens);
   }
   sequences_.push_back(sequence);
 }

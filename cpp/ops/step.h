@@ -12,16 +12,17 @@ struct Batch {
   std::vector<int32_t> tokens;
   std::vector<int32_t> offsets;
   std::vector<int32_t> past;
-  std::vector<int32_t> pages;  // [sequences][equal tables]
+  std::vector<int32_t> pages;  // [pools][sequences][equal tables]
   std::vector<int32_t> outputs;
   std::vector<int32_t> states{};  // [sequences][source, target], or empty
+  int pools = 1;                  // with 1, the same tables serve every pool
 };
 
 struct Sequence {
   int first_row;
   int length;
   int past;
-  const int32_t* pages;
+  const int32_t* pages;  // in the first pool
   int source_state = 0;
   int target_state = 0;
 };
@@ -52,21 +53,26 @@ class Step {
   const std::vector<int32_t>& outputs() const { return batch_.outputs; }
   const std::vector<Sequence>& sequences() const { return sequences_; }
   int position(int row) const { return positions_[row]; }
-  int page(int row) const { return row_pages_[row]; }
-  int highest_page() const { return highest_page_; }
+  const int32_t* pages(const Sequence& sequence, int pool) const {
+    return sequence.pages + table_offset(pool);
+  }
+  int page(int row, int pool) const { return row_pages_[row][table_offset(pool)]; }
+  int highest_page(int pool) const;  // throws if the batch has no tables for the pool
   int highest_state() const { return highest_state_; }
   const Logits& logits() const { return logits_; }
 
  private:
   void add_sequence(const Sequence& sequence, size_t table_size);
   void assign_states();
+  size_t table_offset(int pool) const { return batch_.pools > 1 ? pool * pool_size_ : 0; }
 
   Batch batch_;
   Logits logits_;
   std::vector<Sequence> sequences_;
   std::vector<int> positions_;
-  std::vector<int> row_pages_;
-  int highest_page_ = 0;
+  std::vector<const int32_t*> row_pages_;  // in the first pool
+  size_t pool_size_ = 0;                   // of one pool's tables
+  std::vector<int> highest_pages_;
   int highest_state_ = 0;
 };
 

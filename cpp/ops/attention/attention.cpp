@@ -87,7 +87,9 @@ void Attention::prepare(const Step& step, int workers) {
     if (!lengths_.contains(sequence.length)) continue;
     const int queries = sequence.length * group_;
     const int tile = ceil_div(queries, ceil_div(queries, source_->query_tile()));
-    total += tiles_of(jobs_.emplace_back(Job{sequence, queries, tile, 1, 0, {}}));
+    Job& job = jobs_.emplace_back(Job{sequence, queries, tile, 1, 0, {}});
+    job.sequence.pages = step.pages(sequence, source_->cache().pool());
+    total += tiles_of(job);
   }
 
   // More tasks come first from segments, which cost little, then from smaller tiles.

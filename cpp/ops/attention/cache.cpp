@@ -15,14 +15,17 @@ size_t Cache::bytes_for(CacheType type, int columns) {
   return count * (type == CacheType::kF32 ? sizeof(float) : sizeof(uint16_t));
 }
 
-Cache::Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads, int width)
+Cache::Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads, int width,
+             int pool)
     : arena_(std::move(arena)),
       type_(type),
       pages_(pages),
       heads_(heads),
       width_(width),
+      pool_(pool),
       row_bytes_(static_cast<ptrdiff_t>(bytes_for(type, width))) {
   require(arena_ != nullptr, "a cache needs an arena");
+  require(pool >= 0, "a pool is out of range");
   require(pages > 0 && pages <= (1 << 24) && heads > 0 && heads <= (1 << 12) && width > 0 &&
               width <= (1 << 14) && width % kBlockColumns == 0,
           "the cache's shape is out of range");
@@ -30,7 +33,7 @@ Cache::Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads,
 }
 
 void Cache::check_pages(const Step& step) const {
-  require(step.highest_page() < pages_, "a page is out of range");
+  require(step.highest_page(pool_) < pages_, "a page is out of range");
 }
 
 void Cache::copy_page(int source, int target) {
@@ -60,7 +63,7 @@ void CacheWrite::run(const Step& step, int /*stage*/, int task, uint8_t* scratch
   auto* values = reinterpret_cast<float*>(scratch);
   for (int row = first; row < std::min(first + kPageTokens, step.rows()); ++row) {
     const int token = step.position(row) % kPageTokens;
-    uint8_t* page = cache_->rows(step.page(row), head);
+    uint8_t* page = cache_->rows(step.page(row, cache_->pool()), head);
     reader_.read(row, head, values);
     if (cache_->type() == CacheType::kFixed) {
       write_fixed(values, token, page);

@@ -16,12 +16,14 @@ class Cache {
  public:
   static size_t bytes_for(CacheType type, int columns);
 
-  Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads, int width);
+  Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads, int width,
+        int pool = 0);
 
   CacheType type() const { return type_; }
   int pages() const { return pages_; }
   int heads() const { return heads_; }
   int width() const { return width_; }
+  int pool() const { return pool_; }  // whose page tables it follows
   ptrdiff_t row_bytes() const { return row_bytes_; }
   void check_pages(const Step& step) const;
 
@@ -36,6 +38,7 @@ class Cache {
   int pages_;
   int heads_;
   int width_;
+  int pool_;
   ptrdiff_t row_bytes_;
   uint8_t* data_;
 };
