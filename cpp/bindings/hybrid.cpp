@@ -1,9 +1,9 @@
 // What the hybrid back end needs besides the CPU's own parts: packed bytes and the expert queue.
-#include <pybind11/chrono.h>
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 #include <pybind11/typing.h>
 
+#include <chrono>
 #include <optional>
 #include <utility>
 
@@ -98,9 +98,8 @@ void bind_queue(py::module_& module) {
            shared("routes"), shared("results"))
       .def(
           "serve",
-          [](HeldQueue& held, int first, int stop, int rows,
-             std::chrono::duration<double> patience) {
-            return held.queue.serve(first, stop, rows, patience);
+          [](HeldQueue& held, int first, int stop, int rows, double seconds) {
+            return held.queue.serve(first, stop, rows, std::chrono::duration<double>(seconds));
           },
           "first"_a, "stop"_a, "rows"_a, "patience"_a, py::call_guard<py::gil_scoped_release>())
       .def("take_busy_seconds", [](HeldQueue& held) { return held.queue.take_busy_seconds(); });

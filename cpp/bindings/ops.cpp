@@ -179,7 +179,8 @@ void bind_ops(py::module_& module) {
                     const std::vector<Encoding>&>(),
            "kernels"_a, "arena"_a, "capacity"_a, "width"_a, "row_set"_a, "encodings"_a);
   py::class_<Term>(module, "Term")
-      .def(py::init<Rows, float, Rows>(), "value"_a, "factor"_a, "gate"_a = py::none());
+      .def(py::init<Rows, float>(), "value"_a, "factor"_a)
+      .def(py::init<Rows, float, Rows>(), "value"_a, "factor"_a, "gate"_a);
   py::class_<Norm>(module, "Norm").def(py::init<Floats, float>(), "weight"_a, "eps"_a);
   py::class_<RoutingRule>(module, "RoutingRule")
       .def(py::init<int, bool, bool, float, Floats, int, int, int>(), "top_k"_a, "sigmoid"_a,

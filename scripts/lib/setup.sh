@@ -72,7 +72,8 @@ with open(sys.argv[1], "rb") as file:
 }
 
 build_requirements() {
-  printf '%s\n' cmake ninja
+  # The committed _native.pyi spells its types as this release of pybind11 does.
+  printf '%s\n' cmake ninja 'pybind11==3.1.*'
   listed build-system requires
 }
 
