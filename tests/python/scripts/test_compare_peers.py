@@ -11,7 +11,7 @@ OURS = "hybrid-runtime"
 @pytest.fixture
 def compare(pytestconfig):
     def run(*arguments):
-        script = pytestconfig.rootpath / "scripts/compare_peers.py"
+        script = pytestconfig.rootpath / "scripts/compare/peers.py"
         return subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
 
     return run

@@ -1,4 +1,4 @@
-"""What the parsers' property tests share. scripts/fuzz.py runs them longer, from a new seed."""
+"""What the property tests share. scripts/check/fuzz.py runs them longer, from a new seed."""
 
 import json
 import os

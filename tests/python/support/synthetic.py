@@ -1,4 +1,4 @@
-"""GGUF files with real models' shapes, from scripts/make_synthetic_gguf.py."""
+"""GGUF files with real models' shapes, from scripts/synthetic/make_gguf.py."""
 
 import os
 import runpy
@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import gguf
 
-SCRIPT = Path(__file__).parents[3] / "scripts/make_synthetic_gguf.py"
+SCRIPT = Path(__file__).parents[3] / "scripts/synthetic/make_gguf.py"
 
 
 @cache

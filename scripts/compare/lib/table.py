@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean
 
-from comparison.results import OURS, Row, Sample, engines, sections
+from compare.lib.results import OURS, Row, Sample, engines, sections
 
 
 def markdown(rows: list[Row]) -> str:

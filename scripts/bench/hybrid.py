@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure a mixture-of-experts model on an idle GPU, with its experts placed in several ways.
 
-    bench_hybrid.py MODEL [--resident 0 25 50 100] [-t THREADS]
+    bench/hybrid.py MODEL [--resident 0 25 50 100] [-t THREADS]
 
 The model is loaded once for each row. Speeds are medians, in tokens a second.
 """

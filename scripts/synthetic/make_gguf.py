@@ -5,7 +5,7 @@ Large MoE checkpoints do not fit every machine, but speed depends on shapes and 
 a few full-size layers stand in for the model. The output is noise: use it for timing and for
 comparing logits between engines, never for judging text. llama.cpp loads every file written here.
 
-    make_synthetic_gguf.py v2-lite q4_k_m out.gguf [--layers N] [--experts N] [--vocab N]
+    synthetic/make_gguf.py v2-lite q4_k_m out.gguf [--layers N] [--experts N] [--vocab N]
 
 In place of q4_k_m, mxfp4_moe gives MXFP4 experts among Q8_0, as gpt-oss is published, and any one
 tensor type such as q8_0 or iq4_xs gives every matrix that type.

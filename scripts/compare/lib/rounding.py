@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from make_synthetic_folder import GROUP
 from runtime.graph.row_formats import ROW_FORMATS, Floats
+from synthetic.make_folder import GROUP
 
 # The tensors that a module stores: each one's last name, type and values.
 Parts = dict[str, tuple[str, NDArray[Any]]]

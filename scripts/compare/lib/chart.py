@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from comparison.results import Row, engines, sections
+from compare.lib.results import Row, engines, sections
 
 _COLOURS = ("#1f6feb", "#b8c0c9", "#6e7781")
 

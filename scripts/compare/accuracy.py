@@ -6,7 +6,7 @@ on the original weights, which is the budget for Q8_0. Without it, the reference
 itself, dequantized to float32 by llama-quantize and run by llama.cpp with a float32 cache, so
 that only the engines' own arithmetic counts. Exits with 1 when ours is over budget.
 
-    compare_accuracy.py model.gguf -f prose.txt --llama-cpp BIN [--checkpoint FOLDER_OR_ID]
+    compare/accuracy.py model.gguf -f prose.txt --llama-cpp BIN [--checkpoint FOLDER_OR_ID]
 """
 
 import argparse
@@ -21,7 +21,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from comparison import process
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from compare.lib import process
 from runtime import LLM, ModelError
 from runtime.files import read_text
 from runtime.machine import read_machine

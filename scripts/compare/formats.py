@@ -5,9 +5,9 @@ Only the down projections take the format, and the rest stays in float32. A smal
 rows are no multiple of 256 long, and these are the matrices whose inputs are hardest to quantize.
 
 "KL" is from the unquantized model. "Arithmetic" is each engine's divergence from the same file
-dequantized, as in compare_accuracy.py. Exits with 1 when any type is over that budget.
+dequantized, as in compare/accuracy.py. Exits with 1 when any type is over that budget.
 
-    compare_formats.py MODEL -f prose.txt --calibration other.txt --llama-cpp BIN [--only FORMAT...]
+    compare/formats.py MODEL -f prose.txt --calibration other.txt --llama-cpp BIN [--only FORMAT...]
 """
 
 import argparse
@@ -21,7 +21,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from compare_accuracy import (
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from compare.accuracy import (
     BUDGET,
     EXACT_ATTENTION,
     Evaluation,
@@ -31,10 +33,8 @@ from compare_accuracy import (
     our_logits,
     score,
 )
-from comparison import process
-from comparison.rounding import ROUNDERS
-from make_synthetic_folder import CONFIGS
-from make_synthetic_gguf import TYPES
+from compare.lib import process
+from compare.lib.rounding import ROUNDERS
 from runtime import ModelError
 from runtime.backends.common.slices import Slice
 from runtime.checkpoint import open_checkpoint
@@ -49,6 +49,8 @@ from runtime.conversion.safetensors_writer import write_safetensors
 from runtime.files import read_text
 from runtime.graph import Weight
 from runtime.locate import locate_model
+from synthetic.make_folder import CONFIGS
+from synthetic.make_gguf import TYPES
 
 
 class Study:

@@ -5,16 +5,19 @@ A chain of square matrices, together far larger than the caches, runs on the usu
 cell is the share of the tighter limit: memory bandwidth (B) or the 8-bit multiply peak (M).
 `RUNTIME_ISA` chooses the kernels.
 
-    bench_kernels.py Q8_0 Q4_K W8A8 --rows 1 4 512
+    bench/kernels.py Q8_0 Q4_K W8A8 --rows 1 4 512
 """
 
 import argparse
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import gguf
 import numpy as np
 
-from make_synthetic_gguf import random_tensor
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from runtime.backends.common.formats import FORMATS
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
@@ -22,6 +25,7 @@ from runtime.backends.cpu.limits import measure_limits
 from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.graph import Graph, Weight, ops
 from runtime.graph.row_formats import ROW_FORMATS
+from synthetic.make_gguf import random_tensor
 
 TOTAL_BYTES = 200 << 20
 LEAST_SECONDS = 0.1

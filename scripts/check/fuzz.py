@@ -4,7 +4,7 @@
 Run it with .venv/bin/python, after scripts/test has set that up. It needs GCC. Flags that it does
 not know go to pytest. A seed repeats its run.
 
-    fuzz.py [--scale N] [--seed N] [-k gguf]
+    check/fuzz.py [--scale N] [--seed N] [-k gguf]
 """
 
 import argparse
@@ -16,9 +16,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build/fuzz"
-MOST_MEGABYTES = 3000
+MAX_MEGABYTES = 3000
 
 RUN_TESTS = """
 import importlib.util, sys, pytest
@@ -56,7 +56,7 @@ def sanitizer_environment() -> dict[str, str]:
     libraries = (output_of(compiler, f"-print-file-name=lib{n}.so") for n in ("asan", "stdc++"))
     return {
         "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": f"detect_leaks=0:malloc_context_size=0:hard_rss_limit_mb={MOST_MEGABYTES}",
+        "ASAN_OPTIONS": f"detect_leaks=0:malloc_context_size=0:hard_rss_limit_mb={MAX_MEGABYTES}",
         "UBSAN_OPTIONS": "print_stacktrace=1",
     }
 

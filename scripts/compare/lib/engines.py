@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from comparison import process
-from comparison.results import OURS, Sample
-from comparison.scenario import Scenario
+from compare.lib import process
+from compare.lib.results import OURS, Sample
+from compare.lib.scenario import Scenario
 from runtime.checkpoint import open_checkpoint
 from runtime.text import Tokenizer
 

@@ -5,8 +5,8 @@ Machines drift, so the engines take turns for several rounds and the table gives
 medians. Each peer runs at every setting known to help it and is credited with its best. A setting
 that ends the first round far behind the fastest peer is not run again, and its figure is starred.
 
-    compare_peers.py run a.gguf b.gguf --llama-cpp BIN --ik BIN -s prefill decode -o first.json
-    compare_peers.py report first.json second.json --chart speed.svg
+    compare/peers.py run a.gguf b.gguf --llama-cpp BIN --ik BIN -s prefill decode -o first.json
+    compare/peers.py report first.json second.json --chart speed.svg
 
 Scenarios: prefill[:TOKENS] (512), decode[:DEPTH] (0), parallel[:SEQUENCES] (8), and
 start[:TOKENS] (1), the time from launch to the first token after a prompt of that length, with the
@@ -20,10 +20,12 @@ import re
 import sys
 from pathlib import Path
 
-from comparison import results, table
-from comparison.engines import Engine, IkLlamaCpp, Job, LlamaCpp, Ours
-from comparison.process import EngineError
-from comparison.scenario import Scenario, launches
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from compare.lib import results, table
+from compare.lib.engines import Engine, IkLlamaCpp, Job, LlamaCpp, Ours
+from compare.lib.process import EngineError
+from compare.lib.scenario import Scenario, launches
 from runtime.machine import read_machine
 
 _HOPELESS = 1.4  # times slower than the fastest peer: more than a machine drifts
@@ -101,7 +103,7 @@ def run(args: argparse.Namespace) -> list[results.Row]:
 def report(args: argparse.Namespace) -> list[results.Row]:
     rows = results.load(args.files)
     if args.chart:
-        from comparison.chart import draw
+        from compare.lib.chart import draw
 
         draw(rows, args.chart)
     return rows

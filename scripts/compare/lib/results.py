@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-from comparison.scenario import Scenario
+from compare.lib.scenario import Scenario
 
 OURS = "hybrid-runtime"
 _VERSION = 1

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run a model and ask the kernel whether each shard's pages and threads are on its own node.
 
-Needs a machine with two or more NUMA nodes; scripts/check_numa_guest supplies one. It reads
+Needs a machine with two or more NUMA nodes; scripts/check/numa_guest supplies one. It reads
 /proc and /sys itself, not through the code that it checks.
 """
 
@@ -101,7 +101,7 @@ def main() -> None:
     args = parser.parse_args()
     nodes = cpus_by_node()
     if len(nodes) < 2:
-        sys.exit("error: this machine has one NUMA node; scripts/check_numa_guest emulates two")
+        sys.exit("error: this machine has one NUMA node; scripts/check/numa_guest emulates two")
     for node, cpus in nodes.items():
         print(f"node {node} has CPUs {sorted(cpus)}")
     try:

@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Write a quantized safetensors folder with a dense model's shapes and seeded random codes.
 
-The counterpart of make_synthetic_gguf.py, for timing and for comparing arithmetic. As in published
+The counterpart of synthetic/make_gguf.py, for timing and for comparing arithmetic. As in published
 checkpoints, the embeddings and the output head stay in 16-bit floats.
 
-    make_synthetic_folder.py smollm2 awq OUT [--layers N]
+    synthetic/make_folder.py smollm2 awq OUT [--layers N]
 """
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +18,14 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from make_synthetic_gguf import SHAPES, Shape, weight_deviation
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from runtime.checkpoint.hf.names import gguf_name
 from runtime.conversion.safetensors_writer import write_safetensors
 from runtime.conversion.smoothquant import w8a8_config
 from runtime.graph import Weight
 from runtime.graph.weight import Bytes, block_size
+from synthetic.make_gguf import SHAPES, Shape, weight_deviation
 
 GROUP = 128
 CONFIGS: dict[str, dict[str, Any]] = {
