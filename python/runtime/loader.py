@@ -11,7 +11,7 @@ from typing import Any
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import read_ranks
-from runtime.checkpoint import Checkpoint, open_checkpoint
+from runtime.checkpoint import Checkpoint
 from runtime.checkpoint.fingerprint import fingerprint, model_files
 from runtime.checkpoint.lora.adapter_files import read_adapter
 from runtime.checkpoint.lora.adapters import with_adapters
@@ -30,7 +30,7 @@ from runtime.families import build_graph
 from runtime.files import cache_dir, read_input
 from runtime.graph import Graph
 from runtime.graph.backend import Backend, PortablePages
-from runtime.locate import locate_model
+from runtime.locate import locate_model, open_checkpoint
 from runtime.progress import Progress
 from runtime.responder import Responder
 from runtime.text import ChatTemplate, Tokenizer

@@ -1,17 +1,22 @@
-"""From what a user typed to a model on disk."""
+"""From what a user typed to a model on disk, and from there to a checkpoint."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from runtime.checkpoint.checkpoint import blaming
+from runtime.checkpoint.checkpoint import Checkpoint, blaming
+from runtime.checkpoint.gguf.reader import read_gguf
+from runtime.checkpoint.hf.folder import read_folder
 from runtime.checkpoint.hub.repository import HubModel
-from runtime.checkpoint.opening import open_checkpoint
+from runtime.checkpoint.layout import normalized
 from runtime.conversion.gguf_writer import write_gguf
 from runtime.conversion.quantize import quantized
 from runtime.errors import ModelError
+from runtime.families import FAMILIES
 from runtime.files import cache_dir
 from runtime.partial import partial_file
 from runtime.progress import Progress
+from runtime.text.tokenizers.hf_vocabulary import read_vocabulary
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CONVERSION_VERSION = 1  # raise it when the converter's output changes
@@ -43,6 +48,17 @@ def locate_model(
         if not remote or path.suffix in (".gguf", ".safetensors") or path.parent.is_dir():
             raise ModelError("no such file or folder")
     return _from_hub(remote, offline, progress)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Reads the headers of a GGUF (any shard) or of a safetensors folder."""
+    with blaming(path):
+        if path.suffix == ".safetensors" and path.is_file():
+            path = path.parent
+        if not path.is_dir():
+            return normalized(read_gguf(path, FAMILIES))
+        checkpoint = normalized(read_folder(path, FAMILIES.values()))
+    return replace(checkpoint, metadata={**checkpoint.metadata, **read_vocabulary(path)})
 
 
 def _from_hub(model: HubModel, offline: bool, progress: Progress | None) -> Path:

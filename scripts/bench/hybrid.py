@@ -22,10 +22,10 @@ from runtime.backends.cpu.limits import measure_limits
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Cuda
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.checkpoint import open_checkpoint
 from runtime.cli.trials import Trial, context_for, run_trials
 from runtime.families import build_graph
 from runtime.graph import Graph
+from runtime.locate import open_checkpoint
 
 PLACED = [Trial(0, 128, 0, 1), Trial(512, 0, 0, 1), Trial(4096, 0, 0, 1)]
 ON_THE_CPU = [Trial(512, 0, 0, 1), Trial(2048, 0, 0, 1)]

@@ -37,18 +37,17 @@ from compare.lib import process
 from compare.lib.rounding import ROUNDERS
 from runtime import ModelError
 from runtime.backends.common.slices import Slice
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.hf.folder import CONFIG_FILE, stored_tensors
 from runtime.checkpoint.hf.safetensors import SINGLE_FILE
 from runtime.checkpoint.json_files import read_json
-from runtime.checkpoint.layout import Tensors
+from runtime.checkpoint.layer import Tensors
 from runtime.checkpoint.quantized.eight_bit import SMOOTHING
 from runtime.checkpoint.quantized.methods import PART_TYPES
 from runtime.conversion.quantize import encoded
 from runtime.conversion.safetensors_writer import write_safetensors
 from runtime.files import read_text
 from runtime.graph import Weight
-from runtime.locate import locate_model
+from runtime.locate import locate_model, open_checkpoint
 from synthetic.make_folder import CONFIGS
 from synthetic.make_gguf import TYPES
 

@@ -63,7 +63,8 @@ def random_bits(name: str, shape: tuple[int, int], kind: str, mask: int = 0xFF) 
 
 def matrix(module: str, rows: int, columns: int, form: str) -> Iterator[Weight]:
     def scales(name: str, shape: tuple[int, int], kind: str, code_deviation: float) -> Weight:
-        scale = weight_deviation(gguf_name(f"{module}.weight"), (rows, columns)) / code_deviation
+        role = gguf_name(f"{module}.weight", {})
+        scale = weight_deviation(role, (rows, columns)) / code_deviation
         return around(f"{module}.{name}", shape, kind, scale, scale / 4)
 
     if form == "w8a8":

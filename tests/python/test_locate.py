@@ -11,11 +11,10 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.hub.repository import hub_cache
 from runtime.errors import ModelError
 from runtime.families import build_graph
-from runtime.locate import DEFAULT_MODEL, locate_model
+from runtime.locate import DEFAULT_MODEL, locate_model, open_checkpoint
 from support.gguf_files import small_llama
 from support.mock_hub import MockHub
 from support.tiny_models import tiny_model

@@ -13,13 +13,14 @@ from runtime import LLM, ModelError, Sampling, _native
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.checkpoint import fingerprint, open_checkpoint
+from runtime.checkpoint import fingerprint
 from runtime.conversion import quantized
 from runtime.engine import Request
 from runtime.engine.speculation.speculator import Odds
 from runtime.engine.speculation.step_costs import StepCosts
 from runtime.families import build_graph
 from runtime.loader import Loader
+from runtime.locate import open_checkpoint
 from support.engine_jobs import finish, submit
 from support.tiny_models import tiny_model
 

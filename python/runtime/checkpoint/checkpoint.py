@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from runtime.checkpoint.adapter import Adapter
+from runtime.checkpoint.conventions import Conventions
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.graph import Weight
@@ -19,6 +20,7 @@ class Checkpoint:
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Weight]
+    conventions: Conventions = field(default_factory=Conventions)  # its family's
     adapters: Sequence[Adapter] = ()  # those that `tensors` include
 
     @property

@@ -5,7 +5,6 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from runtime.checkpoint import open_checkpoint
 from runtime.cli.common import Parser, progress_bars
 from runtime.conversion import quantized, save_gguf
 from runtime.conversion.calibration import MAX_TOKENS, activation_peaks
@@ -13,7 +12,7 @@ from runtime.conversion.quantize import RECIPES
 from runtime.conversion.smoothquant import save_w8a8
 from runtime.families import build_graph
 from runtime.files import read_input
-from runtime.locate import locate_model
+from runtime.locate import locate_model, open_checkpoint
 from runtime.text import Tokenizer
 
 

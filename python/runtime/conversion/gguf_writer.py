@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from runtime.checkpoint.checkpoint import Checkpoint
-from runtime.checkpoint.layout import KEY_UP_BY_ROWS, name_in_files
+from runtime.checkpoint.layout import as_stored
 from runtime.checkpoint.views import pieces
 from runtime.errors import ModelError
 from runtime.graph.weight import FLOAT_TYPES, Weight
@@ -21,11 +21,7 @@ _Type = gguf.GGUFValueType
 
 
 def write_gguf(checkpoint: Checkpoint, output: PartialFile, progress: Progress | None) -> None:
-    tensors = {
-        name_in_files(checkpoint.architecture, name): weight
-        for name, weight in checkpoint.tensors.items()
-        if f".{KEY_UP_BY_ROWS}." not in name
-    }
+    tensors = as_stored(checkpoint)
     total, done = sum(weight.nbytes for weight in tensors.values()), 0
     output.expect_room(total)
     _write_header(checkpoint, tensors, output)

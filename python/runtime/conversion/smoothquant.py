@@ -21,7 +21,7 @@ from runtime.checkpoint.hf.names import gguf_name
 from runtime.checkpoint.hf.safetensors import INDEX_FILE, SINGLE_FILE
 from runtime.checkpoint.hub.repository import SMALL_FILES
 from runtime.checkpoint.json_files import read_json
-from runtime.checkpoint.layout import Tensors
+from runtime.checkpoint.layer import Tensors
 from runtime.checkpoint.quantized.eight_bit import SMOOTHING, SMOOTHING_VERSION
 from runtime.checkpoint.views import computed
 from runtime.conversion.calibration import Peaks
@@ -44,8 +44,6 @@ _READERS = {
 }
 # An error in a router is costly, and latent attention needs its up-projection transposed too.
 _KEPT_AS_FLOATS = ("ffn_gate_inp", "ffn_gate_inp_shexp", "attn_kv_b")
-# Their norms have readers, or their experts a layout, that smoothing does not know.
-_UNSUPPORTED = ("deci", "gpt-oss", "qwen3next", "qwen35moe")
 
 
 def save_w8a8(
@@ -58,10 +56,11 @@ def save_w8a8(
     config = read_json(model.path / CONFIG_FILE) if model.path.is_dir() else None
     if config is None or config.get("quantization_config") is not None:
         raise ModelError(f"{model.path}: w8a8 is made from a safetensors folder of floats")
-    if model.architecture in _UNSUPPORTED:
+    if not model.conventions.can_smooth:
         raise ModelError(f"{model.path}: w8a8 cannot be made from a {model.architecture} model")
     stored = stored_tensors(model)
-    if not any(_is_quantized(name, weight) for name, weight in stored.items()):
+    roles = {name: gguf_name(name, model.conventions.folder_names) for name in stored}
+    if not any(_is_quantized(roles[name], weight) for name, weight in stored.items()):
         raise ModelError(f"{model.path}: w8a8 needs rows that are a multiple of 32 long")
 
     with blaming(output):
@@ -70,13 +69,15 @@ def save_w8a8(
         peaks = calibrate()
         with blaming(model.path):
             named = {name: peaks[w] for name, w in model.tensors.items() if w in peaks}
-            tensors = _smoothed(stored, named)
+            tensors = _smoothed(stored, roles, named)
         write_safetensors(tensors, folder / SINGLE_FILE, progress)
         for name in set(SMALL_FILES) - {CONFIG_FILE, INDEX_FILE}:
             if (model.path / name).is_file():
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(model.path / name, folder / name)
-        floats = [n for n, w in stored.items() if len(w.shape) > 1 and not _is_quantized(n, w)]
+        floats = [
+            n for n, w in stored.items() if len(w.shape) > 1 and not _is_quantized(roles[n], w)
+        ]
         config["quantization_config"] = w8a8_config([n.removesuffix(".weight") for n in floats])
         # Last, so that the remains of a killed conversion never load.
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
@@ -99,21 +100,21 @@ def w8a8_config(float_modules: list[str]) -> dict[str, Any]:
     }
 
 
-def _is_quantized(name: str, weight: Weight) -> bool:
-    match = _MATRIX.fullmatch(gguf_name(name))
+def _is_quantized(role: str, weight: Weight) -> bool:
+    match = _MATRIX.fullmatch(role)
     is_matrix = match and len(weight.shape) > 1 and match[2] not in _KEPT_AS_FLOATS
     return bool(is_matrix) and weight.columns % 32 == 0
 
 
-def _smoothed(stored: Tensors, peaks: dict[str, Floats]) -> Tensors:
+def _smoothed(stored: Tensors, roles: dict[str, str], peaks: dict[str, Floats]) -> Tensors:
     tensors = dict(stored)
     factors: dict[str, Floats] = {}  # of each matrix's columns
     readers: dict[str, list[str]] = defaultdict(list)
     for name, weight in stored.items():
-        if not (match := _MATRIX.fullmatch(gguf_name(name))):
+        if not (match := _MATRIX.fullmatch(roles[name])):
             continue
         layer, role, expert = match.groups()
-        if norm := next((n for n, roles in _READERS.items() if re.fullmatch(roles, role)), None):
+        if norm := next((n for n, who in _READERS.items() if re.fullmatch(who, role)), None):
             readers[f"{layer}{norm}.weight"].append(name)
         # The vector will fold into the up projection's scales, so that must have some.
         elif role.startswith("ffn_down") and weight.shape[-2] % 32 == weight.columns % 32 == 0:
@@ -122,18 +123,18 @@ def _smoothed(stored: Tensors, peaks: dict[str, Floats]) -> Tensors:
             tensors[name + SMOOTHING] = _held(name + SMOOTHING, factors[name])
 
     for name, weight in stored.items():
-        group = readers.get(gguf_name(name), [])
+        group = readers.get(roles[name], [])
         if matrices := [
-            stored[reader] for reader in group if _is_quantized(reader, stored[reader])
+            stored[reader] for reader in group if _is_quantized(roles[reader], stored[reader])
         ]:
             widest = np.vstack([_column_peaks(matrix) for matrix in matrices]).max(axis=0)
-            shared = _balance(name, peaks[gguf_name(name)], widest)
+            shared = _balance(name, peaks[roles[name]], widest)
             tensors[name] = _held(name, weight.floats() / shared)
             factors |= dict.fromkeys(group, shared)
 
     for name, weight in stored.items():
         scaled = _columns_scaled(weight, factors[name]) if name in factors else tensors[name]
-        tensors |= _as_int8(scaled) if _is_quantized(name, weight) else {name: scaled}
+        tensors |= _as_int8(scaled) if _is_quantized(roles[name], weight) else {name: scaled}
     return tensors
 
 

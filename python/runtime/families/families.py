@@ -1,39 +1,32 @@
 """From a checkpoint to the graph of its family."""
 
-from collections.abc import Callable
+from importlib import import_module
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.families.deci import deci
-from runtime.families.deepseek2 import deepseek2
-from runtime.families.glm4moe import glm4moe
-from runtime.families.gpt_oss import gpt_oss
-from runtime.families.granite import granite
-from runtime.families.llama import llama
-from runtime.families.minimax_m2 import minimax_m2
-from runtime.families.qwen2 import qwen2
-from runtime.families.qwen3 import qwen3
-from runtime.families.qwen3next import qwen3next, qwen35
+from runtime.families.family import Family
 from runtime.families.reader import ModelReader
 from runtime.graph import Graph
-from runtime.graph.ops import Op
 
-FAMILIES: dict[str, Callable[[ModelReader], Op]] = {
-    "deci": deci,
-    "deepseek2": deepseek2,
-    "glm4moe": glm4moe,
-    "gpt-oss": gpt_oss,
-    "granite": granite,
-    "granitemoe": granite,
-    "llama": llama,
-    "minimax-m2": minimax_m2,
-    "qwen2": qwen2,
-    "qwen2moe": qwen2,
-    "qwen3": qwen3,
-    "qwen35moe": qwen35,
-    "qwen3moe": qwen3,
-    "qwen3next": qwen3next,
+_MODULES = (
+    "deci",
+    "deepseek2",
+    "glm4moe",
+    "gpt_oss",
+    "granite",
+    "llama",
+    "minimax_m2",
+    "qwen2",
+    "qwen3",
+    "qwen35",
+    "qwen3next",
+)
+# By GGUF's architecture.
+FAMILIES: dict[str, Family] = {
+    kind.architecture: family
+    for family in (import_module(f"{__package__}.{name}").FAMILY for name in _MODULES)
+    for kind in family.model_types.values()
 }
 
 
@@ -48,7 +41,7 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
         if not checkpoint.tensors:
             raise ModelError("the file holds a vocabulary or metadata, but no weights")
         model = ModelReader(checkpoint.settings, checkpoint.tensors)
-        logits = family(model)
+        logits = family.wire(model)
         if leftover := [w.name for name, w in checkpoint.tensors.items() if name not in model.used]:
             others = f", nor have {len(leftover) - 1} more" if len(leftover) > 1 else ""
             raise ModelError(

@@ -2,7 +2,10 @@
 
 from functools import partial
 
+from runtime.checkpoint.conventions import ModelType
+from runtime.checkpoint.hf.keys import grouped_expert_keys
 from runtime.families.blocks import attention, decoder, mlp_or_experts
+from runtime.families.family import Family
 from runtime.families.reader import ModelReader
 from runtime.families.rope import read_rope
 from runtime.families.routing import biased_route
@@ -16,3 +19,17 @@ def glm4moe(model: ModelReader) -> Op:
         return attention(layer, x, rope, norms="each head" if "attn_q_norm" in layer else None)
 
     return decoder(model, attend, partial(mlp_or_experts, route=biased_route))
+
+
+FAMILY = Family(
+    wire=glm4moe,
+    model_types={
+        "glm4_moe": ModelType(
+            "glm4moe",
+            partial(grouped_expert_keys, dense_layers=1),
+            {"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5},
+        )
+    },
+    gguf_names={"ffn_norm.weight": "post_attention_norm.weight"},
+    can_smooth=True,
+)

@@ -2,13 +2,61 @@
 
 from functools import partial
 
+from runtime.checkpoint import views
+from runtime.checkpoint.conventions import Keys, ModelType
+from runtime.checkpoint.hf.keys import expert_keys, window_keys
+from runtime.checkpoint.layer import Layer
+from runtime.checkpoint.settings import Settings
+from runtime.checkpoint.transpose import transposed
+from runtime.errors import ModelError
 from runtime.families.blocks import attention, decoder, experts
+from runtime.families.family import Family
 from runtime.families.reader import ModelReader
 from runtime.families.rope import read_rope
 from runtime.graph.ops import Clamp, Op
+from runtime.graph.weight import FLOAT_TYPES
 
 
 def gpt_oss(model: ModelReader) -> Op:
     rope = read_rope(model, "half", truncate=False)
     attend = partial(attention, rope=rope, sinks=True, window_period=2)
     return decoder(model, attend, partial(experts, clamp=Clamp(slope=1.702, limit=7.0)))
+
+
+def _keys(config: Settings) -> Keys:
+    activation = (config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0))
+    if activation != (1.702, 7):  # GGUF has no keys for them
+        raise ModelError(
+            "a swiglu_alpha other than 1.702 or a swiglu_limit other than 7 is refused"
+        )
+    width = {"expert_feed_forward_length": config.integer("intermediate_size")}
+    return window_keys(config, lambda layer: layer % 2 == 0, 128) | expert_keys(config) | width
+
+
+def _from_folder(layer: Layer, config: Settings) -> None:
+    """Unquantized experts are stored transposed, and gate and up rows alternate."""
+    for name, weight in layer.tensors.items():
+        if "_exps." in name and weight.type in FLOAT_TYPES and len(weight.shape) == 3:
+            layer.tensors[name] = transposed(weight.name, weight)
+    if fused := layer.tensors.get("ffn_gate_up_exps.weight"):
+        parts = {"ffn_gate_exps.weight": 1, "ffn_up_exps.weight": 1}
+        layer.split("ffn_gate_up_exps.weight", parts, max(1, fused.shape[-2:][0] // 2))
+    if bias := layer.tensors.pop("ffn_gate_up_exps.bias", None):
+        half = bias.columns // 2
+        layer.add("ffn_gate_exps.bias", views.mapped(bias, lambda b: b[:, : 2 * half : 2], half))
+        layer.add("ffn_up_exps.bias", views.mapped(bias, lambda b: b[:, 1::2], half))
+
+
+_DEFAULTS = {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 1.5e5}
+
+FAMILY = Family(
+    wire=gpt_oss,
+    model_types={"gpt_oss": ModelType("gpt-oss", _keys, _DEFAULTS)},
+    folder_names={
+        "self_attn.sinks": "attn_sinks.weight",
+        "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+        "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+    },
+    from_folder=_from_folder,
+    gguf_names={"ffn_norm.weight": "post_attention_norm.weight"},
+)

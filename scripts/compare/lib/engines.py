@@ -13,7 +13,7 @@ from statistics import fmean
 from compare.lib import process
 from compare.lib.results import OURS, Sample
 from compare.lib.scenario import Scenario
-from runtime.checkpoint import open_checkpoint
+from runtime.locate import open_checkpoint
 from runtime.text import Tokenizer
 
 

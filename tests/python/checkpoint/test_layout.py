@@ -2,9 +2,9 @@ import gguf
 import numpy as np
 import pytest
 
-from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support.gguf_files import GgufContents, small_llama, with_legacy_latent_layout
 
 RANDOM = np.random.default_rng(0)

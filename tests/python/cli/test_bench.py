@@ -3,9 +3,9 @@ import statistics
 
 import pytest
 
-from runtime.checkpoint import open_checkpoint
 from runtime.cli.bench import main
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support.tiny_models import tiny_model
 
 

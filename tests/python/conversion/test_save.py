@@ -10,10 +10,11 @@ import gguf
 import numpy as np
 import pytest
 
-from runtime.checkpoint import Checkpoint, open_checkpoint
+from runtime.checkpoint import Checkpoint
 from runtime.conversion import quantized, save_gguf
 from runtime.errors import ModelError
 from runtime.graph import Weight
+from runtime.locate import open_checkpoint
 from support.gguf_files import small_llama
 from support.tiny_models import tiny_model
 
@@ -114,7 +115,7 @@ def test_ctrl_c_keeps_the_old_file_and_leaves_nothing_else(source, tmp_path):
 def test_a_killed_conversion_leaves_nothing_that_loads(source, tmp_path):
     script = """
 import os, pathlib, sys
-from runtime.checkpoint import open_checkpoint
+from runtime.locate import open_checkpoint
 from runtime.conversion import save_gguf
 source, output = map(pathlib.Path, sys.argv[1:])
 def die(label, done, total):

@@ -12,7 +12,6 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 
 from runtime import LLM
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.hf.names import gguf_name
 from runtime.cli import convert
 from runtime.conversion import quantized, save_gguf
@@ -20,6 +19,7 @@ from runtime.conversion.calibration import activation_peaks
 from runtime.conversion.smoothquant import save_w8a8
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support.logits import logits_of, row_errors
 from support.tiny_models import tiny_model
 
@@ -48,10 +48,12 @@ def edit_tensors(source, folder, edit):
 @pytest.mark.parametrize("name", ["llama", "granitemoe-shared", "qwen3", "v2", "v3", "v3-unusual"])
 def test_calibration_sees_what_transformers_does(name):
     tiny, expected = tiny_model(name), {}
+    model = open_checkpoint(tiny.folder)
 
     def note(path, module, inputs, output):
         values = output if path.endswith("norm") else inputs[0]
-        expected[gguf_name(f"{path}.weight")] = values.flatten(0, -2).abs().amax(0).numpy()
+        role = gguf_name(f"{path}.weight", model.conventions.folder_names)
+        expected[role] = values.flatten(0, -2).abs().amax(0).numpy()
 
     config = json.loads((tiny.folder / "config.json").read_text())
     kind = config.pop("model_type").replace("kimi_k2", "deepseek_v3")
@@ -63,7 +65,6 @@ def test_calibration_sees_what_transformers_does(name):
     with torch.no_grad():
         reference(torch.tensor([tiny.tokens]))
 
-    model = open_checkpoint(tiny.folder)
     peaks = activation_peaks(build_graph(model), tiny.tokens[:1], tiny.tokens[1:])
     assert "output_norm.weight" in expected
     for role, values in expected.items():

@@ -10,9 +10,9 @@ import pytest
 
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
-from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized, save_gguf
 from runtime.graph.batch import NO_ADAPTER
+from runtime.locate import open_checkpoint
 from runtime.machine import read_machine
 from support.backend_runs import batch_of, feed, integers, opened
 from support.logits import row_errors

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized, save_gguf
-from runtime.locate import locate_model
+from runtime.locate import locate_model, open_checkpoint
 from support.gguf_files import GgufContents, with_legacy_latent_layout
 from support.llama_cpp_converter import convert_with_llama_cpp
 from support.logits import logits_of, row_errors

@@ -9,11 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized
 from runtime.errors import ModelError
 from runtime.families import build_graph
 from runtime.graph import ops
+from runtime.locate import open_checkpoint
 from support.logits import logits_of, row_errors
 from support.tiny_models import tiny_model
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized, save_gguf
 from runtime.families import build_graph
 from runtime.graph.row_formats import ROW_FORMATS
+from runtime.locate import open_checkpoint
 from support.logits import logits_of, row_errors
 from support.quantized_folders import W8A8, fp8_blocks, grouped, write_twins
 from support.tiny_models import tiny_model

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
 from runtime.families import build_graph
 from runtime.graph import ops
+from runtime.locate import open_checkpoint
 from support.gguf_files import small_llama
 from support.tiny_models import tiny_model
 from support.tiny_variants import VARIANTS

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.checkpoint import Checkpoint
 from runtime.checkpoint.hf.safetensors import read_safetensors
-from runtime.checkpoint.hf_vocabulary import read_vocabulary
 from runtime.conversion import save_gguf
+from runtime.locate import open_checkpoint
+from runtime.text.tokenizers.hf_vocabulary import read_vocabulary
 from support.properties import (
     FUZZ_SCALE,
     accepted_or_refused,

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.gguf.reader import read_gguf
 from runtime.checkpoint.layout import normalized
 from runtime.conversion import save_gguf
+from runtime.families import FAMILIES
 from runtime.graph.weight import Weight, block_size
+from runtime.locate import open_checkpoint
 from support.gguf_files import finish, small_llama
 from support.properties import (
     EDGES,
@@ -66,7 +67,8 @@ OPTIONAL_KEYS = """
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "m.gguf"
-    return read_gguf(write_synthetic(path, request.param, "q8_0", **MODELS[request.param]))
+    write_synthetic(path, request.param, "q8_0", **MODELS[request.param])
+    return read_gguf(path, FAMILIES)
 
 
 @examples(20)

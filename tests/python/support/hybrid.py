@@ -11,10 +11,10 @@ from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Cuda, Device
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.checkpoint import open_checkpoint
 from runtime.engine.batching import SequenceChunk, build_batch, in_chunks
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support.tiny_models import tiny_model
 
 

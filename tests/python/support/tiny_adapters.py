@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.lora.adapter_files import read_adapter
 from runtime.checkpoint.lora.adapters import with_adapters
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support.tiny_models import steady_run, tiny_model
 
 # Different ranks and targets, so that a stack of them needs every kind of padding.

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from runtime.checkpoint import open_checkpoint
+from runtime.locate import open_checkpoint
 from runtime.text import Constraint, ReplyParser, Tokenizer
 from runtime.text.schemas import definitions_for
 from support.text_models import (

@@ -10,10 +10,10 @@ from huggingface_hub import hf_hub_download
 from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
-from runtime.checkpoint.hf_vocabulary import read_vocabulary
 from runtime.errors import ModelError
 from runtime.text import ChatTemplate, Tokenizer
 from runtime.text.tokenizers.byte_bpe import split_steps
+from runtime.text.tokenizers.hf_vocabulary import read_vocabulary
 from runtime.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 from support.text_models import BOS, END, TOOLS, USER, small_encoder
 

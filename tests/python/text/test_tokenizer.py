@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
-from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
+from runtime.locate import open_checkpoint
 from runtime.text import Tokenizer
 from runtime.text.tokenizers.byte_bpe import split_steps
 from runtime.text.tokenizers.pretokenizers import PRE_TOKENIZERS

@@ -1,11 +1,13 @@
 """A GGUF model, in one file or in shards."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import gguf
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
+from runtime.checkpoint.conventions import Conventions
 from runtime.checkpoint.gguf.header import Header, read_header
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
@@ -22,7 +24,8 @@ def shard_names(name: str) -> list[str]:
     return [f"{prefix}-{n + 1:05}-of-{count}.gguf" for n in range(int(count))] or [name]
 
 
-def read_gguf(path: Path) -> Checkpoint:
+def read_gguf(path: Path, families: Mapping[str, Conventions] | None = None) -> Checkpoint:
+    """`families` are by architecture. A file of any other has the usual conventions."""
     given = read_header(path)
     count = _split(given).integer("count", 1)
     headers = [given] if count <= 1 else _read_shards(path, given, count)
@@ -39,7 +42,8 @@ def read_gguf(path: Path) -> Checkpoint:
         version = Settings(metadata).integer("general.quantization_version", 0)
         if version > gguf.GGML_QUANT_VERSION:  # a type may keep its name and change its blocks
             raise ModelError(f"quantization version {version} is newer than this runtime reads")
-    return Checkpoint(path, metadata, tensors)
+    family = (families or {}).get(Settings(metadata).text("general.architecture", ""))
+    return Checkpoint(path, metadata, tensors, family or Conventions())
 
 
 def _split(header: Header) -> Settings:

@@ -1,26 +1,27 @@
 """A Hugging Face folder, presented as the GGUF that it would convert to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
+from runtime.checkpoint.conventions import Conventions
 from runtime.checkpoint.hf.config import model_keys, sampling_keys, text_settings
-from runtime.checkpoint.hf.layouts import in_gguf_layout
 from runtime.checkpoint.hf.names import IN_LAYER, gguf_name
 from runtime.checkpoint.hf.rope import llama3_divisors, rope_settings
 from runtime.checkpoint.hf.safetensors import read_safetensors
 from runtime.checkpoint.json_files import read_json
-from runtime.checkpoint.layout import HARMLESS_EXTRA, Tensors, stays_float32
+from runtime.checkpoint.layer import Tensors, by_layer, layer_and_name
+from runtime.checkpoint.layout import HARMLESS_EXTRA, stays_float32
 from runtime.checkpoint.quantized.methods import PART_TYPES, joiner
 from runtime.checkpoint.settings import Settings
-from runtime.checkpoint.views import as_float32, pairs_made_adjacent
+from runtime.checkpoint.views import as_float32
 from runtime.errors import ModelError
 from runtime.graph.weight import FLOAT_TYPES, Weight
 
 CONFIG_FILE = "config.json"
 
 
-def read_folder(folder: Path) -> Checkpoint:
+def read_folder(folder: Path, families: Iterable[Conventions]) -> Checkpoint:
     """Everything but the tokenizer's keys."""
     if not (folder / CONFIG_FILE).exists():
         inside = min(folder.glob("*.gguf"), default=None)
@@ -28,13 +29,17 @@ def read_folder(folder: Path) -> Checkpoint:
         raise ModelError(f"the folder has no {CONFIG_FILE}{advice}")
     with blaming(folder / CONFIG_FILE):
         config = text_settings(Settings(read_json(folder / CONFIG_FILE)))
-        metadata, join = model_keys(config), joiner(config)
+        known = {name: family for family in families for name in family.model_types}
+        if not (family := known.get(name := config.text("model_type"))):
+            names = ", ".join(sorted(known))
+            raise ModelError(f"the model type {name!r} is not supported; these are: {names}")
+        metadata, join = model_keys(config, family.model_types[name]), joiner(config)
     if (path := folder / "generation_config.json").exists():
         with blaming(path):
             metadata |= sampling_keys(Settings(read_json(path)))
-    described = Checkpoint(folder, metadata, {})
+    described = Checkpoint(folder, metadata, {}, family)
     stored = join(stored_tensors(described, PART_TYPES)) if join else stored_tensors(described)
-    return Checkpoint(folder, metadata, _named_tensors(described, config, stored))
+    return Checkpoint(folder, metadata, _named_tensors(described, config, stored), family)
 
 
 def stored_tensors(model: Checkpoint, types: Sequence[str] = FLOAT_TYPES) -> Tensors:
@@ -53,30 +58,33 @@ def as_in_gguf(
 ) -> tuple[str, Weight, Weight]:
     """The name and the two factors of a change to a module, rearranged as its weight would be."""
     config = Settings(read_json(model.path / CONFIG_FILE) if model.path.is_dir() else {})
-    name = gguf_name(stored_name := f"{module}.weight")
+    name = gguf_name(f"{module}.weight", model.conventions.folder_names)
     if name not in model.tensors:  # fused, which only cuts rows, or else about to be refused
         return name.removesuffix(".weight"), down, up
-    if pairs := _half_pairs(model, config, stored_name, name):
-        up = pairs_made_adjacent(up, *pairs)
-    if name.endswith(".ssm_out.weight"):  # the one weight whose columns move
-        down = in_gguf_layout(model, {name: down})[name]
+    if layer_and_name(name)[1] in model.conventions.columns_move:
+        down = _in_gguf_layout(model, config, {name: down})[name]
     else:
-        up = in_gguf_layout(model, {name: up})[name]
+        up = _in_gguf_layout(model, config, {name: up})[name]
     return name.removesuffix(".weight"), down, up
+
+
+def _in_gguf_layout(model: Checkpoint, config: Settings, tensors: Tensors) -> Tensors:
+    rearrange = model.conventions.from_folder
+    return by_layer(tensors, model.settings, lambda layer: rearrange(layer, config))
 
 
 def _named_tensors(model: Checkpoint, config: Settings, stored: Tensors) -> Tensors:
     tensors: Tensors = {}
     for stored_name, weight in stored.items():
-        name = gguf_name(stored_name)
+        name = gguf_name(stored_name, model.conventions.folder_names)
+        if IN_LAYER.fullmatch(name):
+            raise ModelError(f"tensor {name} has no place in a {model.architecture} model")
         if name in tensors:
             raise ModelError(f"tensor {name} is stored in two forms")
-        if pairs := _half_pairs(model, config, stored_name, name):
-            weight = pairs_made_adjacent(weight, *pairs)
         tensors[name] = weight
     tensors = {
         name: as_float32(weight) if stays_float32(name, weight) else weight
-        for name, weight in in_gguf_layout(model, tensors).items()
+        for name, weight in _in_gguf_layout(model, config, tensors).items()
     }
     if "output.weight" not in tensors and not config.flag("tie_word_embeddings", False):
         raise ModelError("tensor lm_head.weight is missing, and the embeddings are not tied")
@@ -87,25 +95,3 @@ def _named_tensors(model: Checkpoint, config: Settings, stored: Tensors) -> Tens
         divisors = llama3_divisors(rope, width, model.settings.number("rope.freq_base"))
         tensors[divisors.name] = divisors
     return tensors
-
-
-def _half_pairs(
-    model: Checkpoint, config: Settings, stored_name: str, name: str
-) -> tuple[int, int] | None:
-    """Heads and turned rows, if GGUF keeps this tensor's RoPE pairs adjacent and folders do not."""
-    role, layer = name.split(".")[-2:][0], IN_LAYER.fullmatch(stored_name)
-    if not layer or role not in ("attn_q", "attn_q_b", "attn_k", "attn_kv_a_mqa"):
-        return None
-    is_adjacent = model.architecture in ("llama", "deci", "granite", "granitemoe")
-    if layer[2].startswith("attention."):  # Mistral's own format, whose pairs are adjacent
-        if not is_adjacent:
-            raise ModelError(f"tensor {stored_name} has no place in a {model.architecture} model")
-        return None
-    if model.architecture == "deepseek2":
-        is_adjacent = not config.flag("rope_interleave", True)
-    if not is_adjacent:
-        return None
-    settings = model.settings.at_layer(int(layer[1]))
-    key = "attention.head_count_kv" if role == "attn_k" else "attention.head_count"
-    heads = 1 if role == "attn_kv_a_mqa" else settings.integer(key, least=1)
-    return heads, settings.integer("rope.dimension_count")

@@ -1,10 +1,10 @@
 """A Hugging Face configuration's RoPE settings, as GGUF stores them."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from runtime.checkpoint.conventions import Keys
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.graph.weight import Bytes, Weight
@@ -20,25 +20,24 @@ def rope_settings(config: Settings) -> Settings:
     return Settings(values)
 
 
-def scaling_keys(rope: Settings, context: int, *, scales_scores: bool) -> dict[str, Any]:
-    """`scales_scores`: the family applies `mscale_all_dim` to whole scores, as DeepSeek does."""
+def scaling_keys(rope: Settings, context: int) -> Keys:
     kind = rope.text("rope_type", "default")
     if kind in ("default", "llama3"):
         return {}
     if kind not in ("linear", "yarn"):
         raise ModelError(f"the RoPE scaling {kind!r} is not supported")
-    keys: dict[str, Any] = {"type": kind}
+    keys: Keys = {"type": kind}
     if kind == "yarn":
-        keys |= _yarn_keys(rope, context, scales_scores)
+        keys |= _yarn_keys(rope, context)
     else:
         keys["factor"] = rope.number("factor", above=0)
     return {f"rope.scaling.{key}": value for key, value in keys.items()}
 
 
-def _yarn_keys(rope: Settings, context: int, scales_scores: bool) -> dict[str, Any]:
+def _yarn_keys(rope: Settings, context: int) -> Keys:
     trained = rope.integer("original_max_position_embeddings", context, least=1)
     factor = rope.number("factor", context / trained, above=0)
-    keys: dict[str, Any] = {
+    keys: Keys = {
         "factor": factor,
         "original_context_length": trained,
         "yarn_beta_fast": rope.number("beta_fast", 0.0) or 32.0,
@@ -52,9 +51,21 @@ def _yarn_keys(rope: Settings, context: int, scales_scores: bool) -> dict[str, A
     rotated, whole = (rope.number(key, 0.0, above=-1e-9) for key in ("mscale", "mscale_all_dim"))
     implied = magnitude(rotated) / magnitude(whole) if rotated and whole else magnitude(1)
     keys["yarn_attn_factor"] = rope.number("attention_factor", implied, above=0)
-    if scales_scores and whole:
-        keys["yarn_log_multiplier"] = 0.1 * whole
     return keys
+
+
+def score_scaling_keys(rope: Settings) -> Keys:
+    """For the families whose YaRN applies `mscale_all_dim` to whole scores."""
+    whole = rope.number("mscale_all_dim", 0.0) if rope.text("rope_type", "") == "yarn" else 0
+    return {"rope.scaling.yarn_log_multiplier": 0.1 * whole} if whole else {}
+
+
+def section_keys(rope: Settings, default: list[int]) -> Keys:
+    """The sections tell an image's axes apart. Text has one position on all, but llama.cpp asks."""
+    match rope.values.get("mrope_section"):
+        case [int(time), int(height), int(width)]:
+            return {"rope.dimension_sections": [time, height, width, 0]}
+    return {"rope.dimension_sections": [*default, 0]}
 
 
 def llama3_divisors(rope: Settings, width: int, base: float) -> Weight:

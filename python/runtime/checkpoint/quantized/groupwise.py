@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.checkpoint.layout import Tensors
+from runtime.checkpoint.layer import Tensors
 from runtime.checkpoint.quantized.parts import VALUES_PER_JOIN, take
 from runtime.checkpoint.views import computed
 from runtime.errors import ModelError

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from runtime.checkpoint.layout import Tensors
+from runtime.checkpoint.layer import Tensors
 from runtime.checkpoint.quantized import groupwise
 from runtime.checkpoint.quantized.eight_bit import ROW_FORMAT_OF, SMOOTHING_VERSION, scaled_bytes
 from runtime.checkpoint.quantized.mxfp4 import join_mxfp4

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from runtime.checkpoint.checkpoint import blaming
+from runtime.checkpoint.gguf.reader import read_gguf
 from runtime.errors import ModelError
 from runtime.text.markers import any_of
+from runtime.text.tokenizers.hf_vocabulary import read_vocabulary
 from runtime.text.tokenizers.vocabulary import TokenType, Vocabulary, read_key
 
 
@@ -57,14 +60,15 @@ class Tokenizer:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """From a GGUF file, with or without weights, or a Hugging Face folder."""
-        # Imported here because the checkpoint readers use this package's tables.
-        from runtime.checkpoint import open_checkpoint
-        from runtime.checkpoint.hf_vocabulary import read_vocabulary
-
         path = Path(path).expanduser()
-        if path.is_dir() and not any(path.glob("*.gguf")):
-            return cls.from_metadata(read_vocabulary(path))
-        return cls.from_metadata(open_checkpoint(path).metadata)
+        with blaming(path):
+            if path.suffix == ".safetensors" and path.is_file():
+                path = path.parent
+            if not path.is_dir():
+                return cls.from_metadata(read_gguf(path).metadata)
+            if not (path / "config.json").exists() and (inside := sorted(path.glob("*.gguf"))):
+                raise ModelError(f"for a GGUF, name the file itself, such as {inside[0]}")
+        return cls.from_metadata(read_vocabulary(path))
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:

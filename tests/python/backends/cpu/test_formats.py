@@ -29,8 +29,8 @@ def test_the_types_in_common_files_have_kernels():
 
 
 def test_a_type_without_a_kernel_is_refused_by_name():
-    table = stored(np.zeros((1, block_size("Q8_K")[1]), np.uint8), (1, 256), "Q8_K")
-    with pytest.raises(ModelError, match="of type Q8_K"):
+    table = stored(np.zeros((1, block_size("TQ1_0")[1]), np.uint8), (1, 256), "TQ1_0")
+    with pytest.raises(ModelError, match="of type TQ1_0"):
         CpuBackend(ending_in(ops.Embed(table)), BackendOptions())
 
 

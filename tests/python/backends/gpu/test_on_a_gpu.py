@@ -13,9 +13,9 @@ import torch
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support import backend_runs
 from support.hybrid import hybrid, logits_of, open_device, step
 from support.logits import row_errors

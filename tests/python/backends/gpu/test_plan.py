@@ -4,9 +4,9 @@ import pytest
 
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.plan import Card, HybridPlan
-from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from runtime.machine import read_machine
 from support.machine_tree import GIB, write_machine
 from support.synthetic import write_header

@@ -11,9 +11,9 @@ from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.pipeline.pieces import in_pieces
 from runtime.backends.pipeline.stages import cut_graph, outline
-from runtime.checkpoint import open_checkpoint
 from runtime.conversion import quantized
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support.backend_runs import batch_of, feed, integers, opened
 from support.gguf_files import small_llama
 from support.logits import row_errors

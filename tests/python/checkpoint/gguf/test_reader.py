@@ -6,11 +6,11 @@ import gguf
 import numpy as np
 import pytest
 
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.gguf.header import read_header
 from runtime.errors import ModelError
 from runtime.families import build_graph
 from runtime.graph.ggml_types import GGML_TYPES
+from runtime.locate import open_checkpoint
 from support.gguf_files import GgufContents, finish, small_llama
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from runtime.checkpoint import open_checkpoint
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.locate import open_checkpoint
 from support.tiny_models import CHAT_TEMPLATE, tiny_model
 
 
@@ -70,7 +70,6 @@ def test_text_files_as_an_editor_saves_them(encoding, sharded):
     ("content", "cause"),
     [
         ('{\n\xa0"a": 1}'.encode(), r"line 2 column 1 (char 2), at '\xa0'"),
-        ('{"a": 1}'.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ('{"é": 1}'.encode("cp1252"), "not UTF-8"),
         (rb'{"a": "\ud83d"}', "half of a surrogate pair"),
     ],

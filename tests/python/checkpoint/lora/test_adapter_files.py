@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from runtime import ModelError
-from runtime.checkpoint import open_checkpoint
 from runtime.checkpoint.lora.adapter_files import read_adapter
+from runtime.locate import open_checkpoint
 from support.backend_runs import opened
 from support.gguf_files import GgufContents
 from support.tiny_adapters import adapted, tiny_adapter

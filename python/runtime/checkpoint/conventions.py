@@ -1,0 +1,47 @@
+"""What a family tells the readers and writers about its files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime.checkpoint.layer import Layer, split_qkv
+from runtime.checkpoint.settings import Settings
+
+Keys = dict[str, Any]  # GGUF's, without the architecture's prefix
+
+
+@dataclass(frozen=True)
+class ModelType:
+    """How to read a config.json with one `model_type`."""
+
+    architecture: str
+    # Beyond, or in place of, those that all types have.
+    keys: Callable[[Settings], Keys] = lambda config: {}
+    # transformers' defaults, where they are not Llama's. Only a type that has one for
+    # `partial_rotary_factor` may turn part of a head.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """Where a family's files depart from the usual. Names omit the layer's prefix."""
+
+    model_types: Mapping[str, ModelType] = field(default_factory=dict)
+
+    # From a folder to GGUF: modules or parameters that `hf/names.py` lacks, and then the tensors
+    # that are stored in another form. The second argument is config.json.
+    folder_names: Mapping[str, str] = field(default_factory=dict)
+    from_folder: Callable[[Layer, Settings], None] = lambda layer, config: None
+    # The weights whose columns `from_folder` moves. Of any other it may move only rows.
+    columns_move: tuple[str, ...] = ()
+
+    # From GGUF to the one form that the wiring sees.
+    gguf_names: Mapping[str, str] = field(default_factory=dict)  # the wiring's name -> the file's
+    arrange: Callable[[Layer], None] = split_qkv
+    arranged_keys: Callable[[Settings], Keys] = lambda settings: {}  # those that this changes
+    derived: tuple[str, ...] = ()  # what `arrange` adds, and no file holds
+
+    # Whether SmoothQuant knows every reader of its norms, and its MLPs are linear in `ffn_up`.
+    can_smooth: bool = False
