@@ -7,11 +7,13 @@ import signal
 from argparse import ArgumentTypeError, Namespace
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runtime.backends.pipeline.backend import PipelineBackend
 from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
+from runtime.cli.keys import key_list, read_keys
 from runtime.cli.screen import note
 from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
 from runtime.engine.sampling import overlay
@@ -26,10 +28,11 @@ def main() -> None:
     args = _parse_flags()
     loader, sampling = flags.loader_from(args, several_adapters=True), flags.sampling_from(args)
     loader.work_if_later_rank()
+    keys = read_keys(args.api_key, args.api_key_file)
     _allow_many_connections()
     listener = listen(args.host, args.port)
     url, local = url_of(listener), is_loopback(listener)
-    if not local and not args.api_key:
+    if not local and not keys:
         note(f"warning: anyone who can reach {url} can use the model; set --api-key")
 
     # Imported only now, so that a bad flag or a busy port is reported at once.
@@ -40,7 +43,7 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("runtime.server").setLevel(logging.INFO)
     service = Service()
-    access = Access(args.api_key, args.cors_origins, local)
+    access = Access(keys, args.cors_origins, local)
     with ExitStack() as after_serving, Runner(service, listener, access) as runner:
         note(f"Listening on {url}; loading the model")
         with progress_bars() as progress:
@@ -94,13 +97,6 @@ def _port(text: str) -> int:
     return port
 
 
-def _key(text: str) -> str:
-    """An empty key is most likely an unset shell variable, and must not open the server."""
-    if not re.fullmatch(r"[!-~]+", text):
-        raise ArgumentTypeError("needs one or more ASCII characters, with no spaces")
-    return text
-
-
 def _origins(text: str) -> tuple[str, ...]:
     origins = tuple(origin.strip().rstrip("/").lower() for origin in text.split(","))
     for origin in origins:
@@ -117,7 +113,22 @@ def _parse_flags() -> Namespace:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=_port, default=8080, help="0 takes any free one; default: %(default)s")
-    add("--api-key", type=_key, metavar="KEY", help="what clients must send")
+    add(
+        "--api-key",
+        type=key_list,
+        action="extend",
+        default=[],
+        metavar="KEY",
+        help="what clients must send; several are separated by commas; also LLAMA_API_KEY",
+    )
+    add(
+        "--api-key-file",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="keys, one a line; also LLAMA_ARG_API_KEY_FILE",
+    )
     add("-a", "--alias", metavar="NAME", help="the model's name in replies")
     add(
         "-np",

@@ -86,6 +86,7 @@ class BlockWriter(Writer):
 class GenerationBody(Fields):
     model: str = ""
     stream: bool = False
+    cache_salt: str = ""
 
     @property
     def choices_per_prompt(self) -> int:

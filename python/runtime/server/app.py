@@ -106,7 +106,7 @@ class _Routes:
     async def generate(self, route: str, kind: type[GenerationBody], request: Request) -> Response:
         def start(data: bytearray) -> Response:
             body = parse_body(data, kind)
-            exchange = self._service.start(body.tasks(), body.choices_per_prompt, body.model)
+            exchange = self._service.start(body, request.state.key)
             report = partial(self.metrics.record, route, exchange)
             return Delivery(body.writer(exchange), body.stream, report)
 

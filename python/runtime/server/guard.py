@@ -1,10 +1,10 @@
-"""Who may call: the API key, and which web pages."""
+"""Who may call: the API keys, and which web pages."""
 
 import hashlib
-import hmac
 import ipaddress
+import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -16,28 +16,31 @@ from runtime.server.errors import ApiError
 
 @dataclass(frozen=True)
 class Access:
-    key: str | None = None
+    keys: tuple[str, ...] = ()  # with none, anyone may call
     origins: tuple[str, ...] = ()  # of other sites whose pages may call; "*" is any
     loopback: bool = True  # whether the server listens on this machine alone
 
 
 class Guard:
-    """Refuses a request before its body is read."""
+    """Refuses a request before its body is read, or puts the key that it sent in `state.key`."""
 
     def __init__(self, app: ASGIApp, access: Access, open_paths: Collection[str]) -> None:
         self._app = app
         self._access = access
+        self._keys = {_digest(key): key for key in access.keys}
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        refusal = None if scope["path"] in self._open_paths else self._refusal(request.headers)
+        request.state.key = key = _sent_key(request.headers, self._keys)
+        is_open = scope["path"] in self._open_paths
+        refusal = None if is_open else self._refusal(request.headers, key)
         await (refusal.response(request) if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> ApiError | None:
+    def _refusal(self, headers: Headers, key: str | None) -> ApiError | None:
         if "origin" in headers and not self._admits_page(headers):
             return ApiError(403, f"pages from {headers['origin']} are not in --cors-origins")
-        if self._access.key and not _has_key(headers, self._access.key):
+        if self._access.keys and key is None:
             return ApiError(401, "the API key is missing or wrong", "invalid_api_key")
         return None
 
@@ -50,7 +53,7 @@ class Guard:
         if site != headers.get("host") and headers.get("sec-fetch-site") != "same-origin":
             return False
         # Any site can point its own name at 127.0.0.1, and so pass for our page.
-        return bool(access.key) or not access.loopback or _is_local(site)
+        return bool(access.keys) or not access.loopback or _is_local(site)
 
 
 def _is_local(site: str) -> bool:
@@ -61,12 +64,17 @@ def _is_local(site: str) -> bool:
         return name == "localhost"
 
 
-def _has_key(headers: Headers, key: str) -> bool:
+def _sent_key(headers: Headers, keys: Mapping[str, str]) -> str | None:
+    """Digests are looked up, so that the time taken says nothing of a key."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return any(hmac.compare_digest(_digest(offer), _digest(key)) for offer in offers)
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    return keys.get(_digest(bearer)) or keys.get(_digest(headers.get("x-api-key", "")))
 
 
-def _digest(text: str) -> bytes:
-    """Digests are compared, so that not even the key's length shows in the time taken."""
-    return hashlib.sha256(text.encode()).digest()
+def cache_partition(key: str | None, salt: str) -> str:
+    """The same in every run, so that the disk cache outlasts a restart."""
+    return _digest(json.dumps([key, salt])) if key or salt else ""
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

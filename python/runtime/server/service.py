@@ -1,11 +1,12 @@
 """Starts tasks on the model, once there is one."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from runtime.responder import Responder, Task
+from runtime.responder import Responder
+from runtime.server.api import GenerationBody
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange
+from runtime.server.guard import cache_partition
 
 MAX_CHOICES = 128
 
@@ -33,13 +34,15 @@ class Service:
         """A name that is no adapter's means the base model."""
         return model if model in self.responder.inputs.adapters else self.responder.name
 
-    def start(self, tasks: Sequence[Task], choices_per_prompt: int, model: str) -> Exchange:
+    def start(self, body: GenerationBody, key: str | None) -> Exchange:
         """Queues every choice, or none. The caller must read them out, or cancel them."""
+        tasks, choices_per_prompt, model = body.tasks(), body.choices_per_prompt, body.model
         if (count := len(tasks) * choices_per_prompt) > MAX_CHOICES:
             raise ValueError(f"the request asks for {count} choices; the limit is {MAX_CHOICES}")
         responder = self.responder
         adapter = model in responder.inputs.adapters and model
-        tasks = [replace(task, adapter=adapter) for task in tasks]
+        partition = cache_partition(key, body.cache_salt)
+        tasks = [replace(task, adapter=adapter, partition=partition) for task in tasks]
         generations = responder.start_all(tasks, choices_per_prompt)
         choices = [Choice(index, generation) for index, generation in enumerate(generations)]
         return Exchange(self.name_for(model), responder.tokenizer, choices, choices_per_prompt)

@@ -255,6 +255,18 @@ def test_a_useless_draft_model_is_seldom_run():
     assert 0 < sum(batch.past[0] > 100 for batch in draft.batches) <= 4  # in 300 tokens
 
 
+def test_a_draft_model_shares_its_cache_only_within_a_scope():
+    model = DraftModel(ScriptedBackend(lambda history: 0, context=512, chunk=512), 1000)
+
+    def computed(scope):
+        before, guesser = model.backend.computed, model.follow(scope)
+        guesser.guess([7] * 100, 1, 1.0, 0.0)
+        guesser.close()
+        return model.backend.computed - before
+
+    assert [computed(scope) for scope in ("ours", "theirs", "ours")] == [100, 100, 1]
+
+
 def test_a_mixture_of_experts_expects_drafts_to_cost_more():
     dense, sparse = StepCosts(lambda rows: 1), StepCosts(lambda rows: 1 - (1 - 8 / 256) ** rows)
     assert dense.relative(1, 4) < 1.2 and sparse.relative(1, 4) > 3.5

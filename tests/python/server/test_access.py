@@ -1,18 +1,23 @@
+from contextlib import closing
+
 import anthropic
 import openai
 import pytest
 
+from runtime.loader import Loader
 from runtime.server.guard import Access
 from support.scripted_model import scripted_responder
-from support.serving import ASK, CHAT, MESSAGES, ROUTES, Client, asking, server_thread
+from support.serving import ASK, CHAT, COMPLETIONS, MESSAGES, ROUTES, Client, asking, server_thread
+from support.tiny_models import tiny_model
 
-KEY, FRIEND, STRANGER = "s3cret", "https://friend.example", "https://stranger.example"
+KEY, OTHER_KEY = "s3cret", "other"
+FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
 
 
 @pytest.fixture(scope="module")
 def guarded():
     responder = scripted_responder("Fine.")
-    with server_thread(Access(KEY, (FRIEND,))) as client:
+    with server_thread(Access((KEY, OTHER_KEY), (FRIEND,))) as client:
         client.service.open(responder)
         yield client
     responder.engine.close()
@@ -27,6 +32,37 @@ def test_each_sdk_sends_the_key_its_own_way(guarded):
         wrong.openai.chat.completions.create(**ask)
     with pytest.raises(anthropic.AuthenticationError):
         wrong.anthropic.messages.create(**ask)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_only_requests_of_one_key_and_salt_share_cached_work(guarded, route):
+    def cached(key, salt):
+        before = guarded.service.responder.engine.stats().cached_tokens
+        body = asking(route, f"A secret for {route}", cache_salt=salt)
+        assert guarded.fetch(route, body, {"authorization": f"Bearer {key}"}).status == 200
+        return guarded.service.responder.engine.stats().cached_tokens - before
+
+    callers = [(KEY, route), (OTHER_KEY, route), (KEY, f"{route} "), (OTHER_KEY, f"{route} ")]
+    assert not any(cached(*caller) for caller in callers)
+    assert all(cached(*caller) > 10 for caller in callers)
+
+
+def test_the_disk_cache_is_partitioned_too_and_holds_no_key(own_cache):
+    loader = Loader(model=tiny_model("llama").folder, threads=1, context=256, disk_cache=1)
+
+    def restored(*callers):
+        responder = loader.responder()
+        with closing(responder.engine), server_thread(Access((KEY, OTHER_KEY))) as client:
+            client.service.open(responder)
+            for key, salt in callers:
+                body = {"prompt": [7] * 70, "max_tokens": 1, "cache_salt": salt}
+                usage = client.fetch(COMPLETIONS, body, {"x-api-key": key}).json["usage"]
+                yield usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert list(restored((KEY, None))) == [0]
+    assert list(restored((OTHER_KEY, None), (KEY, "salt"), (KEY, None))) == [0, 0, 64]
+    files = [path for path in own_cache.rglob("*") if path.is_file()]
+    assert files and not any(KEY.encode() in bytes(path) + path.read_bytes() for path in files)
 
 
 def test_the_key_guards_all_but_health_and_the_page(guarded):

@@ -111,7 +111,7 @@ def test_a_refused_message_comes_back_to_be_edited(serving, browser):
 
 def test_the_page_asks_for_the_key(browser):
     responder = scripted_responder("Fine.")
-    with server_thread(Access("s3cret")) as client:
+    with server_thread(Access(("s3cret",))) as client:
         client.service.open(responder)
         page = Page(browser, client.url)
         wait_until(page["#key"].is_displayed)

@@ -44,8 +44,8 @@ class DraftModel:
         self.step_seconds = 0.0  # for one guess, lately
         self._vocab_size = min(vocab_size, backend.vocab_size)
 
-    def follow(self) -> "_Follower":
-        return _Follower(self)
+    def follow(self, scope: str) -> "_Follower":
+        return _Follower(self, scope)
 
     def close(self) -> None:
         self.backend.close()
@@ -78,9 +78,10 @@ class DraftModel:
 
 
 class _Follower:
-    def __init__(self, model: DraftModel) -> None:
+    def __init__(self, model: DraftModel, scope: str) -> None:
         self.odds = Odds(_PRIORS)
         self._model = model
+        self._scope = scope
         self._table: PageTable | None = None
         self._ahead: list[int] = []  # guesses computed after the table's end
         self._usual_chance = 0.7  # of a guess that has not been made yet
@@ -123,7 +124,7 @@ class _Follower:
         """Computes one chunk of what is new, and guesses if that reaches the end."""
         pool = self._model.pool
         if self._table is None:
-            match = pool.match(tokens[:-1])
+            match = pool.match(tokens[:-1], self._scope)
             if pool.available <= sum(not page.users for page in match.pages):
                 raise _FullError
             self._table = pool.open(match)

@@ -16,7 +16,7 @@ _KIND_OF = [bisect_right(_LENGTHS, length) - 1 for length in range(_MAX_MATCH + 
 class Lookup:
     """Implements `Drafter`."""
 
-    def follow(self) -> "_Searcher":
+    def follow(self, scope: str) -> "_Searcher":
         return _Searcher()
 
     def close(self) -> None:

@@ -48,7 +48,8 @@ class Guesser(Protocol):
 
 
 class Drafter(Protocol):
-    def follow(self) -> Guesser: ...
+    def follow(self, scope: str) -> Guesser:
+        """Only guessers of one scope may share cached work."""
 
     def close(self) -> None: ...
 
@@ -108,7 +109,7 @@ class Speculator:
             guesser = last.guesser
             guesser.odds.score(last.guesses, tokens[last.length :])
         else:
-            guesser = self._drafter.follow()
+            guesser = self._drafter.follow(sequence.scope)
         self._followed[sequence] = _Followed(guesser, len(tokens), [])  # in case it fails
         row_cost = count * (self.costs.relative(count, count + 4) - 1) / 4
         guesses = guesser.guess(tokens, most, self.costs.plain_seconds / count, row_cost)
