@@ -41,7 +41,6 @@ from runtime.checkpoint.hf.folder import CONFIG_FILE, stored_tensors
 from runtime.checkpoint.hf.safetensors import SINGLE_FILE
 from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layer import Tensors
-from runtime.checkpoint.quantized.eight_bit import SMOOTHING
 from runtime.checkpoint.quantized.methods import PART_TYPES
 from runtime.conversion.quantize import encoded
 from runtime.conversion.safetensors_writer import write_safetensors
@@ -123,7 +122,11 @@ class Study:
         folder = self._converted("w8a8", "--calibration", self._args.calibration)
         converted = open_checkpoint(folder)
         parts, up = stored_tensors(converted, PART_TYPES), down.replace("down_proj", "up_proj")
-        divided = floats[up].floats() / parts[down + SMOOTHING].floats()[:, None]
+        # Each row's divisor is what is left of its scale once the norm's share is taken out.
+        norm = down.replace("mlp.down_proj", "post_attention_layernorm")
+        rows = floats[up].floats()
+        peaks = np.abs(rows * floats[norm].floats() / parts[norm].floats()).max(1, keepdims=True)
+        divided = rows * (127 * parts[f"{up}_scale"].floats() / peaks)
         return {name: parts[name] for name in (down, f"{down}_scale")} | {up: held("F32", divided)}
 
 

@@ -2,7 +2,9 @@
 
 A few channels of a matrix's input are far larger than the rest, and would use up a token's whole
 8-bit range. Dividing each channel by sqrt(activation peak / weight peak), and multiplying the
-matrix's column by the same, shares that range between activations and weights.
+matrix's column by the same, shares that range between activations and weights. The division is
+folded into what makes the input: a norm's gains, or the rows of the up projection. So the folder
+holds nothing but what compressed-tensors describes.
 """
 
 import json
@@ -22,7 +24,7 @@ from runtime.checkpoint.hf.safetensors import INDEX_FILE, SINGLE_FILE
 from runtime.checkpoint.hub.repository import SMALL_FILES
 from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layer import Tensors
-from runtime.checkpoint.quantized.eight_bit import SMOOTHING, SMOOTHING_VERSION
+from runtime.checkpoint.quantized.eight_bit import SMOOTHING_VERSION
 from runtime.checkpoint.views import computed
 from runtime.conversion.calibration import Peaks
 from runtime.conversion.safetensors_writer import write_safetensors
@@ -109,6 +111,8 @@ def _is_quantized(role: str, weight: Weight) -> bool:
 def _smoothed(stored: Tensors, roles: dict[str, str], peaks: dict[str, Floats]) -> Tensors:
     tensors = dict(stored)
     factors: dict[str, Floats] = {}  # of each matrix's columns
+    divisors: dict[str, Floats] = {}  # of the up projections' rows
+    by_role = {role: name for name, role in roles.items()}
     readers: dict[str, list[str]] = defaultdict(list)
     for name, weight in stored.items():
         if not (match := _MATRIX.fullmatch(roles[name])):
@@ -116,11 +120,15 @@ def _smoothed(stored: Tensors, roles: dict[str, str], peaks: dict[str, Floats]) 
         layer, role, expert = match.groups()
         if norm := next((n for n, who in _READERS.items() if re.fullmatch(who, role)), None):
             readers[f"{layer}{norm}.weight"].append(name)
-        # The vector will fold into the up projection's scales, so that must have some.
-        elif role.startswith("ffn_down") and weight.shape[-2] % 32 == weight.columns % 32 == 0:
+        elif role.startswith("ffn_down") and _is_quantized(roles[name], weight):
             seen = peaks[f"{layer}{role}_exps.weight"][int(expert)] if expert else peaks[match[0]]
-            factors[name] = _balance(name, seen, _column_peaks(weight))
-            tensors[name + SMOOTHING] = _held(name + SMOOTHING, factors[name])
+            factors[name] = vector = _balance(name, seen, _column_peaks(weight))
+            up, fused = (match[0].replace("ffn_down", n) for n in ("ffn_up", "ffn_gate_up"))
+            if fused in by_role:
+                up, vector = fused, np.concatenate([np.ones_like(vector), vector], axis=-1)
+            divisors[by_role[up]] = vector
+            if bias := by_role.get(up.removesuffix("weight") + "bias"):
+                tensors[bias] = _held(bias, stored[bias].floats() / vector)
 
     for name, weight in stored.items():
         group = readers.get(roles[name], [])
@@ -134,6 +142,7 @@ def _smoothed(stored: Tensors, roles: dict[str, str], peaks: dict[str, Floats]) 
 
     for name, weight in stored.items():
         scaled = _columns_scaled(weight, factors[name]) if name in factors else tensors[name]
+        scaled = _rows_divided(scaled, divisors[name]) if name in divisors else scaled
         tensors |= _as_int8(scaled) if _is_quantized(roles[name], weight) else {name: scaled}
     return tensors
 
@@ -163,6 +172,14 @@ def _columns_scaled(weight: Weight, factors: Floats) -> Weight:
         matrices = np.arange(start, stop) // weight.shape[-2]
         by_row = factors[matrices] if factors.ndim > 1 else factors
         return (weight.read_floats(start, stop) * by_row).view(np.uint8)
+
+    return Weight(weight.name, weight.shape, "F32", read)
+
+
+def _rows_divided(weight: Weight, divisors: Floats) -> Weight:
+    def read(start: int, stop: int) -> Bytes:
+        by_row = divisors.reshape(-1, 1)[start:stop]
+        return (weight.read_floats(start, stop) / by_row).view(np.uint8)
 
     return Weight(weight.name, weight.shape, "F32", read)
 

@@ -95,25 +95,74 @@ def test_outlying_channels_cost_nothing(tmp_path):
     assert median_error(quantized(open_checkpoint(source), "q8_0"), "llama") > 0.2
 
 
-def test_compressed_tensors_reads_the_folder(tmp_path):
-    ours = to_w8a8(tiny_model("llama").folder, tmp_path).tensors
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    config, stored = (
-        QuantizationConfig.model_validate(config),
-        load_file(tmp_path / "model.safetensors"),
+def error_in_transformers(folder, name):
+    tiny = tiny_model(name)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
     )
+    assert not any(report.values())
+    with torch.no_grad():
+        logits = model(torch.tensor([tiny.tokens])).logits[0].numpy()
+    return np.median(row_errors(logits, tiny.logits))
 
-    def theirs(module):
-        parts = {p: stored[f"model.layers.1.mlp.{module}.{p}"] for p in ("weight", "weight_scale")}
-        compressor = BaseCompressor.get_value_from_registry(config.format)
-        return compressor.decompress(parts, config.config_groups["group_0"])["weight"]
 
-    smoothing = stored["model.layers.1.mlp.down_proj.weight_smoothing"]
-    np.testing.assert_array_equal(ours["blk.1.ffn_down.weight"].floats(), theirs("down_proj"))
-    folded = theirs("up_proj") / smoothing[:, None]
-    np.testing.assert_allclose(
-        ours["blk.1.ffn_up.weight"].read_floats(7, 99), folded[7:99], rtol=1e-6
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_transformers_runs_the_folder(name, tmp_path):
+    to_w8a8(tiny_model(name).folder, tmp_path)
+    assert error_in_transformers(tmp_path, name) < 0.06
+
+
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe-shared", "qwen3moe-unusual", "v3"])
+def test_compressed_tensors_unpacks_the_same_model(name, tmp_path):
+    """transformers itself takes no int8 experts, so it is given them as floats."""
+    folder = to_w8a8(tiny_model(name).folder, tmp_path / "w8a8").path
+    config = json.loads((folder / "config.json").read_text())
+    quantization = QuantizationConfig.model_validate(config.pop("quantization_config"))
+    compressor = BaseCompressor.get_value_from_registry(quantization.format)
+
+    def unpack(tensors):
+        for key in [key for key in tensors if f"{key}_scale" in tensors]:
+            codes, scales = tensors[key], tensors.pop(f"{key}_scale")
+            parts = {"weight": codes.flatten(0, -2), "weight_scale": scales.flatten(0, -2)}
+            unpacked = compressor.decompress(parts, quantization.config_groups["group_0"])
+            tensors[key] = unpacked["weight"].reshape(codes.shape)
+
+    floats = edit_tensors(folder, tmp_path / "floats", unpack)
+    (floats / "config.json").write_text(json.dumps(config))
+    assert error_in_transformers(floats, name) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "down", "up"),
+    [
+        ("llama", "down_proj", "up_proj"),
+        ("mixtral", "w2", "w3"),
+        ("granitemoe-shared", "output_linear", "input_linear"),
+    ],
+)
+def test_smoothing_version_1_still_opens(name, down, up, tmp_path):
+    """It kept each down projection's vector beside it, and the up projection undivided."""
+
+    def unfold(tensors):
+        torch.manual_seed(0)
+        for key in [key for key in tensors if key.endswith(f"{down}.weight")]:
+            *experts, _, width = tensors[key].shape
+            vector = tensors[f"{key}_smoothing"] = 2.0 ** torch.randint(-3, 4, (*experts, width))
+            tensors[f"{key.replace(down, up)}_scale"][..., -width:, 0] *= vector
+            if (bias := key.replace(f"{down}.weight", f"{up}.bias")) in tensors:
+                tensors[bias] *= vector
+
+    new = to_w8a8(tiny_model(name).folder, tmp_path / "new")
+    config = json.loads((new.path / "config.json").read_text())
+    assert config["quantization_config"]["smoothing_version"] == 2
+    config["quantization_config"]["smoothing_version"] = 1
+    (edit_tensors(new.path, tmp_path / "old", unfold) / "config.json").write_text(
+        json.dumps(config)
     )
+    old = open_checkpoint(tmp_path / "old")
+    assert old.tensors.keys() == new.tensors.keys()
+    for role, weight in old.tensors.items():
+        np.testing.assert_array_equal(weight.floats(), new.tensors[role].floats(), role)
 
 
 def test_ctrl_c_leaves_nothing(tmp_path):

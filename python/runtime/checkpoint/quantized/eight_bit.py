@@ -11,9 +11,10 @@ from runtime.errors import ModelError
 from runtime.graph.row_formats import ROW_FORMATS
 from runtime.graph.weight import FLOAT_TYPES, Bytes, Floats, Weight
 
-# After a down projection's name: the vector by which its input must be divided.
+# Of the W8A8 folders that we write. From version 2 all smoothing is folded into the weights.
+SMOOTHING_VERSION = 2
+# Version 1 has this after a down projection's name: the vector by which its input must be divided.
 SMOOTHING = "_smoothing"
-SMOOTHING_VERSION = 1
 
 ROW_FORMAT_OF = {"I8": "W8A8", "F8_E4M3": "FP8_128"}
 

@@ -134,7 +134,7 @@ def _compressed_tensors(settings: Settings) -> Joiner:
         raise _unsupported(f"the sparse format {name}")
     if settings.section("transform_config").values:
         raise _unsupported("compressed-tensors with rotations (transform_config)")
-    if (version := settings.integer("smoothing_version", SMOOTHING_VERSION)) != SMOOTHING_VERSION:
+    if (version := settings.integer("smoothing_version", 1, least=1)) > SMOOTHING_VERSION:
         raise _unsupported(f"smoothing_version {version}")
 
     groups = settings.section("config_groups")

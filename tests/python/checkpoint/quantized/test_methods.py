@@ -151,7 +151,7 @@ def with_weights(form, **changes):
         (W4A16.config | {"format": "nvfp4-pack-quantized"}, "format nvfp4-pack-quantized"),
         (W4A16.config | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (W4A16.config | {"transform_config": {"config_groups": {}}}, "rotations"),
-        (W8A8.config | {"smoothing_version": 2}, "smoothing_version 2"),
+        (W8A8.config | {"smoothing_version": 3}, "smoothing_version 3"),
         (with_weights(W4A16, actorder="group"), "act-order"),
         (with_weights(W4A16, num_bits=8), "W8A16"),
         (with_weights(W4A16, type="float"), "4-bit float"),
