@@ -123,7 +123,7 @@ class Loader:
         graph = build_graph(checkpoint)
         tokenizer = Tokenizer.from_metadata(checkpoint.metadata)
         template = ChatTemplate.from_metadata(checkpoint.metadata, tokenizer, source)
-        inputs = Inputs(graph.entry.width, {a.name: a.digest() for a in checkpoint.adapters})
+        inputs = Inputs(graph.embedding_width, {a.name: a.digest() for a in checkpoint.adapters})
         draft_graph = self._draft_graph(checkpoint, graph, progress)
         identity = self._identity(checkpoint) if self.disk_cache else None
         with ExitStack() as on_failure:

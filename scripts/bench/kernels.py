@@ -50,7 +50,7 @@ def chain(matrix: Weight, count: int, rows: int) -> Graph:
     for index in range(count):
         copy = Weight(str(index), matrix.shape, matrix.type, matrix.read)
         x = ops.Linear(ops.RmsNorm(x, norm, 1e-6), copy)
-    return Graph(ops.Linear(ops.OutputRows(x), table), rows)
+    return Graph({"logits": ops.Linear(ops.OutputRows(x), table)}, rows)
 
 
 def best_seconds(backend: CpuBackend, rows: int) -> float:

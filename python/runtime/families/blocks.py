@@ -8,17 +8,17 @@ from runtime.errors import ModelError
 from runtime.families.reader import ModelReader
 from runtime.families.routing import softmax_route
 from runtime.graph.ops import (
-    Attention,
+    Attend,
+    Cache,
     Clamp,
-    Embed,
     Experts,
-    GatedActivation,
-    Linear,
     Op,
     OutputRows,
     Rope,
+    Rotate,
     Route,
-    SigmoidGate,
+    sigmoid,
+    silu,
 )
 
 Branch = Callable[[ModelReader, Op], Op]
@@ -34,8 +34,8 @@ def decoder(
     has_branch: Callable[[ModelReader, str], bool] = lambda layer, branch: True,
 ) -> Op:
     """A pre-norm transformer, from tokens to logits. The branches are "attn" and "ffn"."""
-    table = model.weight("token_embd")
-    x = Embed(table, model.update("token_embd")) * embedding_scale
+    embedded = model.embed("token_embd")
+    table, x = embedded.table, embedded * embedding_scale
     for layer in model.layers():
         if has_branch(layer, "attn"):
             x = x + attend(layer, layer.norm("attn_norm", x))
@@ -46,9 +46,7 @@ def decoder(
     output = model.weight("output") if "output" in model else table
     if output.rows != table.rows:
         raise ModelError(f"the model embeds {table.rows} tokens but predicts {output.rows}")
-    return Linear(
-        model.norm("output_norm", x), output, model.bias("output"), model.update("output")
-    )
+    return model.linear("output", model.norm("output_norm", x), output)
 
 
 def attention(
@@ -64,6 +62,8 @@ def attention(
     """Grouped-query attention. `norms` are those of queries and keys, before RoPE."""
     heads = layer.settings.integer("attention.head_count", least=1)
     kv_heads = layer.settings.integer("attention.head_count_kv", heads, least=1)
+    if heads % kv_heads:
+        raise ModelError(f"the model's shapes disagree: {heads}/{kv_heads} heads")
     key, value = layer.linear("attn_k", x), layer.linear("attn_v", x)
     if gated:
         query, gate = layer.linears("attn_q", x, key.width // kv_heads, groups=heads)
@@ -73,9 +73,11 @@ def attention(
         query = layer.norm("attn_q_norm", query, heads=heads if norms == "each head" else 1)
         key = layer.norm("attn_k_norm", key, heads=kv_heads if norms == "each head" else 1)
     scale = layer.settings.number("attention.scale", 0.0) or (query.width / heads) ** -0.5
-    extras = (_window(layer, window_period), layer.weight("attn_sinks") if sinks else None, gate)
-    mixed = Attention(query, key, value, heads, kv_heads, scale, rope, *extras)
-    return layer.linear("attn_output", mixed)
+    if rope:
+        query, key = Rotate(query, heads, rope), Rotate(key, kv_heads, rope)
+    cache = Cache((key, value), kv_heads, _window(layer, window_period))
+    mixed = Attend(query, cache, heads, scale, layer.weight("attn_sinks") if sinks else None)
+    return layer.linear("attn_output", mixed * sigmoid(gate) if gate else mixed)
 
 
 def _window(layer: ModelReader, period: int) -> int:
@@ -90,17 +92,11 @@ def _window(layer: ModelReader, period: int) -> int:
 
 
 def mlp(layer: ModelReader, x: Op, suffix: str = "") -> Op:
-    gate, up, down = (f"ffn_{part}{suffix}" for part in ("gate", "up", "down"))
-    hidden = GatedActivation(
-        x,
-        layer.weight(gate),
-        layer.weight(up),
-        layer.bias(gate),
-        layer.bias(up),
-        layer.update(gate),
-        layer.update(up),
-    )
-    return layer.linear(down, hidden)
+    gate, up = (layer.linear(f"ffn_{part}{suffix}", x) for part in ("gate", "up"))
+    if gate.width != up.width:
+        name = f"{layer.prefix}ffn_up{suffix}.weight"
+        raise ModelError(f"tensor {name} has shape {(up.width, x.width)}, unlike its gate")
+    return layer.linear(f"ffn_down{suffix}", silu(gate) * up)
 
 
 def experts(
@@ -123,5 +119,5 @@ def mlp_or_experts(layer: ModelReader, x: Op, route: Routing = softmax_route) ->
     shared = mlp(layer, x, "_shexp")
     if "ffn_gate_inp_shexp" in layer:
         row = reshaped(layer.weight("ffn_gate_inp_shexp"), 1)
-        shared = SigmoidGate(shared, Linear(x, row, update=layer.update("ffn_gate_inp_shexp")))
+        shared *= sigmoid(layer.linear("ffn_gate_inp_shexp", x, row))
     return routed + shared

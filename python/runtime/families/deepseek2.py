@@ -9,12 +9,13 @@ from runtime.checkpoint.hf.rope import rope_settings, score_scaling_keys
 from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
+from runtime.errors import ModelError
 from runtime.families.blocks import decoder, mlp_or_experts
 from runtime.families.family import Family
 from runtime.families.reader import ModelReader
 from runtime.families.rope import read_rope, yarn_score_factor
 from runtime.families.routing import biased_route
-from runtime.graph.ops import LatentAttention, Op, Rope, Route
+from runtime.graph.ops import AttendLatent, Cache, Op, Rope, Rotate, Route
 
 # `attn_k_b` with each head transposed, [heads, plain, latent]. No file has this name.
 KEY_UP_BY_ROWS = "attn_k_b_t"
@@ -44,17 +45,19 @@ def _latent_attention(layer: ModelReader, x: Op, rope: Rope) -> Op:
     rank = layer.settings.integer("attention.kv_lora_rank")
     latent, rotary_key = layer.linears("attn_kv_a_mqa", x, rank)
     query_to_latent = layer.weight("attn_k_b")
-    heads = LatentAttention(
-        query,
-        layer.norm("attn_kv_a_norm", latent, _LATENT_EPS),
-        rotary_key,
+    heads, plain = query_to_latent.shape[0], query_to_latent.columns
+    if rotary_key.width != rope.width:
+        raise ModelError("the model's shapes disagree: the shared key is not as wide as RoPE")
+    latent = layer.norm("attn_kv_a_norm", latent, _LATENT_EPS)
+    mixed = AttendLatent(
+        Rotate(query, heads, rope, start=plain),
+        Cache((latent, Rotate(rotary_key, 1, rope)), heads=1),
         query_to_latent=query_to_latent,
         latent_to_key=layer.weight(KEY_UP_BY_ROWS),
         latent_to_value=layer.weight("attn_v_b"),
-        scale=yarn_score_factor(layer.settings) * (query_to_latent.columns + rope.width) ** -0.5,
-        rope=rope,
+        scale=yarn_score_factor(layer.settings) * (plain + rope.width) ** -0.5,
     )
-    return layer.linear("attn_output", heads)
+    return layer.linear("attn_output", mixed)
 
 
 def _route(layer: ModelReader, logits: Op) -> Route:

@@ -8,6 +8,7 @@ from runtime.errors import ModelError
 from runtime.families.family import Family
 from runtime.families.reader import ModelReader
 from runtime.graph import Graph
+from runtime.graph.passes.lora import with_lora
 
 _MODULES = (
     "deci",
@@ -47,7 +48,8 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
             raise ModelError(
                 f"tensor {leftover[0]} has no place in a {checkpoint.architecture} model{others}"
             )
-        return Graph(logits, _exact_context(checkpoint.settings))
+        graph = Graph({"logits": logits}, _exact_context(checkpoint.settings))
+        return with_lora(graph, model.updates)
 
 
 def _exact_context(settings: Settings) -> int:

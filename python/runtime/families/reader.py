@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import split
 from runtime.errors import ModelError
 from runtime.graph import Weight
-from runtime.graph.ops import Linear, LowRank, Op, RmsNorm
+from runtime.graph.ops import Embed, Linear, Op, RmsNorm
+from runtime.graph.passes.lora import LowRank, Updates
 
 
 @dataclass(frozen=True)
 class ModelReader:
-    """Names omit `blk.N.` and `.weight`. Whatever is handed out is noted in `used`."""
+    """Names omit `blk.N.` and `.weight`. Whatever is handed out is noted in `used`.
+
+    What adapters add to the weights of `embed`, `linear` and `linears` is noted in `updates`.
+    """
 
     settings: Settings
     tensors: Mapping[str, Weight]
     prefix: str = ""
     used: set[str] = field(default_factory=set)
+    updates: Updates = field(default_factory=Updates)
 
     def __contains__(self, name: str) -> bool:
         return f"{self.prefix}{name}.weight" in self.tensors
 
     def layers(self) -> Iterator[ModelReader]:
         for index in range(self.settings.integer("block_count", least=1)):
-            yield ModelReader(
-                self.settings.at_layer(index), self.tensors, f"blk.{index}.", self.used
-            )
+            yield replace(self, settings=self.settings.at_layer(index), prefix=f"blk.{index}.")
 
     @property
     def is_last_layer(self) -> bool:
@@ -42,13 +45,18 @@ class ModelReader:
     def bias(self, name: str) -> Weight | None:
         return self._take(f"{name}.bias")
 
-    def update(self, name: str) -> LowRank | None:
-        """What adapters add to this weight."""
-        down, up = self._take(f"{name}.lora_down"), self._take(f"{name}.lora_up")
-        return LowRank(down, up) if down and up else None
+    def embed(self, name: str) -> Embed:
+        table = self.weight(name)
+        if update := self._update(name):
+            self.updates.tables[table] = update
+        return Embed(table)
 
-    def linear(self, name: str, x: Op) -> Op:
-        return Linear(x, self.weight(name), self.bias(name), self.update(name))
+    def linear(self, name: str, x: Op, weight: Weight | None = None) -> Op:
+        """`weight` stands in for the stored one, as a tied table does."""
+        weight = weight or self.weight(name)
+        if update := self._update(name):
+            self.updates.linears[weight] = update
+        return Linear(x, weight, self.bias(name))
 
     def linears(self, name: str, x: Op, *widths: int, groups: int = 1) -> list[Op]:
         """One stored projection as several: of these widths and the rest, in each of `groups`."""
@@ -56,12 +64,11 @@ class ModelReader:
         every_width = (*widths, weight.rows // groups - sum(widths))
         sizes = {f"{weight.name}:{part}": width for part, width in enumerate(every_width)}
         biases = split(bias, sizes, groups) if bias else {}
-        updates = {}
-        if whole := self.update(name):
-            ups = split(whole.up, sizes, groups)
-            updates = {part: LowRank(whole.down, up) for part, up in ups.items()}
-        parts = split(weight, sizes, groups).items()
-        return [Linear(x, w, biases.get(part), updates.get(part)) for part, w in parts]
+        parts = split(weight, sizes, groups)
+        if whole := self._update(name):
+            for part, up in split(whole.up, sizes, groups).items():
+                self.updates.linears[parts[part]] = LowRank(whole.down, up)
+        return [Linear(x, w, biases.get(part)) for part, w in parts.items()]
 
     def norm(self, name: str, x: Op, eps: float | None = None, heads: int = 1) -> Op:
         weight = self.weight(name)
@@ -70,6 +77,10 @@ class ModelReader:
             raise ModelError(f"tensor {weight.name} has shape {weight.shape}, expected {expected}")
         eps = eps or self.settings.number("attention.layer_norm_rms_epsilon", above=0)
         return RmsNorm(x, weight, eps)
+
+    def _update(self, name: str) -> LowRank | None:
+        down, up = self._take(f"{name}.lora_down"), self._take(f"{name}.lora_up")
+        return LowRank(down, up) if down and up else None
 
     def _take(self, name: str) -> Weight | None:
         self.used.add(self.prefix + name)

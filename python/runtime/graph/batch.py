@@ -1,5 +1,6 @@
 """The input of one step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,17 +31,24 @@ class Batch:
     adapters: NDArray[np.int32] | None = None  # [sequences]; by default, all take the first
     embedded: NDArray[np.int32] | None = None  # rising rows whose tokens are only stand-ins
     embeddings: NDArray[np.float32] | None = None  # [embedded rows, width]
+    inputs: Mapping[str, NDArray[np.float32]] | None = None  # [rows, width] for each `Input`
 
     def row_adapters(self) -> NDArray[np.int32]:
         if self.adapters is None:
             return np.zeros(len(self.tokens), np.int32)
         return self.adapters.repeat(np.diff(self.offsets))
 
-    def check_embeddings(self, width: int, *, every_row: bool) -> None:
+    def check_embeddings(self, width: int) -> None:
         """Raises ValueError unless there is one of this width for each embedded row."""
         rows = np.zeros(0, np.int32) if self.embedded is None else self.embedded
         if (np.diff(rows, prepend=-1, append=len(self.tokens)) <= 0).any():
             raise ValueError("an embedded row is out of range or of order")
-        count = len(self.tokens) if every_row else len(rows)
-        if len(rows) != count or self.embeddings is None or self.embeddings.shape != (count, width):
-            raise ValueError(f"the batch needs {count} embeddings of width {width}")
+        if self.embeddings is None or self.embeddings.shape != (len(rows), width):
+            raise ValueError(f"the batch needs {len(rows)} embeddings of width {width}")
+
+    def input(self, name: str, width: int) -> NDArray[np.float32]:
+        """Raises ValueError unless it has a row of this width for each token."""
+        rows = (self.inputs or {}).get(name)
+        if rows is None or rows.shape != (len(self.tokens), width):
+            raise ValueError(f"the batch needs {len(self.tokens)} rows of {name}, {width} wide")
+        return rows

@@ -1,29 +1,61 @@
 """A whole model as a list of ops."""
 
-from runtime.graph.ops import DeltaNet, Embed, Experts, LatentAttention, Op, StageInput, StageOutput
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+
+from runtime.graph.ops import Embed, Input, Op, OutputRows
 from runtime.graph.weight import Weight
 
 
 class Graph:
-    """Every op that `logits` depends on, inputs before their users."""
+    """Every op that the named outputs depend on, inputs before their users.
 
-    def __init__(self, logits: Op, context_length: int) -> None:
-        self.logits = logits
+    A step returns the first output, which for a whole model is `logits`. A graph without those,
+    such as an early stage of a pipeline, is told the size of the vocabulary.
+    """
+
+    def __init__(self, outputs: Mapping[str, Op], context_length: int, vocab_size: int = 0) -> None:
+        self.outputs = dict(outputs)
         self.context_length = context_length
-        self.ops = _in_dependency_order(logits)
+        self.vocab_size = vocab_size or outputs["logits"].width
+        self.ops = _in_dependency_order(outputs.values())
 
     @property
-    def vocab_size(self) -> int:
-        return self.logits.vocab_size if isinstance(self.logits, StageOutput) else self.logits.width
+    def inputs(self) -> dict[str, Input]:
+        """What a batch must give besides tokens."""
+        return {op.name: op for op in self.ops if isinstance(op, Input)}
 
     @property
-    def entry(self) -> Embed | StageInput:
-        return next(op for op in self.ops if isinstance(op, Embed | StageInput))
+    def embedding_width(self) -> int:
+        """Of the embeddings that may stand for tokens; 0 if the graph reads no tokens."""
+        return next((op.width for op in self.ops if isinstance(op, Embed) and op.main), 0)
 
     @property
     def is_recurrent(self) -> bool:
         """Whether a sequence has a state besides its pages, which cannot be taken back."""
-        return any(isinstance(op, DeltaNet) for op in self.ops)
+        return any(op.is_recurrent for op in self.ops)
+
+    @cached_property
+    def users(self) -> dict[Op, list[Op | str]]:
+        """The ops that read each op, and the names under which it is an output."""
+        users: dict[Op, list[Op | str]] = {op: [] for op in self.ops}
+        for op in self.ops:
+            for source in op.inputs:
+                users[source].append(op)
+        for name, op in self.outputs.items():
+            users[op].append(name)
+        return users
+
+    @cached_property
+    def on_outputs(self) -> set[Op]:
+        """The ops that have a row for each of the batch's outputs, and not for each token."""
+        found: set[Op] = set()
+        for op in self.ops:
+            if isinstance(op, OutputRows) or found.intersection(op.inputs):
+                found.add(op)
+        return found
 
     @property
     def weights(self) -> list[Weight]:
@@ -31,26 +63,28 @@ class Graph:
 
     def weights_per_token(self) -> list[tuple[Weight, float]]:
         """Each weight that a decoded token multiplies by, and the share of it that is read."""
-        shares: list[tuple[Weight, float]] = []
-        for op in self.ops:
-            if isinstance(op, Experts):
-                shares += [(w, op.route.top_k / op.route.logits.width) for w in op.weights]
-            elif isinstance(op, LatentAttention):
-                shares += [(op.query_to_latent, 1.0), (op.latent_to_value, 1.0)]
-            elif not isinstance(op, Embed):
-                shares += [(weight, 1.0) for weight in op.weights]
-        return shares
+        return [share for op in self.ops for share in op.weight_shares]
 
     def bytes_read(self, rows: int) -> float:
         """Of weights, in one step: rows share a weight, but each picks its own experts."""
         shares = self.weights_per_token()
         return sum(weight.nbytes * (1 - (1 - share) ** rows) for weight, share in shares)
 
+    def with_outputs(self, outputs: Mapping[str, Op]) -> Graph:
+        return Graph(outputs, self.context_length, self.vocab_size)
 
-def _in_dependency_order(last: Op) -> list[Op]:
+    def rewritten(self, rewrite: Callable[[Op], Op]) -> Graph:
+        """`rewrite` gets each op with its inputs already rewritten, and gives its replacement."""
+        new: dict[Op, Op] = {}
+        for op in self.ops:
+            new[op] = rewrite(op.with_inputs(new.__getitem__))
+        return self.with_outputs({name: new[op] for name, op in self.outputs.items()})
+
+
+def _in_dependency_order(outputs: Iterable[Op]) -> list[Op]:
     # Iterative: the residual stream of a deep model is longer than Python's stack.
     ordered: dict[Op, None] = {}
-    pending = [last]
+    pending = list(outputs)[::-1]
     while pending:
         missing = [op for op in pending[-1].inputs if op not in ordered]
         if missing:

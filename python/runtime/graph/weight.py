@@ -14,6 +14,7 @@ from runtime.graph.row_formats import ROW_FORMATS
 from runtime.graph.row_formats import Bytes as Bytes
 from runtime.graph.row_formats import Floats as Floats
 
+BLOCK = 32  # columns in a quantized block; all cuts and padding are multiples of it
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # safetensors' own types, which are only ever parts of a row format, and the size of a value.
 PART_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}

@@ -11,6 +11,7 @@ import pytest
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.conversion import quantized, save_gguf
+from runtime.graph import ops
 from runtime.graph.batch import NO_ADAPTER
 from runtime.locate import open_checkpoint
 from runtime.machine import read_machine
@@ -50,7 +51,8 @@ def test_a_peft_folder_beside_a_quantized_gguf(tmp_path):
     adapter = tiny_adapter("llama")
     save_gguf(quantized(open_checkpoint(tiny_model("llama").folder), "q8_0"), tmp_path / "m.gguf")
     graph = adapted(tmp_path / "m.gguf", adapter.folder)
-    assert {op.weight.type for op in graph.ops if op.updates and hasattr(op, "weight")} == {"Q8_0"}
+    bases = [op.base for op in graph.ops if isinstance(op, ops.AdapterLinear)]
+    assert {base.weight.type for base in bases if isinstance(base, ops.Linear)} == {"Q8_0"}
     with opened(graph, tensor_parallel=2) as backend:
         assert np.median(row_errors(feed(backend, adapter.tokens), adapter.logits)) < 0.06
 

@@ -123,7 +123,7 @@ def test_qwen_windows_are_where_transformers_puts_them(name, tmp_path):
     del config["layer_types"]
     graph = build_graph(saved(tmp_path, name, config, tensors))
     types = transformers.AutoConfig.from_pretrained(tmp_path).layer_types
-    windows = [op.window for op in graph.ops if isinstance(op, ops.Attention)]
+    windows = [op.window for op in graph.ops if isinstance(op, ops.Cache)]
     assert windows == [7 * (kind == "sliding_attention") for kind in types]
     assert set(windows) == {0, 7}
 

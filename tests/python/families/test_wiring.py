@@ -48,10 +48,10 @@ def test_no_weight_is_read(name):
 
 def test_tied_embeddings_are_one_weight_and_only_the_last_mlp_skips_rows(tmp_path):
     graph = build_graph(open_checkpoint(small_llama().write(tmp_path / "m.gguf")))
-    assert graph.logits.weight is only(graph, ops.Embed)[0].table
+    assert graph.outputs["logits"].weight is only(graph, ops.Embed)[0].table
     kinds = [type(op) for op in graph.ops]
-    assert kinds.index(ops.Attention) < kinds.index(ops.OutputRows)
-    assert kinds.index(ops.OutputRows) < kinds.index(ops.GatedActivation)
+    assert kinds.index(ops.Attend) < kinds.index(ops.OutputRows)
+    assert kinds.index(ops.OutputRows) < kinds.index(ops.Activation)
 
 
 @pytest.mark.parametrize(
@@ -77,12 +77,12 @@ def test_scoring_without_its_key(name, scoring):
 
 def test_granite_without_rope():
     graph = build_graph(edited("granite", {"rope.scaling.finetuned": False}))
-    assert only(graph, ops.Attention)[0].rope is None
+    assert not only(graph, ops.Rotate)
 
 
 def test_scaling_type_none_ignores_the_factor():
     plain, ignored = (
-        only(build_graph(edited("llama", settings)), ops.Attention)[0].rope
+        only(build_graph(edited("llama", settings)), ops.Rotate)[0].rope
         for settings in ({"rope.scaling.factor": None}, {"rope.scaling.type": "none"})
     )
     assert ignored == plain
@@ -99,12 +99,12 @@ def test_a_sliding_window_leaves_the_context_whole():
 )
 def test_which_layers_slide(pattern, windows):
     graph = build_graph(edited("gpt-oss", {"attention.sliding_window_pattern": pattern}))
-    assert [op.window for op in only(graph, ops.Attention)] == windows
+    assert [op.window for op in only(graph, ops.Cache)] == windows
 
 
 def test_gpt_oss_files_without_the_key_keep_yarn_unrounded():
     stated, unstated, rounded = (
-        only(build_graph(edited("gpt-oss", {"rope.scaling.yarn_truncate": flag})), ops.Attention)[0]
+        only(build_graph(edited("gpt-oss", {"rope.scaling.yarn_truncate": flag})), ops.Rotate)[0]
         for flag in (False, None, True)
     )
     assert stated.rope == unstated.rope != rounded.rope
@@ -114,7 +114,7 @@ def test_gpt_oss_files_without_the_key_keep_yarn_unrounded():
 def test_yarn_betas_that_older_files_leave_out(name, experts):
     unstated = {"rope.scaling.yarn_beta_fast": None, "rope.scaling.yarn_beta_slow": None}
     older, newer = (
-        only(build_graph(with_experts(edited(name, settings), experts)), ops.LatentAttention)[0]
+        only(build_graph(with_experts(edited(name, settings), experts)), ops.Rotate)[0]
         for settings in (unstated | {"expert_count": experts}, {})
     )
     assert older.rope == newer.rope
@@ -124,7 +124,7 @@ def test_an_attn_factor_that_transformers_ignores():
     """As llama.cpp converts DeepSeek-R1-0528-Qwen3-8B."""
     yarn = {"rope.scaling.factor": 4.0}
     stored = yarn | {"rope.scaling.yarn_attn_factor": float(np.float32(0.8782488562869419))}
-    rope = only(build_graph(edited("qwen3", stored)), ops.Attention)[0].rope
+    rope = only(build_graph(edited("qwen3", stored)), ops.Rotate)[0].rope
     assert rope.magnitude == pytest.approx(1.1386294)
 
 

@@ -15,11 +15,9 @@ import numpy as np
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend, dispatch
-from runtime.graph import ops
 from runtime.graph.row_formats import ROW_FORMATS
 from support.backend_runs import feed, logits_of, worst_error
-from support.graph_reference import reference_logits
-from support.random_graphs import Blocks, ending_in, floats, stored
+from support.random_graphs import Blocks, ending_in, floats, reference_logits, stored
 
 
 class PlainBlocks(Blocks):
@@ -44,7 +42,7 @@ def count_threads():
 def main(type_name, untried=False):
     blocks = PlainBlocks(type_name)
     x = blocks.embed(96)
-    x = ops.Add(blocks.mlp(x, 160, bias=True), blocks.experts(x, 128, count=3))
+    x = blocks.mlp(x, 160, bias=True) + blocks.experts(x, 128, count=3)
     # The tokens and the head's panels both leave part of one of oneDNN's tiles.
     graph = ending_in(x, blocks.matrix(1000, 96))
     tokens = np.random.default_rng(0).integers(0, 300, 211)

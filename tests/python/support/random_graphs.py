@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 
 from runtime.graph import Graph, Weight, ops
+from runtime.graph.reference import Reference
 from runtime.graph.weight import block_size
 
 
@@ -30,9 +31,18 @@ def random_blocks(rng, type_name, count, least, most):
     return kept[:count]
 
 
+def graph_to(logits, **outputs):
+    return Graph({"logits": logits, **outputs}, 1024)
+
+
+def reference_logits(graph, tokens):
+    """In float64."""
+    return Reference(tokens).outputs(graph)["logits"]
+
+
 def ending_in(x, head=None):
     """A graph whose logits are `x` itself, unless it is given a head."""
-    return Graph(ops.Linear(ops.OutputRows(x), head or floats(np.eye(x.width))), 1024)
+    return graph_to(ops.Linear(ops.OutputRows(x), head or floats(np.eye(x.width))))
 
 
 class Blocks:
@@ -68,37 +78,43 @@ class Blocks:
 
     def mlp(self, x, inner, bias=False):
         weights = [self.matrix(inner, x.width) for _ in range(2)]
-        biases = [self.vector(inner) for _ in range(2 * bias)]
-        return self.linear(ops.GatedActivation(x, *weights, *biases), x.width, bias)
+        gate, up = (ops.Linear(x, w, self.vector(inner) if bias else None) for w in weights)
+        return self.linear(ops.silu(gate) * up, x.width, bias)
 
-    def experts(self, x, inner, count=6, used=2, **routing):
+    def experts(self, x, inner, count=6, top_k=2, **routing):
         router = floats(self._rng.normal(0, x.width**-0.5, (count, x.width)))
-        route = ops.Route(ops.Linear(x, router), used, **routing)
+        route = ops.Route(ops.Linear(x, router), top_k, **routing)
         gate, up = (self.matrix(count, inner, x.width) for _ in range(2))
         return ops.Experts(x, route, gate, up, self.matrix(count, x.width, inner))
 
-    def attention(self, x, heads, kv_heads, key=24, value=20, rope=16, norm=False, **extras):
+    def attention(
+        self, x, heads, kv_heads, key=24, value=20, rope=16, norm=False, window=0, **extras
+    ):
         queries, keys = (self.linear(x, count * key, bias=True) for count in (heads, kv_heads))
         if norm:
             queries, keys = self.norm(queries, key), self.norm(keys, key)
         values = self.linear(x, kv_heads * value)
-        turns = _rope(rope, "half") if rope else None
-        mixed = ops.Attention(queries, keys, values, heads, kv_heads, key**-0.5, turns, **extras)
-        return self.linear(mixed, x.width, bias=True)
+        if rope:
+            queries = ops.Rotate(queries, heads, _rope(rope, "half"))
+            keys = ops.Rotate(keys, kv_heads, queries.rope)
+        cache = ops.Cache((keys, values), kv_heads, window)
+        mixed = ops.Attend(queries, cache, heads, key**-0.5, extras.get("sinks"))
+        gated = mixed * ops.sigmoid(extras["gate"]) if "gate" in extras else mixed
+        return self.linear(gated, x.width, bias=True)
 
     def latent_attention(self, x, heads, plain=24, value=20, latent=40, query_rank=None):
         rope = _rope(8, "adjacent")
         source = self.norm(self.linear(x, query_rank)) if query_rank else x
         to_key = self.matrix(heads, plain, latent)
-        mixed = ops.LatentAttention(
-            self.linear(source, heads * (plain + rope.width)),
-            self.norm(self.linear(x, latent)),
-            self.linear(x, rope.width),
+        query = ops.Rotate(self.linear(source, heads * (plain + rope.width)), heads, rope, plain)
+        cached = self.norm(self.linear(x, latent)), ops.Rotate(self.linear(x, rope.width), 1, rope)
+        mixed = ops.AttendLatent(
+            query,
+            ops.Cache(cached, 1),
             floats(to_key.floats().swapaxes(1, 2)),
             to_key,
             self.matrix(heads, value, latent),
             plain**-0.5,
-            rope,
         )
         return self.linear(mixed, x.width)
 
@@ -126,7 +142,7 @@ class Blocks:
         x += self.latent_attention(self.norm(x), 3, plain=32, value=32, latent=64, query_rank=32)
         normed = self.norm(x)
         x += self.experts(normed, 96) + self.mlp(normed, 32)
-        return Graph(ops.Linear(self.norm(ops.OutputRows(x)), embedded.table) * 0.25, 1024)
+        return graph_to(ops.Linear(self.norm(ops.OutputRows(x)), embedded.table) * 0.25)
 
 
 def windowed_graph(window):
@@ -134,6 +150,18 @@ def windowed_graph(window):
     x = blocks.embed(32)
     extras = {"window": window, "sinks": blocks.vector(4, 2), "gate": blocks.linear(x, 4 * 64)}
     return ending_in(blocks.attention(x, 4, 2, value=64, **extras))
+
+
+def unfused_graph():
+    """General ops in places where no back end fuses them."""
+    blocks = Blocks()
+    x = blocks.embed(32)
+    wide = blocks.linear(x, 100)
+    hidden = ops.silu(ops.Slice(wide, range(3, 43))) * ops.Slice(wide, range(60, 100))
+    heads = blocks.attention(x, 4, 2, value=32).x
+    by_head = heads * ops.sigmoid(blocks.linear(x, 4))
+    joined = ops.Concat((hidden, ops.sigmoid(x * 0.5), blocks.norm(heads, 32) * heads))
+    return ending_in(x * x + blocks.linear(joined, 32) + blocks.linear(by_head, 32))
 
 
 def recurrent_graph(**options):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from runtime import _native
 from runtime.backends.common.formats import format_of
 from runtime.graph import Weight
-
-BLOCK = 32  # columns in a quantized block; all cuts and padding are multiples of it
+from runtime.graph.weight import BLOCK as BLOCK
+from runtime.graph.weight_parts import WeightPart
 
 
 def padded(columns: int) -> int:
@@ -26,23 +26,11 @@ class Slice:
     columns: range
 
     @classmethod
-    def of(
-        cls,
-        weight: Weight,
-        team: int,
-        *,
-        matrices: range | None = None,
-        rows: range | None = None,
-        columns: range | None = None,
-    ) -> Slice:
-        height = weight.shape[-2]
-        return cls(
-            weight,
-            team,
-            matrices or range(weight.rows // height),
-            rows or range(height),
-            columns or range(weight.columns),
-        )
+    def of(cls, weight: Weight, team: int) -> Slice:
+        index = tuple(map(range, weight.shape))
+        if isinstance(weight, WeightPart):
+            index, weight = weight.index, weight.whole
+        return cls(weight, team, index[0] if len(index) > 2 else range(1), *index[-2:])
 
     @property
     def format(self) -> _native.Format:

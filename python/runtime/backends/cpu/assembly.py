@@ -66,9 +66,8 @@ def assemble(
                 return caches[argument]
             case States():
                 return _native.StateSlots(arenas[argument.team], plan.state_count)
-            case Vector(weight=weight, part=part):
-                values = weight.floats().tolist() if weight else []
-                return values[part.start : part.stop] if part else values
+            case Vector(weight=weight):
+                return weight.floats().tolist() if weight else []
         return argument
 
     def phase(tasks: list[Task]) -> _native.Phase:

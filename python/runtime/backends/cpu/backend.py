@@ -33,6 +33,7 @@ class CpuBackend:
         self.plan = plan = MemoryPlan(graph, options)
         plan.check()
         self.vocab_size = graph.vocab_size
+        self._result_width = next(iter(graph.outputs.values())).width
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
@@ -55,13 +56,20 @@ class CpuBackend:
     def step(self, batch: Batch) -> Floats:
         program, ports = self._running(), self._ports
         rows = (ports.write(batch), batch.offsets, batch.past, batch.pages, batch.outputs)
-        width = 0 if ports.has_results else padded(self.vocab_size)
+        width = padded(self._result_width) if ports.returns_logits else 0
         if self._late and self._late.missing_bytes:
             with self._late.during_step(batch, self.on_loading) as pauses:
                 logits = program.run(*rows, width, batch.states, pauses)
         else:
             logits = program.run(*rows, width, batch.states)
-        return ports.read(batch) if ports.has_results else logits[:, : self.vocab_size]
+        if ports.returns_logits:
+            return logits[:, : self._result_width]
+        return ports.read(ports.first_output, batch)
+
+    def output(self, name: str, batch: Batch) -> Floats:
+        """One of the graph's later outputs, for the batch of the latest step."""
+        self._running()
+        return self._ports.read(name, batch)
 
     def copy_page(self, source: int, target: int) -> None:
         self._running()

@@ -6,10 +6,11 @@ from dataclasses import astuple, dataclass
 from runtime import _native
 from runtime.backends.common.hardware import select_kernels
 from runtime.backends.common.options import MAX_CONTEXT, BackendOptions
-from runtime.backends.common.shards import Shards
 from runtime.backends.cpu.lowering import lower
 from runtime.errors import ModelError
 from runtime.graph import Graph
+from runtime.graph.passes.shards import Shards
+from runtime.graph.passes.tensor_parallel import shard
 from runtime.machine import read_machine
 
 _DEFAULT_CHUNK = 512
@@ -62,7 +63,7 @@ class MemoryPlan:
         self.machine = options.machine or read_machine()
         self.teams = self.machine.plan_teams(options.threads, tensor_parallel)
         self.shards = Shards(tensor_parallel or len(self.teams), len(self.teams))
-        self.spec = lower(graph, self.kernels, self.shards, options.deterministic)
+        self.spec = lower(shard(graph, self.shards), self.kernels, options.deterministic)
         self.buffer_owners = self.spec.share_buffers()
 
         self._weights = [0] * len(self.teams)

@@ -13,18 +13,22 @@ from runtime.graph import Batch
 
 class OpenPorts:
     def __init__(self, ports: Ports, memory_of: Callable[[Buffer], _native.Activations]) -> None:
-        self.has_results = bool(ports.results)
+        self.first_output = next(iter(ports.outputs))
+        self.returns_logits = not ports.outputs[self.first_output]
         self._ports = ports
-        self._views = {b: _native.float_view(memory_of(b)) for b in ports.inputs + ports.results}
+        self._views = {b: _native.float_view(memory_of(b)) for b in ports.written + ports.read}
 
     def write(self, batch: Batch) -> NDArray[np.int32]:
         """Gives the tokens as the program takes them."""
         ports, views = self._ports, self._views
         if ports.adapters:
             self._write_adapters(batch)
-        if batch.embedded is None and not ports.needs_embeddings:
+        for name, copies in ports.inputs.items():
+            for buffer in copies:
+                self._first(buffer, len(batch.tokens))[:] = batch.input(name, buffer.width)
+        if batch.embedded is None or not ports.embeddings:
             return batch.tokens
-        batch.check_embeddings(ports.embeddings[0].width, every_row=ports.needs_embeddings)
+        batch.check_embeddings(ports.embeddings[0].width)
         for buffer in ports.embeddings:
             self._first(buffer, len(batch.tokens))[batch.embedded] = batch.embeddings
         for buffer in ports.lookups:
@@ -33,11 +37,12 @@ class OpenPorts:
         tokens[batch.embedded] = _native.GIVEN_TOKEN
         return tokens
 
-    def read(self, batch: Batch) -> NDArray[np.float32]:
-        results = self._ports.results
-        rows = len(batch.outputs if results[0].row_set is RowSet.OUTPUTS else batch.tokens)
-        joined = np.concatenate([self._views[buffer][:rows] for buffer in results], axis=1)
-        joined *= self._ports.result_scale
+    def read(self, name: str, batch: Batch) -> NDArray[np.float32]:
+        if not (output := self._ports.outputs.get(name)):
+            raise ValueError(f"no output named {name} is kept")
+        rows = len(batch.outputs if output.parts[0].row_set is RowSet.OUTPUTS else batch.tokens)
+        joined = np.concatenate([self._views[buffer][:rows] for buffer in output.parts], axis=1)
+        joined *= output.scale
         return joined
 
     def close(self) -> None:

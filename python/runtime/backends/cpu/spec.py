@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime import _native
 from runtime._native import Encoding, RowSet
@@ -44,7 +44,6 @@ class Vector:
     """A norm's weight or a bias, as floats; empty without a weight."""
 
     weight: Weight | None
-    part: range | None = None
 
 
 @dataclass(eq=False)
@@ -103,20 +102,30 @@ class ExpertShard:
     stacks: tuple[Slice, ...]
 
 
+class Output(NamedTuple):
+    parts: list[Buffer]  # side by side
+    scale: float
+
+
 @dataclass
 class Ports:
-    """Buffers that Python writes before a step, or reads after it."""
+    """Buffers that Python writes before a step, or reads after it. Each team has its own copy."""
 
-    embeddings: list[Buffer] = field(default_factory=list)  # each team's copy
-    lookups: list[Buffer] = field(default_factory=list)  # an adapter's: zero for embedded rows
+    inputs: dict[str, list[Buffer]] = field(default_factory=dict)
+    embeddings: list[Buffer] = field(default_factory=list)
+    lookups: list[Buffer] = field(default_factory=list)  # of other tables: zero for embedded rows
     adapters: dict[tuple[int, RowSet], Buffer] = field(default_factory=dict)  # by team and rows
-    results: list[Buffer] = field(default_factory=list)  # side by side, in place of the logits
-    result_scale: float = 1.0
-    needs_embeddings: bool = False  # for every row, since there is no table
+    # None for a first output that the program writes straight into the array that it returns.
+    outputs: dict[str, Output | None] = field(default_factory=dict)
 
     @property
-    def inputs(self) -> list[Buffer]:
-        return [*self.embeddings, *self.lookups, *self.adapters.values()]
+    def written(self) -> list[Buffer]:
+        named = (buffer for copies in self.inputs.values() for buffer in copies)
+        return [*named, *self.embeddings, *self.lookups, *self.adapters.values()]
+
+    @property
+    def read(self) -> list[Buffer]:
+        return [buffer for output in self.outputs.values() if output for buffer in output.parts]
 
 
 class CpuProgramSpec:
@@ -157,11 +166,11 @@ class CpuProgramSpec:
 
     def share_buffers(self) -> dict[Buffer, Buffer]:
         """For each buffer, the one whose memory it uses: the first of its shape that is free."""
-        lives = {buffer: [0, 0] for buffer in self.ports.inputs}
+        lives = {buffer: [0, 0] for buffer in self.ports.written}
         for index, phase in enumerate(self.phases):
             for buffer in (m for task in phase for m in task.memory if isinstance(m, Buffer)):
                 lives.setdefault(buffer, [index, index])[1] = index
-        for buffer in self.ports.results:
+        for buffer in self.ports.read:
             lives[buffer][1] = len(self.phases)
 
         owners: dict[Buffer, Buffer] = {}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from runtime import _native
 from runtime._native import Encoding
-from runtime.backends.common.slices import Slice
+from runtime.backends.common.slices import BLOCK, Slice
 from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, Vector
 from runtime.graph import ops
 
@@ -12,8 +12,10 @@ from runtime.graph import ops
 BY_BLOCK = frozenset({Encoding.Q8, Encoding.BF16})
 BY_ROW = BY_BLOCK | {Encoding.Q8_ROW}
 
+Located = tuple[Buffer, int]  # a buffer of floats, and the column where a value starts
 
-class Summand(NamedTuple):
+
+class Term(NamedTuple):
     value: Buffer
     factor: float = 1.0
     gate: Buffer | None = None  # one logit for each row, whose sigmoid joins the factor
@@ -22,6 +24,17 @@ class Summand(NamedTuple):
 def floats(buffer: Buffer) -> Buffer:
     buffer.encodings.add(Encoding.F32)
     return buffer
+
+
+def head_part(source: Located, width: int) -> Call:
+    """Whole heads, without RoPE."""
+    buffer, start = source
+    return Call(_native.HeadPart, floats(buffer), start, width, width, None, _native.Pairing.HALF)
+
+
+def heads_buffer(team: int, heads: int, width: int) -> Buffer:
+    """For a writer that makes one head at a time."""
+    return Buffer(team, heads * width, can_encode=frozenset() if width % BLOCK else BY_BLOCK)
 
 
 class Wiring:
@@ -34,13 +47,13 @@ class Wiring:
         wanted = {self.kernels.input_of(weight.format) for weight in weights}
         if not wanted <= buffer.can_encode | {Encoding.F32}:
             copy = Buffer(buffer.team, buffer.width, buffer.row_set)
-            buffer = self.combine([Summand(buffer)], copy)
+            buffer = self.combine([Term(buffer)], copy)
         buffer.encodings |= wanted
         return floats(buffer) if Encoding.Q8_ROW in wanted else buffer
 
     def combine(
         self,
-        terms: list[Summand],
+        terms: list[Term],
         output: Buffer,
         norm: ops.RmsNorm | None = None,
         total: Buffer | None = None,
@@ -59,24 +72,22 @@ class Wiring:
         self.spec.add("add and norm", output.team, call, *written)
         return output
 
-    def linear(
-        self, label: str, x: Buffer, weight: Slice, bias: Vector, update: ops.LowRank | None = None
-    ) -> Buffer:
+    def linear(self, label: str, x: Buffer, weight: Slice, bias: Vector) -> Buffer:
         output = floats(Buffer(weight.team, len(weight.rows), x.row_set))
         call = Call(_native.Linear, self.encoded(x, weight), weight, bias, output)
         self.spec.add(label, weight.team, call, output)
-        if update:
-            down = Slice.of(update.down, weight.team, columns=weight.columns)
-            reduced = floats(Buffer(weight.team, len(down.rows), x.row_set))
-            self.spec.add("adapter", weight.team, self._adapt(x, down, reduced, False), reduced)
-            self.add_update(reduced, Slice.of(update.up, weight.team, rows=weight.rows), output)
         return output
 
-    def add_update(self, reduced: Buffer, up: Slice, output: Buffer) -> None:
-        self.spec.amend("adapter", self._adapt(reduced, up, output, True), output)
-
-    def _adapt(self, x: Buffer, stack: Slice, output: Buffer, adds: bool) -> Call:
-        picks, key = self.spec.ports.adapters, (output.team, output.row_set)
+    def adapter_linear(self, x: Buffer, stack: Slice, base: Buffer | None) -> Buffer:
+        """Adds to `base` in place, if there is one."""
+        picks, key = self.spec.ports.adapters, (stack.team, x.row_set)
         if key not in picks:
-            picks[key] = self.spec.given(floats(Buffer(output.team, 1, output.row_set)))
-        return Call(_native.AdapterLinear, self.encoded(x, stack), stack, picks[key], output, adds)
+            picks[key] = self.spec.given(floats(Buffer(stack.team, 1, x.row_set)))
+        output = floats(base or Buffer(stack.team, len(stack.rows), x.row_set))
+        output.can_encode = frozenset()
+        arguments = (self.encoded(x, stack), stack, picks[key], output, base is not None)
+        if base:
+            self.spec.amend("adapter", Call(_native.AdapterLinear, *arguments), base)
+        else:
+            self.spec.add("adapter", stack.team, Call(_native.AdapterLinear, *arguments), output)
+        return output

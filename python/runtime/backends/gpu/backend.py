@@ -61,8 +61,7 @@ class HybridBackend:
             f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
             f"{plan.host.shards}, {plan.host.cache_type.name}"
         )
-        spec = plan.spec
-        self._result_width = spec.embedding_width if spec.hands_over else plan.vocab_size
+        self._result_width = plan.spec.head.width
         self._interpreter: Interpreter | None = None
         self._buckets: dict[int, _Bucket] = {}
         self._in_use = threading.RLock()  # `read_page` waits for a step
@@ -100,11 +99,16 @@ class HybridBackend:
         decodes = rows == len(batch.past) and batch.outputs.tolist() == list(range(rows))
         decodes &= self.interpreter.ports.can_replay(batch)
         run = self._decode if decodes and rows <= self.plan.logit_rows else self._run
-        results = rows if self.plan.spec.hands_over else outputs
+        results = outputs if self.plan.spec.head.x.buffer.on_outputs else rows
         logits = np.empty((results, self._result_width), np.float32)
         with self._on_device(), experts.step(rows, outputs) if experts else nullcontext():
             run(batch, places, logits)
         return logits
+
+    def output(self, name: str, batch: Batch) -> Floats:
+        """One of the graph's later outputs, for the batch of the latest step."""
+        with self._on_device():
+            return self.interpreter.ports.read(name, batch)
 
     def copy_page(self, source: int, target: int) -> None:
         if not (0 <= source < self.page_count and 0 <= target < self.page_count):
@@ -161,13 +165,12 @@ class HybridBackend:
         """Compiles the usual kernels, records the smallest bucket and times the experts."""
 
         def step(batch: Batch) -> None:
-            if stage_input := self.plan.spec.stage_input:
-                rows = np.arange(len(batch.tokens), dtype=np.int32)
-                values = np.random.default_rng(0).standard_normal(
-                    (len(rows), stage_input.width), np.float32
-                )
-                batch = replace(batch, embedded=rows, embeddings=values)
-            self.step(batch)
+            draw = np.random.default_rng(0).standard_normal
+            inputs = {
+                name: draw((len(batch.tokens), rows.width), np.float32)
+                for name, rows in self.plan.spec.inputs.items()
+            }
+            self.step(replace(batch, inputs=inputs))
 
         def prefill(most: int) -> int:
             rows = min(most, self.chunk)
@@ -226,4 +229,4 @@ class HybridBackend:
 
     def _read_logits(self, out: Floats) -> None:
         self.device.synchronize()
-        np.multiply(self._logits.numpy()[: len(out)], self.plan.spec.logit_scale, out=out)
+        np.multiply(self._logits.numpy()[: len(out)], self.plan.spec.result_scale, out=out)

@@ -1,13 +1,14 @@
 """Gives a spec its memory, and runs its instructions."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from runtime import _native
 from runtime.backends.common.slices import BLOCK, padded
+from runtime.backends.gpu import instructions as do
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.experts.layers import Experts
 from runtime.backends.gpu.inputs import Inputs
@@ -19,6 +20,7 @@ from runtime.backends.gpu.products import Products
 from runtime.backends.gpu.spec import (
     CachePages,
     HeadPart,
+    Instruction,
     Rows,
     Shared,
     Stack,
@@ -27,7 +29,7 @@ from runtime.backends.gpu.spec import (
     Vector,
 )
 from runtime.backends.gpu.torch_ops.delta_net import delta_net
-from runtime.backends.gpu.torch_ops.gates import sigmoid_gate, silu_multiply
+from runtime.backends.gpu.torch_ops.gates import elementwise
 from runtime.graph import Weight
 from runtime.progress import Progress
 
@@ -45,25 +47,30 @@ class Interpreter:
         self._real |= {vector: self._vector(vector) for vector in spec.every(Vector)}
         self._real |= {pages: self._cache(pages) for pages in spec.every(CachePages)}
         self._real |= {slots: self._states(slots) for slots in spec.every(StateSlots)}
-        self._real |= {rows: self._view(rows) for rows in spec.every(Rows)}
-        self._logits = arena.take(plan.logit_rows, 1, plan.vocab_size, dtype=torch.float32)
+        self._real |= {
+            rows: self._view(rows) for rows in (*spec.every(Rows), *spec.inputs.values())
+        }
+        width = spec.head.width if spec.head.weight else 0
+        self._logits = arena.take(plan.logit_rows, 1, width, dtype=torch.float32)
         self.ports = Ports(spec, self._real)
 
-        plain = ("embed", "combine", "place_heads", "attend")
-        self._operations: dict[str, Callable[..., None]] = {
-            name: getattr(device.kernels, name) for name in plain
+        self._operations: dict[type[Instruction], Callable[..., None]] = {
+            do.Embed: device.kernels.embed,
+            do.ReplaceEmbedded: self.ports.replace_embedded,
+            do.Combine: device.kernels.combine,
+            do.Elementwise: elementwise,
+            do.Linear: self._products.linear,
+            do.AdapterLinear: self._products.picked,
+            do.PlaceHeads: device.kernels.place_heads,
+            do.Attend: device.kernels.attend,
+            do.DeltaNet: delta_net,
         }
-        self._operations["linear"] = self._products.linear
-        self._operations["picked"] = self._products.picked
-        self._operations["silu_multiply"] = silu_multiply
-        self._operations["replace_embedded"] = self.ports.replace_embedded
-        self._operations |= {"delta_net": delta_net, "sigmoid_gate": sigmoid_gate}
         self.experts: Experts | None = None
         if spec.experts:
             self.experts = experts = Experts(plan, device, arena, packer, self._products)
-            self._operations["route"] = experts.route
-            self._operations["start_experts"] = experts.start
-            self._operations["finish_experts"] = experts.finish
+            self._operations[do.Route] = experts.route
+            self._operations[do.StartExperts] = experts.start
+            self._operations[do.FinishExperts] = experts.finish
         self._only_for_outputs = [
             any(isinstance(leaf, Rows) and leaf.buffer.on_outputs for leaf in instruction.leaves())
             for instruction in spec.body
@@ -72,24 +79,22 @@ class Interpreter:
     def run_body(self, step: Inputs, live: int | None) -> None:
         """With `live`, the rows before any padding, the CPU's experts are run on the way."""
         counts = (len(step.tokens), len(step.outputs))
-        for (name, arguments), late in zip(
-            self._plan.spec.body, self._only_for_outputs, strict=True
-        ):
+        for instruction, late in zip(self._plan.spec.body, self._only_for_outputs, strict=True):
             if late and not counts[1]:
                 continue
-            if name == "finish_experts" and self.experts and live:
-                self.experts.answer(arguments[0], counts[late] - (counts[0] - live))
-            self._operations[name](*self._resolve(arguments, step, counts))
+            if isinstance(instruction, do.FinishExperts) and self.experts and live:
+                self.experts.answer(instruction.layer, counts[late] - (counts[0] - live))
+            self._operations[type(instruction)](*self._resolve(instruction.arguments, step, counts))
 
     def run_head(self, first: int, count: int) -> Tensor:
-        """Unscaled logits of at most `plan.logit_rows` outputs, valid until the next call."""
-        spec, rows, out = self._plan.spec, slice(first, first + count), self._logits[:count]
-        x, *weights = (symbol and self._real[symbol] for symbol in spec.head.arguments)
-        if spec.hands_over:
-            return cast(Tensor, x[rows])
-        self._products.linear(x[rows], weights[0], weights[1], out)
-        if update := weights[2:]:
-            reduced, up, picks = update
+        """At most `plan.logit_rows` unscaled rows of the result, valid until the next call."""
+        head, rows, out = self._plan.spec.head, slice(first, first + count), self._logits[:count]
+        x: Tensor = self._real[head.x][rows]
+        if not head.weight:
+            return x
+        self._products.linear(x, self._real[head.weight], self._real.get(head.bias), out)
+        if head.update:
+            reduced, up, picks = (self._real[symbol] for symbol in head.update)
             self._products.picked(reduced[rows], up, out, Store.ADD, picks[rows])
         return out[:, 0]
 

@@ -5,9 +5,7 @@ product. Head norms, RoPE and the cache write are one instruction. Experts are s
 graph has them and finished at the first use of their result, so what lies between overlaps them.
 """
 
-from collections import defaultdict
-from typing import Any
-
+from runtime.backends.gpu import instructions as do
 from runtime.backends.gpu.spec import (
     DELTA_ROWS,
     FEW_ROWS,
@@ -15,6 +13,7 @@ from runtime.backends.gpu.spec import (
     CachePages,
     Element,
     GpuProgramSpec,
+    Head,
     HeadPart,
     Instruction,
     Rows,
@@ -25,18 +24,13 @@ from runtime.backends.gpu.spec import (
     Vector,
 )
 from runtime.graph import Graph, Weight, ops
+from runtime.graph.patterns import as_product, gate_and_up, without_scale
 
 _Terms = list[tuple[Rows, float]]
 
 
 def lower(graph: Graph) -> GpuProgramSpec:
-    lowering = _Lowering(graph)
-    # Taking the sums in order keeps the recursion to the depth of one block.
-    for op in graph.ops:
-        if isinstance(op, ops.Add):
-            lowering.terms(op)
-    lowering.logits(graph.logits)
-    return lowering.spec
+    return _Lowering(graph).spec
 
 
 def _vector(source: Weight | ops.Rope | None) -> Vector | None:
@@ -45,32 +39,35 @@ def _vector(source: Weight | ops.Rope | None) -> Vector | None:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.spec = GpuProgramSpec(embedding_width=graph.entry.width)
+        self.spec = spec = GpuProgramSpec(embedding_width=graph.embedding_width)
+        self._graph = graph
         self._terms: dict[ops.Op, _Terms] = {}
-        self._unfinished: tuple[Rows, Instruction] | None = None
-        self._users: dict[ops.Op, list[ops.Op]] = defaultdict(list)
-        self._on_outputs: set[ops.Op] = set()
+        self._caches: dict[ops.Cache, CachePages] = {}
+        self._unfinished: do.FinishExperts | None = None
+        (_, first), *others = graph.outputs.items()
+        first, spec.result_scale = without_scale(first)
+        head = self._output_head(first)
+        # Products that are not stacked with others.
+        self._apart = {head, *(p for op in graph.ops for p in gate_and_up(graph, op) or ())}
+        # Taking the sums in order keeps the recursion to the depth of one block.
         for op in graph.ops:
-            for source in op.inputs:
-                self._users[source].append(op)
-            if isinstance(op, ops.OutputRows) or self._on_outputs.intersection(op.inputs):
-                self._on_outputs.add(op)
-
-    def logits(self, op: ops.Op) -> None:
-        if isinstance(op, ops.Scale):
-            self.spec.logit_scale *= op.factor
-            return self.logits(op.x)
-        if isinstance(op, ops.StageOutput):
-            self.spec.head = Instruction("hand_over", [self._whole(op.x)])
-            self.spec.hands_over = True
-            return self._finish_experts()
-        if not isinstance(op, ops.Linear) or op not in self._on_outputs:
-            raise ValueError("a graph must end in a linear layer on the output rows")
-        arguments = [self._whole(op.x).by_head(), Stack((op.weight,)), _vector(op.bias)]
-        if op.update:
-            arguments += [self._reduce(op.x, op.update), Stack((op.update.up,)), self._picks(True)]
+            if isinstance(op, ops.Add):
+                self.terms(op)
+        spec.outputs = {name: self._whole(op) for name, op in others}
+        spec.head = self._head(first, head) if head else Head(self._whole(first))
         self._finish_experts()
-        self.spec.head = Instruction("linear", arguments)
+
+    def _output_head(self, op: ops.Op) -> ops.Linear | None:
+        head = op.base if isinstance(op, ops.AdapterLinear) else op
+        is_private = all(x and len(self._graph.users[x]) == 1 for x in (op, head))
+        on_outputs = op in self._graph.on_outputs
+        return head if isinstance(head, ops.Linear) and is_private and on_outputs else None
+
+    def _head(self, op: ops.Op, head: ops.Linear) -> Head:
+        x, update = self._whole(head.x).by_head(), []
+        if isinstance(op, ops.AdapterLinear):
+            update = [self._whole(op.x).by_head(), Stack((op.stack,)), self._picks(op)]
+        return Head(x, Stack((head.weight,)), _vector(head.bias), update)
 
     def terms(self, op: ops.Op) -> _Terms:
         if op not in self._terms:
@@ -81,51 +78,58 @@ class _Lowering:
         match op:
             case ops.Add():
                 # Lowering a branch may collapse the residual's terms, so read them afterwards.
-                self.terms(op.left)
-                right = self.terms(op.right)
-                return self.terms(op.left) + right
+                for term in op.terms:
+                    self.terms(term)
+                return [each for term in op.terms for each in self.terms(term)]
             case ops.Scale():
                 return [(rows, factor * op.factor) for rows, factor in self.terms(op.x)]
-            case ops.OutputRows():
-                rows = self._combine(op.x, self._rows(op), picks=Shared.STEP)
-            case ops.Embed():
-                rows = self._embed(op)
-            case ops.StageInput():
-                self.spec.stage_input = rows = self._rows(op)
-            case ops.RmsNorm():
-                rows = self._combine(op.x, self._rows(op, "float16"), norm=op)
-            case ops.Linear():
-                rows = self._linear(op)
-            case ops.GatedActivation() if op.updates:
-                rows = self._gated_apart(op)
-            case ops.GatedActivation():
-                x, rows = self._whole(op.x).by_head(), self._rows(op, "float16")
-                self._product(x, op.gate, rows.by_head(), op.gate_bias)
-                self._product(x, op.up, rows.by_head(), op.up_bias, Store.GATE)
-            case ops.Attention():
-                rows = self._grouped_attention(op)
-            case ops.LatentAttention():
-                rows = self._latent_attention(op)
-            case ops.DeltaNet():
-                rows = self._delta_net(op)
-            case ops.SigmoidGate():
-                rows = self._sigmoid_gate(self._whole(op.x), op.logit, self._rows(op))
-            case ops.Experts():
-                rows = self._experts(op)
-            case _:
-                raise ValueError(f"only experts can read a {type(op).__name__}")
-        return [(rows, 1.0)]
+        return [(self._compute(op), 1.0)]
 
-    def _emit(self, name: str, *arguments: Any) -> None:
-        instruction = Instruction(name, list(arguments))
+    def _compute(self, op: ops.Op) -> Rows:
+        match op:
+            case ops.OutputRows():
+                return self._combine(op.x, self._rows(op), picks=Shared.STEP)
+            case ops.Input():
+                return self.spec.inputs.setdefault(op.name, self._rows(op))
+            case ops.Embed():
+                self._emit(do.Embed(Stack((op.table,)), Shared.STEP, out := self._rows(op)))
+                self._emit(do.ReplaceEmbedded(out, op.main))
+                return out
+            case ops.RmsNorm():
+                return self._combine(op.x, self._rows(op, "float16"), norm=op)
+            case ops.Linear():
+                return self._linear(op)
+            case ops.AdapterLinear():
+                return self._adapter_linear(op)
+            case ops.Slice():
+                return self._whole(op.x).columns(op.columns.start, op.width)
+            case ops.Multiply() if products := gate_and_up(self._graph, op):
+                x, out = self._whole(products[0].x).by_head(), self._rows(op, "float16")
+                for part, store in zip(products, (Store.SET, Store.GATE), strict=True):
+                    stack = Stack((part.weight,))
+                    self._emit(do.Linear(x, stack, _vector(part.bias), out.by_head(), store))
+                return out
+            case ops.Multiply() | ops.Activation() | ops.Concat():
+                return self._elementwise(op)
+            case ops.Attend():
+                return self._attend(op)
+            case ops.AttendLatent():
+                return self._attend_latent(op)
+            case ops.DeltaNet():
+                return self._delta_net(op)
+            case ops.Experts():
+                return self._experts(op)
+        raise ValueError(f"only attention or experts can read a {type(op).__name__}")
+
+    def _emit(self, instruction: Instruction) -> None:
         used = {leaf.buffer for leaf in instruction.leaves() if isinstance(leaf, Rows)}
-        if self._unfinished and self._unfinished[0].buffer in used:
+        if self._unfinished and self._unfinished.out.buffer in used:
             self._finish_experts()
         self.spec.body.append(instruction)
 
     def _rows(self, op: ops.Op, element: Element = "float32", width: int = 0) -> Rows:
         width = width or op.width
-        return Rows(Buffer(width, element, op in self._on_outputs), 0, width)
+        return Rows(Buffer(width, element, op in self._graph.on_outputs), 0, width)
 
     def _is_whole(self, op: ops.Op) -> bool:
         return [factor for _, factor in self.terms(op)] == [1]
@@ -139,114 +143,113 @@ class _Lowering:
         self, op: ops.Op, out: Rows, norm: ops.RmsNorm | None = None, picks: Shared | None = None
     ) -> Rows:
         terms, factors = zip(*self.terms(op), strict=True)
-        keeps_sum = norm and len(self._users[op]) > 1 and not self._is_whole(op)
+        keeps_sum = norm and len(self._graph.users[op]) > 1 and not self._is_whole(op)
         total = self._rows(op) if keeps_sum else None
         weight, eps = (Vector(norm.weight), norm.eps) if norm else (None, 0.0)
-        self._emit("combine", list(terms), factors, picks, total, weight, eps, out)
+        self._emit(do.Combine(list(terms), factors, picks, total, weight, eps, out))
         if total:
             self._terms[op] = [(total, 1.0)]
         return out
 
-    def _product(
-        self,
-        x: Rows,
-        weight: Weight,
-        out: Rows,
-        bias: Weight | None = None,
-        store: Store = Store.SET,
-    ) -> None:
-        self._emit("linear", x, Stack((weight,)), _vector(bias), out, store)
-
     def _linear(self, op: ops.Linear) -> Rows:
         alike = [
             other
-            for other in self._users[op.x]
-            if isinstance(other, ops.Linear)
-            and (other is op or not (op.bias or other.bias))
-            and other.weight.type == op.weight.type
+            for other in self._graph.users[op.x]
+            if isinstance(other, ops.Linear) and other not in self._apart
+            if (other is op or not (op.bias or other.bias)) and other.weight.type == op.weight.type
         ]
         x, stack = self._whole(op.x), Stack(tuple(other.weight for other in alike))
         out = self._rows(op, width=stack.rows)
-        self._emit("linear", x.by_head(), stack, _vector(op.bias), out.by_head())
+        self._emit(do.Linear(x.by_head(), stack, _vector(op.bias), out.by_head()))
         for other, start in zip(alike, stack.first_rows, strict=True):
-            self._terms[other] = [(part := out.columns(start, other.width), 1.0)]
-            self._adapt(op.x, other.update, part)
+            self._terms[other] = [(out.columns(start, other.width), 1.0)]
         return self._terms[op][0][0]
 
-    def _embed(self, op: ops.Embed) -> Rows:
-        self._emit("embed", Stack((op.table,)), Shared.STEP, out := self._rows(op))
-        if op.update:
-            reduced = self._rows(op, width=op.update.down.columns)
-            self._emit("embed", Stack((op.update.down,)), Shared.STEP, reduced)
-            self._by_adapter(reduced.by_head(), op.update.up, out, Store.ADD)
-        self._emit("replace_embedded", out)
+    def _adapter_linear(self, op: ops.AdapterLinear) -> Rows:
+        x = self._whole(op.x).by_head()
+        out, store = (self._whole(op.base), Store.ADD) if op.base else (self._rows(op), Store.SET)
+        self._emit(do.AdapterLinear(x, Stack((op.stack,)), out.by_head(), store, self._picks(op)))
         return out
 
-    def _gated_apart(self, op: ops.GatedActivation) -> Rows:
-        x, gate, up = self._whole(op.x).by_head(), self._rows(op), self._rows(op)
-        self._product(x, op.gate, gate.by_head(), op.gate_bias)
-        self._adapt(op.x, op.gate_update, gate)
-        self._product(x, op.up, up.by_head(), op.up_bias)
-        self._adapt(op.x, op.up_update, up)
-        self._emit("silu_multiply", gate, up, out := self._rows(op, "float16"))
+    def _picks(self, op: ops.AdapterLinear) -> Rows:
+        self.spec.adapter_count = op.stack.shape[0]
+        return self.spec.picks.setdefault(op in self._graph.on_outputs, self._rows(op, "int32", 1))
+
+    def _elementwise(self, op: ops.Op) -> Rows:
+        products = (ops.Linear, ops.AdapterLinear)
+        for_products = all(isinstance(user, products) for user in self._graph.users[op])
+        out, start = self._rows(op, "float16" if for_products else "float32"), 0
+        if isinstance(op, ops.Concat):
+            for part in op.parts:
+                place = out.columns(start, part.width)
+                self._emit(do.Elementwise(self._whole(part), None, None, None, place))
+                start += part.width
+            return out
+        x, function, by = as_product(self._graph, op)
+        by_function, by = (by.function, by.x) if isinstance(by, ops.Activation) else (None, by)
+        rows, factors = self._whole(x), self._whole(by) if by else None
+        self._emit(do.Elementwise(rows, function, factors, by_function, out))
+        self._allow_temporaries(row_floats=2 * op.width)
         return out
 
-    def _adapt(self, x: ops.Op, update: ops.LowRank | None, out: Rows) -> None:
-        if update:
-            self._by_adapter(self._reduce(x, update), update.up, out, Store.ADD)
-
-    def _reduce(self, x: ops.Op, update: ops.LowRank) -> Rows:
-        reduced = self._rows(x, width=update.up.columns)
-        self._by_adapter(self._whole(x).by_head(), update.down, reduced, Store.SET)
-        return reduced.by_head()
-
-    def _by_adapter(self, x: Rows, stack: Weight, out: Rows, store: Store) -> None:
-        self.spec.adapter_count = stack.shape[0]
-        picks = self._picks(out.buffer.on_outputs)
-        self._emit("picked", x, Stack((stack,)), out.by_head(), store, picks)
-
-    def _picks(self, on_outputs: bool) -> Rows:
-        return self.spec.picks.setdefault(on_outputs, Rows(Buffer(1, "int32", on_outputs), 0, 1))
-
-    def _part(self, op: ops.Op, heads: int, turned: bool) -> HeadPart:
-        if isinstance(op, ops.RmsNorm) and op.weight.columns * heads == op.width:
-            return HeadPart(self._whole(op.x).by_head(heads), Vector(op.weight), op.eps, turned)
-        return HeadPart(self._whole(op).by_head(heads), None, 0.0, turned)
+    def _head_part(
+        self, op: ops.Op, heads: int, columns: range | None = None
+    ) -> tuple[HeadPart, ops.Rope | None]:
+        width = op.width // heads
+        columns = columns or range(width)
+        op, rope = ops.unrotated(op, heads, columns)
+        norm, eps = None, 0.0
+        if isinstance(op, ops.RmsNorm) and op.weight.columns == width == len(columns):
+            norm, eps, op = Vector(op.weight), op.eps, op.x
+        source = self._whole(op).by_head(heads).columns(columns.start, len(columns))
+        return HeadPart(source, norm, eps, rope is not None), rope
 
     def _place_heads(
-        self, op: ops.Attention | ops.LatentAttention, *parts: HeadPart
+        self, op: ops.Attend | ops.AttendLatent, columns: range
     ) -> tuple[Rows, CachePages]:
-        """Gives the turned queries, and the cache that takes the other two parts."""
-        query, first, second = (part.source for part in parts)
-        turned = self._rows(op, "float16", op.heads * query.width).by_head(op.heads)
-        cache = CachePages(first.heads, (first.width, second.width))
-        self._emit("place_heads", Shared.STEP, *parts, op.rope, _vector(op.rope), turned, cache)
-        return turned, cache
+        """Gives these columns of the queries, rotated. The first reader of a cache writes it."""
+        query, rope = self._head_part(op.query, op.heads, columns)
+        first = second = None
+        if op.cache not in self._caches:
+            self._caches[op.cache] = CachePages(op.cache.heads, op.cache.head_widths)
+            placed = [self._head_part(part, op.cache.heads) for part in op.cache.parts]
+            if any(other not in (rope, None) for _, other in placed):
+                raise ValueError("keys must have the RoPE of their queries")
+            first, second = (part for part, _ in placed)
+        out = self._rows(op, "float16", op.heads * len(columns)).by_head(op.heads)
+        cache, parts = self._caches[op.cache], (query, first, second)
+        self._emit(do.PlaceHeads(Shared.STEP, *parts, rope, _vector(rope), out, cache))
+        return out, cache
 
-    def _grouped_attention(self, op: ops.Attention) -> Rows:
-        query, cache = self._place_heads(
-            op,
-            self._part(op.query, op.heads, op.rope is not None),
-            self._part(op.key, op.kv_heads, op.rope is not None),
-            self._part(op.value, op.kv_heads, False),
+    def _attend(self, op: ops.Attend) -> Rows:
+        query, cache = self._place_heads(op, range(op.key_width))
+        out = self._rows(op, "float16")
+        extras = (out.by_head(op.heads), op.cache.window, _vector(op.sinks))
+        self._emit(do.Attend(Shared.STEP, query, None, cache, op.scale, Shared.SCRATCH, *extras))
+        return out
+
+    def _attend_latent(self, op: ops.AttendLatent) -> Rows:
+        rotated, cache = self._place_heads(op, range(op.plain_width, op.key_width))
+        source, rope = ops.unrotated(op.query, op.heads, range(op.plain_width))
+        if rope or op.cache.window:
+            raise ValueError("latent attention takes no window, and no RoPE on its plain part")
+        plain = self._whole(source).by_head(op.heads).columns(0, op.plain_width)
+        absorbed, mixed = (
+            self._rows(op, "float16", op.heads * op.latent_width).by_head(op.heads)
+            for _ in range(2)
         )
         out = self._rows(op, "float16")
-        heads = out.by_head(op.heads)
-        extras = (op.window, _vector(op.sinks))
+        self._emit(do.Linear(plain, Stack((op.query_to_latent,)), None, absorbed))
         self._emit(
-            "attend", Shared.STEP, query, None, cache, op.scale, Shared.SCRATCH, heads, *extras
+            do.Attend(Shared.STEP, absorbed, rotated, cache, op.scale, Shared.SCRATCH, mixed)
         )
-        return self._sigmoid_gate(out, op.gate, out) if op.gate else out
-
-    def _sigmoid_gate(self, x: Rows, logits: ops.Op, out: Rows) -> Rows:
-        self._emit("sigmoid_gate", x, self._whole(logits), out)
-        self._allow_temporaries(row_floats=2 * x.width)
+        self._emit(do.Linear(mixed, Stack((op.latent_to_value,)), None, out.by_head(op.heads)))
         return out
 
     def _delta_net(self, op: ops.DeltaNet) -> Rows:
         inputs, weights = list(map(self._whole, op.inputs)), list(map(Vector, op.weights))
         out = self._rows(op, "float16")
-        self._emit("delta_net", Shared.STEP, op, inputs, weights, StateSlots(op), out)
+        self._emit(do.DeltaNet(Shared.STEP, op, inputs, weights, StateSlots(op), out))
         # Pieces of a prefill make some two dozen copies of their heads, and decode two of a state.
         head = op.key_width + op.value_width
         prefill, decode = 24 * DELTA_ROWS * head, 2 * FEW_ROWS * op.key_width * op.value_width
@@ -258,47 +261,28 @@ class _Lowering:
         spec.temporary_bytes = max(spec.temporary_bytes, 4 * floats)
         spec.temporary_row_bytes = max(spec.temporary_row_bytes, 4 * row_floats)
 
-    def _latent_attention(self, op: ops.LatentAttention) -> Rows:
-        query = self._whole(op.query).by_head(op.heads)
-        rotated, cache = self._place_heads(
-            op,
-            HeadPart(query.columns(op.plain_width, op.rope.width), None, 0.0, True),
-            self._part(op.latent, 1, False),
-            self._part(op.rotary_key, 1, True),
-        )
-        absorbed, mixed = (
-            self._rows(op, "float16", op.heads * op.latent.width).by_head(op.heads)
-            for _ in range(2)
-        )
-        out = self._rows(op, "float16")
-        self._product(query.columns(0, op.plain_width), op.query_to_latent, absorbed)
-        self._emit("attend", Shared.STEP, absorbed, rotated, cache, op.scale, Shared.SCRATCH, mixed)
-        self._product(mixed, op.latent_to_value, out.by_head(op.heads))
-        return out
-
     def _experts(self, op: ops.Experts) -> Rows:
         x, logits = self._whole(op.x), self._whole(op.route.logits)
         self._finish_experts()  # there is one mailbox
-        layer, used = len(self.spec.experts), op.route.top_k
+        layer, top_k = len(self.spec.experts), op.route.top_k
         self.spec.experts.append(op)
-        self.spec.experts_on_outputs.append(op in self._on_outputs)
-        choices = [self._rows(op, "float32", 2 * used), self._rows(op, "int32", used)]
+        self.spec.experts_on_outputs.append(op in self._graph.on_outputs)
+        choices = self._rows(op, "float32", 2 * top_k), self._rows(op, "int32", top_k)
         lists = self._rows(op, "int32", logits.width)
-        hidden = self._rows(op, "float16", used * op.down.columns).by_head(used)
-        products = self._rows(op, "float32", used * op.width).by_head(used)
-        self._emit("route", layer, Shared.STEP, logits, _vector(op.route.bias), *choices)
+        hidden = self._rows(op, "float16", top_k * op.down.columns).by_head(top_k)
+        products = self._rows(op, "float32", top_k * op.width).by_head(top_k)
+        self._emit(do.Route(layer, Shared.STEP, logits, _vector(op.route.bias), *choices))
         apart = None
         if op.clamp or op.gate_bias or op.up_bias or op.down_bias:
-            ups = self._rows(op, "float16", used * op.down.columns).by_head(used)
+            ups = self._rows(op, "float16", top_k * op.down.columns).by_head(top_k)
             apart = [ups, _vector(op.gate_bias), _vector(op.up_bias)]
-            self._allow_temporaries(row_floats=used * max(op.width, op.down.columns))
-        self._emit("start_experts", layer, x, *choices, lists, hidden, products, apart)
+            self._allow_temporaries(row_floats=top_k * max(op.width, op.down.columns))
+        self._emit(do.StartExperts(layer, x, *choices, lists, hidden, products, apart))
         out = self._rows(op)
-        arguments = [layer, *choices, products, _vector(op.down_bias), out]
-        self._unfinished = out, Instruction("finish_experts", arguments)
+        self._unfinished = do.FinishExperts(layer, *choices, products, _vector(op.down_bias), out)
         return out
 
     def _finish_experts(self) -> None:
         if self._unfinished:
-            self.spec.body.append(self._unfinished[1])
+            self.spec.body.append(self._unfinished)
         self._unfinished = None

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
-from runtime.backends.common.shards import Shards
 from runtime.backends.common.slices import Slice, padded
 from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
 from runtime.backends.gpu.lowering import lower
 from runtime.backends.gpu.spec import FEW_ROWS, CachePages, Stack, StateSlots, Vector, whole_panels
 from runtime.errors import ModelError
 from runtime.graph import Graph, ops
+from runtime.graph.passes.shards import Shards
+from runtime.graph.passes.tensor_parallel import experts_part
 
 ALIGNMENT = 256  # of everything in device memory
 _DEFAULT_CHUNK = 4096  # long enough to hide the streaming of every expert
@@ -32,14 +33,8 @@ class Card:
 
 def expert_slices(op: ops.Experts, shards: Shards) -> list[tuple[Slice, Slice, Slice]]:
     """Gate, up and down of each shard."""
-    return [
-        (
-            Slice.of(op.gate, team, rows=inner),
-            Slice.of(op.up, team, rows=inner),
-            Slice.of(op.down, team, columns=inner),
-        )
-        for team, inner in shards.columns(op.down.columns)
-    ]
+    parts = [(team, experts_part(op, inner)) for team, inner in shards.columns(op.down.columns)]
+    return [(Slice.of(p.gate, t), Slice.of(p.up, t), Slice.of(p.down, t)) for t, p in parts]
 
 
 def unpacked_bytes(rows: int, columns: int) -> int:
@@ -80,7 +75,7 @@ class HybridPlan:
         self.scratch = self._scratch(min(_MAX_SCRATCH, spare // 16))
         self.logit_rows = min(FEW_ROWS, self.chunk)
         self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
-        self._working += 4 * self.logit_rows * padded(graph.vocab_size)
+        self._working += 4 * self.logit_rows * padded(spec.head.width)
         self.temporary_bytes = spec.temporary_bytes + self.chunk * spec.temporary_row_bytes
         self._working += self.temporary_bytes
         slots = spec.every(StateSlots)

@@ -1,4 +1,4 @@
-"""What a step takes besides tokens. It is copied in before the step, outside any recording."""
+"""What a step takes besides tokens, or gives besides its result. No recording copies these."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from runtime.backends.gpu.spec import GpuProgramSpec
 from runtime.graph import Batch
 from runtime.graph.batch import NO_ADAPTER
+from runtime.graph.weight import Floats
 
 _IN_NO_STACK = 2**31 - 1  # a product skips the rows that pick a matrix past its stack
 
@@ -18,12 +19,13 @@ class Ports:
     def __init__(self, spec: GpuProgramSpec, real: Mapping[Any, Any]) -> None:
         self._width = spec.embedding_width
         self._adapter_count = spec.adapter_count
-        self._stage_input: Tensor | None = real.get(spec.stage_input)
+        self._inputs = {name: real[rows] for name, rows in spec.inputs.items()}
+        self._outputs = {name: (rows, real[rows]) for name, rows in spec.outputs.items()}
         self._picks = {late: real[rows] for late, rows in spec.picks.items()}
         self._batch: Batch | None = None  # the latest, if it has embeddings
 
     def can_replay(self, batch: Batch) -> bool:
-        return batch.embedded is None or self._stage_input is not None
+        return batch.embedded is None or not self._width
 
     def write(self, batch: Batch, rows: int) -> None:
         """`rows` counts the padding too."""
@@ -36,17 +38,23 @@ class Ports:
             for on_outputs, picks in self._picks.items():
                 values = adapters[batch.outputs] if on_outputs else adapters
                 _fill(picks, values[:, None], rows, _IN_NO_STACK)
-        if self._stage_input is not None:
-            batch.check_embeddings(self._width, every_row=True)
-            _fill(self._stage_input, batch.embeddings, rows, 0)
-        elif batch.embedded is not None:
-            batch.check_embeddings(self._width, every_row=False)
+        for name, target in self._inputs.items():
+            _fill(target, batch.input(name, target.shape[1]), rows, 0)
+        if not self.can_replay(batch):
+            batch.check_embeddings(self._width)
             self._batch = batch
 
-    def replace_embedded(self, out: Tensor) -> None:
+    def read(self, name: str, batch: Batch) -> Floats:
+        if name not in self._outputs:
+            raise ValueError(f"no output named {name} is kept")
+        rows, values = self._outputs[name]
+        count = len(batch.outputs if rows.buffer.on_outputs else batch.tokens)
+        return np.array(values[:count].cpu().numpy(), np.float32)
+
+    def replace_embedded(self, out: Tensor, main: bool) -> None:
         if batch := self._batch:
             rows = torch.tensor(batch.embedded, device=out.device)
-            out[rows] = torch.tensor(batch.embeddings, device=out.device)
+            out[rows] = torch.tensor(batch.embeddings, device=out.device) if main else 0
 
 
 def _fill(target: Tensor, values: Any, rows: int, padding: int) -> None:

@@ -148,12 +148,14 @@ class HeadPart(NamedTuple):
     turned: bool
 
 
-class Instruction(NamedTuple):
-    name: str
-    arguments: list[Any]
+@dataclass(frozen=True)
+class Instruction:
+    @property
+    def arguments(self) -> list[Any]:
+        return list(vars(self).values())
 
     def leaves(self) -> Iterator[Any]:
-        pending = list(self.arguments)
+        pending = self.arguments
         while pending:
             argument = pending.pop()
             if isinstance(argument, list | HeadPart):
@@ -162,34 +164,50 @@ class Instruction(NamedTuple):
                 yield argument
 
 
+@dataclass(frozen=True)
+class Head(Instruction):
+    """Gives a step's result, a few rows at a time: `x` times the weight, or else `x` itself."""
+
+    x: Rows
+    weight: Stack | None = None
+    bias: Vector | None = None
+    update: list[Any] = field(default_factory=list)  # an adapter's input, stack and picks
+
+    @property
+    def width(self) -> int:
+        return self.weight.rows if self.weight else self.x.width
+
+
 @dataclass
 class GpuProgramSpec:
-    """The head comes apart from the body, since it runs on a few outputs at a time."""
-
     body: list[Instruction] = field(default_factory=list)
-    head: Instruction = field(init=False)
-    logit_scale: float = 1.0
+    head: Head = field(init=False)
+    result_scale: float = 1.0
     experts: list[ops.Experts] = field(default_factory=list)  # an index here is a "layer"
     experts_on_outputs: list[bool] = field(default_factory=list)
     embedding_width: int = 0
     adapter_count: int = 0
-    hands_over: bool = False  # the head has no weights, and gives every token's row as it is
-    # Written before a step: a later stage's input, and each token's or each output's adapter.
-    stage_input: Rows | None = None
+    outputs: dict[str, Rows] = field(default_factory=dict)  # besides the head's
+    # Written before a step: the graph's inputs, and each token's or each output's adapter.
+    inputs: dict[str, Rows] = field(default_factory=dict)
     picks: dict[bool, Rows] = field(default_factory=dict)
     # The most that a step in plain torch allocates for itself: for each row, and besides.
     temporary_row_bytes: int = 0
     temporary_bytes: int = 0
 
+    @property
+    def _steps(self) -> list[Instruction]:
+        """With the reading of the later outputs, which keeps them until the end."""
+        return [*self.body, self.head, *map(Head, self.outputs.values())]
+
     def every(self, kind: type[Any]) -> list[Any]:
-        leaves = (leaf for step in (*self.body, self.head) for leaf in step.leaves())
+        leaves = (leaf for step in self._steps for leaf in step.leaves())
         return list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, kind)))
 
     def lay_out_buffers(self) -> tuple[dict[Buffer, int], int]:
         """Each buffer's offset and the size of them all, in bytes for each row of a chunk."""
-        given = (self.stage_input, *self.picks.values())
-        lives = {rows.buffer: [0, 0] for rows in given if rows}
-        for index, instruction in enumerate((*self.body, self.head)):
+        lives = {rows.buffer: [0, 0] for rows in (*self.inputs.values(), *self.picks.values())}
+        for index, instruction in enumerate(self._steps):
             for buffer in (leaf.buffer for leaf in instruction.leaves() if isinstance(leaf, Rows)):
                 lives.setdefault(buffer, [index, index])[1] = index
 

@@ -1,7 +1,7 @@
 """The back end that rank 0's engine sees, and the loop that the other ranks run.
 
 A batch goes from rank 0 to rank 1, which embeds it, and on round the ring. Each stage's result is
-the next one's embeddings. Every rank caches its own layers, under the same page numbers.
+the next one's input. Every rank caches its own layers, under the same page numbers.
 
 A step waits only for the pieces that have outputs, so a long prompt keeps every stage busy from one
 step to the next. Pieces and page copies stay in order, so the cache is as if each step had ended.
@@ -24,10 +24,10 @@ from runtime.backends.cpu.plan import rows_to_fill_experts
 from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.pieces import in_pieces
 from runtime.backends.pipeline.ranks import Ranks
-from runtime.backends.pipeline.stages import cut_graph, outline
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
 from runtime.graph.backend import Backend
+from runtime.graph.passes.stages import RESIDUAL, cut_graph, outline
 from runtime.graph.weight import Floats
 from runtime.machine import read_machine
 from runtime.progress import Progress
@@ -168,7 +168,7 @@ def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:
         if isinstance(result, str):
             message = {"failure": result}
         else:
-            message |= {"embedded": np.arange(len(result), dtype=np.int32), "embeddings": result}
+            message |= {"embedded": None, "embeddings": None, RESIDUAL: result}
         ring.send(message)
     # Rank 0 leaves once this has gone all the way round. Until then, leaving would be a loss.
     with suppress(ModelError):
@@ -183,6 +183,9 @@ def _run(stage: Backend, message: Message, rank: int) -> Floats | str:
     try:
         for source, target in message["copies"]:
             stage.copy_page(source, target)
-        return stage.step(Batch(**{field.name: message[field.name] for field in fields(Batch)}))
+        batch = Batch(**{field.name: message[field.name] for field in fields(Batch)})
+        if RESIDUAL in message:
+            batch = replace(batch, inputs={RESIDUAL: message[RESIDUAL]})
+        return stage.step(batch)
     except (ModelError, ValueError) as error:
         return f"rank {rank}: {error}"

@@ -44,4 +44,5 @@ def _piece(batch: Batch, start: int, stop: int) -> Batch:
         adapters=None if batch.adapters is None else batch.adapters[present],
         embedded=embedded,
         embeddings=embeddings,
+        inputs=batch.inputs and {name: rows[start:stop] for name, rows in batch.inputs.items()},
     )

@@ -1,6 +1,6 @@
 """LoRA adapters, joined to a model's tensors as `NAME.lora_down` and `NAME.lora_up`.
 
-Those are the stacks that `ops.LowRank` describes, in F16, with the scale folded in. Zeros pad each
+Those are the stacks that `LowRank` describes, in F16, with the scale folded in. Zeros pad each
 rank to the largest, and fill the matrices of an adapter that leaves a weight alone.
 """
 

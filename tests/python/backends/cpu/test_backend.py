@@ -11,7 +11,7 @@ from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.attention import shortest_expanded_chunk
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.graph import Graph, ops
+from runtime.graph import ops
 from support.backend_runs import (
     ATTENTION_NOISE,
     BYTE_NOISE,
@@ -22,14 +22,13 @@ from support.backend_runs import (
     logits_of,
     worst_error,
 )
-from support.graph_reference import reference_logits
-from support.random_graphs import Blocks, ending_in
+from support.random_graphs import Blocks, ending_in, graph_to, reference_logits
 
 TOKENS = np.random.default_rng(0).integers(0, 150, 270)
 SHORT = TOKENS[:70]
 CUTS = (61, 66, 67)  # latent attention expands the first piece and absorbs the others
 
-GROUPED_ROUTING = {"count": 12, "used": 3, "groups": 4, "groups_used": 2, "scale": 2.5}
+GROUPED_ROUTING = {"count": 12, "top_k": 3, "groups": 4, "groups_used": 2, "scale": 2.5}
 ATTENTION = {
     "multi-head": lambda b, x: b.attention(x, 5, 5, rope=0),
     "grouped": lambda b, x: b.attention(x, 6, 3, norm=True),
@@ -100,7 +99,7 @@ def test_quantized_attention_shards_agree(block, assert_shards_agree):
 def test_head_shards_agree(vocabulary, assert_shards_agree):
     blocks = Blocks()
     head = blocks.linear(ops.OutputRows(blocks.embed(45)), vocabulary, bias=True)
-    assert_shards_agree(Graph(head * 0.3, 1024), FLOAT_NOISE)
+    assert_shards_agree(graph_to(head * 0.3), FLOAT_NOISE)
 
 
 def test_a_whole_model_agrees_across_shards(assert_shards_agree):
@@ -110,7 +109,7 @@ def test_a_whole_model_agrees_across_shards(assert_shards_agree):
 
 def test_the_cuts_reach_both_forms_of_latent_attention():
     graphs = [graph_of(block) for block in ATTENTION.values()] + [Blocks().model()]
-    latent = [op for graph in graphs for op in graph.ops if isinstance(op, ops.LatentAttention)]
+    latent = [op for graph in graphs for op in graph.ops if isinstance(op, ops.AttendLatent)]
     assert [4 < shortest_expanded_chunk(op) <= 61 for op in latent] == [True] * 3
 
 

@@ -12,8 +12,7 @@ from runtime.errors import ModelError
 from runtime.graph import ops
 from runtime.graph.weight import block_size
 from support.backend_runs import BYTE_NOISE, FLOAT_NOISE, TILE_NOISE, logits_of, worst_error
-from support.graph_reference import reference_logits
-from support.random_graphs import Blocks, ending_in, random_blocks, stored
+from support.random_graphs import Blocks, ending_in, random_blocks, reference_logits, stored
 
 GGML_TYPES = [name for name in FORMATS if name in gguf.GGMLQuantizationType.__members__]
 every_type = pytest.mark.parametrize("type_name", GGML_TYPES)

@@ -30,7 +30,7 @@ class Watched:
             if last_rows_only and layer == LAYERS - 1:
                 x = ops.OutputRows(x)
             experts = blocks.experts(blocks.norm(x), 96, COUNT, USED)
-            x = ops.Add(x, replace(experts, down=self._watched(experts.down, layer)))
+            x = x + replace(experts, down=self._watched(experts.down, layer))
         self.graph = ending_in(x)
 
     def _watched(self, weight, layer):

@@ -31,14 +31,15 @@ def deepseek_v3(layers):
         return ops.RmsNorm(x, unread(x.width, type_name="F32"), 1e-6)
 
     def mlp(x, inner):
-        return linear(ops.GatedActivation(x, unread(inner, 7168), unread(inner, 7168)), 7168)
+        return linear(ops.silu(linear(x, inner)) * linear(x, inner), 7168)
 
     def attention(x):
         query = linear(norm(linear(x, 1536)), 128 * 192)
         weights = unread(128, 512, 128), unread(128, 128, 512), unread(128, 128, 512)
         rope = ops.Rope((1.0,) * 32, "adjacent")
-        inputs = query, norm(linear(x, 512)), linear(x, 64)
-        return linear(ops.LatentAttention(*inputs, *weights, 0.1, rope), 7168)
+        cache = ops.Cache((norm(linear(x, 512)), ops.Rotate(linear(x, 64), 1, rope)), 1)
+        query = ops.Rotate(query, 128, rope, 128)
+        return linear(ops.AttendLatent(query, cache, *weights, 0.1), 7168)
 
     def experts(x):
         route = ops.Route(linear(x, 256), 8, "sigmoid", groups=8, groups_used=4)
@@ -49,7 +50,7 @@ def deepseek_v3(layers):
     for layer in range(layers):
         x += attention(norm(x))
         x += mlp(norm(x), 18432) if layer < 3 else experts(norm(x))
-    return Graph(linear(norm(ops.OutputRows(x)), 129280), 163840)
+    return Graph({"logits": linear(norm(ops.OutputRows(x)), 129280)}, 163840)
 
 
 def source_bytes(graph):

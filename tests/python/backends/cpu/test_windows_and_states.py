@@ -17,8 +17,13 @@ from support.backend_runs import (
     logits_of,
     worst_error,
 )
-from support.graph_reference import reference_logits
-from support.random_graphs import Blocks, ending_in, recurrent_graph, windowed_graph
+from support.random_graphs import (
+    Blocks,
+    ending_in,
+    recurrent_graph,
+    reference_logits,
+    windowed_graph,
+)
 
 TOKENS = np.random.default_rng(1).integers(300, size=600).tolist()
 CUTS = (1, 2, 5, 70, 255, 256, 257, 300, 301, 520, 599)
@@ -47,8 +52,8 @@ def test_delta_net(taps, tiled, shards, each_tier):
 def test_gates_on_a_gated_sum():
     blocks = Blocks()
     x = blocks.embed(32)
-    inner = ops.SigmoidGate(blocks.mlp(x, 64), blocks.linear(x, 1))
-    graph = ending_in(ops.SigmoidGate(x + inner, blocks.linear(x, 1)))
+    inner = blocks.mlp(x, 64) * ops.sigmoid(blocks.linear(x, 1))
+    graph = ending_in((x + inner) * ops.sigmoid(blocks.linear(x, 1)))
     logits = logits_of(graph, TOKENS[:9], tensor_parallel=2, threads=2)
     assert worst_error(logits, reference_logits(graph, TOKENS[:9])) < FLOAT_NOISE
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from runtime.backends.gpu.instructions import Route
 from runtime.engine.batching import SequenceChunk, build_batch
 from support.hybrid import hybrid, logits_of, step, tiny_graph
 from support.logits import row_errors
@@ -151,7 +152,7 @@ def test_a_failed_device_is_an_error_and_no_hang():
         raise RuntimeError("the device fell over")
 
     with hybrid(tiny_graph("qwen3moe"), "hybrid-cpu") as backend:
-        backend.interpreter._operations["route"] = fail
+        backend.interpreter._operations[Route] = fail
         with pytest.raises(RuntimeError, match="fell over"):
             step(backend, ([1], 0, [0]))
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from runtime.engine.batching import SequenceChunk, build_batch
-from support.graph_reference import reference_logits
 from support.hybrid import hybrid, logits_of
 from support.logits import row_errors
-from support.random_graphs import recurrent_graph, windowed_graph
+from support.random_graphs import recurrent_graph, reference_logits, windowed_graph
 
 TOKENS = np.random.default_rng(1).integers(32, size=600).tolist()
 HALF_NOISE = 2.0**-8  # eight roundings of a half

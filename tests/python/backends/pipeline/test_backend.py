@@ -9,9 +9,9 @@ import pytest
 
 from runtime import ModelError
 from runtime.backends.pipeline.backend import PipelineBackend
-from runtime.backends.pipeline.stages import cut_graph
 from runtime.engine.batching import SequenceChunk, in_chunks
 from runtime.graph import Batch
+from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from support.backend_runs import batch_of, feed, integers, opened
 from support.tiny_adapters import adapted
 from support.tiny_models import tiny_model
@@ -37,7 +37,7 @@ class OneRankRing:
             rows = self.first.step(Batch(**{f.name: message[f.name] for f in fields(Batch)}))
         except ValueError as error:
             return {"failure": str(error)}
-        return message | {"embedded": integers(range(len(rows))), "embeddings": rows}
+        return message | {RESIDUAL: rows}
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from runtime import ModelError
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.pipeline.pieces import in_pieces
-from runtime.backends.pipeline.stages import cut_graph, outline
 from runtime.conversion import quantized
 from runtime.families import build_graph
+from runtime.graph.passes.stages import RESIDUAL, cut_graph, outline
 from runtime.locate import open_checkpoint
 from support.backend_runs import batch_of, feed, integers, opened
 from support.gguf_files import small_llama
@@ -32,7 +32,7 @@ class Chain(ExitStack):
     def step(self, batch):
         for stage in self.stages:
             result = stage.step(batch)
-            batch = replace(batch, embedded=integers(range(len(result))), embeddings=result)
+            batch = replace(batch, inputs={RESIDUAL: result})
         return result
 
 
@@ -55,11 +55,11 @@ def test_hybrid_stages_with_an_adapter_match_peft(name, count):
 
 
 @pytest.mark.parametrize("device", ["cpu", "hybrid-cpu"])
-def test_a_later_stage_needs_an_embedding_for_every_row(device):
+def test_a_later_stage_needs_its_input_for_every_row(device):
     batch, row = batch_of(([1, 2], 0, [0])), np.zeros((1, 128), np.float32)
     with opened(cut_graph(adapted(tiny_model("llama").folder), [1, 1])[1], device) as stage:
-        for bad in (batch, replace(batch, embedded=integers([0]), embeddings=row)):
-            with pytest.raises(ValueError, match="needs 2 embeddings of width 128"):
+        for bad in (batch, replace(batch, inputs={RESIDUAL: row})):
+            with pytest.raises(ValueError, match="needs 2 rows of residual, 128 wide"):
                 stage.step(bad)
 
 

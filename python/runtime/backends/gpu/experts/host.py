@@ -16,6 +16,7 @@ from runtime.backends.gpu.loading import Packer, bytes_of
 from runtime.backends.gpu.memory import Mailbox
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.graph.ops import Experts
+from runtime.graph.passes.tensor_parallel import experts_part
 
 _PATIENCE = 0.25  # seconds between checks that the device is still at work
 _EVERY_TICKET = 2**31 - 1
@@ -46,7 +47,7 @@ class HostExperts:
             index: int, layer: Experts, parts: tuple[Slice, ...], matrices: list[_native.Matrix]
         ) -> _native.ExpertShard:
             gate, up, down = (kernels.input_of(part.format) for part in parts)
-            used, extras = layer.route.top_k, expert_extras(layer, parts[0].rows)
+            used, extras = layer.route.top_k, expert_extras(experts_part(layer, parts[0].rows))
             team, (_, inner, width, _) = parts[0].team, parts[0].shape
             x = activations(("input", index), team, plan.chunk, width, gate, up)
             routes = activations(("routes", index), team, plan.chunk, 2 * used)

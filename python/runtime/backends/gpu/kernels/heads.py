@@ -121,19 +121,21 @@ class _Shape:
 def place_heads(
     step: Inputs,
     query: HeadPart,
-    first: HeadPart,
-    second: HeadPart,
+    first: HeadPart | None,
+    second: HeadPart | None,
     rope: ops.Rope | None,
     frequencies: Tensor | None,
     out: Tensor,
     cache: Cache,
 ) -> None:
+    kv_heads = cache.values.shape[1] if first else 0
+    first, second = first or query, second or query
     sources = (query.source, first.source, second.source)
     _, norms, eps, turned = zip(query, first, second, strict=True)
     widths = tuple(source.shape[2] for source in sources)
     shape = _Shape(
         heads=out.shape[1],
-        kv_heads=cache.values.shape[1],
+        kv_heads=kv_heads,
         widths=widths,
         pairs=tuple(len(rope.frequencies) if rope and turns else 0 for turns in turned),
         adjacent=bool(rope and rope.pairing == "adjacent"),

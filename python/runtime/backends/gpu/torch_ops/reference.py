@@ -126,14 +126,14 @@ def _turned(x: Tensor, rope: ops.Rope, angles: Tensor) -> Tensor:
 def place_heads(
     step: Inputs,
     query: HeadPart,
-    first: HeadPart,
-    second: HeadPart,
+    first: HeadPart | None,
+    second: HeadPart | None,
     rope: ops.Rope | None,
     frequencies: Tensor | None,
     out: Tensor,
     cache: Cache,
 ) -> None:
-    """Normalises and turns each part. The query goes to `out`, and the others to the cache."""
+    """Normalises and turns each part. The query goes to `out`, and any others to the cache."""
 
     def ready(part: HeadPart) -> Tensor:
         x = _normalized(part.source.float(), part.norm, part.eps)
@@ -142,6 +142,8 @@ def place_heads(
         return _turned(x, rope, step.positions[:, None, None] * frequencies)
 
     _write(out, ready(query))
+    if not (first and second):
+        return
     parts = [ready(first), ready(second)]
     row = torch.cat([torch.nn.functional.pad(x, (0, -x.shape[2] % BLOCK)) for x in parts], 2)
     if cache.scales is not None:

@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import fields, replace
 from itertools import accumulate
 
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.graph import Graph, ops
+from runtime.graph import ops
+from runtime.graph.graph import Graph
 from runtime.graph.weight import FLOAT_TYPES
+
+RESIDUAL = "residual"  # a stage's output, and the next one's input
 
 
 def cut_graph(graph: Graph, memories: Sequence[int]) -> list[Graph]:
@@ -42,6 +44,7 @@ def outline(graph: Graph) -> str:
 def _places_to_cut(graph: Graph) -> list[int]:
     """The sums past which nothing earlier is used, while every token still has a row."""
     last_use = {source: index for index, op in enumerate(graph.ops) for source in op.inputs}
+    last_use |= dict.fromkeys(graph.outputs.values(), len(graph.ops))
     places, needed_until = [], 0
     for index, op in enumerate(graph.ops[:-1]):
         if isinstance(op, ops.OutputRows):
@@ -56,12 +59,8 @@ def _stage(graph: Graph, start: int, end: int) -> Graph:
     """The ops after `start`, up to `end`."""
     copies: dict[ops.Op, ops.Op] = {}
     if start >= 0:
-        copies[graph.ops[start]] = ops.StageInput(graph.ops[start].width)
+        copies[graph.ops[start]] = ops.Input(RESIDUAL, graph.ops[start].width)
     for op in graph.ops[start + 1 : end + 1]:
-        values = {field.name: getattr(op, field.name) for field in fields(op)}
-        inputs = {name: copies[x] for name, x in values.items() if isinstance(x, ops.Op)}
-        copies[op] = replace(op, **inputs)
-    last = copies[graph.ops[end]]
-    if graph.ops[end] is not graph.logits:
-        last = ops.StageOutput(last, graph.vocab_size)
-    return Graph(last, graph.context_length)
+        copies[op] = op.with_inputs(copies.__getitem__)
+    outputs = graph.outputs if end == len(graph.ops) - 1 else {RESIDUAL: graph.ops[end]}
+    return graph.with_outputs({name: copies[op] for name, op in outputs.items()})

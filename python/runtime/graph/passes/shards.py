@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runtime.backends.common.slices import BLOCK
+from runtime.graph.weight import BLOCK
 
 
 def cut(total: int, parts: int, unit: int = 1) -> list[range]:
@@ -15,6 +15,11 @@ def cut(total: int, parts: int, unit: int = 1) -> list[range]:
 def scaled(heads: range, width: int) -> range:
     """The columns of some heads."""
     return range(heads.start * width, heads.stop * width)
+
+
+def unscaled(columns: range, width: int) -> range:
+    """The heads that hold some columns."""
+    return range(columns.start // width, -(-columns.stop // width))
 
 
 @dataclass(frozen=True)
@@ -34,23 +39,20 @@ class Shards:
 
     def heads(
         self, heads: int, kv_heads: int, value_width: int, unit: int
-    ) -> Iterator[tuple[int, range, range]]:
-        """Query heads and their key heads. Output columns are cut at multiples of `unit`."""
+    ) -> Iterator[tuple[int, range]]:
+        """Query heads, whose output columns are cut at multiples of `unit`."""
         group = heads // kv_heads
         if kv_heads >= self.count:
-            shares = [(scaled(keys, group), keys) for keys in cut(kv_heads, self.count)]
+            shares = [scaled(keys, group) for keys in cut(kv_heads, self.count)]
         else:
             # Several shards each keep a copy of one key head, and divide its queries.
             shares = [
-                (
-                    range(key * group + queries.start, key * group + queries.stop),
-                    range(key, key + 1),
-                )
+                range(key * group + queries.start, key * group + queries.stop)
                 for key, copies in enumerate(cut(self.count, kv_heads))
                 for queries in cut(group, len(copies))
             ]
-        if any(queries.start * value_width % unit for queries, _ in shares):
-            shares = [(range(heads), range(kv_heads))]
-        for shard, (queries, keys) in enumerate(shares):
+        if any(queries.start * value_width % unit for queries in shares):
+            shares = [range(heads)]
+        for shard, queries in enumerate(shares):
             if queries:
-                yield self.team_of(shard), queries, keys
+                yield self.team_of(shard), queries

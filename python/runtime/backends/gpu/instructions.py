@@ -1,0 +1,134 @@
+"""The instructions of a GPU program. Their fields are the arguments of what runs them, in order."""
+
+from dataclasses import dataclass
+
+from runtime.backends.gpu.spec import (
+    CachePages,
+    HeadPart,
+    Instruction,
+    Rows,
+    Shared,
+    Stack,
+    StateSlots,
+    Store,
+    Vector,
+)
+from runtime.graph import ops
+
+
+@dataclass(frozen=True)
+class Embed(Instruction):
+    table: Stack
+    step: Shared
+    out: Rows
+
+
+@dataclass(frozen=True)
+class ReplaceEmbedded(Instruction):
+    out: Rows
+    main: bool  # or else the rows become zeros
+
+
+@dataclass(frozen=True)
+class Combine(Instruction):
+    terms: list[Rows]
+    factors: tuple[float, ...]
+    picks: Shared | None  # the step, if only its output rows are taken
+    total: Rows | None
+    norm: Vector | None
+    eps: float
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Elementwise(Instruction):
+    x: Rows
+    function: str | None
+    by: Rows | None
+    by_function: str | None
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Linear(Instruction):
+    x: Rows
+    weight: Stack
+    bias: Vector | None
+    out: Rows
+    store: Store = Store.SET
+
+
+@dataclass(frozen=True)
+class AdapterLinear(Instruction):
+    x: Rows
+    stack: Stack
+    out: Rows
+    store: Store
+    picks: Rows
+
+
+@dataclass(frozen=True)
+class PlaceHeads(Instruction):
+    step: Shared
+    query: HeadPart
+    first: HeadPart | None  # both are None if an earlier layer wrote the cache
+    second: HeadPart | None
+    rope: ops.Rope | None
+    frequencies: Vector | None
+    out: Rows
+    cache: CachePages
+
+
+@dataclass(frozen=True)
+class Attend(Instruction):
+    step: Shared
+    query: Rows
+    second_query: Rows | None
+    cache: CachePages
+    scale: float
+    scratch: Shared
+    out: Rows
+    window: int = 0
+    sinks: Vector | None = None
+
+
+@dataclass(frozen=True)
+class DeltaNet(Instruction):
+    step: Shared
+    op: ops.DeltaNet
+    inputs: list[Rows]
+    weights: list[Vector]
+    states: StateSlots
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Route(Instruction):
+    layer: int
+    step: Shared
+    logits: Rows
+    bias: Vector | None
+    routes: Rows
+    places: Rows  # each choice's residency index
+
+
+@dataclass(frozen=True)
+class StartExperts(Instruction):
+    layer: int
+    x: Rows
+    routes: Rows
+    places: Rows
+    lists: Rows
+    hidden: Rows
+    products: Rows
+    apart: list[Rows | Vector | None] | None
+
+
+@dataclass(frozen=True)
+class FinishExperts(Instruction):
+    layer: int
+    routes: Rows
+    places: Rows
+    products: Rows
+    bias: Vector | None
+    out: Rows

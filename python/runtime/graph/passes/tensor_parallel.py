@@ -1,0 +1,237 @@
+"""Tensor parallelism: rewrites a graph as one whose every op runs on one team.
+
+A value of the original is held in one of three ways:
+
+- replicated: each team that needs it computes all of it, as with the residual stream;
+- split: each shard has some columns, as with heads, an MLP's inner width and the logits;
+- partial: each shard has one term of a sum, as after a product over split columns.
+
+A team reads another's rows only in a `Reduce` of partial values or a `Concat` of split ones.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+from runtime.graph import ops
+from runtime.graph.graph import Graph
+from runtime.graph.passes.shards import Shards, scaled, unscaled
+from runtime.graph.weight import BLOCK, Weight, block_size
+from runtime.graph.weight_parts import part_of, rows_of
+
+_O = TypeVar("_O", bound=ops.Op)
+_Shares = list[tuple[int, range]]  # each shard's team and columns
+_HeadOp = ops.Attend | ops.AttendLatent | ops.DeltaNet
+
+
+class CacheShare(NamedTuple):
+    """Equal for the copies that several teams keep of the same rows."""
+
+    whole: ops.Cache
+    heads: range
+
+
+@dataclass(frozen=True)
+class ShardedGraph:
+    graph: Graph
+    shards: Shards
+    teams: dict[ops.Op, int]
+    caches: dict[ops.Cache, CacheShare]
+
+
+def shard(graph: Graph, shards: Shards) -> ShardedGraph:
+    sharder = _Sharder(graph, shards)
+    # Taking the sums in order keeps the recursion to the depth of one block.
+    for op in graph.ops:
+        for team in range(shards.teams) if isinstance(op, ops.Add) else ():
+            sharder.replica(op, team)
+    outputs = {name: sharder.output(op) for name, op in graph.outputs.items()}
+    return ShardedGraph(graph.with_outputs(outputs), shards, sharder.teams, sharder.caches)
+
+
+def experts_part(op: ops.Experts, inner: range) -> ops.Experts:
+    """Some columns of every expert's inner width. The first part adds the last bias."""
+    return replace(
+        op,
+        gate=part_of(op.gate, 1, inner),
+        up=part_of(op.up, 1, inner),
+        down=part_of(op.down, 2, inner),
+        gate_bias=_part(op.gate_bias, 1, inner),
+        up_bias=_part(op.up_bias, 1, inner),
+        down_bias=None if inner.start else op.down_bias,
+    )
+
+
+def _part(weight: Weight | None, axis: int, cut: range) -> Weight | None:
+    return weight and part_of(weight, axis, cut)
+
+
+class _Sharder:
+    def __init__(self, graph: Graph, shards: Shards) -> None:
+        self.teams: dict[ops.Op, int] = {}
+        self.caches: dict[ops.Cache, CacheShare] = {}
+        self._users, self._shards = graph.users, shards
+        # Asking twice for a value gives the same op.
+        self.replica = cache(self._replica)
+        self._split = cache(self._columns)
+        self._partial = cache(self._terms)
+        self._cache = cache(self._cached_heads)
+        self._shares = cache(self._shares_of)
+
+    def output(self, op: ops.Op) -> ops.Op:
+        if isinstance(op, ops.Scale):
+            return self._on(0, replace(op, x=self.output(op.x)))
+        if not isinstance(op, ops.Linear | ops.AdapterLinear) or self._partial(op):
+            return self.replica(op, 0)
+        return self._gather(op, 0, list(self._shards.columns(op.width)))
+
+    def _on(self, team: int, op: _O) -> _O:
+        self.teams[op] = team
+        return op
+
+    def _replica(self, op: ops.Op, team: int) -> ops.Op:
+        if terms := self._partial(op):
+            return self._on(team, ops.Reduce(terms))
+        if isinstance(op, _HeadOp):
+            return self._gather(op, team, self._shares(op))
+        return self._on(team, op.with_inputs(lambda x: self.replica(x, team)))
+
+    def _gather(self, op: ops.Op, team: int, shares: _Shares) -> ops.Op:
+        in_order = sorted(shares, key=lambda share: share[1].start)
+        parts = tuple(self._split(op, *share) for share in in_order)
+        at_home = len(parts) == 1 and self.teams[parts[0]] == team
+        return parts[0] if at_home else self._on(team, ops.Concat(parts))
+
+    def _terms(self, op: ops.Op) -> tuple[ops.Op, ...]:
+        """Each shard's term, or none if the op is not a sum over shards. The first adds a bias."""
+        terms: list[ops.Op] = []
+        match op:
+            case ops.Linear():
+                for team, cut in self._shares(op.x):
+                    x, bias = self._split(op.x, team, cut), None if cut.start else op.bias
+                    terms.append(self._on(team, ops.Linear(x, part_of(op.weight, 1, cut), bias)))
+            case ops.AdapterLinear(base=None):
+                for team, cut in self._shares(op.x):
+                    x, stack = self._split(op.x, team, cut), part_of(op.stack, 2, cut)
+                    terms.append(self._on(team, ops.AdapterLinear(x, stack)))
+            case ops.AdapterLinear(base=ops.Op() as base):
+                for x, term in zip(self._partial(op.x), self._partial(base), strict=True):
+                    terms.append(self._on(self.teams[x], ops.AdapterLinear(x, op.stack, term)))
+            case ops.Experts():
+                terms += (self._experts(op, *cut) for cut in self._shards.columns(op.down.columns))
+        return tuple(terms)
+
+    def _experts(self, op: ops.Experts, team: int, inner: range) -> ops.Op:
+        return self._on(team, experts_part(op, inner).with_inputs(lambda x: self.replica(x, team)))
+
+    def _shares_of(self, op: ops.Op) -> _Shares:
+        """How an op is split for the products that read it; nothing if it is replicated."""
+        match op:
+            case ops.Attend() | ops.AttendLatent():
+                cuts = self._shards.heads(op.heads, op.cache.heads, op.value_width, self._unit(op))
+                return [(team, scaled(heads, op.value_width)) for team, heads in cuts]
+            case ops.DeltaNet():
+                shards = Shards(1, 1) if op.value_width % self._unit(op) else self._shards
+                return [
+                    (team, scaled(heads, op.value_width))
+                    for team, keys in shards.columns(op.key_heads, unit=1)
+                    for heads in op.heads_that_read(keys)
+                ]
+            case ops.Multiply() | ops.Activation():
+                return self._shares(op.x)
+            case ops.Linear() | ops.AdapterLinear() if self._is_hidden(op):
+                return list(self._shards.columns(op.width))
+        return []
+
+    def _is_hidden(self, op: ops.Op) -> bool:
+        """Whether a product is an MLP's first, as opposed to one of a chain of products."""
+        activated = all(isinstance(user, ops.Activation) for user in self._users[op])
+        return activated and not self._partial(op)
+
+    def _unit(self, op: ops.Op) -> int:
+        """The columns that no cut may divide, for the sake of the products that follow."""
+        units = [1]
+        for user in self._users[op]:
+            if isinstance(user, ops.Linear):
+                units.append(min(BLOCK, block_size(user.weight.type)[0]))
+            elif isinstance(user, ops.Multiply | ops.Activation):
+                units.append(self._unit(user))
+        return max(units)
+
+    def _columns(self, op: ops.Op, team: int, cut: range) -> ops.Op:
+        """Computes only these columns, if no one needs the others on this team."""
+        is_share = (team, cut) in self._shares(op)
+        if len(cut) == op.width and not is_share:
+            return self.replica(op, team)
+        narrow = None
+        if isinstance(op, _HeadOp):
+            narrow = self._heads(op, team, unscaled(cut, op.value_width)) if is_share else None
+        elif is_share or isinstance(op, ops.Rotate) or self._is_private(op):
+            narrow = self._narrowed(op, team, cut)
+        return self._on(team, narrow or ops.Slice(self.replica(op, team), cut))
+
+    def _is_private(self, op: ops.Op) -> bool:
+        return len(self._users[op]) == 1 and not self._partial(op)
+
+    def _narrowed(self, op: ops.Op, team: int, cut: range) -> ops.Op | None:
+        def fits(unit: int) -> bool:
+            return cut.start % unit == cut.stop % unit == 0
+
+        def narrow(x: ops.Op) -> ops.Op:
+            return self._split(x, team, cut)
+
+        match op:
+            case ops.Linear():
+                weight, bias = part_of(op.weight, 0, cut), _part(op.bias, 0, cut)
+                return ops.Linear(self.replica(op.x, team), weight, bias)
+            case ops.AdapterLinear(base=ops.Linear() as base):
+                x, stack = self.replica(op.x, team), part_of(op.stack, 1, cut)
+                return ops.AdapterLinear(x, stack, narrow(base))
+            case ops.Activation():
+                return op.with_inputs(narrow)
+            case ops.Multiply() if fits(run := op.width // op.by.width):
+                return narrow(op.x) * self._split(op.by, team, unscaled(cut, run))
+            case ops.RmsNorm() if fits(op.weight.columns):
+                return op.with_inputs(narrow)
+            case ops.Rotate() if fits(op.head_width):
+                return op.with_inputs(narrow, heads=len(cut) // op.head_width)
+        return None
+
+    def _heads(self, op: _HeadOp, team: int, heads: range) -> ops.Op:
+        if isinstance(op, ops.DeltaNet):
+            return self._delta_net_heads(op, team, heads)
+        query = self._split(op.query, team, scaled(heads, op.key_width))
+        cached = self._cache(op.cache, team, unscaled(heads, op.heads // op.cache.heads))
+        if isinstance(op, ops.Attend):
+            return ops.Attend(query, cached, len(heads), op.scale, _part(op.sinks, 0, heads))
+        to_latent, to_key, to_value = (part_of(weight, 0, heads) for weight in op.weights)
+        return ops.AttendLatent(query, cached, to_latent, to_key, to_value, op.scale)
+
+    def _cached_heads(self, op: ops.Cache, team: int, heads: range) -> ops.Cache:
+        first, second = (
+            self._split(part, team, scaled(heads, part.width // op.heads)) for part in op.parts
+        )
+        share = self._on(team, replace(op, parts=(first, second), heads=len(heads)))
+        self.caches[share] = CacheShare(op, heads)
+        return share
+
+    def _delta_net_heads(self, op: ops.DeltaNet, team: int, heads: range) -> ops.Op:
+        keys = range(op.key_head_of(heads[0]), op.key_head_of(heads[-1]) + 1)
+        keyed, valued = scaled(keys, op.key_width), scaled(heads, op.value_width)
+        channels = [
+            range(first + cut.start, first + cut.stop)
+            for first, cut in ((0, keyed), (op.key.width, keyed), (2 * op.key.width, valued))
+        ]
+        return replace(
+            op,
+            query=self._split(op.query, team, keyed),
+            key=self._split(op.key, team, keyed),
+            value=self._split(op.value, team, valued),
+            gate=self._split(op.gate, team, valued),
+            rate=self._split(op.rate, team, heads),
+            decay=self._split(op.decay, team, heads),
+            convolution=rows_of(op.convolution, channels),
+            decay_scale=part_of(op.decay_scale, 0, heads),
+            decay_bias=part_of(op.decay_bias, 0, heads),
+            key_heads=len(keys),
+        )

@@ -1,0 +1,223 @@
+"""What a graph computes, in numpy and with no cache: for calibration, and to test back ends.
+
+Each op takes all tokens before the next starts, so one matrix is in memory at a time.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from runtime.graph import ops
+from runtime.graph.graph import Graph
+from runtime.graph.weight import Weight
+
+Rows = NDArray[Any]  # [tokens, width]
+
+
+class Reference:
+    """Runs `[sequences, length]` tokens from position 0, all under one adapter.
+
+    Every token is an output. The rows of a `Route` are each expert's weight, 0 if it is not picked.
+    """
+
+    def __init__(
+        self,
+        tokens: ArrayLike,
+        dtype: type[np.floating[Any]] = np.float64,
+        inputs: Mapping[str, Rows] | None = None,
+        adapter: int = 0,
+    ) -> None:
+        self._tokens = np.atleast_2d(tokens)
+        self._dtype, self._inputs, self._adapter = dtype, inputs or {}, adapter
+
+    def outputs(self, graph: Graph) -> dict[str, Rows]:
+        kept = {op: rows for op, rows in self.values(graph) if op in graph.outputs.values()}
+        return {name: kept[op] for name, op in graph.outputs.items()}
+
+    def values(self, graph: Graph) -> Iterator[tuple[ops.Op, Rows]]:
+        """Each op's result in turn, which is dropped after its last use."""
+        uses = Counter(source for op in graph.ops for source in op.inputs)
+        values: dict[ops.Op, Rows] = {}
+        for op in graph.ops:
+            values[op] = self.evaluate(op, *(values[source] for source in op.inputs))
+            yield op, values[op]
+            uses.subtract(op.inputs)
+            values = {source: rows for source, rows in values.items() if uses[source]}
+
+    def evaluate(self, op: ops.Op, *xs: Rows) -> Rows:
+        match op:
+            case ops.Input():
+                return self._inputs[op.name].astype(self._dtype)
+            case ops.Embed():
+                rows = [op.table.read_floats(t, t + 1) for t in self._tokens.ravel().tolist()]
+                return np.vstack(rows, dtype=self._dtype)
+            case ops.OutputRows():
+                return xs[0]
+            case ops.Add():
+                return sum(xs[1:], xs[0])
+            case ops.Scale():
+                return xs[0] * op.factor
+            case ops.Multiply():
+                return xs[0] * xs[1].repeat(op.width // op.by.width, axis=1)
+            case ops.Activation():
+                return _silu(xs[0]) if op.function == "silu" else _sigmoid(xs[0])
+            case ops.Slice():
+                return xs[0][:, op.columns]
+            case ops.Concat() | ops.Cache():
+                return np.hstack(xs)
+            case ops.RmsNorm():
+                heads = xs[0].reshape(-1, op.weight.columns)
+                return _normalized(heads, op.weight, op.eps).reshape(xs[0].shape)
+            case ops.Linear():
+                return _product(xs[0], op.weight) + (op.bias.floats() if op.bias else 0)
+            case ops.AdapterLinear():
+                return sum(xs[1:], _product(xs[0], op.stack, self._adapter))
+            case ops.Rotate():
+                return self._rotate(op, xs[0])
+            case ops.Attend():
+                keys, values = np.hsplit(xs[1], [op.cache.parts[0].width])
+                keys, values = (self._heads(x, op.cache.heads) for x in (keys, values))
+                return self._attend(op, xs[0], keys, values, op.sinks)
+            case ops.AttendLatent():
+                return self._attend_latent(op, *xs)
+            case ops.DeltaNet():
+                return self._delta_net(op, *xs)
+            case ops.Route():
+                return _route(op, xs[0])
+            case ops.Experts():
+                return self._experts(op, *xs)
+        raise NotImplementedError(type(op).__name__)
+
+    def expert_hidden(self, op: ops.Experts, expert: int, x: Rows, picked: Rows) -> Rows:
+        """The input of one expert's down projection, for the rows where `picked` is true."""
+        gate = _product(x[picked], op.gate, expert) + _bias(op.gate_bias, expert)
+        up = _product(x[picked], op.up, expert) + _bias(op.up_bias, expert)
+        if not op.clamp:
+            return np.asarray(_silu(gate) * up)
+        gate, up = gate.clip(max=op.clamp.limit), up.clip(-op.clamp.limit, op.clamp.limit)
+        return np.asarray(gate * _sigmoid(op.clamp.slope * gate) * (up + 1))
+
+    def _experts(self, op: ops.Experts, x: Rows, shares: Rows) -> Rows:
+        total = np.zeros_like(x)
+        for expert, share in enumerate(shares.T):
+            hidden = self.expert_hidden(op, expert, x, picked := share != 0)
+            result = _product(hidden, op.down, expert) + _bias(op.down_bias, expert)
+            total[picked] += result * share[picked, None]
+        return total
+
+    def _heads(self, x: Rows, heads: int) -> Rows:
+        """[sequence, head, position, channel]"""
+        return x.reshape(*self._tokens.shape, heads, -1).swapaxes(1, 2)
+
+    def _rotate(self, op: ops.Rotate, x: Rows) -> Rows:
+        rope = op.rope
+        angles = np.outer(np.arange(self._tokens.shape[1]), rope.frequencies)
+        cos, sin = ((rope.magnitude * f(angles)).astype(self._dtype) for f in (np.cos, np.sin))
+        turned = x.copy()
+        part = self._heads(turned, op.heads)[..., op.start : op.start + rope.width]
+        is_half = rope.pairing == "half"
+        a, b = np.split(part, 2, -1) if is_half else (part[..., ::2], part[..., 1::2])
+        a[:], b[:] = a * cos - b * sin, a * sin + b * cos
+        return turned
+
+    def _attend(
+        self,
+        op: ops.Attend | ops.AttendLatent,
+        query: Rows,
+        keys: Rows,
+        values: Rows,
+        sinks: Weight | None = None,
+    ) -> Rows:
+        queries, (sequences, length) = self._heads(query, op.heads), self._tokens.shape
+        seen = np.tri(length) > np.tri(length, k=-(op.cache.window or length))
+        sink_scores = sinks.floats() if sinks else np.full(op.heads, -np.inf)
+        scores = np.empty((length, length + 1), self._dtype)
+        mixed = np.empty((sequences, length, op.heads, op.value_width), self._dtype)
+        for sequence, head in np.ndindex(sequences, op.heads):
+            shared = (sequence, head * keys.shape[1] // op.heads)
+            products = queries[sequence, head] * op.scale @ keys[shared].T
+            scores[:, :-1], scores[:, -1] = np.where(seen, products, -np.inf), sink_scores[head]
+            mixed[sequence, :, head] = _softmax(scores)[:, :-1] @ values[shared]
+        return mixed.reshape(len(query), -1)
+
+    def _attend_latent(self, op: ops.AttendLatent, query: Rows, cached: Rows) -> Rows:
+        latent, shared = np.hsplit(cached, [op.latent_width])
+        plain, values = (
+            self._heads(_product(latent, weight), op.heads)
+            for weight in (op.latent_to_key, op.latent_to_value)
+        )
+        keys = np.concatenate([plain, self._heads(shared, 1).repeat(op.heads, axis=1)], axis=-1)
+        return self._attend(op, query, keys, values)
+
+    def _delta_net(self, op: ops.DeltaNet, *xs: Rows) -> Rows:
+        *convolved, gate, rate, decay = xs
+        inputs = np.pad(
+            self._heads(np.hstack(convolved), 1)[:, 0], ((0, 0), (op.taps - 1, 0), (0, 0))
+        )
+        spans = np.lib.stride_tricks.sliding_window_view(inputs, op.taps, axis=1)
+        mixed = _silu((spans * op.convolution.floats()).sum(axis=-1))
+        query, key, value = np.split(mixed, [op.key.width, 2 * op.key.width], axis=-1)
+        key_heads = [op.key_head_of(head) for head in range(op.heads)]
+        query, key = (_unit(self._heads(x, op.key_heads)[:, key_heads]) for x in (query, key))
+        decay = np.exp(op.decay_scale.floats() * np.logaddexp(0, decay + op.decay_bias.floats()))
+        value, rate, decay = (self._heads(x, op.heads) for x in (value, _sigmoid(rate), decay))
+
+        matrix = np.zeros((len(value), op.heads, op.key_width, op.value_width), self._dtype)
+        reads = np.empty_like(value)
+        for position in range(self._tokens.shape[1]):
+            now = np.s_[:, :, position : position + 1]
+            matrix *= decay[now]
+            matrix += key[now].mT @ (value[now] - key[now] @ matrix) * rate[now]
+            reads[now] = query[now] @ matrix * op.key_width**-0.5
+        normed = _normalized(reads, op.norm, op.eps).swapaxes(1, 2).reshape(gate.shape)
+        return np.asarray(normed * _silu(gate))
+
+
+def _product(x: Rows, weight: Weight, matrix: int | None = None) -> Rows:
+    """By one matrix of a stack, or by all of them side by side."""
+    height = weight.shape[-2]
+    rows = (0, weight.rows) if matrix is None else (matrix * height, (matrix + 1) * height)
+    return x @ weight.read_floats(*rows).T
+
+
+def _bias(stack: Weight | None, expert: int) -> Rows | int:
+    return stack.read_floats(expert, expert + 1) if stack else 0
+
+
+def _normalized(x: Rows, weight: Weight, eps: float) -> Rows:
+    size = np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps)
+    return np.asarray(x / size * weight.floats())
+
+
+def _unit(x: Rows) -> Rows:
+    return np.asarray(x / np.sqrt(np.square(x).sum(axis=-1, keepdims=True) + 1e-6))
+
+
+def _sigmoid(x: Rows) -> Rows:
+    return np.asarray((1 + np.tanh(x / 2)) / 2)
+
+
+def _silu(x: Rows) -> Rows:
+    return np.asarray(x * _sigmoid(x))
+
+
+def _softmax(x: Rows) -> Rows:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def _route(op: ops.Route, logits: Rows) -> Rows:
+    def is_among_best(values: Rows, count: int) -> Rows:
+        return np.asarray(np.argsort(-values).argsort() < count)
+
+    scores = _softmax(logits) if op.scoring == "softmax" else _sigmoid(logits)
+    groups = (scores + op.bias.floats() if op.bias else scores).reshape(len(scores), op.groups, -1)
+    kept = is_among_best(np.sort(groups)[..., -op.group_rank :].sum(axis=-1), op.groups_used)
+    candidates = np.where(kept[..., None], groups, -np.inf).reshape(scores.shape)
+    shares = scores * is_among_best(candidates, op.top_k)
+    if op.normalize:
+        shares /= shares.sum(axis=1, keepdims=True) + 1e-20
+    return np.asarray(shares * op.scale)
