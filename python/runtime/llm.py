@@ -30,6 +30,7 @@ class LLM:
         threads: int | None = None,
         tensor_parallel: int | None = None,
         context: int | None = None,
+        max_model_len: int | None = None,
         chunk: int | None = None,
         kv_type: str = "f16",
         deterministic: bool = False,

@@ -18,7 +18,7 @@ from runtime.checkpoint.lora.adapters import with_adapters
 from runtime.conversion import quantized
 from runtime.engine import Engine
 from runtime.engine.cache.disk import DiskCache, warn_unusable
-from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
+from runtime.engine.engine import MAX_QUEUE
 from runtime.engine.inputs import Inputs
 from runtime.engine.sampling import model_defaults
 from runtime.engine.speculation.draft_model import DraftModel, check_vocabularies
@@ -29,7 +29,7 @@ from runtime.errors import ModelError
 from runtime.families import build_graph
 from runtime.files import cache_dir, read_input
 from runtime.graph import Graph
-from runtime.graph.backend import Backend, PortablePages
+from runtime.graph.backend import MAX_SEQUENCES, Backend, PortablePages
 from runtime.locate import locate_model, open_checkpoint
 from runtime.progress import Progress
 from runtime.responder import Responder
@@ -54,6 +54,8 @@ class Loader:
     threads: int | None = None
     tensor_parallel: int | None = None
     context: int | None = None
+    max_model_len: int | None = None
+    max_sequences: int = MAX_SEQUENCES
     chunk: int | None = None
     kv_type: str = "f16"
     deterministic: bool = False
@@ -111,7 +113,6 @@ class Loader:
         self,
         progress: Progress | None = None,
         *,
-        max_sequences: int = MAX_SEQUENCES,
         max_queue: int = MAX_QUEUE,
         experts_late: bool = False,
     ) -> Responder:
@@ -132,7 +133,7 @@ class Loader:
             drafter = self._drafter(draft_graph, backend, progress)
             engine = Engine(
                 backend,
-                max_sequences=max_sequences,
+                max_sequences=self.max_sequences,
                 max_queue=max_queue,
                 speculator=Speculator(drafter, StepCosts(graph.bytes_read)) if drafter else None,
                 disk=self._disk(backend, identity) if identity else None,
@@ -180,7 +181,11 @@ class Loader:
             return None if self.speculate == "off" or target.state_count else Lookup()
         context = min(target.context, graph.context_length)
         options = BackendOptions(
-            device="cpu", threads=self.threads, context=context, kv_type=self.kv_type
+            device="cpu",
+            threads=self.threads,
+            context=context,
+            max_sequences=self.max_sequences,
+            kv_type=self.kv_type,
         )
         return DraftModel(open_backend(graph, options, progress), target.vocab_size)
 

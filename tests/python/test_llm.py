@@ -236,3 +236,14 @@ def test_smollm2_holds_a_conversation_as_transformers_does():
     assert "Paris" in first.text and "Rome" in second.text
     assert first.tokens == logits[len(prompt) - 1 : -1].argmax(-1).tolist()
     assert second.cached_tokens >= len(prompt) + len(first.tokens) - 1
+
+
+def test_a_large_cache_does_not_lift_the_models_own_limit():
+    folder, prompt = tiny_model("granite").folder, [5] * 600
+    with LLM(folder, threads=1, context=1024) as llm:
+        with pytest.raises(ValueError, match="600 tokens, but the context holds 512"):
+            llm.generate(prompt)
+        reply = llm.generate(prompt[:510], Sampling(temperature=0))
+        assert (len(reply.tokens), reply.finish_reason) == (2, "length")
+    with LLM(folder, threads=1, max_model_len=600) as llm:
+        assert len(llm.logits(prompt)) == 600

@@ -159,7 +159,7 @@ def test_a_scope_is_forgotten_with_its_last_page():
         (np.zeros((3, 127)), r"shape \(tokens, 128\), not \(3, 127\)"),
         (np.zeros((1, 3, 128)), "shape"),
         (np.zeros((0, 128)), "empty"),
-        (np.broadcast_to(0.0, (10**9, 128)), "the context holds 512"),
+        (np.broadcast_to(0.0, (10**9, 128)), "the context holds 1024"),
         (np.full((3, 128), np.nan), "numbers of size"),
         (np.full((3, 128), 1e300), "numbers of size"),
         (np.zeros((3, 128), int), "not a token id"),

@@ -24,7 +24,9 @@ def main() -> None:
     trials = [Trial(*size, depth, args.parallel) for depth in args.n_depth for size in sizes]
     if not trials:
         raise ValueError("-p 0 and -n 0 leave nothing to measure")
-    loader = replace(loader, context=loader.context or context_for(trials))
+    context = loader.context or context_for(trials)
+    # Random tokens are only timed, so they may run past the model's own limit.
+    loader = replace(loader, context=context, max_model_len=context, max_sequences=args.parallel)
 
     with progress_bars() as progress:
         checkpoint = loader.checkpoint(progress)

@@ -95,7 +95,8 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("--deterministic", action="store_true", help="the same logits whatever else runs (CPU)")
 
     add = parser.add_argument_group("context").add_argument
-    add("-c", "--ctx-size", dest="context", **count, help="tokens in the cache")
+    add("-c", "--ctx-size", dest="context", **count, help="tokens in the cache, for all requests")
+    add("--max-model-len", **count, help="tokens in one sequence; default: the model's own limit")
     add("-ub", "--ubatch-size", dest="chunk", **count, help="tokens in a chunk of prefill")
     add("--kv-type", choices=("f16", "q8_0"), default="f16", help="default: %(default)s")
 

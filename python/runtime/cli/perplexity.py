@@ -39,9 +39,15 @@ def main() -> None:
         tokens, *others = [tokenizer.encode(text, add_bos=False) for tokenizer in tokenizers]
         if any(other != tokens for other in others) or len({g.vocab_size for g in graphs}) > 1:
             raise ValueError("the model and the reference have different vocabularies")
-        size = args.context or min(_DEFAULT_WINDOW, *(graph.context_length for graph in graphs))
+        limit = args.max_model_len or min(graph.context_length for graph in graphs)
+        size = args.context or min(_DEFAULT_WINDOW, limit)
         if not (windows := _windows(tokenizers[0].encode(""), tokens, size)):
             raise ValueError(f"{args.file} is too short: there is no token to predict")
+        if len(windows[0]) > limit:
+            raise ValueError(
+                f"a window has {len(windows[0])} tokens, but the model's context holds {limit};"
+                " lower -c, or raise --max-model-len"
+            )
 
         backends = []
         for loader, checkpoint, graph in zip(loaders, checkpoints, graphs, strict=True):

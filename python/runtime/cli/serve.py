@@ -15,9 +15,9 @@ from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
 from runtime.cli.keys import key_list, read_keys
 from runtime.cli.screen import note
-from runtime.engine.engine import MAX_QUEUE, MAX_SEQUENCES
+from runtime.engine.engine import MAX_QUEUE
 from runtime.engine.sampling import overlay
-from runtime.graph.backend import Backend
+from runtime.graph.backend import MAX_SEQUENCES, Backend
 from runtime.server.listener import is_loopback, listen, url_of
 
 if TYPE_CHECKING:
@@ -47,9 +47,7 @@ def main() -> None:
     with ExitStack() as after_serving, Runner(service, listener, access) as runner:
         note(f"Listening on {url}; loading the model")
         with progress_bars() as progress:
-            responder = loader.responder(
-                progress, max_sequences=args.parallel, max_queue=args.max_queue
-            )
+            responder = loader.responder(progress, max_queue=args.max_queue)
         after_serving.callback(responder.engine.close)
         name, defaults = args.alias or responder.name, overlay(responder.defaults, sampling)
         if name in responder.inputs.adapters:
@@ -133,6 +131,7 @@ def _parse_flags() -> Namespace:
     add(
         "-np",
         "--parallel",
+        dest="max_sequences",
         type=flags.at_least(1),
         default=MAX_SEQUENCES,
         metavar="N",

@@ -23,10 +23,9 @@ from runtime.engine.request import FinishReason, Request
 from runtime.engine.sampling.request import Token
 from runtime.engine.scheduler import Scheduler, Sequence
 from runtime.engine.speculation.speculator import Speculator
-from runtime.graph.backend import Backend
+from runtime.graph.backend import MAX_SEQUENCES, Backend
 from runtime.graph.weight import Floats
 
-MAX_SEQUENCES = 16
 MAX_QUEUE = 256
 
 

@@ -7,6 +7,7 @@ from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.families.family import Family
 from runtime.families.reader import ModelReader
+from runtime.families.rope import scaled_context
 from runtime.graph import Graph
 from runtime.graph.passes.lora import with_lora
 
@@ -54,5 +55,5 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
 
 def _exact_context(settings: Settings) -> int:
     """A position-dependent temperature changes nothing within its length."""
-    context = settings.integer("context_length", least=1)
+    context = scaled_context(settings)
     return min(context, settings.integer("attention.temperature_length", 0) or context)

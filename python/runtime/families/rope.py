@@ -12,6 +12,7 @@ from runtime.families.reader import ModelReader
 from runtime.graph.ops import Rope
 
 _MAX_WIDTH = 1 << 14
+_MAX_FACTOR = 1 << 30
 
 
 def read_rope(
@@ -47,6 +48,19 @@ def yarn_score_factor(settings: Settings) -> float:
     return (1 + slope * math.log(max(factor, 1))) ** 2
 
 
+def scaled_context(settings: Settings) -> int:
+    """Some files count the scaling's reach in their context, and others leave it out."""
+    return max(
+        settings.integer("context_length", least=1),
+        int(_trained_context(settings) * min(_scaling(settings)[1], _MAX_FACTOR)),
+    )
+
+
+def _trained_context(settings: Settings) -> int:
+    context = settings.integer("context_length", least=1)
+    return settings.integer("rope.scaling.original_context_length", context, least=1)
+
+
 def _rotated_width(settings: Settings) -> int:
     key = next((k for k in ("rope.dimension_count", "attention.key_length") if k in settings), None)
     if key:
@@ -80,8 +94,7 @@ def _yarn_ramp(
     settings: Settings, width: int, base: float, truncate: bool, beta_fast: float
 ) -> NDArray[np.float64]:
     """0 for pairs that turn often within the trained context, 1 for those that hardly do."""
-    context = settings.integer("context_length", least=1)
-    trained = settings.integer("rope.scaling.original_context_length", context, least=1)
+    trained = _trained_context(settings)
 
     def pair_that_turns(key: str, default: float) -> float:
         turns = settings.number(f"rope.scaling.yarn_beta_{key}", default, above=1e-9)

@@ -6,6 +6,8 @@ from runtime.graph.batch import Batch
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
+MAX_SEQUENCES = 16  # that run at once, by default
+
 
 class Backend(Protocol):
     """Calls must not overlap, though they may come from any thread."""
@@ -14,7 +16,7 @@ class Backend(Protocol):
     chunk: int  # most rows in one batch
     context: int  # most tokens in one sequence
     page_size: int
-    page_count: int  # ceil(context / page_size); low pages first keeps resident memory small
+    page_count: int  # enough for one sequence or more; only those that are used take memory
     state_count: int  # slots for the states of recurrent layers; 0 if the model has none
 
     def step(self, batch: Batch) -> Floats:

@@ -62,5 +62,9 @@ def test_only_the_model_under_test_is_quantized(perplexity):
 
 def test_a_mistake_is_named(perplexity):
     assert "too short" in perplexity(text="a").err
+    assert (
+        "600 tokens, but the model's context holds 512"
+        in perplexity("-m", tiny_model("granite").folder, "-c", 600, text=TEXT * 20).err
+    )
     assert "-c must be" in perplexity("-c", 1).err
     assert "vocabularies" in perplexity("--reference", tiny_model("awkward").folder).err

@@ -89,6 +89,20 @@ def test_scaling_type_none_ignores_the_factor():
     assert plain.frequencies[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("scaling", "context"),
+    [
+        ({"type": "yarn", "factor": 4.0, "original_context_length": 256}, 1024),
+        ({"type": "yarn", "factor": 4.0, "original_context_length": 64}, 512),
+        ({"type": "linear", "factor": 2.0}, 1024),
+        ({"type": "none", "factor": 2.0}, 512),
+    ],
+)
+def test_rope_scaling_lifts_the_context(scaling, context):
+    keys = {f"rope.scaling.{key}": value for key, value in scaling.items()}
+    assert build_graph(edited("mistral", keys)).context_length == context
+
+
 def test_a_sliding_window_leaves_the_context_whole():
     assert build_graph(edited("mistral", {})).context_length == 512
 

@@ -4,12 +4,21 @@ import math
 import re
 from dataclasses import dataclass
 
+from runtime.graph import Graph
+from runtime.graph.backend import MAX_SEQUENCES
 from runtime.machine import Machine
 
 DEVICES = "auto, cpu, cuda, cuda:N or hybrid-cpu"
 KV_TYPES = ("f16", "q8_0")
 MAX_CONTEXT = 1 << 28
-_MAXIMA = {"threads": math.inf, "tensor_parallel": 64, "context": MAX_CONTEXT, "chunk": 1 << 16}
+_MAXIMA = {
+    "threads": math.inf,
+    "tensor_parallel": 64,
+    "context": MAX_CONTEXT,
+    "max_model_len": MAX_CONTEXT,
+    "max_sequences": math.inf,
+    "chunk": 1 << 16,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +29,9 @@ class BackendOptions:
     gpu_memory: float | None = None  # GiB
     threads: int | None = None
     tensor_parallel: int | None = None
-    context: int | None = None
+    context: int | None = None  # tokens in the cache, which all sequences share
+    max_model_len: int | None = None  # tokens in one sequence, in place of the model's own limit
+    max_sequences: int = MAX_SEQUENCES  # that run at once
     chunk: int | None = None
     kv_type: str = "f16"
     deterministic: bool = False
@@ -44,3 +55,11 @@ class BackendOptions:
             raise ValueError(f"kv_type must be {' or '.join(KV_TYPES)}, not {self.kv_type!r}")
         if not isinstance(self.deterministic, bool):
             raise ValueError(f"deterministic must be True or False, not {self.deterministic!r}")
+
+    def sequence_limit(self, graph: Graph) -> int:
+        return self.max_model_len or min(graph.context_length, MAX_CONTEXT)
+
+    @property
+    def asked_capacity(self) -> int | None:
+        """Tokens that the cache must hold, or the plan is refused."""
+        return self.context or self.max_model_len

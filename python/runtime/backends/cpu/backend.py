@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.pools import context_text
 from runtime.backends.common.slices import padded
 from runtime.backends.cpu.assembly import assemble
 from runtime.backends.cpu.page_image import PageImage
@@ -92,7 +93,7 @@ class CpuBackend:
             _counted(len(plan.teams), "node"),
             *[_counted(plan.shards.count, "shard")] * (plan.shards.count != len(plan.teams)),
             *["deterministic"] * plan.spec.deterministic,
-            f"context {plan.context}",
+            context_text(plan.context, plan.capacity),
             f"{size_text(usage.weights)} of weights, up to {size_text(usage.cache)} of cache",
         ]
         return ", ".join(facts)

@@ -1,11 +1,12 @@
 """Where a model's memory will go, node by node, worked out from its header alone."""
 
-from bisect import bisect_left
 from dataclasses import astuple, dataclass
+from functools import partial
 
 from runtime import _native
 from runtime.backends.common.hardware import select_kernels
 from runtime.backends.common.options import MAX_CONTEXT, BackendOptions
+from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, pages_for
 from runtime.backends.cpu.lowering import lower
 from runtime.errors import ModelError
 from runtime.graph import Graph
@@ -16,9 +17,10 @@ from runtime.machine import read_machine
 _DEFAULT_CHUNK = 512
 _LONGEST_DEFAULT_CHUNK = 2048
 _ROWS_PER_EXPERT = 64  # with fewer, reading and unpacking an expert is much of its time
-_SHORTEST_CONTEXT = 256  # below this, cutting the default is no help
 _WORKER_SCRATCH = 4 << 20
-_CACHE_SHARE = 0.9  # of the memory left, so that a full default cache does not starve the host
+# Of the memory that the weights leave. Past prompts fill a default cache in time, which must not
+# starve the host.
+_SHARE_FOR_ONE_SEQUENCE, _SHARE_FOR_SEVERAL = 0.9, 0.5
 _MIN_STATES, _MAX_STATES = 4, 32
 
 
@@ -54,8 +56,10 @@ class Usage:
 
 
 class MemoryPlan:
+    """The cache holds `capacity` tokens, of which one sequence may have `context`."""
+
     def __init__(self, graph: Graph, options: BackendOptions) -> None:
-        context, chunk, tensor_parallel = options.context, options.chunk, options.tensor_parallel
+        chunk, tensor_parallel = options.chunk, options.tensor_parallel
         self.cache_type = _native.CacheType[options.kv_type.upper()]
         self.kernels = select_kernels()
         if options.deterministic:
@@ -79,33 +83,38 @@ class MemoryPlan:
         self.state_count = states_that_fit(sum(self._per_state), spare)
         self._buffers = set(self.buffer_owners.values())
 
-        longest = context or min(graph.context_length, MAX_CONTEXT)
-        self.chunk = min(chunk or _DEFAULT_CHUNK, longest)
-        self.context = context or self._longest_that_fits(longest)
+        limit = options.sequence_limit(graph)
+        self.chunk = min(chunk or _DEFAULT_CHUNK, options.context or limit)
+        self.capacity = options.asked_capacity or most_that_fits(SHORTEST, limit, self._fits)
         if chunk is None:
             self._lengthen_chunk(graph)
+        if options.context is None:
+            for_all = options.max_sequences * pages_for(limit) * _native.PAGE_TOKENS
+            fits = partial(self._fits, share=_SHARE_FOR_SEVERAL)
+            self.capacity = most_that_fits(self.capacity, min(for_all, MAX_CONTEXT), fits)
+        self.context = min(limit, self.capacity)
 
     @property
     def page_count(self) -> int:
-        return -(-self.context // _native.PAGE_TOKENS)
+        return pages_for(self.capacity)
 
-    def by_team(self, context: int | None = None) -> list[Usage]:
-        context = context or self.context
+    def by_team(self, capacity: int | None = None) -> list[Usage]:
+        capacity = capacity or self.capacity
         working = [len(team.workers) * _WORKER_SCRATCH for team in self.teams]
         for buffer in self._buffers:
-            working[buffer.team] += buffer.capacity(self.chunk, context) * buffer.row_bytes
+            working[buffer.team] += buffer.capacity(self.chunk, capacity) * buffer.row_bytes
         caches = [
-            context * token + self.state_count * state
+            capacity * token + self.state_count * state
             for token, state in zip(self._per_token, self._per_state, strict=True)
         ]
         return [Usage(*sizes) for sizes in zip(self._weights, caches, working, strict=True)]
 
-    def total(self, context: int | None = None) -> Usage:
-        return Usage(*map(sum, zip(*map(astuple, self.by_team(context)), strict=True)))
+    def total(self, capacity: int | None = None) -> Usage:
+        return Usage(*map(sum, zip(*map(astuple, self.by_team(capacity)), strict=True)))
 
     def check(self) -> None:
         """Raises ModelError if the model does not fit."""
-        for place, usage, available in self._places(self.context):
+        for place, usage, available in self._places(self.capacity):
             if usage.total <= available:
                 continue
             if usage.total - usage.cache < available:
@@ -115,43 +124,36 @@ class MemoryPlan:
             else:
                 advice = "use a smaller quantization"
             raise ModelError(
-                f"the model needs {usage} {place} with a context of {self.context}, "
+                f"the model needs {usage} {place} with a cache of {self.capacity} tokens, "
                 f"but {size_text(available)} is available; {advice}"
             )
 
     def lines(self) -> list[str]:
         shards = f"{self.shards.count} shard" + "s" * (self.shards.count > 1)
-        return [f"context {self.context}, chunk {self.chunk}, {shards}"] + [
+        return [f"{context_text(self.context, self.capacity)}, chunk {self.chunk}, {shards}"] + [
             f"{usage} {place}, of {size_text(available)} available"
-            for place, usage, available in self._places(self.context)
+            for place, usage, available in self._places(self.capacity)
         ]
 
-    def _places(self, context: int) -> list[tuple[str, Usage, int]]:
-        places = [("in all", self.total(context), self.machine.available_memory)]
-        for index, (team, usage) in enumerate(zip(self.teams, self.by_team(context), strict=True)):
+    def _places(self, capacity: int) -> list[tuple[str, Usage, int]]:
+        places = [("in all", self.total(capacity), self.machine.available_memory)]
+        for index, (team, usage) in enumerate(zip(self.teams, self.by_team(capacity), strict=True)):
             if len(self.teams) > 1 or team.node is not None:
                 name = f"node group {index}" if team.node is None else f"node {team.node}"
                 places.append((f"on {name}", usage, team.available_memory))
         return places
 
-    def _is_tight(self, context: int) -> bool:
-        return any(
-            usage.cache + usage.working > _CACHE_SHARE * (available - usage.weights)
-            for _, usage, available in self._places(context)
+    def _fits(self, capacity: int, share: float = _SHARE_FOR_ONE_SEQUENCE) -> bool:
+        return all(
+            usage.cache + usage.working <= share * (available - usage.weights)
+            for _, usage, available in self._places(capacity)
         )
 
     def _lengthen_chunk(self, graph: Graph) -> None:
-        """For the experts' sake, and only into memory that the context leaves."""
-        wanted, most = rows_to_fill_experts(graph), min(self.context, _LONGEST_DEFAULT_CHUNK)
+        """For the experts' sake, and only into memory that one sequence leaves."""
+        wanted, most = rows_to_fill_experts(graph), min(self.capacity, _LONGEST_DEFAULT_CHUNK)
         while self.chunk < wanted and 2 * self.chunk <= most:
             self.chunk *= 2
-            if self._is_tight(self.context):
+            if not self._fits(self.capacity):
                 self.chunk //= 2
                 return
-
-    def _longest_that_fits(self, longest: int) -> int:
-        if not self._is_tight(longest):
-            return longest
-        lengths = range(_SHORTEST_CONTEXT, longest, _SHORTEST_CONTEXT)
-        fitting = bisect_left(lengths, True, key=self._is_tight)
-        return lengths[fitting - 1] if fitting else min(longest, _SHORTEST_CONTEXT)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from runtime import _native
+from runtime.backends.common.pools import context_text
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.inputs import (
@@ -132,7 +133,7 @@ class HybridBackend:
         if not plan.is_whole:
             cpu = f"{plan.host.kernels.name}, {threads} thread" + "s" * (threads > 1)
             facts.append(f"{size_text(plan.host_bytes)} of experts on the host ({cpu})")
-        return ", ".join([*facts, f"context {plan.context}"])
+        return ", ".join([*facts, context_text(plan.context, plan.capacity)])
 
     def close(self) -> None:
         # Host memory must outlive its pinning, and device memory must go before the device.

@@ -1,13 +1,15 @@
 """What goes on the GPU, worked out from a model's header alone.
 
-In order: every weight but the routed experts, working memory, the cache, room to stream experts
-through, and then as many experts as still fit.
+In order: every weight but the routed experts, working memory, room to stream a layer's experts
+through, the cache, and then as many experts as still fit. A default cache takes at most half of
+what is left for it and those experts.
 """
 
 from dataclasses import dataclass
 
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, pages_for
 from runtime.backends.common.slices import Slice, padded
 from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
 from runtime.backends.gpu.lowering import lower
@@ -19,8 +21,8 @@ from runtime.graph.passes.tensor_parallel import experts_part
 
 ALIGNMENT = 256  # of everything in device memory
 _DEFAULT_CHUNK = 4096  # long enough to hide the streaming of every expert
-_SHORT = 256  # tokens; cutting a default chunk or context below this is no help
-_CONTEXT_BEFORE_WHOLE = 8192  # a default context is cut this far if the whole model then fits
+# A default context is cut this far if the whole model then fits, and no further to speed experts.
+_USEFUL_CONTEXT = 8192
 _MAX_SCRATCH = 512 << 20
 
 
@@ -70,8 +72,8 @@ class HybridPlan:
         )
 
         spare = self.budget - card.overhead - self._weights
-        longest = options.context or graph.context_length
-        self.chunk = self._chunk(options.chunk, longest, spare // 4)
+        limit, fixed = options.sequence_limit(graph), options.asked_capacity
+        self.chunk = self._chunk(options.chunk, fixed or limit, spare // 4)
         self.scratch = self._scratch(min(_MAX_SCRATCH, spare // 16))
         self.logit_rows = min(FEW_ROWS, self.chunk)
         self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
@@ -85,27 +87,27 @@ class HybridPlan:
         spare -= self._working + self._states
 
         self._cut_experts(Shards(1, 1))
-        fixed = options.context
-        least = self._cache_bytes(fixed or min(longest, _CONTEXT_BEFORE_WHOLE))
+        least = self._cache_bytes(fixed or min(limit, _USEFUL_CONTEXT))
         self.is_whole = not self.counts or (
             resident_share == 1 and self._bytes_of(self.counts) + least <= spare
         )
         if self.is_whole:
             self.resident, self.group_size, self.ring_slots = self.counts, 0, 0
-            self.context = fixed or self._context(longest, spare - self._bytes_of(self.counts))
+            self.capacity = fixed or self._most_tokens(limit, spare - self._bytes_of(self.counts))
         else:
             self._cut_experts(self.host.shards)
             self.group_size = min(max(self.counts), self.scratch // self._largest_unpacked_expert())
             ring_room = spare - self._cache_bytes(fixed) if fixed else spare // 4
             while self.group_size > 1 and 2 * self.slot_bytes > ring_room:
                 self.group_size //= 2
-            self.context = fixed or self._context(longest, spare - 2 * self.slot_bytes)
-            self._place_experts(spare - self._cache_bytes(self.context), resident_share)
-        self.chunk = min(self.chunk, self.context)
+            self.capacity = fixed or self._default_capacity(limit, spare)
+            self._place_experts(spare - self._cache_bytes(self.capacity), resident_share)
+        self.context = min(limit, self.capacity)
+        self.chunk = min(self.chunk, self.capacity)
 
     @property
     def page_count(self) -> int:
-        return -(-self.context // _native.PAGE_TOKENS)
+        return pages_for(self.capacity)
 
     @property
     def slot_bytes(self) -> int:
@@ -123,7 +125,7 @@ class HybridPlan:
         return {
             "weights": self._weights,
             "experts": self._bytes_of(self.resident),
-            "cache": self._cache_bytes(self.context),
+            "cache": self._cache_bytes(self.capacity),
             "states": self._states,  # with a spare slot, like the cache's spare page
             "streaming": self.ring_slots * self.slot_bytes,
             "working": self._working,
@@ -152,8 +154,8 @@ class HybridPlan:
             shorter = self.total - self.usage["cache"] < self.budget
             advice = "a shorter context (-c), --kv-type q8_0" if shorter else "more GPU memory"
             raise ModelError(
-                f"the model needs {self._usage_text()} on the GPU with a context of "
-                f"{self.context}, but {size_text(self.budget)} is available; "
+                f"the model needs {self._usage_text()} on the GPU with a cache of "
+                f"{self.capacity} tokens, but {size_text(self.budget)} is available; "
                 f"use {advice} or --device cpu"
             )
 
@@ -174,7 +176,7 @@ class HybridPlan:
     def lines(self) -> list[str]:
         available = size_text(self.host.machine.available_memory)
         return [
-            f"context {self.context}, chunk {self.chunk}, {self.placement()}",
+            f"{context_text(self.context, self.capacity)}, chunk {self.chunk}, {self.placement()}",
             f"{self._usage_text()} on {self.card.name}, of {size_text(self.budget)} available",
             f"{size_text(self.host_bytes)} of experts in host memory, of {available} available",
         ]
@@ -185,7 +187,7 @@ class HybridPlan:
 
     def _chunk(self, wanted: int | None, longest: int, room: int) -> int:
         chunk = wanted or _DEFAULT_CHUNK
-        while not wanted and chunk > _SHORT and chunk * self.row_bytes > room:
+        while not wanted and chunk > SHORTEST and chunk * self.row_bytes > room:
             chunk //= 2
         return min(chunk, longest)
 
@@ -209,15 +211,20 @@ class HybridPlan:
         layers = len(self.spec.every(CachePages)) + len(self.counts) * self.host.shards.count
         return 16 * (len(self.counts) + 1) * max(self.counts, default=0) + 1024 * layers + (1 << 18)
 
-    def _cache_bytes(self, context: int) -> int:
+    def _cache_bytes(self, capacity: int) -> int:
         """With a spare page, which the padding rows of a captured step write to."""
-        return (-(-context // _native.PAGE_TOKENS) + 1) * _native.PAGE_TOKENS * self._token_bytes
+        return (pages_for(capacity) + 1) * _native.PAGE_TOKENS * self._token_bytes
 
-    def _context(self, longest: int, room: int) -> int:
-        if self._cache_bytes(longest) <= room:
-            return longest
-        fitting = (room // max(1, self._token_bytes) - _native.PAGE_TOKENS) // _SHORT * _SHORT
-        return min(longest, max(_SHORT, fitting))
+    def _most_tokens(self, limit: int, room: int) -> int:
+        return most_that_fits(SHORTEST, limit, lambda tokens: self._cache_bytes(tokens) <= room)
+
+    def _default_capacity(self, limit: int, spare: int) -> int:
+        useful = self._most_tokens(min(limit, _USEFUL_CONTEXT), spare - 2 * self.slot_bytes)
+        rest = spare - self._slots_in_layer() * self.slot_bytes
+        return max(useful, self._most_tokens(limit, rest // 2))
+
+    def _slots_in_layer(self) -> int:
+        return max(2, -(-max(self.counts) // self.group_size) * max(map(len, self.slices)))
 
     def _cut_experts(self, shards: Shards) -> None:
         self.slices = [expert_slices(op, shards) for op in self.spec.experts]
@@ -230,8 +237,8 @@ class HybridPlan:
         return sum(count * size for count, size in zip(counts, self.expert_bytes, strict=True))
 
     def _place_experts(self, room: int, most_share: float) -> None:
-        groups_in_layer = -(-max(self.counts) // self.group_size) * max(map(len, self.slices))
-        self.ring_slots = max(2, min(2 * groups_in_layer, room // 2 // self.slot_bytes))
+        layer_slots, fitting = self._slots_in_layer(), room // self.slot_bytes
+        self.ring_slots = max(2, min(layer_slots, fitting), min(2 * layer_slots, fitting // 2))
         room = max(0, room - self.ring_slots * self.slot_bytes)
         share = min(most_share, room / self._bytes_of(self.counts))
         self.resident = [int(share * count) for count in self.counts]

@@ -21,7 +21,7 @@ from runtime.backends.pipeline.ranks import Ranks
 from runtime.errors import ModelError
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 _SECONDS_TO_JOIN = 30 * 60
 _SECONDS_TO_ANSWER = 15
@@ -100,7 +100,7 @@ def _launchers_store(ranks: Ranks) -> "Store | None":
     """torchrun's own store has MASTER_PORT, so rank 0 takes any port and posts it there."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     return TCPStore(ranks.address, ranks.port, timeout=timedelta(seconds=_SECONDS_TO_JOIN))
 

@@ -2,6 +2,7 @@
 
 import mmap
 import re
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from runtime.backends.cpu.plan import MemoryPlan
 from runtime.errors import ModelError
 from runtime.graph import Graph, Weight, ops
 from runtime.machine import read_machine
-from support.backend_runs import feed, logits_of, worst_error
+from support.backend_runs import batch_of, feed, logits_of, worst_error
 from support.machine_tree import GIB, write_cgroup_v2, write_machine
 from support.random_graphs import Blocks, ending_in, stored
 
@@ -69,7 +70,7 @@ def test_full_size_deepseek_is_planned_from_its_header(machine_with):
     assert source_bytes(graph) == pytest.approx(671e9 * 34 / 32, 0.01)
     assert plan.total().weights == pytest.approx(source_bytes(graph), 0.005)
     assert plan.context == 163840
-    assert [usage.cache for usage in plan.by_team()] == [163840 * 61 * 576 * 2] * 2
+    assert [usage.cache for usage in plan.by_team()] == [plan.capacity * 61 * 576 * 2] * 2
     assert plan.chunk == 2048  # 64 tokens for each expert
     assert (
         MemoryPlan(graph, BackendOptions(machine=plan.machine, chunk=512)).total().working < 2 * GIB
@@ -86,7 +87,7 @@ def test_each_node_gets_an_even_slice_of_one_copy(nodes, machine_with):
     assert plan.shards.count == nodes
     for usage in plan.by_team():
         assert usage.weights == pytest.approx(source_bytes(MODEL) / nodes, 0.05)
-        assert usage.cache == plan.context * CACHE_PER_TOKEN
+        assert usage.cache == plan.capacity * CACHE_PER_TOKEN
     assert re.findall(r"on node (\d)", "\n".join(plan.lines())) == list(map(str, range(nodes)))
 
 
@@ -156,6 +157,7 @@ def test_one_node_needs_no_binding_and_no_warning(caplog):
         ([16, 16], {}, r"in all .* 32.00 GiB is available; use a smaller quantization"),
         ([64, 8], {}, r"on node 1 .* 8.00 GiB is available; --tensor-parallel 1"),
         ([64], {"context": 2**23}, r"cache 54.00 GiB.* 64.00 GiB is available; use a shorter"),
+        ([64], {"max_model_len": 2**23}, r"cache 54.00 GiB.* 64.00 GiB is available"),
     ],
 )
 def test_what_does_not_fit_is_refused_before_any_read(free, options, message, machine_with):
@@ -196,6 +198,39 @@ def test_the_default_context_is_cut_to_fit(nodes, machine_with):
     )
 
 
+@pytest.mark.parametrize(
+    ("options", "context", "capacity"),
+    [
+        ({}, 163840, 16 * 163840),
+        ({"max_sequences": 2}, 163840, 2 * 163840),
+        ({"context": 1000}, 1000, 1000),
+        ({"context": 200000}, 163840, 200000),
+        ({"context": 200000, "max_model_len": 180000}, 180000, 200000),
+        ({"context": 1000, "max_model_len": 180000}, 1000, 1000),
+        ({"max_model_len": 1024}, 1024, 16 * 1024),
+    ],
+)
+def test_the_cache_and_the_longest_sequence_are_sized_apart(
+    options, context, capacity, machine_with
+):
+    plan = MemoryPlan(MODEL, BackendOptions(machine=machine_with([2], free=[512]), **options))
+    assert (plan.context, plan.capacity) == (context, capacity)
+
+
+def test_room_for_more_sequences_takes_half_of_the_free_memory(machine_with):
+    plan = MemoryPlan(MODEL, BackendOptions(machine=machine_with([2], free=[48])))
+    usage = plan.total()
+    assert plan.context == MODEL.context_length < plan.capacity
+    assert 0.49 < (usage.cache + usage.working) / (48 * GIB - usage.weights) <= 0.5
+
+
+def test_a_large_cache_takes_no_memory_until_it_is_used():
+    graph, before = Blocks().model(), resident_bytes()
+    with closing(CpuBackend(graph, BackendOptions(threads=1, context=2**20))) as backend:
+        backend.step(batch_of(([1, 2], 0, [0])))
+        assert resident_bytes() - before < backend.plan.total().cache / 8
+
+
 def test_working_memory_grows_slower_than_the_cache(machine_with):
     plan = MemoryPlan(MODEL, BackendOptions(machine=machine_with([4])))
     short, long = plan.total(2**12), plan.total(2**20)
@@ -211,6 +246,7 @@ def test_working_memory_grows_slower_than_the_cache(machine_with):
         ("context", -1),
         ("context", 2**31),
         ("context", 1.5),
+        ("max_model_len", 0),
         ("chunk", 0),
         ("kv_type", "q4_0"),
     ],

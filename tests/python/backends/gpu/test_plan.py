@@ -41,14 +41,20 @@ def test_full_size_deepseek_v3_fits_24_gigabytes(planner):
     assert plan.total <= 24e9
     assert plan.usage["weights"] == pytest.approx(17.1e9 * 4.5 / 8, 0.1)
     assert plan.host_bytes == pytest.approx(654e9 * (5 * 4.5 + 6.5625) / 6 / 8, 0.01)
-    assert (plan.context, plan.chunk) == (32768, 4096)
+    assert plan.chunk == 4096 and 16384 <= plan.context < 32768
+    assert plan.usage["streaming"] >= max(plan.counts) * min(plan.expert_bytes)  # a whole layer
+    assert plan.usage["cache"] <= plan.usage["experts"] + plan.usage["streaming"] / 2
 
 
 def test_memory_goes_to_the_cache_and_then_to_experts(lite):
     plans = [lite(free) for free in (2, 4, 6, 8)]
-    assert plans[0].context < plans[1].context == 32768
-    assert not any(plans[0].resident)
-    assert sum(plans[1].resident) < sum(plans[2].resident) < sum(plans[3].resident)
+    assert plans[0].context <= 8192 < plans[1].context < plans[2].context == 32768
+    assert (
+        sum(plans[0].resident)
+        < sum(plans[1].resident)
+        < sum(plans[2].resident)
+        < sum(plans[3].resident)
+    )
     for plan in plans:
         plan.check()
         assert 0 <= plan.budget - plan.total < 2 * max(plan.expert_bytes)
@@ -62,6 +68,12 @@ def test_a_model_that_fits_leaves_the_host_nothing(lite, free, is_cut):
     assert plan.is_whole and plan.host_bytes == plan.usage["streaming"] == 0
     assert (8192 <= plan.context < 32768) == is_cut
     assert "the whole model on the GPU" in plan.lines()[0]
+
+
+def test_a_cache_larger_than_the_models_context_is_for_more_sequences(lite):
+    plan, lifted = lite(24, context=40000), lite(24, max_model_len=40000)
+    assert (plan.context, plan.capacity, lifted.context) == (32768, 40000, 40000)
+    assert "context 32768 in a cache of 40000 tokens" in plan.lines()[0]
 
 
 def test_gpu_memory_acts_as_a_smaller_card(lite):
