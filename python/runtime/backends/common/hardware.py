@@ -5,7 +5,7 @@ import os
 from runtime import _native
 from runtime.machine import Machine, Team
 
-_ANY_NODE = -1
+ANY_NODE = -1
 
 
 def select_kernels() -> _native.Kernels:
@@ -22,4 +22,4 @@ def start_pool(machine: Machine, teams: list[Team]) -> _native.Pool:
 
 
 def node_of(team: Team) -> int:
-    return _ANY_NODE if team.node is None else team.node
+    return ANY_NODE if team.node is None else team.node

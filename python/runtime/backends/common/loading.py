@@ -52,12 +52,12 @@ def _pieces(part: Slice, wanted: range) -> Iterator[_Piece]:
 def load_weights(
     pool: _native.Pool,
     matrices: Mapping[Slice, _native.Matrix],
+    runs: Iterable[tuple[Slice, range]],
     progress: Progress | None,
-    only: Iterable[tuple[Slice, range]] | None = None,
 ) -> None:
-    """`only` names the slices to load, each with a run of its matrices."""
+    """Each run is a slice, and some of its matrices."""
     queues: dict[int, list[_Piece]] = defaultdict(list)
-    for part, wanted in ((part, part.matrices) for part in matrices) if only is None else only:
+    for part, wanted in runs:
         queues[part.team] += _pieces(part, wanted)
     done, total = 0, sum(piece.nbytes for queue in queues.values() for piece in queue)
     for one_for_each_team in zip_longest(*queues.values()):

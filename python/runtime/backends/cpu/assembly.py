@@ -4,10 +4,8 @@ import logging
 from typing import Any
 
 from runtime import _native
-from runtime.backends.common.formats import codebook_of
-from runtime.backends.common.hardware import node_of, start_pool
-from runtime.backends.common.loading import load_weights
 from runtime.backends.common.slices import Slice
+from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.late_experts import LateExperts
 from runtime.backends.cpu.plan import MemoryPlan
@@ -19,14 +17,9 @@ from runtime.progress import Progress
 def assemble(
     plan: MemoryPlan, progress: Progress | None, experts_late: bool = False
 ) -> tuple[_native.Program, list[_native.Cache], OpenPorts, LateExperts | None]:
-    pool = start_pool(plan.machine, plan.teams)
-    arenas = [_native.Arena(node_of(team)) for team in plan.teams]
-    matrices = {
-        part: _native.Matrix(
-            arenas[part.team], part.format, *part.shape, codebook_of(part.weight.type)
-        )
-        for part in plan.spec.slices
-    }
+    store = WeightStore(plan.machine, plan.teams)
+    pool, arenas = store.pool, store.arenas
+    matrices = {part: store.matrix(part) for part in plan.spec.slices}
     for part, choice in choose_linears(plan.kernels, plan.spec).items():
         if choice.onednn:
             choice.onednn.take_over(matrices[part])
@@ -76,11 +69,11 @@ def assemble(
 
     program = _native.Program(pool, arenas, [phase(tasks) for tasks in plan.spec.phases])
     shards = plan.spec.experts if experts_late else []
-    later = {part: matrices[part] for shard in shards for part in shard.stacks}
-    load_weights(pool, {part: matrices[part] for part in matrices if part not in later}, progress)
+    later = {part for shard in shards for part in shard.stacks}
+    store.load([part for part in matrices if part not in later], progress)
     _warn_if_denied(pool, arenas)
     ports = OpenPorts(plan.spec.ports, real)
-    late = LateExperts(pool, later, shards, real) if shards else None
+    late = LateExperts(store, shards, real) if shards else None
     return program, list(caches.values()), ports, late
 
 

@@ -7,15 +7,14 @@ layer that lacks some, so its logits are those of a model loaded whole.
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import groupby
 
 from runtime import _native
 from runtime._native import RowSet
 from runtime.backends.common import loading
-from runtime.backends.common.slices import Slice
+from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.spec import Buffer, ExpertShard
 from runtime.graph import Batch
 from runtime.progress import Progress
@@ -27,14 +26,20 @@ _FEW_LEFT = 1 / 4  # of a layer: loading those too gives long reads, and ends th
 class _Layer:
     """The shards of one stack of experts. All have the same routes."""
 
-    def __init__(self, shards: list[ExpertShard], routes: _native.Activations) -> None:
+    def __init__(
+        self, shards: list[ExpertShard], routes: _native.Activations, store: WeightStore
+    ) -> None:
         self.phase = min(shard.phase for shard in shards)
         self.stacks = [stack for shard in shards for stack in shard.stacks]
         self.count = len(self.stacks[0].matrices)
         self.expert_bytes = sum(stack.nbytes for stack in self.stacks) // self.count
-        self.missing = set(range(self.count))
+        self._store = store
         self._row_set = shards[0].routes.row_set
         self._routes = _native.float_view(routes)[:, : shards[0].routes.width // 2]
+
+    @property
+    def missing(self) -> set[int]:
+        return self._store.missing(self.stacks[0])  # the stacks are loaded together
 
     def wanted_by(self, batch: Batch) -> set[int]:
         rows = len(batch.outputs if self._row_set is RowSet.OUTPUTS else batch.tokens)
@@ -46,16 +51,15 @@ class _Layer:
 class LateExperts:
     def __init__(
         self,
-        pool: _native.Pool,
-        matrices: Mapping[Slice, _native.Matrix],
+        store: WeightStore,
         shards: Iterable[ExpertShard],
         memory_of: Callable[[Buffer], _native.Activations],
     ) -> None:
         groups: dict[object, list[ExpertShard]] = defaultdict(list)
         for shard in shards:
             groups[shard.phase, shard.stacks[0].weight].append(shard)
-        self._layers = [_Layer(group, memory_of(group[0].routes)) for group in groups.values()]
-        self._pool, self._matrices = pool, matrices
+        self._layers = [_Layer(g, memory_of(g[0].routes), store) for g in groups.values()]
+        self._store = store
         self._total = self.missing_bytes = sum(a.count * a.expert_bytes for a in self._layers)
         self._turn = threading.Lock()  # held for a step, or for one idle load
         self._busy_until = time.monotonic() + _IDLE_SECONDS
@@ -109,14 +113,6 @@ class LateExperts:
         """Loads about a piece of each stack, and gives the experts that are left."""
         count = max(1, len(layer.stacks) * loading.PIECE_BYTES // layer.expert_bytes)
         now = experts[:count]
-        runs = [(stack, run) for stack in layer.stacks for run in _runs(now)]
-        loading.load_weights(self._pool, self._matrices, None, runs)
-        layer.missing.difference_update(now)
+        self._store.load(layer.stacks, only=set(now))
         self.missing_bytes -= len(now) * layer.expert_bytes
         return experts[count:]
-
-
-def _runs(rising: list[int]) -> Iterator[range]:
-    for _, run in groupby(enumerate(rising), lambda item: item[1] - item[0]):
-        numbers = [number for _, number in run]
-        yield range(numbers[0], numbers[-1] + 1)

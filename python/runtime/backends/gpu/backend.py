@@ -10,6 +10,7 @@ import torch
 
 from runtime import _native
 from runtime.backends.common.pools import context_text
+from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.inputs import (
@@ -50,7 +51,14 @@ class _Bucket:
 class HybridBackend:
     """Implements `Backend` and `PortablePages`, and owns the device."""
 
-    def __init__(self, plan: HybridPlan, device: Device, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        plan: HybridPlan,
+        device: Device,
+        progress: Progress | None = None,
+        store: WeightStore | None = None,
+    ) -> None:
+        """Stages of one model, planned for the same teams, share a pool by sharing a store."""
         self.plan, self.device = plan, device
         self.vocab_size = plan.vocab_size
         self.chunk = plan.chunk
@@ -69,7 +77,8 @@ class HybridBackend:
         try:
             plan.check()
             with self._on_device():
-                self._interpreter = Interpreter(plan, device, progress)
+                store = store or WeightStore(plan.host.machine, plan.host.teams)
+                self._interpreter = Interpreter(plan, device, store, progress)
                 self._logits = device.shared(
                     plan.logit_rows, self._result_width, dtype=torch.float32
                 )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runtime import _native
 from runtime.backends.common.slices import BLOCK, padded
+from runtime.backends.common.store import WeightStore
 from runtime.backends.gpu import instructions as do
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.experts.layers import Experts
@@ -35,12 +36,14 @@ from runtime.progress import Progress
 
 
 class Interpreter:
-    def __init__(self, plan: HybridPlan, device: Device, progress: Progress | None) -> None:
+    def __init__(
+        self, plan: HybridPlan, device: Device, store: WeightStore, progress: Progress | None
+    ) -> None:
         self._plan, spec = plan, plan.spec
         size = plan.total - plan.card.overhead - plan.temporary_bytes
         self._arena = arena = Arena(torch.empty(size, dtype=torch.uint8, device=device.place))
         self._workspace = arena.take(plan.chunk * plan.row_bytes)
-        scratch, packer = arena.take(plan.scratch), Packer(plan, progress)
+        scratch, packer = arena.take(plan.scratch), Packer(plan, store, progress)
         self._products = Products(device.kernels, scratch)
         self._real: dict[Any, Any] = {Shared.SCRATCH: scratch}
         self._real |= {stack: packer.upload(stack, arena) for stack in spec.every(Stack)}

@@ -1,14 +1,18 @@
 """Stages and pieces, chained in one process."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from runtime import ModelError
+from runtime import ModelError, _native
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.plan import MemoryPlan
+from runtime.backends.gpu.backend import HybridBackend
+from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.pipeline.pieces import in_pieces
 from runtime.conversion import quantized
 from runtime.families import build_graph
@@ -23,10 +27,9 @@ from support.tiny_variants import VARIANTS
 
 
 class Chain(ExitStack):
-    def __init__(self, graph, count, **options):
+    def __init__(self, stages):
         super().__init__()
-        graphs = cut_graph(graph, [1] * count)
-        self.stages = [self.enter_context(opened(stage, **options)) for stage in graphs]
+        self.stages = [self.enter_context(stage) for stage in stages]
         self.page_count = self.stages[0].page_count
 
     def step(self, batch):
@@ -36,11 +39,15 @@ class Chain(ExitStack):
         return result
 
 
+def chained(graph, count, **options):
+    return Chain(opened(stage, **options) for stage in cut_graph(graph, [1] * count))
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_stages_give_the_whole_models_logits(name):
     model = tiny_model(name)
     graph = adapted(model.folder)
-    with opened(graph, tensor_parallel=2) as whole, Chain(graph, 3, tensor_parallel=2) as chain:
+    with opened(graph, tensor_parallel=2) as whole, chained(graph, 3, tensor_parallel=2) as chain:
         np.testing.assert_array_equal(*(feed(b, model.tokens, [68, 69]) for b in (chain, whole)))
 
 
@@ -48,10 +55,22 @@ def test_stages_give_the_whole_models_logits(name):
 @pytest.mark.parametrize("name", ["granitemoe-shared", "v3", "gpt-oss", "qwen3next"])
 def test_hybrid_stages_with_an_adapter_match_peft(name, count):
     adapter = tiny_adapter(name)
-    with Chain(
+    with chained(
         adapted(tiny_model(name).folder, adapter.folder), count, device="hybrid-cpu"
     ) as chain:
         assert row_errors(feed(chain, adapter.tokens, [67, 68, 69]), adapter.logits).max() < 0.01
+
+
+def test_hybrid_stages_in_one_process_share_a_pool(monkeypatch):
+    model, options = tiny_model("v3"), BackendOptions(threads=2, context=128)
+    plans = [
+        HybridPlan(stage, Device().card(), options, resident_share=0)
+        for stage in cut_graph(adapted(model.folder), [1, 1])
+    ]
+    store = WeightStore(plans[0].host.machine, plans[0].host.teams)
+    monkeypatch.delattr(_native, "Pool")
+    with Chain([closing(HybridBackend(plan, Device(), store=store)) for plan in plans]) as chain:
+        assert row_errors(feed(chain, model.tokens, [68, 69]), model.logits).max() < 0.01
 
 
 @pytest.mark.parametrize("device", ["cpu", "hybrid-cpu"])

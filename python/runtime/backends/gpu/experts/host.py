@@ -40,7 +40,7 @@ class HostExperts:
         ) -> _native.Activations:
             if not encodings or Encoding.Q8_ROW in encodings:
                 encodings += (Encoding.F32,)
-            arena, wanted = packer.arenas[team], sorted(set(encodings))
+            arena, wanted = packer.store.arenas[team], sorted(set(encodings))
             return _native.Activations(kernels, arena, capacity, width, RowSet.OUTPUTS, wanted)
 
         def shard(
@@ -67,7 +67,7 @@ class HostExperts:
             self.weights.append([[bytes_of(matrix) for matrix in trio] for trio in trios])
         device.pin(tensor for layer in self.weights for trio in layer for tensor in trio)
         self._queue = _native.ExpertQueue(
-            packer.pool, packer.arenas, layers, self._posted, self._answered, *arrays
+            packer.store.pool, packer.store.arenas, layers, self._posted, self._answered, *arrays
         )
 
     @contextmanager
