@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runtime.errors import ModelError
@@ -18,6 +18,7 @@ class Settings:
     values: Mapping[str, Any]
     prefix: str = ""
     layer: int | None = None  # picks from per-layer arrays
+    asked: set[str] = field(default_factory=set, compare=False)  # the keys read so far
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(self.prefix + key) is not None
@@ -64,7 +65,20 @@ class Settings:
             raise self._wrong(key, value, "an object")
         return Settings(value)
 
+    def expect(self, key: str, *supported: Any) -> None:
+        """For a setting of which only these values are implemented. It may be absent."""
+        if self._get(key, supported[0]) not in supported:
+            raise self.unsupported(key)
+
+    def unsupported(self, key: str) -> ModelError:
+        value = reprlib.repr(self.values[self.prefix + key])
+        return ModelError(
+            f"the setting {self.prefix}{key} = {value} is not supported,"
+            " and ignoring it could give wrong results"
+        )
+
     def _get(self, key: str, default: Any) -> Any:
+        self.asked.add(key)
         value = self.values[self.prefix + key] if key in self else default
         if value is None:
             raise ModelError(f"the setting {self.prefix}{key} is missing")

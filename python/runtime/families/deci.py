@@ -3,7 +3,7 @@
 from functools import partial
 
 from runtime.checkpoint.conventions import Keys, ModelType
-from runtime.checkpoint.hf.keys import each_layer, expect_silu
+from runtime.checkpoint.hf.keys import each_layer
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.families.blocks import attention, decoder, mlp
@@ -59,8 +59,7 @@ def _heads(config: Settings, attention: Settings) -> tuple[int, int]:
         return 0, 0
     if attention.flag("replace_with_linear", False):
         return heads, 0
-    if attention.integer("window_length", 0):
-        raise ModelError("a window_length in block_configs is not supported")
+    attention.expect("window_length", 0)
     if "n_heads_in_group" not in attention:
         return heads, attention.integer("num_key_value_heads", least=1)
     if heads % (group := attention.integer("n_heads_in_group", least=1)):
@@ -74,7 +73,7 @@ def _width(config: Settings, ffn: Settings) -> int:
         return 0
     if ffn.flag("replace_with_linear", False):
         return hidden
-    expect_silu(ffn)
+    ffn.expect("hidden_act", "silu", "swish")
     if "ffn_mult" not in ffn:
         return ffn.integer("intermediate_size", least=1)
     return -(-int(2 * ffn.number("ffn_mult", above=0) * hidden / 3) // 256) * 256

@@ -1,5 +1,6 @@
 """DeepSeek V2 to R1, Kimi-K2 and GLM-4.7-Flash: latent attention and group-limited experts."""
 
+import re
 from functools import partial
 
 from runtime.checkpoint import views
@@ -24,16 +25,31 @@ _LATENT_EPS = 1e-6  # fixed in the authors' code, whatever the other norms use
 _UNSTATED_GROUPS = {("softmax", 160): (8, 3), ("sigmoid", 256): (8, 4)}
 # Kimi-K2's files predate the keys for YaRN's betas, and its own is not the usual 32.
 _KIMI_EXPERTS, _KIMI_BETA_FAST = 384, 1.0
+_KIMI_NAME = re.compile(r"k2(?:[._ -]?([5-9])(?![\da-z]))?", re.IGNORECASE)
 
 
 def deepseek2(model: ModelReader) -> Op:
-    if model.settings.integer("expert_count", 0) == _KIMI_EXPERTS:
-        rope = read_rope(model, "adjacent", beta_fast=_KIMI_BETA_FAST)
-    else:
-        rope = read_rope(model, "adjacent")
+    beta_fast = _KIMI_BETA_FAST if _is_kimi_k2(model.settings) else 32.0
+    rope = read_rope(model, "adjacent", beta_fast=beta_fast, scales_scores=True)
     return decoder(
         model, partial(_latent_attention, rope=rope), partial(mlp_or_experts, route=_route)
     )
+
+
+def _is_kimi_k2(settings: Settings) -> bool:
+    """K2.5 and its heirs have the same shapes, and like the later K2s a YaRN factor of 64.
+
+    Their vocabulary has tokens for images, which no K2 has.
+    """
+    if settings.integer("expert_count", 0) != _KIMI_EXPERTS:
+        return False
+    tokens = settings.values.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, list) and "<|media_begin|>" in tokens:
+        return False
+    if name := _KIMI_NAME.search(str(settings.values.get("general.name"))):
+        return not name[1]
+    is_kimi = isinstance(tokens, list) and "<|im_middle|>" in tokens
+    return is_kimi or settings.number("rope.scaling.factor", 0.0) != 64
 
 
 def _latent_attention(layer: ModelReader, x: Op, rope: Rope) -> Op:
@@ -83,6 +99,7 @@ def _keys(
 
 
 def _v2_keys(config: Settings) -> Keys:
+    config.expect("topk_method", "greedy", "group_limited_greedy")
     grouped = config.text("topk_method", "greedy") != "greedy"
     return _keys(config, dense_layers=0, sigmoid=False, grouped=grouped)
 

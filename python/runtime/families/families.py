@@ -4,6 +4,7 @@ from importlib import import_module
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.settings import Settings
+from runtime.checkpoint.unread import refuse_unread_keys
 from runtime.errors import ModelError
 from runtime.families.family import Family
 from runtime.families.reader import ModelReader
@@ -33,7 +34,7 @@ FAMILIES: dict[str, Family] = {
 
 
 def build_graph(checkpoint: Checkpoint) -> Graph:
-    """Wires the model from its headers. A tensor with no place in it is an error."""
+    """Wires the model from its headers. A tensor or setting with no place in it is an error."""
     with blaming(checkpoint.path):
         if not (family := FAMILIES.get(checkpoint.architecture)):
             raise ModelError(
@@ -49,11 +50,15 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
             raise ModelError(
                 f"tensor {leftover[0]} has no place in a {checkpoint.architecture} model{others}"
             )
-        graph = Graph({"logits": logits}, _exact_context(checkpoint.settings))
+        graph = Graph({"logits": logits}, _exact_context(model.settings))
+        has_experts = any("_exps." in name for name in checkpoint.tensors)
+        refuse_unread_keys(model.settings, has_experts=has_experts)
         return with_lora(graph, model.updates)
 
 
 def _exact_context(settings: Settings) -> int:
     """A position-dependent temperature changes nothing within its length."""
     context = scaled_context(settings)
-    return min(context, settings.integer("attention.temperature_length", 0) or context)
+    if length := settings.integer("attention.temperature_length", 0):
+        settings.number("attention.temperature_scale", 0.0)  # so it is accounted for
+    return min(context, length or context)

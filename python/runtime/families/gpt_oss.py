@@ -8,7 +8,6 @@ from runtime.checkpoint.hf.keys import expert_keys, window_keys
 from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
-from runtime.errors import ModelError
 from runtime.families.blocks import attention, decoder, experts
 from runtime.families.family import Family
 from runtime.families.reader import ModelReader
@@ -24,11 +23,8 @@ def gpt_oss(model: ModelReader) -> Op:
 
 
 def _keys(config: Settings) -> Keys:
-    activation = (config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0))
-    if activation != (1.702, 7):  # GGUF has no keys for them
-        raise ModelError(
-            "a swiglu_alpha other than 1.702 or a swiglu_limit other than 7 is refused"
-        )
+    config.expect("swiglu_alpha", 1.702)  # GGUF has no keys for these two
+    config.expect("swiglu_limit", 7)
     width = {"expert_feed_forward_length": config.integer("intermediate_size")}
     return window_keys(config, lambda layer: layer % 2 == 0, 128) | expert_keys(config) | width
 

@@ -19,6 +19,7 @@ def minimax_m2(model: ModelReader) -> Op:
 
 
 def _keys(config: Settings) -> Keys:
+    config.expect("scoring_func", "sigmoid")
     width = config.integer("intermediate_size")
     keys = expert_keys(config) | {"expert_feed_forward_length": width, "expert_gating_func": 2}
     if "rotary_dim" in config:

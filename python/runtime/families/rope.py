@@ -21,8 +21,12 @@ def read_rope(
     *,
     truncate: bool = True,
     beta_fast: float = 32.0,
+    scales_scores: bool = False,
 ) -> Rope:
-    """The last two are YaRN's, and hold if the file does not say."""
+    """`truncate` and `beta_fast` are YaRN's, and hold if the file does not say.
+
+    `scales_scores`: the caller applies `yarn_score_factor`.
+    """
     settings = model.settings
     width = _rotated_width(settings)
     base = settings.number("rope.freq_base", 10000.0, above=1)
@@ -31,11 +35,11 @@ def read_rope(
         frequencies /= _stored_divisors(model, len(frequencies))
 
     kind, factor = _scaling(settings)
-    magnitude = 1.0
+    magnitude = settings.number("rope.scaling.attn_factor", 1.0, above=0)
     if kind == "yarn":
         slowed = _yarn_ramp(settings, width, base, truncate, beta_fast)
         frequencies *= 1 - slowed + slowed / factor
-        magnitude = _yarn_magnitude(settings, factor)
+        magnitude *= _yarn_magnitude(settings, factor, scales_scores)
     else:
         frequencies /= factor
     return Rope(tuple(frequencies.tolist()), pairing, magnitude)
@@ -44,8 +48,8 @@ def read_rope(
 def yarn_score_factor(settings: Settings) -> float:
     """DeepSeek's YaRN sharpens whole scores, where ordinary YaRN scales only the rotated part."""
     kind, factor = _scaling(settings)
-    slope = settings.number("rope.scaling.yarn_log_multiplier", 0.0) if kind == "yarn" else 0.0
-    return (1 + slope * math.log(max(factor, 1))) ** 2
+    slope = settings.number("rope.scaling.yarn_log_multiplier", 0.0)
+    return (1 + slope * math.log(max(factor, 1))) ** 2 if kind == "yarn" else 1.0
 
 
 def scaled_context(settings: Settings) -> int:
@@ -107,12 +111,12 @@ def _yarn_ramp(
     return np.clip((np.arange(width // 2) - low) / max(high - low, 0.001), 0, 1)
 
 
-def _yarn_magnitude(settings: Settings, factor: float) -> float:
-    in_scores = settings.number("rope.scaling.yarn_log_multiplier", 0.0) != 0
+def _yarn_magnitude(settings: Settings, factor: float, scales_scores: bool) -> float:
+    in_scores = scales_scores and settings.number("rope.scaling.yarn_log_multiplier", 0.0) != 0
     usual = 1.0 if in_scores else 1 + 0.1 * math.log(max(factor, 1))
     magnitude = settings.number("rope.scaling.yarn_attn_factor", usual, above=0)
     # DeepSeek-R1-0528-Qwen3-8B's config has 1 / usual as `attn_factor`, which transformers and
     # llama.cpp ignore. llama.cpp's converter stores it under the key of the whole magnitude.
     if math.isclose(magnitude * usual, 1, rel_tol=1e-6):
         magnitude = usual
-    return magnitude * settings.number("rope.scaling.attn_factor", 1.0, above=0)
+    return magnitude

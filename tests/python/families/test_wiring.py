@@ -134,6 +134,33 @@ def test_yarn_betas_that_older_files_leave_out(name, experts):
     assert older.rope == newer.rope
 
 
+@pytest.mark.parametrize(
+    ("factor", "name", "tokens", "beta_fast"),
+    [
+        (32.0, None, [], 1.0),
+        (64.0, "Kimi K2 Instruct 0905", [], 1.0),
+        (64.0, "Bf16", ["<|im_middle|>", "<think>"], 1.0),
+        (64.0, "Kimi K2 Tuned", ["<|im_middle|>", "<|media_begin|>"], 32.0),
+        (64.0, "Kimi-K2.5", [], 32.0),
+        (8.0, "Kimi K2_6", [], 32.0),
+        (64.0, None, [], 32.0),
+    ],
+)
+def test_kimi_k2_5_is_not_taken_for_k2(factor, name, tokens, beta_fast):
+    def rope(beta):
+        settings = {"rope.scaling.factor": factor, "rope.scaling.yarn_beta_fast": beta}
+        model = with_experts(edited("kimi-k2", settings | {"expert_count": 384}), 384)
+        metadata = model.metadata | {"general.name": name, "tokenizer.ggml.tokens": tokens}
+        return only(build_graph(replace(model, metadata=metadata)), ops.Rotate)[0].rope
+
+    assert rope(None) == rope(beta_fast) != rope(33 - beta_fast)
+
+
+def test_attn_factor_applies_without_yarn_too():
+    graph = build_graph(edited("llama", {"rope.scaling.attn_factor": 1.5}))
+    assert only(graph, ops.Rotate)[0].rope.magnitude == 1.5
+
+
 def test_an_attn_factor_that_transformers_ignores():
     """As llama.cpp converts DeepSeek-R1-0528-Qwen3-8B."""
     yarn = {"rope.scaling.factor": 4.0}

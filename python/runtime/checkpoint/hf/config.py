@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from runtime.checkpoint.conventions import Keys, ModelType
-from runtime.checkpoint.hf.keys import expect_silu
 from runtime.checkpoint.hf.rope import rope_settings, scaling_keys
 from runtime.checkpoint.settings import Settings
+from runtime.checkpoint.unread import refuse_unread_config
 from runtime.errors import ModelError
 
 
@@ -19,8 +19,9 @@ def text_settings(config: Settings) -> Settings:
 def model_keys(config: Settings, kind: ModelType) -> Keys:
     unstated = {key: value for key, value in kind.defaults.items() if key not in config}
     config = replace(config, values={**config.values, **unstated})
-    expect_silu(config)
+    config.expect("hidden_act", "silu", "swish")
     keys = _common_keys(config, kind) | kind.keys(config)
+    refuse_unread_config(config, rope_settings(config), has_experts="expert_count" in keys)
     prefixed = {f"{kind.architecture}.{key}": value for key, value in keys.items()}
     return {"general.architecture": kind.architecture} | prefixed
 

@@ -9,11 +9,6 @@ from runtime.errors import ModelError
 _MAX_LAYERS = 1 << 14
 
 
-def expect_silu(config: Settings) -> None:
-    if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ModelError(f"the activation {activation!r} is not supported")
-
-
 def expert_keys(config: Settings) -> Keys:
     names = ("n_routed_experts", "num_experts", "num_local_experts")
     keys = {
@@ -37,13 +32,19 @@ def grouped_expert_keys(
     config: Settings, *, dense_layers: int, sigmoid: bool = True, grouped: bool = True
 ) -> Keys:
     """Shared and routed experts, after some dense layers."""
+    if sigmoid:
+        config.expect("scoring_func", "sigmoid")
+        config.expect("topk_method", "noaux_tc")
+    else:
+        config.expect("norm_topk_prob", False)
+    groups = config.integer("n_group", 1)
     return expert_keys(config) | {
         "leading_dense_block_count": config.integer("first_k_dense_replace", dense_layers),
         "expert_shared_count": config.integer("n_shared_experts", 0),
         "expert_gating_func": 2 if sigmoid else 1,
         "expert_weights_norm": sigmoid and config.flag("norm_topk_prob", True),
         "expert_weights_scale": config.number("routed_scaling_factor", above=0),
-        "expert_group_count": config.integer("n_group", 1) if grouped else 1,
+        "expert_group_count": groups if grouped else 1,
         "expert_group_used_count": config.integer("topk_group", 1) if grouped else 1,
     }
 

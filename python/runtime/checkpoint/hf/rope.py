@@ -15,6 +15,8 @@ def rope_settings(config: Settings) -> Settings:
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     nested = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
     values = {**outer, "rope_type": nested.values.get("type"), **nested.values}
+    if (trained := "original_max_position_embeddings") in config:
+        values[trained] = config.values[trained]  # transformers prefers the outer one
     if values["rope_type"] == "dynamic" and "num_key_value_heads_per_layer" in config:
         values["rope_type"] = "default"  # DeciLM-7B's, which changes nothing within its context
     return Settings(values)
