@@ -6,11 +6,11 @@ from runtime.checkpoint.conventions import Keys, ModelType
 from runtime.checkpoint.hf.keys import each_layer
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.families.blocks import attention, decoder, mlp
-from runtime.families.family import Family
+from runtime.families.common.blocks import attention, decoder, mlp
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope
 from runtime.families.llama import MISTRAL_NAMES, make_pairs_adjacent
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope
 from runtime.graph.ops import Op, Rope
 
 _SIZE_KEYS = {"attn": "attention.head_count", "ffn": "feed_forward_length"}

@@ -11,11 +11,11 @@ from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
 from runtime.errors import ModelError
-from runtime.families.blocks import decoder, mlp_or_experts
-from runtime.families.family import Family
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope, yarn_score_factor
-from runtime.families.routing import biased_route
+from runtime.families.common.blocks import decoder, mlp_or_experts
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope, yarn_score_factor
+from runtime.families.common.routing import biased_route
 from runtime.graph.ops import AttendLatent, Cache, Op, Rope, Rotate, Route
 
 # `attn_k_b` with each head transposed, [heads, plain, latent]. No file has this name.

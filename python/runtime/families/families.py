@@ -6,9 +6,9 @@ from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.unread import refuse_unread_keys
 from runtime.errors import ModelError
-from runtime.families.family import Family
-from runtime.families.reader import ModelReader
-from runtime.families.rope import scaled_context
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import scaled_context
 from runtime.graph import Graph
 from runtime.graph.passes.lora import with_lora
 

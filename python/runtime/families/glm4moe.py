@@ -4,11 +4,11 @@ from functools import partial
 
 from runtime.checkpoint.conventions import ModelType
 from runtime.checkpoint.hf.keys import grouped_expert_keys
-from runtime.families.blocks import attention, decoder, mlp_or_experts
-from runtime.families.family import Family
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope
-from runtime.families.routing import biased_route
+from runtime.families.common.blocks import attention, decoder, mlp_or_experts
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope
+from runtime.families.common.routing import biased_route
 from runtime.graph.ops import Op
 
 

@@ -8,10 +8,10 @@ from runtime.checkpoint.hf.keys import expert_keys, window_keys
 from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
-from runtime.families.blocks import attention, decoder, experts
-from runtime.families.family import Family
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope
+from runtime.families.common.blocks import attention, decoder, experts
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope
 from runtime.graph.ops import Clamp, Op
 from runtime.graph.weight import FLOAT_TYPES
 

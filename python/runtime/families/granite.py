@@ -3,11 +3,11 @@
 from runtime.checkpoint.conventions import Keys, ModelType
 from runtime.checkpoint.hf.keys import expert_keys
 from runtime.checkpoint.settings import Settings
-from runtime.families.blocks import attention, decoder, mlp_or_experts
-from runtime.families.family import Family
+from runtime.families.common.blocks import attention, decoder, mlp_or_experts
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope
 from runtime.families.llama import make_pairs_adjacent
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope
 from runtime.graph.ops import Op
 
 

@@ -7,10 +7,10 @@ from runtime.checkpoint.hf.keys import expert_keys, window_keys
 from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import pairs_made_adjacent
-from runtime.families.blocks import attention, decoder, mlp_or_experts
-from runtime.families.family import Family
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope
+from runtime.families.common.blocks import attention, decoder, mlp_or_experts
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope
 from runtime.graph.ops import Op
 
 # Mistral's own format, in which RoPE's pairs are adjacent already.

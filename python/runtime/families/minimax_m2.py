@@ -5,11 +5,11 @@ from functools import partial
 from runtime.checkpoint.conventions import Keys, ModelType
 from runtime.checkpoint.hf.keys import expert_keys
 from runtime.checkpoint.settings import Settings
-from runtime.families.blocks import attention, decoder, experts
-from runtime.families.family import Family
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope
-from runtime.families.routing import biased_route
+from runtime.families.common.blocks import attention, decoder, experts
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope
+from runtime.families.common.routing import biased_route
 from runtime.graph.ops import Op
 
 

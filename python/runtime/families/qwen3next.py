@@ -7,10 +7,10 @@ from runtime.checkpoint.conventions import Keys, ModelType
 from runtime.checkpoint.hf.keys import layers_of_type, softmax_expert_keys
 from runtime.checkpoint.layer import Layer, split_qkv
 from runtime.checkpoint.settings import Settings
-from runtime.families.blocks import attention, decoder, mlp_or_experts
-from runtime.families.family import Family
-from runtime.families.reader import ModelReader
-from runtime.families.rope import read_rope
+from runtime.families.common.blocks import attention, decoder, mlp_or_experts
+from runtime.families.common.family import Family
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.rope import read_rope
 from runtime.graph.ops import DeltaNet, Op
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from runtime.errors import ModelError
-from runtime.families.reader import ModelReader
+from runtime.families.common.reader import ModelReader
 from runtime.graph.ops import Op, Route
 
 _SCORING: dict[int, Literal["softmax", "sigmoid"]] = {1: "softmax", 2: "sigmoid"}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from runtime.checkpoint.conventions import Conventions
-from runtime.families.reader import ModelReader
+from runtime.families.common.reader import ModelReader
 from runtime.graph.ops import Op
 
 

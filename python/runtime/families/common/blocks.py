@@ -5,8 +5,8 @@ from typing import Literal
 
 from runtime.checkpoint.views import reshaped
 from runtime.errors import ModelError
-from runtime.families.reader import ModelReader
-from runtime.families.routing import softmax_route
+from runtime.families.common.reader import ModelReader
+from runtime.families.common.routing import softmax_route
 from runtime.graph.ops import (
     Attend,
     Cache,

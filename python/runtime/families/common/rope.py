@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.families.reader import ModelReader
+from runtime.families.common.reader import ModelReader
 from runtime.graph.ops import Rope
 
 _MAX_WIDTH = 1 << 14
