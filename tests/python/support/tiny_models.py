@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.tiny_variants import COMMON, VARIANTS
+from support.tiny_variants import COMMON, VARIANTS, VISION
 
 TOKENS = 70
 CHAT_TEMPLATE = (
@@ -47,10 +47,13 @@ def tiny_model(name):
     if variant.model_type == DeciReference.MODEL_TYPE:
         model = DeciReference(options)
     else:
+        auto = transformers.AutoModelForCausalLM
+        if variant.with_vision:
+            auto = transformers.AutoModelForImageTextToText
+            tied = options.get("tie_word_embeddings", False)
+            options = {"text_config": options, "vision_config": VISION, "tie_word_embeddings": tied}
         config = transformers.AutoConfig.for_model(variant.model_type, **options)
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, experts_implementation="eager"
-        ).eval()
+        model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
     folder = Path(_session_folder().name) / name
     with torch.no_grad():
         torch.manual_seed(0)
@@ -58,6 +61,8 @@ def tiny_model(name):
         model.save_pretrained(folder, **variant.saving)
         tokens, logits = steady_run(model)
     _save_tokenizer(folder)
+    if variant.transposed:
+        transpose_stacks(folder / "model.safetensors", variant.transposed)
     if variant.saved_as:
         _respell_config(folder / "config.json", variant.saved_as)
     return TinyModel(folder, tokens, logits)
@@ -95,9 +100,10 @@ def steady_run(model):
     for module in model.modules():
         if "Router" in type(module).__name__:
             module.register_forward_hook(note_ties)
+    vocabulary = getattr(model.config, "text_config", model.config).vocab_size
     tokens, tied = torch.zeros(TOKENS, dtype=torch.long), torch.ones(TOKENS, dtype=torch.bool)
     while tied.any():
-        tokens[tied] = torch.randint(model.config.vocab_size, (TOKENS,))[tied]
+        tokens[tied] = torch.randint(vocabulary, (TOKENS,))[tied]
         tied[:] = False
         logits = model(tokens[None]).logits[0]
     return tokens.tolist(), logits.numpy()
@@ -120,6 +126,15 @@ def _save_tokenizer(folder):
         "chat_template": CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def transpose_stacks(path, endings):
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(path)
+    for name in [name for name in tensors if name.endswith(endings)]:
+        tensors[name] = tensors[name].swapaxes(1, 2).copy()
+    save_file(tensors, path, {"format": "pt"})
 
 
 def _respell_config(path, model_type):

@@ -11,6 +11,8 @@ class Variant:
     saved_as: str | None = None  # the model_type of a config.json in the older spelling
     in_llama_cpp: bool = True  # whether a GGUF from llama.cpp's converter carries all its facts
     gains: dict = field(default_factory=dict)  # for the random tensors whose names end so
+    with_vision: bool = False  # the configuration is then that of the language model inside
+    transposed: tuple = ()  # the publisher stores the stacks whose names end so as [in, out]
 
 
 def _rope(kind, **options):
@@ -32,6 +34,8 @@ COMMON = {
     "bos_token_id": 0,
     "eos_token_id": 2,
 }
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+VISION |= {"out_hidden_size": 128, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 _GRANITE = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.1,

@@ -13,7 +13,10 @@ from runtime.errors import ModelError
 def text_settings(config: Settings) -> Settings:
     """A model that also reads images nests the settings of its language model."""
     nested = config.section("text_config").values
-    return Settings({**config.values, **nested, "model_type": config.text("model_type")})
+    outer: Keys = {"model_type": config.text("model_type")}
+    if config.flag("tie_word_embeddings", False):  # the output head is the outer model's
+        outer["tie_word_embeddings"] = True
+    return Settings({**config.values, **nested, **outer})
 
 
 def model_keys(config: Settings, kind: ModelType) -> Keys:
