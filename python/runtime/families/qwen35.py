@@ -1,4 +1,4 @@
-"""Qwen3.5: Qwen3-Next with its delta net's projections apart, and its value heads tiled.
+"""Qwen3.5, dense or with experts: Qwen3-Next with its delta net's value heads tiled.
 
 A folder keeps a key head's value heads together, and GGUF deals them out in rounds. Quantized
 blocks span heads in `ssm_out`, so GGUF's order cannot be undone, and the wiring follows it.
@@ -52,12 +52,30 @@ def _from_folder(layer: Layer, config: Settings) -> None:
     layer.change("ssm_out.weight", lambda weight: views.picked_columns(weight, order))
 
 
+def _arrange(layer: Layer) -> None:
+    """llama.cpp's converter joins the projections of a dense model's delta net in pairs."""
+    QWEN3NEXT.arrange(layer)
+    if fused := layer.tensors.get("attn_qkv_gate.weight"):
+        gate = layer.settings.integer("ssm.inner_size")
+        sizes = {"attn_qkv.weight": fused.rows - gate, "attn_gate.weight": gate}
+        layer.split("attn_qkv_gate.weight", sizes)
+    if "ssm_beta_alpha.weight" in layer.tensors:
+        heads = layer.settings.integer("ssm.time_step_rank")
+        layer.split("ssm_beta_alpha.weight", {"ssm_beta.weight": heads, "ssm_alpha.weight": heads})
+
+
+_DENSE = ModelType("qwen35", _keys, DEFAULTS)
 _MOE = ModelType("qwen35moe", lambda config: _keys(config) | expert_keys(config), DEFAULTS)
 
 FAMILY = replace(
     QWEN3NEXT,
     wire=partial(qwen3next, tiled=True),
-    model_types={"qwen3_5_moe": _MOE, "qwen3_5_moe_text": _MOE},
+    model_types={
+        "qwen3_5": _DENSE,
+        "qwen3_5_text": _DENSE,
+        "qwen3_5_moe": _MOE,
+        "qwen3_5_moe_text": _MOE,
+    },
     folder_names={
         **QWEN3NEXT.folder_names,
         "linear_attn.in_proj_qkv": "attn_qkv",
@@ -67,4 +85,5 @@ FAMILY = replace(
     },
     from_folder=_from_folder,
     columns_move=("ssm_out.weight",),
+    arrange=_arrange,
 )

@@ -12,6 +12,8 @@ from support.tiny_models import tiny_model
 from support.tiny_variants import VARIANTS
 
 IN_LLAMA_CPP = [name for name, variant in VARIANTS.items() if variant.in_llama_cpp]
+# llama.cpp reads these either way. We write the parts, which its older releases need.
+JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 DEEPSEEKS = ["v2-lite", "v2", "v3", "kimi-k2", "glm-flash"]
 SHARDED = ["llama", "awkward", "granitemoe-shared", "qwen3", "v2-lite", "v3", "v3-unusual"]
 SHARDED += ["deci-unusual", "minimax-m2", "gpt-oss", "qwen3next", "qwen3.5"]
@@ -61,6 +63,10 @@ def test_our_gguf_has_what_llama_cpp_writes(name, llama_cpp_files, tmp_path):
     ours = GgufContents.read(tmp_path / "m.gguf")
     theirs = GgufContents.read(llama_cpp_files / f"{name}.gguf")
     assert ours.architecture == theirs.architecture
+    for joined in theirs.tensors.keys() - ours.tensors.keys():
+        layer, _, role = joined.removesuffix(".weight").rpartition(".")
+        parts = [ours.tensors.pop(f"{layer}.{part}.weight") for part in JOINED[role]]
+        ours.tensors[joined] = np.vstack(parts)
     assert ours.tensors.keys() == theirs.tensors.keys()
     for tensor, values in theirs.tensors.items():
         np.testing.assert_allclose(ours.tensors[tensor], values, rtol=1e-6, err_msg=tensor)

@@ -63,9 +63,8 @@ _GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 _V2_YARN = _yarn(mscale=0.707, mscale_all_dim=0.707)
 _V3 = _LATENT | {"scoring_func": "sigmoid"} | _yarn(mscale=1.0, mscale_all_dim=1.0)
 
-_DELTA_NET = _QWEN_MOE | {
+_DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "shared_expert_intermediate_size": 64,
     "head_dim": 64,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
@@ -75,6 +74,7 @@ _DELTA_NET = _QWEN_MOE | {
     # rounding decides when that is near 0.
     "rms_norm_eps": 1e-4,
 }
+_DELTA_MOE = _DELTA_NET | _QWEN_MOE | {"shared_expert_intermediate_size": 64}
 _LONG_MEMORY = {"A_log": 10}  # some heads then forget at once, and some hardly at all
 
 
@@ -155,8 +155,11 @@ VARIANTS = {
         saving={"save_original_format": False},
         in_llama_cpp=False,
     ),
-    "qwen3next": Variant("qwen3_next", _DELTA_NET, gains=_LONG_MEMORY),
-    "qwen3.5": Variant("qwen3_5_moe_text", _DELTA_NET, gains=_LONG_MEMORY),
+    "qwen3next": Variant("qwen3_next", _DELTA_MOE, gains=_LONG_MEMORY),
+    "qwen3.5": Variant("qwen3_5_moe_text", _DELTA_MOE, gains=_LONG_MEMORY),
+    "qwen3.5-dense": Variant(
+        "qwen3_5", _DELTA_NET | {"tie_word_embeddings": True}, gains=_LONG_MEMORY, with_vision=True
+    ),
     "glm4moe": Variant(
         "glm4_moe",
         _GROUPS
