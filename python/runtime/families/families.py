@@ -24,6 +24,7 @@ _MODULES = (
     "qwen3",
     "qwen35",
     "qwen3next",
+    "qwen3vl",
 )
 # By GGUF's architecture.
 FAMILIES: dict[str, Family] = {

@@ -88,6 +88,12 @@ def test_qwen35_beside_its_vision_tower(tmp_path):
     assert_matches(saved(tmp_path, "qwen3.5", config, tensors), "qwen3.5")
 
 
+def test_qwen3vl_experts_as_transformers_saves_them(tmp_path):
+    config, tensors = parts_of("qwen3vlmoe")
+    tensors |= {n: t.swapaxes(1, 2).copy() for n, t in tensors.items() if ".experts." in n}
+    assert_matches(saved(tmp_path, "qwen3vlmoe", config, tensors), "qwen3vlmoe")
+
+
 def test_mxfp4_experts(tmp_path):
     import torch
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

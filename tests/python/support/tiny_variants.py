@@ -45,6 +45,7 @@ _GRANITE = {
 }
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
 _QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_IMAGE_ROPE = {"head_dim": 32} | _rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True)
 _LATENT = {
     "num_key_value_heads": 4,
     "q_lora_rank": 96,
@@ -154,6 +155,13 @@ VARIANTS = {
         _QWEN_MOE | {"mlp_only_layers": [1]} | _yarn(attention_factor=0.8, truncate=False),
         saving={"save_original_format": False},
         in_llama_cpp=False,
+    ),
+    "qwen3vl": Variant("qwen3_vl", _IMAGE_ROPE, with_vision=True),
+    "qwen3vlmoe": Variant(
+        "qwen3_vl_moe",
+        _IMAGE_ROPE | _QWEN_MOE,
+        with_vision=True,
+        transposed=("experts.gate_up_proj", "experts.down_proj"),
     ),
     "qwen3next": Variant("qwen3_next", _DELTA_MOE, gains=_LONG_MEMORY),
     "qwen3.5": Variant("qwen3_5_moe_text", _DELTA_MOE, gains=_LONG_MEMORY),
