@@ -7,7 +7,8 @@ A front makes a `Task`. The `Responder` turns it into prompt tokens and queues t
 from runtime.responder.generation import Generation, Piece
 from runtime.responder.reply import Block, Reply, block_started_by
 from runtime.responder.responder import Responder
-from runtime.responder.task import NO_TOOLS, AnswerFormat, Chat, Messages, Prompt, Task, ToolUse
+from runtime.responder.task import NO_TOOLS, Chat, Messages, Prompt, Task, ToolUse
+from runtime.text import AnswerFormat
 
 __all__ = [
     "NO_TOOLS",

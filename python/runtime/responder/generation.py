@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from runtime.engine import Engine, Job, Token, Update
+from runtime.engine import Engine, FinishReason, Job, Token, Update
 from runtime.responder.reply import Reply
 from runtime.text import Answer, CallStart, Detokenizer, Event, ReplyParser, StopMatcher, Tokenizer
 
@@ -20,6 +20,8 @@ class Piece:
 class PlainParser:
     """As `ReplyParser`, for a completion: all its text is the answer."""
 
+    unfinished = False
+
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopMatcher(stops)
@@ -32,7 +34,7 @@ class PlainParser:
         text = self._stops.push(self._detokenizer.push(token))
         return [Answer(text)] if text else []
 
-    def finish(self) -> list[Event]:
+    def finish(self, cut_off: bool) -> list[Event]:
         text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
         return [Answer(text)] if text else []
 
@@ -83,15 +85,19 @@ class Generation:
                 reply.scored_tokens.append(token)
             if not self._take(self._parser.push(token.id), piece):
                 self._engine.cancel(self._job, "stop")
-                reply.finish_reason = "stop"
+                self._end("stop")
                 return piece
         if update.finish_reason:
-            whole = self._take(self._parser.finish(), piece)
-            reply.finish_reason = update.finish_reason if whole else "stop"
+            whole = self._take(self._parser.finish(update.finish_reason == "length"), piece)
+            self._end(update.finish_reason if whole else "stop")
             reply.end_token = update.end_token
             length = len(reply.prompt) + len(reply.tokens)
             reply.filled_context = length == self._engine.backend.context
         return piece
+
+    def _end(self, reason: FinishReason) -> None:
+        """Agents run no call of a reply that ends with `length`, and so none that broke off."""
+        self.reply.finish_reason = "length" if self._parser.unfinished else reason
 
     def _take(self, events: list[Event], piece: Piece) -> bool:
         """False if the reply ends here, at a stop string or before one call too many."""

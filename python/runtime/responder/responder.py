@@ -15,7 +15,7 @@ from runtime.graph.weight import Floats
 from runtime.responder.generation import Generation, PlainParser
 from runtime.responder.reply import Reply
 from runtime.responder.task import Chat, Prompt, Task
-from runtime.text import ChatTemplate, Constraint, ReplyParser, Tokenizer
+from runtime.text import ChatTemplate, Constraint, ReplyParser, Tokenizer, constrain
 from runtime.text.messages import read_messages
 
 _SLOW_CHARACTERS = 1 << 20  # about a second of tokenizing
@@ -144,19 +144,19 @@ class Responder:
         return Generation(reply, self.engine, self.engine.submit(request), parser, parallel_calls)
 
     def _constraint(self, task: Task, chat: Chat | None, tokens: list[int]) -> Constraint | None:
-        if not (task.answer_format or (chat and chat.tool_use.force)):
-            return None
         if task.ignore_eos:
-            raise ValueError("ignore_eos cannot be combined with a format or a required tool call")
-        given = vars(task.answer_format) if task.answer_format else {}
-        answer = {key: value for key, value in given.items() if value is not None}
+            if task.answer_format or (chat and chat.tool_use.force):
+                raise ValueError(
+                    "ignore_eos cannot be combined with a format or a required tool call"
+                )
+            return None
         if chat is None:
-            return Constraint(self.tokenizer, **answer)
-        return Constraint(
+            return constrain(self.tokenizer, answer=task.answer_format)
+        return constrain(
             self.tokenizer,
             self.template,
             tokens,
-            **answer,
+            answer=task.answer_format,
             tools=chat.offered_tools,
             force=chat.tool_use.force,
             parallel=chat.tool_use.parallel,

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.engine import Sampling
+from runtime.text import AnswerFormat
 from runtime.text.messages import Json, read_tools
 
 Messages = Sequence[Mapping[str, Any]]
@@ -44,16 +45,6 @@ class Chat:
 
 # The last three are continued with no template: text, token ids and embeddings.
 Prompt = Chat | str | Sequence[int] | NDArray[np.floating[Any]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class AnswerFormat:
-    """What the answer is held to: one of these."""
-
-    schema: Mapping[str, Any] | None = None
-    regex: str | None = None
-    grammar: str | None = None  # GBNF or Lark
-    choices: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Between text and tokens: tokenizers, chat templates and the parsing of replies."""
 
-from runtime.text.grammar.constraint import Constraint
+from runtime.text.grammar.constraint import AnswerFormat, Constraint, constrain
 from runtime.text.replies.events import Answer, CallArguments, CallStart, Event, Reasoning
 from runtime.text.replies.reply import ReplyParser
 from runtime.text.replies.streaming import Detokenizer, StopMatcher
@@ -9,6 +9,7 @@ from runtime.text.tokenizers.tokenizer import Tokenizer
 
 __all__ = [
     "Answer",
+    "AnswerFormat",
     "CallArguments",
     "CallStart",
     "ChatTemplate",
@@ -19,4 +20,5 @@ __all__ = [
     "ReplyParser",
     "StopMatcher",
     "Tokenizer",
+    "constrain",
 ]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from itertools import groupby
 from os.path import commonprefix
 
@@ -19,6 +20,12 @@ def _trie(ordered: list[str]) -> str:
     rests = (marker[len(shared) :] for marker in ordered)
     branches = [_trie(list(group)) for _, group in groupby(rests, key=lambda rest: rest[:1])]
     return f"{re.escape(shared)}(?:{'|'.join(reversed(branches))})"  # an empty branch goes last
+
+
+@cache
+def words(markup: str) -> tuple[str, ...]:
+    """The parts of a style's markup, between which a model may write any whitespace."""
+    return tuple(re.findall(r"<[^<>\s]*>|<?[^<\s]+|<", markup))
 
 
 def unfinished_start(text: str, markers: Iterable[str]) -> int:

@@ -50,11 +50,6 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Json]:
     return result
 
 
-def tool_schemas(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Json]:
-    functions = [tool["function"] for tool in read_tools(tools)]
-    return {function["name"]: function.get("parameters", {}) for function in functions}
-
-
 def _wrapped(entry: Any, where: str) -> Json:
     if isinstance(entry, dict) and "function" not in entry:
         entry = {"type": "function", "function": entry}

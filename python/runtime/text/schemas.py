@@ -1,97 +1,124 @@
-"""What a tool's JSON schema says about arguments that are written without quotes."""
+"""What a JSON schema says about a value, through its references and combinations.
 
-import json
+Tools' schemas come unchecked from clients, so a malformed keyword here says nothing.
+"""
+
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
+from urllib.parse import unquote
 
-from runtime.text.messages import Json
+from runtime.text.messages import MAX_DEPTH, Json
 
-_TYPE_NAMES = {
+_TYPES = {
     type(None): "null",
     bool: "boolean",
-    int: "number",
+    int: "integer",
     float: "number",
     str: "string",
     list: "array",
     dict: "object",
 }
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
+_COMBINATIONS = ("$ref", "allOf", "anyOf", "oneOf")
+_MAX_VARIANTS = 2048  # unions inside intersections multiply
 
 
-def properties(schema: Json) -> Json:
-    """Of the object that a schema describes, also through references and combinations."""
-    listed = (part.get("properties") for part in alternatives(schema, schema))
-    return {key: value for some in listed if isinstance(some, dict) for key, value in some.items()}
+def variants(schema: Any, root: Json) -> list[Json]:
+    """Schemas with no reference or combination at the top, of which a value must fit one."""
+    visits = count()
+
+    def expand(part: Any, path: tuple[int, ...]) -> list[Json]:
+        if part is False or id(part) in path:
+            return []
+        if not isinstance(part, dict) or len(path) > MAX_DEPTH or next(visits) > _MAX_VARIANTS:
+            return [{}]
+        if part.get("not") in ({}, True):
+            return []
+        found = [{key: value for key, value in part.items() if key not in _COMBINATIONS}]
+        unions = [[resolve(part.get("$ref"), root)], *([p] for p in _listed(part.get("allOf")))]
+        for union in filter(None, [*unions, *map(_listed, (part.get("anyOf"), part.get("oneOf")))]):
+            options = [option for one in union for option in expand(one, (*path, id(part)))]
+            if len(found) * len(options) <= _MAX_VARIANTS:
+                found = [_both(first, second) for first in found for second in options]
+        return found
+
+    return expand(schema, ())
 
 
-def alternatives(schema: Any, root: Json) -> list[Json]:
-    """A schema and all that it refers to or combines, each once."""
-    found: dict[int, Json] = {}
-    pending = [schema]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, dict) and id(part) not in found:
-            found[id(part)] = part
-            pending.append(_resolve(part.get("$ref"), root))
-            for key in ("anyOf", "oneOf", "allOf"):
-                pending += _as_list(part.get(key))
-    return list(found.values())
+def types(variant: Json) -> set[str]:
+    """The JSON types that a variant allows. Every number type includes the integers."""
+    names = set(map(str, _listed(variant.get("type")))) or set(_TYPES.values())
+    names |= {"integer"} if "number" in names else set()
+    names |= {"null"} if variant.get("nullable") is True else set()
+    return names & {_TYPES[type(value)] for value in choices(variant)} or names
 
 
-def definitions_for(schema: Any, root: Json) -> Json:
-    """Those of `root` that a part of it needs in order to stand alone."""
-    groups = {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), dict)}
-    needed: Json = {key: {} for key in groups}
-    pending = [schema]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, dict) and isinstance(reference := part.get("$ref"), str):
-            match reference.split("/"):
-                case ["#", group, name, *_] if name in groups.get(group, ()):
-                    if name not in needed[group]:
-                        needed[group][name] = groups[group][name]
-                        pending.append(groups[group][name])
-                case _:  # an anchor or an escaped name, which may lead to any of them
-                    return groups
-        if isinstance(part, dict | list):
-            pending += part.values() if isinstance(part, dict) else part
-    return needed
+def choices(variant: Json) -> list[Any]:
+    return [variant["const"]] if "const" in variant else _listed(variant.get("enum"))
 
 
-def types(schema: Any, root: Json) -> set[str]:
-    """The JSON types that a value may have, with integers as numbers; empty if unstated."""
-    names = set()
-    for part in alternatives(schema, root):
-        names |= {str(name).replace("integer", "number") for name in _as_list(part.get("type"))}
-        names |= {_TYPE_NAMES[type(value)] for value in choices(part)}
-    return names
+def admits(variant: Json, value: Any) -> bool:
+    """As far as types and choices go."""
+    listed = choices(variant)
+    return _TYPES[type(value)] in types(variant) and (not listed or value in listed)
 
 
-def choices(schema: Json) -> list[Any]:
-    return [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+def properties(variant: Json) -> Json:
+    listed = variant.get("properties")
+    return listed if isinstance(listed, dict) else {}
 
 
-def typed_json(text: str, allowed: set[str]) -> str:
-    """A bare value as JSON: a string, unless it reads as another type that is allowed."""
-    literal = _PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        value = json.loads(literal)
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        value = text
-    kind = _TYPE_NAMES[type(value)]
-    if kind != "string" and (kind in allowed or "string" not in allowed):
-        return literal
-    return json.dumps(text, ensure_ascii=False)
+def required(variant: Json) -> list[str]:
+    return [key for key in _listed(variant.get("required")) if isinstance(key, str)]
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def other_properties(variant: Json) -> list[Any]:
+    """The schemas that an object states for the keys that it does not list."""
+    patterns = variant.get("patternProperties")
+    stated = list(patterns.values()) if isinstance(patterns, dict) else []
+    additional = variant.get("additionalProperties", False)
+    return stated if additional is False else [*stated, additional]
 
 
-def _resolve(reference: Any, root: Json) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
+def resolve(reference: Any, root: Any) -> Any:
+    """What a `$ref` names, by JSON pointer, `$anchor` or `$id`; None if it is not in `root`."""
+    if not isinstance(reference, str):
         return None
-    target: Any = root
-    for key in reference.split("/")[1:]:
+    base, _, fragment = reference.partition("#")
+    target = _named(root, "$id", base) if base else root
+    if fragment and not fragment.startswith("/"):
+        return _named(target, "$anchor", fragment) or _named(target, "$id", f"#{fragment}")
+    for step in unquote(fragment).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        key = step.replace("~1", "/").replace("~0", "~")
         target = target.get(key) if isinstance(target, dict) else None
     return target
+
+
+def _named(root: Any, keyword: str, name: str) -> Json | None:
+    return next((part for part in _objects(root) if part.get(keyword) == name), None)
+
+
+def _objects(value: Any) -> Iterator[Json]:
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _objects(item)
+
+
+def _both(first: Json, second: Json) -> Json:
+    merged = first | second
+    if first.keys() & second.keys() & {"properties", "required"}:
+        ours, theirs = properties(first), properties(second)
+        shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
+        merged["properties"] = ours | theirs | shared
+        merged["required"] = required(first) + required(second)
+    if "type" in first and "type" in second:
+        merged["type"] = sorted(types(first) & types(second))
+    return merged
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from runtime.text.markers import words
+
 
 @dataclass(frozen=True)
 class Thinking:
@@ -64,6 +66,11 @@ class CallStyle:
     tags: Tags | None = None
     id_pattern: str = ".*"  # the ids that the template accepts in past calls,
     id_format: str = "{number}"  # and how to make one from `name` and `number`
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """The markers that follow a call's arguments, from the innermost."""
+        return tuple(word for word in words(self.after_call + self.close) if word != "]")
 
     def around_arguments(self, name: str, number: int) -> tuple[str, str]:
         if self.arguments_key:

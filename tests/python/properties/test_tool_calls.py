@@ -1,55 +1,87 @@
 """The reply parser, in every style of call, on any arguments and on any text."""
 
 import json
-from types import SimpleNamespace
+import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from runtime.text.styles import CALL_STYLES, CHANNEL_CALL, CHANNELS, THINKING_STYLES
-from runtime.text.templates.template import Opening
+from runtime.text.markers import words
+from runtime.text.messages import read_messages
+from runtime.text.replies.call import HELD_CHARACTERS
+from runtime.text.styles import CHANNEL_CALL
 from support.properties import examples
-from support.text_models import CALLS, TOOLS, parse_pieces
+from support.replies import STYLES, parsed, read
 
-each_style = pytest.mark.parametrize("style", [*CALL_STYLES, CHANNEL_CALL], ids=lambda s: s.name)
+each_style = pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
 
-TEXT = st.text(st.sampled_from('<>/"\\{}[]`,: \n0é') | st.characters(codec="utf-8"), max_size=8)
-LEAVES = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | TEXT
-OBJECTS = st.dictionaries(TEXT, LEAVES | st.lists(LEAVES, max_size=2), max_size=2)
-ARGUMENTS = st.fixed_dictionaries(
-    {}, optional={"code": TEXT, "seats": st.integers(), "window": st.booleans(), "extra": OBJECTS}
-)
+TEXT = st.text(st.sampled_from("<>/\"'\\{}[]`,: \n0é") | st.characters(codec="utf-8"), max_size=4)
+CALLS = [("write", {"text": "a\n", "count": 2, "extra": {"a": [1, '"}']}}), ("get-time", {})]
 
 
-def parsed(style, text, piece):
-    thinking = CHANNELS if style is CHANNEL_CALL else THINKING_STYLES[1]
-    template = SimpleNamespace(
-        call_style=style, thinking=thinking, opening=lambda prompt: Opening.AT_START
+def markup(style):
+    """Text made of the style's own markers, whole and in part."""
+    tags = style.tags
+    keys = [tags.before_key + key + tags.before_value for key in ("path", "x")] if tags else []
+    whole = [*words(style.write(CALLS)), *style.around_arguments("write", 0), *keys, "</think>"]
+    markers = st.sampled_from([*filter(None, whole), *[tags.after_value if tags else '"}'] * 4])
+    return st.lists(markers | markers.map(lambda m: m[:-1]) | TEXT, max_size=5).map("".join)
+
+
+def calls_of(style):
+    text = markup(style)
+    leaves = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | text
+    objects = st.dictionaries(TEXT, leaves | st.lists(leaves, max_size=2), max_size=2)
+    arguments = st.fixed_dictionaries(
+        {"text": text, "path": text}, optional={"count": st.integers(), "extra": objects}
     )
-    pieces = [text[start : start + piece] for start in range(0, len(text), piece)]
-    return parse_pieces(SimpleNamespace(template=template), pieces, tools=TOOLS)
+    shuffled = arguments.flatmap(lambda given: st.permutations(list(given.items())))
+    call = shuffled.map(lambda pairs: ("write", dict(pairs)))
+    return st.lists(call, min_size=1, max_size=1 if style is CHANNEL_CALL else 2)
+
+
+def is_ambiguous(style, calls):
+    """Whether a bare value holds a place where the style's own text would go on in the same way:
+    a closing tag and then a key or the end of the call, or an end and then another call."""
+    if not style.tags:
+        return False
+    closer, ends = style.tags.after_value.strip(), "|".join(map(re.escape, style.ends))
+    opener = f"{style.triggers[0]}|{words(style.before_name or style.before_call)[0]}"
+    following = rf"{words(style.tags.before_key)[0]}|{ends}|{opener}"
+    pattern = rf"{closer}\s*({following})|({ends})\s*({opener})"
+    values = (value for _, arguments in calls for value in arguments.values())
+    return any(re.search(pattern, v if isinstance(v, str) else json.dumps(v)) for v in values)
 
 
 @each_style
 @examples(10)
-@given(arguments=st.lists(ARGUMENTS, min_size=1, max_size=2), piece=st.integers(1, 9))
-def test_any_arguments_are_read_back(style, arguments, piece):
-    calls = [("book", given) for given in arguments][: 1 if style is CHANNEL_CALL else None]
-    reasoning, answer, found = parsed(style, style.write(calls), piece)
-    assert (reasoning, answer) == ("", "")
-    assert [(name, json.loads(text)) for name, text in found] == calls
+@given(data=st.data())
+def test_any_arguments_come_back_at_every_split(style, data):
+    calls = data.draw(calls_of(style))
+    assume(not is_ambiguous(style, calls))
+    text = style.write(calls)
+    assert read(style, text) == ("", "", calls)  # whole, and cut at every character at once
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
+    pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    assert parsed(style, pieces) == parsed(style, [text])
 
 
 @each_style
 @examples(10)
-@given(data=st.data(), piece=st.integers(1, 9))
-def test_damaged_calls_give_valid_text_however_they_arrive(style, data, piece):
+@given(data=st.data(), piece=st.integers(1, 9), cut_off=st.booleans())
+def test_damaged_calls_are_valid_or_text_however_they_arrive(style, data, piece, cut_off):
     text = style.write(CALLS)
-    words = ["<think>", "</think>", "<|end|>", "\\ud800", "[" * 1100, "9" * 5000, *style.triggers]
-    splices = st.tuples(st.integers(0, len(text)), st.integers(0, 9), TEXT | st.sampled_from(words))
+    odd = st.sampled_from(["<think>", "<|end|>", "\\ud800", "[" * 1100, "9" * 5000, "1e999"])
+    splices = st.tuples(st.integers(0, len(text)), st.integers(0, 20), markup(style) | odd)
     for place, removed, new in data.draw(st.lists(splices, min_size=1, max_size=3)):
         text = text[:place] + new + text[place + removed :]
-    whole = parsed(style, text, len(text))
+    whole = parsed(style, [text], cut_off)
     json.dumps(whole, ensure_ascii=False).encode()
-    assert parsed(style, text, piece) == whole
+    pieces = [text[start : start + piece] for start in range(0, len(text), piece)]
+    assert parsed(style, pieces, cut_off) == whole
+    for name, arguments in whole[2]:
+        call = {"name": name, "arguments": arguments}
+        assert read_messages([{"role": "assistant", "tool_calls": [call]}])
+        if not cut_off and len(arguments) <= HELD_CHARACTERS:
+            assert isinstance(json.loads(arguments), dict)

@@ -119,6 +119,22 @@ def test_a_call_cut_off_ends_with_length(serving, complete):
     assert choice.message.tool_calls[0].function.arguments == '{"window": true, "code": "'
 
 
+def test_a_long_call_that_breaks_off_ends_with_length(serving, complete):
+    said = hermes([("book", {"code": "word " * 60 + "END"})]).partition("END")[0]
+    serving(said)
+    (choice,) = complete(tools=TOOLS).choices
+    assert (choice.finish_reason, choice.message.content) == ("length", said)
+
+
+def test_a_strict_tool_holds_once_its_call_opens(serving, complete):
+    parameters = {"properties": {"code": {"const": "007"}}, "required": ["code"]}
+    function = {"name": "book", "parameters": parameters, "strict": True}
+    serving("On it." + hermes([("book", {"code": 8})]))
+    tools = [{"type": "function", "function": function}]
+    (choice,) = complete(tools=tools, parallel_tool_calls=False).choices
+    assert (choice.message.content, calls_of(choice)) == ("On it.", [("book", {"code": "007"})])
+
+
 def test_tool_choice(serving, complete):
     client = serving(hermes(CALLS))
     assert calls_of(complete(tools=TOOLS, parallel_tool_calls=False).choices[0]) == CALLS[:1]

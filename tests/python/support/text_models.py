@@ -5,18 +5,20 @@ import re
 from functools import cache, partial
 from types import SimpleNamespace
 
+import numpy as np
 import tokenizers
 from tokenizers import pre_tokenizers
 
 from runtime.text import (
     Answer,
+    AnswerFormat,
     CallArguments,
     CallStart,
     ChatTemplate,
-    Constraint,
     Reasoning,
     ReplyParser,
     Tokenizer,
+    constrain,
 )
 
 END = "<|endoftext|>"
@@ -146,18 +148,45 @@ def calling(calls, content=None, as_text=True):
     return [{"role": "assistant", "content": content, "tool_calls": listed}, *results]
 
 
-def parse_pieces(model, pieces, **options):
+def parse_pieces(model, pieces, prompt=(), cut_off=False, **options):
     """Each piece arrives as one token."""
     vocabulary = SimpleNamespace(
         vocab_size=len(pieces), stop_tokens=(), token_bytes=lambda token: pieces[token].encode()
     )
-    return parse(ReplyParser(vocabulary, model.template, [], **options), range(len(pieces)))
+    parser = ReplyParser(vocabulary, model.template, prompt, **options)
+    return parse(parser, range(len(pieces)), cut_off)
+
+
+def constraint_for(model, prompt=(), **options):
+    """The fields of `AnswerFormat` are given among the options."""
+    given = {key: options.pop(key) for key in vars(AnswerFormat()) if key in options}
+    answer = AnswerFormat(**given) if given else None
+    return constrain(model.tokenizer, model.template, prompt, answer=answer, **options)
+
+
+def sample(model, constraint, seed, favoured=(), start=""):
+    """A model that writes `start` and then at random, with a liking for some tokens."""
+    tokenizer, random = model.tokenizer, np.random.default_rng(seed)
+    tokens = tokenizer.encode(start, add_bos=False, parse_special=True)
+    for token in tokens:
+        constraint.accept(token)
+    for _ in range(3000):
+        logits = random.gumbel(size=tokenizer.vocab_size + 40).astype(np.float32)
+        logits[[*favoured, *tokenizer.stop_tokens]] += 4
+        constraint.restrict(logits)
+        token = int(logits.argmax())
+        assert token < tokenizer.vocab_size and np.isfinite(logits[token])
+        if token in tokenizer.stop_tokens:
+            return tokens
+        constraint.accept(token)
+        tokens.append(token)
+    raise AssertionError(f"no end to {tokenizer.decode(tokens)!r}")
 
 
 def allows(model, text, prompt="", **options):
     """Whether a constraint lets the model write this whole reply."""
     encode = partial(model.tokenizer.encode, parse_special=True)
-    constraint = Constraint(model.tokenizer, model.template, encode(prompt), **options)
+    constraint = constraint_for(model, encode(prompt), **options)
     try:
         for token in encode(text + END):
             constraint.accept(token)
@@ -166,9 +195,9 @@ def allows(model, text, prompt="", **options):
     return True
 
 
-def parse(parser, tokens):
+def parse(parser, tokens, cut_off=False):
     """The reasoning, the answer and the calls, as names with the text of their arguments."""
-    events = [event for token in tokens for event in parser.push(token)] + parser.finish()
+    events = [event for token in tokens for event in parser.push(token)] + parser.finish(cut_off)
     assert all(event.text for event in events if not isinstance(event, CallStart))
     starts = [event for event in events if isinstance(event, CallStart)]
     assert [start.index for start in starts] == list(range(len({start.id for start in starts})))

@@ -41,13 +41,16 @@ def model(llama_cpp_dir):
         ),
         (f"<|channel|>commentary<|message|>Soon.{NEXT}{CALL}{{}}", ("", "Soon.", [("book", "{}")])),
         (f"<|channel|>commentary<|message|>Soon.{NEXT}{FINAL}Now.", ("", "Soon.\n\nNow.", [])),
-        (f"{THOUGHT}<|channel|>fin", ("Hm. STOP", "", [])),
         ("today, no channel", ("", "today, no channel", [])),
     ],
 )
 def test_replies_split_alike_whole_and_letter_by_letter(model, text, expected):
     for pieces in ([text], list(text)):
         assert parse_pieces(model, pieces, tools=TOOLS, stops=["STOP"]) == expected
+
+
+def test_a_header_that_the_limit_cut_off_is_no_text(model):
+    assert parse_pieces(model, [f"{THOUGHT}<|channel|>fin"], cut_off=True) == ("Hm. STOP", "", [])
 
 
 def test_without_tools_a_call_is_text(model):

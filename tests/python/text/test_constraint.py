@@ -1,12 +1,11 @@
 import json
 import re
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from runtime.locate import open_checkpoint
-from runtime.text import Constraint, ReplyParser, Tokenizer
-from runtime.text.schemas import definitions_for
+from runtime.text import ReplyParser, Tokenizer
 from support.text_models import (
     CHATML,
     ONE_PER_STYLE,
@@ -14,8 +13,10 @@ from support.text_models import (
     USER,
     allows,
     chat_model,
+    constraint_for,
     parse,
     real_template,
+    sample,
 )
 
 MODEL = chat_model()
@@ -29,32 +30,16 @@ BOOKING = ("book", {"code": "007", "seats": 2, "meal": "fish", "extra": {"a": [N
 each_style = pytest.mark.parametrize("name", ONE_PER_STYLE)
 
 
-def sample(tokenizer, constraint, seed, favoured=()):
-    """A model that writes at random, with a liking for some tokens, until it may end."""
-    random, tokens = np.random.default_rng(seed), []
-    for _ in range(3000):
-        logits = random.gumbel(size=tokenizer.vocab_size + 40).astype(np.float32)
-        logits[[*favoured, *tokenizer.stop_tokens]] += 4
-        constraint.restrict(logits)
-        token = int(logits.argmax())
-        assert token < tokenizer.vocab_size and np.isfinite(logits[token])
-        if token in tokenizer.stop_tokens:
-            return tokens
-        constraint.accept(token)
-        tokens.append(token)
-    raise AssertionError(f"no end to {tokenizer.decode(tokens)!r}")
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_a_random_model_writes_json_that_fits(seed):
-    tokens = sample(MODEL.tokenizer, Constraint(MODEL.tokenizer, schema=SCHEMA), seed)
+    tokens = sample(MODEL, constraint_for(MODEL, schema=SCHEMA), seed)
     value = json.loads(MODEL.tokenizer.decode(tokens))
     assert value.keys() == {"n", "é"} and value["n"] in range(3, 41) and value["é"] in ("a", 1)
 
 
 @pytest.mark.parametrize("pattern", [r"\d{2}/[a-c]+\/é", "(yes|no)\n", r"^a\\/$", 'say "x"|'])
 def test_a_random_model_matches_a_regex(pattern):
-    tokens = sample(MODEL.tokenizer, Constraint(MODEL.tokenizer, regex=pattern), 0)
+    tokens = sample(MODEL, constraint_for(MODEL, regex=pattern), 0)
     assert re.fullmatch(pattern, MODEL.tokenizer.decode(tokens))
 
 
@@ -67,7 +52,8 @@ def test_the_digits_of_a_regex_are_0_to_9(pattern, text):
 def test_a_sentencepiece_vocabulary(llama_cpp_dir):
     metadata = open_checkpoint(llama_cpp_dir / "models/ggml-vocab-llama-spm.gguf").metadata
     tokenizer, text = Tokenizer.from_metadata(metadata), "two words ▁🙂"
-    tokens = sample(tokenizer, Constraint(tokenizer, regex=text), 0)
+    model = SimpleNamespace(tokenizer=tokenizer, template=None)
+    tokens = sample(model, constraint_for(model, regex=text), 0)
     assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == text
 
 
@@ -111,8 +97,8 @@ def test_a_random_model_makes_valid_calls(llama_cpp_dir, name, plain_tags):
     prompt = template.encode([USER], tools=TOOLS)
     favoured = [model.encoder.token_to_id(marker) for marker in model.added]
     for seed, force in enumerate([True, True, "book", "book"]):
-        constraint = Constraint(tokenizer, template, prompt, tools=tools, force=force)
-        tokens = sample(tokenizer, constraint, seed, favoured)
+        constraint = constraint_for(model, prompt, tools=tools, force=force)
+        tokens = sample(model, constraint, seed, favoured)
         _, answer, calls = parse(ReplyParser(tokenizer, template, prompt, tools), tokens)
         assert answer == "" and calls
         assert force is True or [called for called, _ in calls] == [force]
@@ -149,7 +135,6 @@ def test_a_tagged_argument_takes_along_the_definitions_that_it_needs(llama_cpp_d
     write = model.template.call_style.write
     assert allows(model, write([("book", {"seats": [2, 1]})]), **forced)
     assert not allows(model, write([("book", {"seats": [3]})]), **forced)
-    assert ("unused" in definitions_for(row, schema)["$defs"]) == ("%" in reference)
 
 
 def test_with_tools_and_a_schema_either_will_do():
@@ -165,7 +150,7 @@ def test_with_tools_and_a_schema_either_will_do():
         ({"schema": {"type": "text"}}, "text"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"schema": {"$ref": "#/missing"}}, "missing"),
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": False}, "Unsatisfiable"),
         ({"schema": json.loads('{"items":' * 70 + "{}" + "}" * 70)}, "64 levels"),
         ({"schema": {"const": "a" * 300_000}}, "past the limit"),
         ({"schema": {"const": "\ud800"}}, "surrogate"),
@@ -174,17 +159,25 @@ def test_with_tools_and_a_schema_either_will_do():
         ({"regex": "a)|(b"}, "unopened"),
         ({"regex": "a\\"}, "backslash"),
         ({"regex": "a", "schema": {}}, "either"),
+        ({"choices": []}, "one or more"),
+        ({"choices": "yes"}, "list"),
+        ({"choices": ["a", 1]}, "strings"),
+        ({"grammar": "root ::= missing"}, "'missing' not found"),
+        ({"grammar": 'answer ::= "a"'}, "'root' not found"),
+        ({"grammar": 'root ::= ("a"'}, "GBNF"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": ""}, "start"),
         ({"force": True}, "no tools"),
         ({"tools": TOOLS, "force": "fly"}, "'fly'"),
     ],
 )
 def test_bad_constraints_are_refused_in_one_line(options, cause):
     with pytest.raises(ValueError, match=cause) as refusal:
-        Constraint(MODEL.tokenizer, MODEL.template, **options)
+        constraint_for(MODEL, **options)
     assert "\n" not in str(refusal.value)
 
 
 def test_an_unknown_style_cannot_be_forced(llama_cpp_dir):
     model = real_template(llama_cpp_dir, "deepseek-ai-DeepSeek-V3.2")
     with pytest.raises(ValueError, match="cannot be forced"):
-        Constraint(model.tokenizer, model.template, tools=TOOLS, force=True)
+        constraint_for(model, tools=TOOLS, force=True)

@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime.text import CallArguments, ReplyParser
-from runtime.text.schemas import typed_json, types
+from runtime.text.replies.call import HELD_CHARACTERS
+from runtime.text.replies.tagged import typed_json
+from runtime.text.schemas import variants
 from support.text_models import (
     CALLS,
     CHATML,
@@ -88,7 +90,7 @@ def test_calls_cut_off_anywhere_leak_no_markup(llama_cpp_dir, name):
     written = style.write(CALLS)
     first = written.index("book") + 5 if style.name == "llama3" else len(style.triggers[0])
     for end in range(first, len(written)):
-        _, answer, found = parse_pieces(model, [written[:end]], tools=TOOLS)
+        _, answer, found = parse_pieces(model, [written[:end]], tools=TOOLS, cut_off=True)
         assert answer == "", written[:end]
         assert [name for name, _ in found] == [name for name, _ in CALLS[: len(found)]]
         if written.index("007") < end < written.index("seats"):
@@ -99,10 +101,11 @@ def test_calls_cut_off_anywhere_leak_no_markup(llama_cpp_dir, name):
 @each_style
 def test_long_arguments_stream(llama_cpp_dir, name):
     model = real_template(llama_cpp_dir, name)
-    text = model.template.call_style.write([("book", {"code": "one two END"})]).partition("END")[0]
+    value = "a " * (HELD_CHARACTERS // 2)
+    text = model.template.call_style.write([("book", {"code": value + "END"})]).partition("END")[0]
     parser = ReplyParser(model.tokenizer, model.template, [], TOOLS)
     events = [e for token in model.tokenizer.encode(text) for e in parser.push(token)]
-    assert "".join(e.text for e in events if isinstance(e, CallArguments)) == '{"code": "one two '
+    assert "".join(e.text for e in events if isinstance(e, CallArguments)) == '{"code": "' + value
 
 
 @pytest.mark.parametrize(
@@ -182,9 +185,16 @@ def test_other_marks_of_reasoning(llama_cpp_dir, name, text):
         ({"anyOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]}, "true", "true"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/loop"}, "[1]", [1]),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"allOf": [{"type": ["string", "number"]}, {"$ref": "#/$defs/text"}]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": "array"}, "['a', True,]", ["a", True]),
+        ({"type": "array"}, "[1] and [2]", "[1] and [2]"),
+        ({"type": "object"}, '{"a": "b\nc"}', {"a": "b\nc"}),
         (None, "plain words", "plain words"),
     ],
 )
 def test_bare_values_keep_their_schema_type(schema, text, value):
     root = {"$defs": {"text": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}}
-    assert typed_json(text, types(schema, root)) == json.dumps(value)
+    assert typed_json(text, variants(schema, root)) == json.dumps(value)

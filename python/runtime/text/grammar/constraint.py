@@ -1,74 +1,106 @@
-"""Holds a reply to a JSON schema, a regex or a tool call, through `llguidance`."""
+"""Holds a reply to a format or to its tools' schemas, through `llguidance`."""
 
 import json
+import logging
 import re
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.text.grammar.lark import Grammar
-from runtime.text.messages import Json, plain_data, tool_schemas
+from runtime.text.grammar import patterns
+from runtime.text.grammar.calls import ANY_ARGUMENTS, calls
+from runtime.text.grammar.gbnf import to_lark
+from runtime.text.grammar.lark import SPACE, Grammar
+from runtime.text.grammar.vocabulary import guidance_tokenizer
+from runtime.text.messages import Json, plain_data
+from runtime.text.replies.reply import ReplyParser
 from runtime.text.styles import CHANNEL_CALL
 from runtime.text.templates.template import ChatTemplate, Opening
 from runtime.text.tokenizers.tokenizer import Tokenizer, require_unicode
+from runtime.text.tools import Tools
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher
 
-MAX_CHARACTERS = 1 << 18  # in one schema or regex; `plain_data` limits a schema's depth
+MAX_CHARACTERS = 1 << 18  # in one format; `plain_data` limits a schema's depth
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerFormat:
+    """What the answer is held to: one of these."""
+
+    schema: Mapping[str, Any] | bool | None = None
+    regex: str | None = None
+    grammar: str | None = None  # GBNF or Lark
+    choices: Sequence[str] | None = None
+
+
+def constrain(
+    tokenizer: Tokenizer,
+    template: ChatTemplate | None = None,
+    prompt_tokens: Sequence[int] = (),
+    *,
+    answer: AnswerFormat | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    force: bool | str = False,
+    parallel: bool = True,
+) -> "Constraint | None":
+    """The constraint for one reply; None if nothing is asked for. Raises ValueError.
+
+    The answer must fit `answer`, and may instead be calls of `tools`. With `force`, it must be
+    calls: of any tools for True, or one call of the tool so named. With neither, the text is free,
+    and strict tools hold from where a call opens. Reasoning is free. For a plain completion,
+    `template` is None.
+    """
+    offered = Tools(tools)
+    if not (answer or force or offered.strict):
+        return None
+    grammar = Grammar(tokenizer._vocabulary.controls)
+    style = template.call_style if template and offered.schemas else None
+    schemas = _held_schemas(offered, force, everything=bool(answer or force))
+    if not style and (force or offered.strict):
+        raise ValueError("this model writes tool calls in a style that cannot be forced or strict")
+    try:
+        options = [_answer(grammar, answer)] if answer and not force else []
+        if template and template.thinking and template.opening(prompt_tokens) is Opening.AT_START:
+            options = [f"{grammar.literal(template.thinking.before_answer)} {o}" for o in options]
+        if style:
+            several = parallel and not isinstance(force, str) and style is not CHANNEL_CALL
+            options.append(calls(grammar, style, schemas, several))
+    except RecursionError:
+        raise ValueError("the JSON schema is nested too deeply") from None
+    for keyword in grammar.relaxed:
+        _warn_once(keyword)
+    if answer or force:
+        lead = _lead(grammar, template, prompt_tokens)
+        return Constraint(tokenizer, grammar.source(f"{lead} ({' | '.join(options)})"))
+    assert template
+    return _StrictCalls(tokenizer, grammar, options[0], template, prompt_tokens, tools)
 
 
 class Constraint:
-    """The state of one reply. An end token is allowed only where the reply is complete.
+    """The state of one reply. An end token is allowed only where the reply is complete."""
 
-    The answer must fit `schema` or `regex`, and may instead be calls of `tools`. With `force`,
-    it must be calls: of any tools for True, or one call of the tool so named. Reasoning before it
-    is free. For a plain completion, `template` is None.
-    """
+    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
+        from llguidance import LLMatcher, LLParserLimits
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: ChatTemplate | None = None,
-        prompt_tokens: Sequence[int] = (),
-        *,
-        schema: Mapping[str, Any] | None = None,
-        regex: str | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        force: bool | str = False,
-        parallel: bool = True,
-    ) -> None:
-        from llguidance import LLMatcher
-
-        grammar = Grammar(tokenizer._vocabulary.controls)
-        answers = [] if force else [_answer(grammar, schema, regex)]
-        if template and template.thinking and template.opening(prompt_tokens) is Opening.AT_START:
-            answers = [grammar.answer(template.thinking, answer) for answer in answers]
-        style = template.call_style if template and tools else None
-        schemas = _allowed_tools(tools, force)
-        if style:
-            several = parallel and not isinstance(force, str) and style is not CHANNEL_CALL
-            answers.append(grammar.calls(style, schemas, several))
-        elif force:
-            raise ValueError("this model writes tool calls in a style that cannot be forced")
-        source = grammar.source(
-            f"{_lead(grammar, template, prompt_tokens)} ({' | '.join(answers)})"
-        )
         require_unicode(source)
-
         self._tokenizer = tokenizer  # the matcher calls back into it
-        self._matcher = LLMatcher(_guidance_tokenizer(tokenizer), source, log_level=0)
-        self._mask = self._next_mask()
+        # A recursive GBNF grammar takes a parser step for each character of every token.
+        limits = LLParserLimits(step_max_items=1 << 20)
+        self._matcher = LLMatcher(guidance_tokenizer(tokenizer), source, log_level=0, limits=limits)
+        self._mask: bytes | None = self._next_mask()
 
     def restrict(self, logits: NDArray[np.float32]) -> None:
         """Sets the logits of the tokens that cannot come next to minus infinity."""
-        bits = np.frombuffer(self._mask, np.uint8)
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
-        logits[allowed == 0] = -np.inf
+        if self._mask is not None:
+            bits = np.frombuffer(self._mask, np.uint8)
+            allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+            logits[allowed == 0] = -np.inf
 
     def accept(self, token: int) -> None:
         """Raises ValueError for a forbidden token, or if the grammar proves too complex."""
@@ -82,6 +114,57 @@ class Constraint:
         return mask
 
 
+class _StrictCalls(Constraint):
+    """Masks nothing until the reply's parser sees a call open, in whatever form it accepts.
+
+    The calls then end the reply; but after one inside the reasoning, the text is free again.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        grammar: Grammar,
+        start: str,
+        template: ChatTemplate,
+        prompt_tokens: Sequence[int],
+        tools: Sequence[Mapping[str, Any]] | None,
+    ) -> None:
+        super().__init__(tokenizer, grammar.source(start))
+        self._mask = None
+        self._fresh: LLMatcher = self._matcher
+        self._control = grammar.control
+        self._in_reasoning = False
+        self._parser = ReplyParser(tokenizer, template, prompt_tokens, tools, on_open=self._open)
+
+    def accept(self, token: int) -> None:
+        if self._mask is not None:
+            super().accept(token)
+        self._parser.push(token)
+        if self._in_reasoning and self._matcher.is_accepting():
+            self._mask = None
+
+    def _open(self, head: str, unread: str, in_reasoning: bool) -> None:
+        """The token that opened the call may have brought more text, which has to fit."""
+        for rest in (unread, unread.strip()) if self._mask is None else ():
+            matcher, tokens = self._fresh.deep_copy(), self._spell(head + rest)
+            if matcher.try_consume_tokens(tokens) == len(tokens):
+                self._matcher, self._in_reasoning = matcher, in_reasoning
+                self._mask = self._next_mask()
+                return
+
+    def _spell(self, text: str) -> list[int]:
+        controls, plain = self._tokenizer._vocabulary.controls, guidance_tokenizer(self._tokenizer)
+        tokens = []
+        for index, part in enumerate(self._control.split(text)):
+            tokens += [controls[part]] if index % 2 else plain.tokenize_str(part)
+        return tokens
+
+
+@cache
+def _warn_once(keyword: str) -> None:
+    logging.getLogger("runtime").warning("note: a JSON schema's %r cannot be enforced", keyword)
+
+
 def _summary(error: str) -> str:
     """Without the excerpt of our grammar and the state of the parser."""
     lines = error.partition("<state>")[0].splitlines()
@@ -89,32 +172,44 @@ def _summary(error: str) -> str:
     return re.sub(r"^at \d+\(\d+\): ", "", " ".join(kept))[:300]
 
 
-def _bounded(text: str, what: str) -> None:
-    if len(text) > MAX_CHARACTERS:
+def _bounded(value: Any, what: str) -> Any:
+    plain = plain_data(value, what)
+    if len(plain if isinstance(plain, str) else json.dumps(plain)) > MAX_CHARACTERS:
         raise ValueError(f"{what} is past the limit of {MAX_CHARACTERS} characters")
+    return plain
 
 
-def _answer(grammar: Grammar, schema: Mapping[str, Any] | None, regex: str | None) -> str:
-    if isinstance(regex, str) and schema is None:
-        _bounded(regex, "the regex")
-        return grammar.regex(regex)
-    if isinstance(schema, Mapping) and regex is None:
-        plain = plain_data(schema, "the JSON schema")
-        _bounded(json.dumps(plain), "the JSON schema")
-        return grammar.json_answer(plain)
-    raise ValueError("give either a JSON schema, as an object, or a regex, as a string")
+def _answer(grammar: Grammar, answer: AnswerFormat) -> str:
+    given = [(kind, value) for kind, value in vars(answer).items() if value is not None]
+    match given:
+        case [("schema", Mapping() | bool() as schema)]:
+            plain = _bounded(schema, "the JSON schema")
+            return grammar.json(plain, plain)
+        case [("regex", str(pattern))]:
+            return patterns.regex(_bounded(pattern, "the regex"))
+        case [("grammar", str(text))]:
+            return grammar.embed(to_lark(_bounded(text, "the grammar")))
+        case [("choices", [*texts])] if texts and all(isinstance(text, str) for text in texts):
+            listed = _bounded(texts, "the list of choices")
+            return grammar.terminal(" | ".join(map(patterns.quoted, listed)))
+    raise ValueError(
+        "give either a JSON schema as an object, a regex or a grammar as a string, "
+        "or choices as a list of one or more strings"
+    )
 
 
-def _allowed_tools(tools: Sequence[Mapping[str, Any]] | None, force: bool | str) -> dict[str, Json]:
-    schemas = tool_schemas(tools)
-    if force and not schemas:
+def _held_schemas(tools: Tools, force: bool | str, everything: bool) -> dict[str, Json]:
+    """The tools that may be called, each with the schema that its arguments are held to."""
+    if force and not tools.schemas:
         raise ValueError("a tool call is required, but there are no tools")
-    if isinstance(force, str):
-        if force not in schemas:
-            raise ValueError(f"the required tool {force!r} is not among the tools")
-        schemas = {force: schemas[force]}
-    _bounded(json.dumps(schemas), "the JSON schema of the tools")
-    return schemas
+    if isinstance(force, str) and force not in tools.schemas:
+        raise ValueError(f"the required tool {force!r} is not among the tools")
+    names = [force] if isinstance(force, str) else tools.schemas
+    held = {
+        n: tools.schemas[n] if everything or n in tools.strict else ANY_ARGUMENTS for n in names
+    }
+    _bounded(json.dumps(held), "the JSON schema of the tools")
+    return held
 
 
 def _lead(grammar: Grammar, template: ChatTemplate | None, prompt_tokens: Sequence[int]) -> str:
@@ -123,49 +218,5 @@ def _lead(grammar: Grammar, template: ChatTemplate | None, prompt_tokens: Sequen
         return ""
     opening = template.opening(prompt_tokens)
     if opening is Opening.AFTER_REASONING:
-        return grammar.space()
+        return f"{SPACE}?"
     return grammar.reasoning(template.thinking, opened=opening is Opening.IN_REASONING)
-
-
-class _Tokens:
-    """A tokenizer in the shape that llguidance asks for. It must not keep ours alive."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer: Tokenizer = weakref.proxy(tokenizer)
-        spelled = [tokenizer.token_bytes(token) for token in range(tokenizer.vocab_size)]
-        special = {token for token, data in enumerate(spelled) if not data}
-        special |= {*tokenizer._vocabulary.controls.values(), *tokenizer.stop_tokens}
-        self._bytes = {d[0]: t for t, d in enumerate(spelled) if len(d) == 1 and t not in special}
-        self.tokens = [data or b"<padding>" for data in spelled]
-        self.special_token_ids = sorted(special)
-        self.eos_token_id = min(tokenizer.stop_tokens)
-
-    def __call__(self, data: bytes) -> list[int]:
-        """Tokens that spell exactly `data`, for text that the grammar leaves no choice about."""
-        tokenizer = self._tokenizer
-        tokens = []
-        for index, part in enumerate(tokenizer._plain_marker.split(data.decode())):
-            tokens += (
-                [tokenizer._vocabulary.markers[part]] if index % 2 else tokenizer._bpe.encode(part)
-            )
-        if b"".join(map(tokenizer.token_bytes, tokens)) == data:
-            return tokens
-        return [self._bytes[byte] for byte in data if byte in self._bytes]
-
-
-_built: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
-_building = threading.Lock()
-
-
-def _guidance_tokenizer(tokenizer: Tokenizer) -> "LLTokenizer":
-    from llguidance import LLTokenizer, TokenizerWrapper
-
-    if not tokenizer.stop_tokens:
-        raise ValueError("the model has no end token, so its replies cannot be constrained")
-    with _building:
-        if tokenizer not in _built:
-            wrapper = TokenizerWrapper(_Tokens(tokenizer))
-            _built[tokenizer] = LLTokenizer(wrapper, eos_token=sorted(tokenizer.stop_tokens))
-        return _built[tokenizer]

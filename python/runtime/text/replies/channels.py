@@ -2,39 +2,73 @@
 
     <|channel|>analysis<|message|>…<|end|><|start|>assistant<|channel|>final<|message|>…
 
-A call's header holds `to=functions.NAME`, before or after its channel.
+A call's header holds `to=functions.NAME`, before or after its channel, whichever that is.
 """
 
 import re
 from collections.abc import Callable
 
 from runtime.text.messages import TOOL_NAME
-from runtime.text.replies.calls import CallReader
+from runtime.text.replies.finder import CallFinder
 from runtime.text.replies.scanner import Scanner, Sink, Step
+from runtime.text.tools import Tools
 
 _START, _CHANNEL, _BODY, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
-_RECIPIENT = re.compile(rf"\bto=functions\.({TOOL_NAME})")
+_RECIPIENT = re.compile(
+    rf"(?:to\s*=\s*\"?(?:functions\s+)?|\b(?=functions\.))(?!(?:assistant|user|all)\b)({TOOL_NAME})"
+)
 _REASONING = re.compile(r"<\|channel\|>\s*analysis")
+_LABELS = re.compile(r"(?:\s|<\|\w+\|>|assistant|analysis|commentary|final)*")
 
 
 def read_channels(
-    scanner: Scanner, calls: CallReader | None, begin: Callable[[bool], Sink], in_answer: bool
+    scanner: Scanner, finder: CallFinder | None, begin: Callable[[bool], Sink], in_answer: bool
 ) -> Step[None]:
     """`begin(is_reasoning)` gives the sink for a message's text. A cut-off header is dropped."""
-    has_header = not in_answer and (
-        (yield from scanner.sees(_CHANNEL)) or (yield from scanner.sees("to="))
-    )
+    has_header = not in_answer and (yield from scanner.sees(_CHANNEL, _START, "to="))
     while True:
-        pieces: list[str] = []
-        if has_header and not scanner.take(len((yield from scanner.until([_BODY], pieces.append)))):
+        header = (yield from _header(scanner, finder)) if has_header else ""
+        has_body = not has_header or (yield from scanner.exactly(_BODY))
+        if not (has_body or scanner.text) and scanner.cut_off:
             return
-        header = "".join(pieces)
-        if calls and (recipient := _RECIPIENT.search(header)):
-            yield from calls.read_body(recipient[1])
-            sink: Sink = pieces.append  # whatever trails the arguments is no text
-        else:
-            sink = begin(bool(_REASONING.search(header)))
+        recipients = _RECIPIENT.findall(header)
+        sink = _on_demand(begin, bool(_REASONING.search(header)) and not recipients)
+        if finder and (name := _called(recipients, finder.tools)):
+            yield from finder.read_body(name, sink)
+        elif not has_body:  # the text has run into the header
+            sink(_LABELS.sub("", header, count=1))
+        elif not has_header:
+            sink = begin(False)
         if not (marker := (yield from scanner.until([_END, _START, _CHANNEL], sink))):
             return
         scanner.take(len(_END) if marker == _END else 0)
         has_header = True
+
+
+def _header(scanner: Scanner, finder: CallFinder | None) -> Step[str]:
+    """Reads up to the body, which may lack its marker."""
+    start = scanner.mark()
+    while (marker := (yield from scanner.until([_BODY, _END, "{", "to="]))) == "to=":
+        scanner.take(len(marker))
+        if finder:
+            finder.announce(scanner.text)
+    return scanner.since(start)
+
+
+def _called(recipients: list[str], tools: Tools) -> str:
+    """A tool on offer, however it is addressed; or else any name under `functions.`."""
+    unknown = (r.removeprefix("functions.") for r in recipients if r.startswith("functions."))
+    return next(filter(None, (*map(tools.find, recipients), *unknown)), "")
+
+
+def _on_demand(begin: Callable[[bool], Sink], is_reasoning: bool) -> Sink:
+    """A message begins with its first text, so that one with none leaves no gap."""
+    sinks: list[Sink] = []
+
+    def sink(text: str) -> None:
+        if text and not sinks:
+            sinks.append(begin(is_reasoning))
+        if sinks:
+            sinks[0](text)
+
+    return sink

@@ -22,7 +22,7 @@ class CallStart:
 
 @dataclass(frozen=True)
 class CallArguments:
-    """A call's pieces join into a JSON object, unless it was cut off or the model erred."""
+    """A call's pieces join into a JSON object, unless the reply is `unfinished`."""
 
     index: int
     text: str

@@ -1,17 +1,19 @@
 """Splits a reply, as it streams, into reasoning, answer text and tool calls."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime.text.messages import tool_schemas
-from runtime.text.replies.calls import CallReader
+from runtime.text.replies.call import Call
 from runtime.text.replies.channels import read_channels
-from runtime.text.replies.events import Answer, Event, Reasoning
+from runtime.text.replies.events import Answer, CallArguments, CallStart, Event, Reasoning
+from runtime.text.replies.finder import CallFinder, OnOpen
 from runtime.text.replies.scanner import Scanner, Sink, Step
 from runtime.text.replies.streaming import Detokenizer, StopMatcher
-from runtime.text.styles import CHANNELS, LLAMA
+from runtime.text.styles import CHANNELS
 from runtime.text.templates.template import ChatTemplate, Opening
 from runtime.text.tokenizers.tokenizer import Tokenizer
+from runtime.text.tools import Tools
 
 
 class _Trimmer:
@@ -39,6 +41,7 @@ class ReplyParser:
     """Calls are looked for only if there are `tools`; `stops` apply to the answer alone.
 
     Markers count by their text, whichever tokens spell them. End tokens add nothing.
+    `on_open` lets a constraint take hold where a call opens.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class ReplyParser:
         prompt_tokens: Sequence[int],
         tools: Sequence[Mapping[str, Any]] | None = None,
         stops: Sequence[str] = (),
+        on_open: OnOpen = lambda head, unread, in_reasoning: None,
     ) -> None:
         self._end_tokens = tokenizer.stop_tokens
         self._detokenizer = Detokenizer(tokenizer)
@@ -56,9 +60,13 @@ class ReplyParser:
         self._stops = StopMatcher(stops)
         self._events: list[Event] = []
         self._thinking = template.thinking
-        schemas = tool_schemas(tools)
-        self._style = style = template.call_style if schemas else None
-        self._calls = CallReader(self._scanner, style, schemas, self._call_event) if style else None
+        offered = Tools(tools)
+        style = template.call_style if offered.schemas else None
+        self._finder = (
+            CallFinder(self._scanner, style, offered, self._report, on_open) if style else None
+        )
+        self._reported: list[Call] = []
+        self._in_code = False
         read = self._channels if self._thinking is CHANNELS else self._reply
         self._steps = read(template.opening(prompt_tokens))
 
@@ -71,12 +79,17 @@ class ReplyParser:
     def stop_string(self) -> str | None:
         return self._stops.matched
 
+    @property
+    def unfinished(self) -> bool:
+        """Whether a call was reported whose arguments break off, so that nobody should run it."""
+        return not all(call.complete for call in self._reported)
+
     def push(self, token: int) -> list[Event]:
         return self._advance("" if token in self._end_tokens else self._detokenizer.push(token))
 
-    def finish(self) -> list[Event]:
-        """Delivers what was held back. Call it once, however the reply ended."""
-        self._scanner.ended = True
+    def finish(self, cut_off: bool = False) -> list[Event]:
+        """Delivers what was held back. Call it once, with `cut_off` if a limit ended the reply."""
+        self._scanner.ended, self._scanner.cut_off = True, cut_off
         return self._advance(self._detokenizer.flush())
 
     def _advance(self, text: str) -> list[Event]:
@@ -95,19 +108,48 @@ class ReplyParser:
             (yield from scanner.accept(thinking.open)) or opening is Opening.IN_REASONING
         ):
             self._trimmer.markup()
-            scanner.take(len((yield from scanner.until([thinking.close], self._reasoning))))
+            yield from self._read_reasoning(thinking.close)
             self._trimmer.markup()
             tags = thinking.answer_tags
-        if self._style is LLAMA:
-            yield from self._read_calls("")
-        triggers = self._style.triggers if self._style else ()
-        while marker := (yield from scanner.until((*triggers, *tags), self._answer)):
+        finder = self._finder
+        if finder:
+            yield from finder.read_unmarked(self._answer)
+        markers = (*(finder.openers if finder else ()), *tags)
+        while marker := (yield from scanner.until(markers, self._answer)):
             if marker in tags:
                 scanner.take(len(marker))
                 self._trimmer.markup()
-            elif not (yield from self._read_calls(marker)):
+            elif finder and not (yield from finder.read(marker, self._answer, self._in_code)):
                 self._answer(scanner.take(len(marker)))
         self._add_answer(self._stops.push(self._trimmer.held) + self._stops.flush())
+
+    def _read_reasoning(self, close: str) -> Step[None]:
+        """Calls count if the turn ends before `close`, so all from the first one is held back."""
+        scanner, finder = self._scanner, self._finder
+        held: list[Call | str] = []
+        start = scanner.mark()
+
+        def sink(text: str) -> None:
+            (held.append if held else self._reasoning)(text)
+
+        markers = (close, *(finder.openers if finder else ()))
+        while (marker := (yield from scanner.until(markers, sink))) not in (close, ""):
+            assert finder
+            start = start if held else scanner.mark()
+            if calls := (yield from finder.read_in_reasoning(close)):
+                held.extend(calls)
+            else:
+                sink(scanner.take(len(marker)))
+                if scanner.starved:  # every later attempt would read to the end again
+                    markers = (close,)
+        if held and (marker or scanner.cut_off):
+            held = [scanner.since(start)]
+        for part in held:
+            if isinstance(part, Call):
+                self._report(part)
+            else:
+                self._reasoning(part)
+        scanner.take(len(marker))
 
     def _channels(self, opening: Opening) -> Step[None]:
         begun: set[bool] = set()
@@ -121,36 +163,30 @@ class ReplyParser:
             begun.add(is_reasoning)
             return self._reasoning if is_reasoning else self._answer
 
-        yield from read_channels(self._scanner, self._calls, begin, in_answer)
+        yield from read_channels(self._scanner, self._finder, begin, in_answer)
         self._add_answer(self._stops.flush())
-
-    def _read_calls(self, trigger: str) -> Step[bool]:
-        """False, with nothing read, if what follows is not a call after all."""
-        assert self._calls
-        scanner, start = self._scanner, self._scanner.mark()
-        scanner.cut_off = False
-        if (yield from self._calls.read(trigger)):
-            return True
-        if trigger and scanner.cut_off:  # too little to name a tool, and no text either
-            scanner.take(len(scanner.text))
-            self._trimmer.markup()
-            return True
-        scanner.rewind(start)
-        return False
 
     def _reasoning(self, text: str) -> None:
         if (text := self._trimmer.push(text)) and not self.stopped:
             self._events.append(Reasoning(text))
 
     def _answer(self, text: str) -> None:
+        self._in_code ^= text.count("`") % 2 == 1  # a span has one on each side, a fence three
         self._add_answer(self._stops.push(self._trimmer.push(text)))
 
     def _add_answer(self, text: str) -> None:
         if text:
             self._events.append(Answer(text))
 
-    def _call_event(self, event: Event) -> None:
-        if not self.stopped:
+    def _report(self, call: Call) -> None:
+        """Delivers as much of a call as has been read."""
+        if self.stopped:
+            return
+        if call not in self._reported[-1:]:
             self._add_answer(self._stops.flush())
             self._trimmer.markup()
-            self._events.append(event)
+            call_id = f"call_{secrets.token_hex(12)}"
+            self._events.append(CallStart(len(self._reported), call_id, call.name))
+            self._reported.append(call)
+        self._events += (CallArguments(len(self._reported) - 1, text) for text in call.pieces)
+        call.pieces.clear()

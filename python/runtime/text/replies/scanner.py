@@ -5,45 +5,51 @@ later text can change, so results do not depend on where the pieces were cut.
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
-from runtime.text.markers import unfinished_start
+from runtime.text.markers import unfinished_start, words
 
 T = TypeVar("T")
 Step = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
-_IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
-_BETWEEN_STRINGS = re.compile(r'[^"\[\]{}<`]*')
-_SCALAR = re.compile(r"[\w.+-]*")
 
 
 class Scanner:
     def __init__(self) -> None:
         self.text = ""  # not yet read
         self.ended = False
-        self.cut_off = False  # a step failed only because the text had ended
+        self.cut_off = False  # it was the token limit that ended the text
+        self.starved = False  # a step has met the end of the text
+        self.position = 0  # how many characters have been read
         self._read: list[str] = []
 
     def mark(self) -> int:
         return len(self._read)
 
     def rewind(self, mark: int) -> None:
-        self.text = "".join(self._read[mark:]) + self.text
+        again = self.since(mark)
+        self.text = again + self.text
+        self.position -= len(again)
         del self._read[mark:]
+
+    def since(self, mark: int) -> str:
+        return "".join(self._read[mark:])
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
         if taken:
             self._read.append(taken)
+            self.position += len(taken)
         return taken
 
     def peek(self) -> Step[str]:
         """The next character, or nothing at the end."""
         while not self.text and not self.ended:
             yield
+        self.starved |= not self.text
         return self.text[:1]
 
     def run(self, pattern: re.Pattern[str]) -> Step[str]:
@@ -59,7 +65,7 @@ class Scanner:
     def exactly(self, literal: str) -> Step[bool]:
         while len(self.text) < len(literal) and literal.startswith(self.text):
             if self.ended:
-                self.cut_off = True
+                self.starved = True
                 return False
             yield
         found = self.text.startswith(literal)
@@ -69,57 +75,55 @@ class Scanner:
     def accept(self, literal: str) -> Step[bool]:
         """Reads all of `literal` or nothing, with any whitespace around its markers and words."""
         start = self.mark()
-        for word in re.findall(r"<[^<>\s]*>|[^<\s]+|<", literal):
+        for word in words(literal):
             yield from self.skip_space()
             if not (yield from self.exactly(word)):
                 self.rewind(start)
                 return False
         return True
 
-    def sees(self, literal: str) -> Step[bool]:
-        start = self.mark()
-        found = yield from self.accept(literal)
-        self.rewind(start)
+    def accept_each(self, literals: Iterable[str]) -> Step[list[str]]:
+        """Reads those that are there, in this order, and returns them."""
+        found = []
+        for literal in literals:
+            if literal and (yield from self.accept(literal)):
+                found.append(literal)
         return found
 
-    def until(self, markers: Sequence[str], sink: Sink) -> Step[str]:
+    def ahead(self, step: Step[T]) -> Step[T]:
+        """The result of a step, with nothing read."""
+        start = self.mark()
+        result = yield from step
+        self.rewind(start)
+        return result
+
+    def sees(self, *literals: str) -> Step[bool]:
+        for literal in literals:
+            if (yield from self.ahead(self.accept(literal))):
+                return True
+        return False
+
+    def finished(self) -> Step[bool]:
+        """Whether the model ends its turn here, whitespace aside."""
+        start = self.mark()
+        yield from self.skip_space()
+        at_end = not (yield from self.peek())
+        self.rewind(start)
+        return at_end and not self.cut_off
+
+    def until(self, markers: Sequence[str], sink: Sink = len) -> Step[str]:
         """Sends on the text before the first marker. Returns it unread, or nothing at the end."""
         while True:
-            found = [(at, marker) for marker in markers if (at := self.text.find(marker)) >= 0]
-            if found:
-                at, marker = min(found)
-                sink(self.take(at))
-                return marker
-            if self.ended:
-                sink(self.take(len(self.text)))
-                return ""
-            sink(self.take(unfinished_start(self.text, markers)))
+            certain = len(self.text) if self.ended else unfinished_start(self.text, markers)
+            first = ""
+            for marker in markers:
+                if (at := self.text.find(marker, 0, certain + len(marker))) >= 0:
+                    certain, first = at, marker
+            sink(self.take(certain))
+            if first or self.ended:
+                self.starved |= not first
+                return first
             yield
-
-    def json_value(self, sink: Sink) -> Step[bool]:
-        """Sends on one value, unchecked. False if the text ends or markup begins inside it."""
-        yield from self.skip_space()
-        if (yield from self.peek()) not in ('"', "[", "{"):
-            sink(scalar := (yield from self.run(_SCALAR)))
-            self.cut_off |= not self.text
-            return bool(scalar)
-        depth, in_string = 0, False
-        while True:
-            sink(self._take_match(_IN_STRING if in_string else _BETWEEN_STRINGS))
-            if self.text in ("", "\\"):
-                if self.ended:
-                    sink(self.take(1))
-                    self.cut_off = True
-                    return False
-                yield
-                continue
-            if self.text[0] in "<`":
-                return False
-            sink(character := self.take(1))
-            in_string ^= character == '"'
-            depth += (character in "[{") - (character in "]}")
-            if not depth and not in_string:
-                return True
 
     def _take_match(self, pattern: re.Pattern[str]) -> str:
         match = pattern.match(self.text)

@@ -1,0 +1,179 @@
+"""Reads JSON as models write it, and passes it on as valid JSON while it streams.
+
+Valid JSON keeps its meaning. Beyond it: raw control characters, unknown escapes and stray quotes in
+strings; Python's quotes and constants; unquoted words; a comma too many or too few; and brackets
+left open at the end of the call.
+"""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from runtime.text.messages import MAX_DEPTH
+from runtime.text.replies.scanner import Scanner, Sink, Step
+
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+_MAX_DEPTH = MAX_DEPTH - 8  # the next request holds the arguments inside a message
+_QUOTES = ('"', "'")
+_ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
+_WORD = re.compile(r"[\w.+-]*")
+_REST_OF_LINE = re.compile(r"[^\n<\[{]*")
+_STRING_END = re.compile(r'"\s*(?:[}\]]|,\s*")')
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def repaired(text: str) -> str:
+    """A whole text as valid JSON; nothing if it is not one value."""
+    scanner, pieces = Scanner(), list[str]()
+    scanner.text, scanner.ended = text, True
+
+    def read() -> Step[None]:
+        if not (yield from JsonReader(scanner).value(pieces.append)) or scanner.text.strip():
+            pieces.clear()
+
+    next(read(), None)
+    return "".join(pieces)
+
+
+class JsonReader:
+    """A step that fails leaves the reader unusable, and has sent on a prefix of valid JSON.
+
+    Open brackets close at one of `ends`; with None, nowhere; with no marker, where the turn ends.
+    """
+
+    def __init__(self, scanner: Scanner, ends: Sequence[str] | None = None) -> None:
+        self._scanner = scanner
+        self._ends = ends
+        self.closers: list[str] = []  # of the brackets that are open, from the outermost
+
+    def value(self, sink: Sink) -> Step[bool]:
+        scanner = self._scanner
+        yield from scanner.skip_space()
+        first = yield from scanner.peek()
+        if first in _QUOTES:
+            sink('"')
+            last, whole = '"', (yield from self._string(lambda text: sink(quoted(text)[1:-1])))
+        elif first in ("{", "["):
+            sink(first)
+            last, whole = "}" if first == "{" else "]", (yield from self.contents(sink))
+        else:
+            last = _scalar((yield from scanner.run(_WORD)))
+            whole = bool(last) and bool(scanner.text or not scanner.cut_off)
+        sink(last if whole else "")
+        return whole
+
+    def contents(self, sink: Sink) -> Step[bool]:
+        """Reads the object or array that comes next, and sends on what is between its brackets."""
+        scanner = self._scanner
+        closer = "}" if scanner.take(1) == "{" else "]"
+        self.closers.append(closer)
+        separator, parted = "", True
+        while not (yield from scanner.accept(closer)):
+            if separator and (yield from self._sees_end()):
+                break
+            if len(self.closers) > _MAX_DEPTH or not parted:
+                return False
+            if closer == "]":
+                sink(separator)
+            elif (key := (yield from self.key())) is None:
+                return False
+            else:
+                sink(f"{separator}{quoted(key)}: ")
+            if not (yield from self.value(sink)):
+                return False
+            separator = ", "
+            parted = (yield from scanner.accept(",")) or (yield from scanner.sees('"'))
+        self.closers.pop()
+        return True
+
+    def key(self) -> Step[str | None]:
+        """Reads a key and its colon."""
+        key = yield from self.name()
+        return key if key is not None and (yield from self._scanner.accept(":")) else None
+
+    def name(self) -> Step[str | None]:
+        """Reads a word, or a string that ends at its first quote."""
+        scanner, pieces = self._scanner, list[str]()
+        yield from scanner.skip_space()
+        if (yield from scanner.peek()) not in _QUOTES:
+            return (yield from scanner.run(_WORD)) or None
+        closed = yield from self._to_quote(scanner.take(1), pieces.append)
+        return "".join(pieces) if closed else None
+
+    def _string(self, sink: Sink) -> Step[bool]:
+        """A quote closes only where what follows continues the JSON. Stray ones come in pairs."""
+        scanner = self._scanner
+        quote, in_pair, has_key = scanner.take(1), False, False
+        start = scanner.mark()
+        while (yield from self._to_quote(quote, sink)):
+            if (yield from scanner.ahead(self._continues(in_pair))):
+                return not (in_pair and has_key)  # a quote is missing, and keys were swallowed
+            in_pair = not in_pair and not scanner.since(start)[-2:-1].isdigit()  # but for inches
+            has_key |= yield from scanner.sees(":")
+            start = scanner.mark()
+            sink(quote)
+        return False
+
+    def _to_quote(self, quote: str, sink: Sink) -> Step[bool]:
+        scanner = self._scanner
+        while (
+            marker := scanner.take(len((yield from scanner.until([quote, "\\"], sink))))
+        ) == "\\":
+            sink((yield from self._escape()))
+        return bool(marker)
+
+    def _escape(self) -> Step[str]:
+        """A backslash that starts no escape, or half of a surrogate pair, stands for itself."""
+        scanner, start = self._scanner, self._scanner.mark()
+        if (yield from scanner.peek()) in _ESCAPES:
+            return _ESCAPES[scanner.take(1)]
+        digits = ""
+        for prefix in ("u", "\\u"):
+            if not (yield from scanner.exactly(prefix)):
+                break
+            for _ in range(4):
+                yield from scanner.peek()
+                digits += scanner.take(1)
+            with suppress(ValueError):
+                return bytes.fromhex(digits).decode("utf-16-be") or "\\"
+        scanner.rewind(start)
+        return "\\"
+
+    def _continues(self, in_pair: bool) -> Step[bool]:
+        """Whether a value can end here. Inside a pair of quotes, only the whole call can."""
+        scanner = self._scanner
+        for depth, closer in enumerate(reversed(self.closers)):
+            comma = yield from scanner.accept(",")
+            if (yield from scanner.accept(closer)):
+                continue
+            if (yield from scanner.accept_each(self._ends or ())):
+                break
+            yield from scanner.skip_space()
+            following = yield from scanner.peek()
+            if not following:
+                return not in_pair or depth > 0
+            if in_pair or not (comma or (following == '"' and closer == "}")):
+                return False
+            return closer == "]" or (yield from self.key()) is not None or not scanner.text
+        return not _STRING_END.search((yield from scanner.run(_REST_OF_LINE)))
+
+    def _sees_end(self) -> Step[bool]:
+        if self._ends is None:
+            return False
+        return (
+            yield from self._scanner.sees(*self._ends) if self._ends else self._scanner.finished()
+        )
+
+
+def _scalar(word: str) -> str:
+    word = PYTHON_WORDS.get(word, word)
+    with suppress(ValueError):
+        if not isinstance(value := json.loads(word), float) or math.isfinite(value):
+            return word
+    return quoted(word) if any(map(str.isalnum, word)) else ""

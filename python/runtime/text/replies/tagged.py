@@ -1,0 +1,179 @@
+"""Reads arguments that are written as tags around bare values, and passes them on as JSON.
+
+These styles have no escapes, so a value may hold any of their tags. A closing tag closes only where
+what follows continues the call, and no later tag shows that the value went on.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from runtime.text import schemas
+from runtime.text.markers import words
+from runtime.text.messages import Json
+from runtime.text.replies.loose_json import PYTHON_WORDS, quoted, repaired
+from runtime.text.replies.scanner import Scanner, Sink, Step
+from runtime.text.styles import CallStyle
+
+_KEY = re.compile(r"[^<>\n]*")
+
+
+def typed_json(text: str, variants: list[Json]) -> str:
+    """A bare value as JSON: a string, unless it reads as something else that the schema allows."""
+    literal = PYTHON_WORDS.get(text.strip(), text.strip())
+    if any(schemas.admits(variant, text) for variant in variants):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(literal)
+            if not isinstance(value, str) and any(schemas.admits(v, value) for v in variants):
+                return repaired(literal) or quoted(text)
+        return quoted(text)
+    return repaired(literal) or quoted(text)
+
+
+class TagReader:
+    """Reads the arguments of one call. Nothing is looked for past `stop`, if there is one."""
+
+    def __init__(
+        self, scanner: Scanner, style: CallStyle, sees_call: Callable[[], Step[bool]], stop: str
+    ) -> None:
+        assert style.tags
+        self._scanner = scanner
+        self._tags = style.tags
+        self._ends = style.ends
+        self._sees_call = sees_call
+        self._stops = (stop,) if stop else ()
+        self._opener = style.tags.before_key.rstrip('"')
+        self._closer = style.tags.after_value.strip()
+        self._call_openers = (*style.triggers, words(style.before_name or style.before_call)[0])
+        self._value_goes_to = 0  # a position up to which no tag can end the value
+
+    def read(self, schema: Json, sink: Sink) -> Step[bool]:
+        shapes = schemas.variants(schema, schema)
+        expected = {key for shape in shapes for key in schemas.properties(shape)}
+        needed = {key for key in expected if all(key in schemas.required(s) for s in shapes)}
+        given: dict[str, str] = {}
+        sink("{")
+        while (key := (yield from self._key())) is not None:
+            expected.discard(key)
+            fields = [schemas.properties(s)[key] for s in shapes if key in schemas.properties(s)]
+            fields = fields or [field for s in shapes for field in schemas.other_properties(s)]
+            variants = schemas.variants({"anyOf": fields}, schema)
+            out = len if key in given else sink
+            out(f"{', ' * bool(given)}{quoted(key)}: ")
+            text = yield from self._typed_value(variants, out, expected, needed & expected)
+            if text is None or given.setdefault(key, text) != text:  # which of two is meant?
+                return False
+        if whole := (yield from self._call_ends()):
+            sink("}")
+        return whole
+
+    def _key(self) -> Step[str | None]:
+        """Reads all that comes before a value, or nothing."""
+        scanner, start = self._scanner, self._scanner.mark()
+        if (yield from scanner.accept(self._opener)):
+            key = yield from scanner.run(_KEY)
+            if (yield from scanner.accept_each(words(self._tags.before_value.lstrip('"')))):
+                return key.strip().strip("\"'")
+        scanner.rewind(start)
+        return None
+
+    def _typed_value(
+        self, variants: list[Json], sink: Sink, expected: set[str], needed: set[str]
+    ) -> Step[str | None]:
+        """A string streams. Any other value is read whole, since its type depends on all of it."""
+        streams = {name for variant in variants for name in schemas.types(variant)} == {"string"}
+        pieces: list[str] = []
+
+        def add(text: str) -> None:
+            pieces.append(text)
+            sink(quoted(text)[1:-1] if streams else "")
+
+        sink('"' if streams else "")
+        if not (yield from self._value(add, expected, needed)):
+            return None
+        text = "".join(pieces)
+        sink('"' if streams else typed_json(text, variants))
+        return text
+
+    def _value(self, sink: Sink, expected: Collection[str], needed: Collection[str]) -> Step[bool]:
+        """`expected` are the tool's keys that are yet to come, and `needed` the required ones."""
+        scanner, after = self._scanner, self._tags.after_value
+        if self._tags.before_value.endswith("\n"):
+            yield from scanner.exactly("\n")
+        others = (self._opener, *self._ends)
+        lines = ("\n" + tag for tag in others if after.endswith("\n"))
+        markers = (after.rstrip(), self._closer, *others, *lines)
+        depth = 0  # how many tags the value itself has opened
+        while marker := (yield from scanner.until(markers, sink)):
+            tag, inside = marker.lstrip("\n"), scanner.position + 1 < self._value_goes_to
+            if tag == self._closer:
+                scanner.take(len(marker))
+                if not inside and (yield from scanner.ahead(self._closes(depth > 0, expected))):
+                    return True
+                depth = max(depth - 1, 0)
+                sink(marker)
+                continue
+            if tag == self._opener:
+                key = yield from scanner.ahead(self._key())
+                ends = key in needed and not inside and not (yield from self._goes_on(True, key))
+                depth += key is not None
+            else:
+                ends = not inside and (yield from scanner.ahead(self._ends_unclosed(depth > 0)))
+            if ends:  # the model left out the closing tag
+                return True
+            sink(scanner.take(len(marker)))
+        return False
+
+    def _closes(self, nested: bool, expected: Collection[str]) -> Step[bool]:
+        """Whether the closing tag just read is the value's own."""
+        scanner = self._scanner
+        scanner.starved = False
+        if (key := (yield from scanner.ahead(self._key()))) is not None:
+            return not nested or (key in expected and not (yield from self._goes_on(True, key)))
+        if (yield from self._call_ends()):
+            return not (yield from self._goes_on(nested, None))
+        return scanner.starved and scanner.cut_off
+
+    def _ends_unclosed(self, nested: bool) -> Step[bool]:
+        """Whether the markers that come next end the call, though the value is still open."""
+        scanner = self._scanner
+        found = yield from scanner.accept_each(self._ends)
+        if (yield from scanner.finished()) or (not nested and (yield from self._sees_call())):
+            return True
+        if found[-1] != self._ends[-1]:
+            return False
+        later = yield from scanner.until((self._closer, *self._ends, *self._stops))
+        return later in self._stops or not (later or scanner.cut_off)
+
+    def _call_ends(self) -> Step[bool]:
+        return (
+            (yield from self._scanner.sees(*self._ends))
+            or (yield from self._scanner.finished())
+            or (yield from self._sees_call())
+        )
+
+    def _goes_on(self, nested: bool, key: str | None) -> Step[bool]:
+        """Whether the rest of the turn shows that the value does not end here, before `key` or,
+        with None, at the end of the call: a closing tag is left over, or `key` comes again."""
+        scanner, start = self._scanner, self._scanner.mark()
+        markers = (self._opener, self._closer, *self._call_openers, *self._stops)
+        between_calls, unclosed, result = key is None, 0, False
+        while not result and (marker := (yield from scanner.until(markers))):
+            opens_call = between_calls and marker in self._call_openers
+            if marker in self._stops or (opens_call and not nested):
+                break
+            if opens_call:
+                between_calls, key = False, None
+            if marker == self._opener and not between_calls:
+                unclosed += (yield from scanner.ahead(self._key())) is not None
+            position = scanner.position
+            scanner.take(len(marker))
+            if marker == self._closer:
+                following = yield from scanner.ahead(self._key())
+                if following is not None or (yield from self._call_ends()):
+                    result = not unclosed or (following is not None and following == key)
+                    between_calls, unclosed = following is None, unclosed - 1
+                    self._value_goes_to = position if result else self._value_goes_to
+        scanner.rewind(start)
+        return result or (nested and not marker and scanner.cut_off)
