@@ -202,7 +202,7 @@ class Loader:
             return None
         folder, limit = cache_dir() / "prefixes", int(self.disk_cache * 2**30)
         try:
-            return DiskCache(backend, backend.page_size, identity, folder, limit)
+            return DiskCache(backend, identity, folder, limit)
         except OSError as error:
             warn_unusable(folder, error)
             return None

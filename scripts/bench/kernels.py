@@ -54,7 +54,7 @@ def chain(matrix: Weight, count: int, rows: int) -> Graph:
 
 
 def best_seconds(backend: CpuBackend, rows: int) -> float:
-    pages = np.arange(backend.page_count, dtype=np.int32)
+    pages = np.arange(backend.pools[0].pages, dtype=np.int32)
     batch = build_batch([SequenceChunk([row % 32 for row in range(rows)], 0, pages, 1)])
     samples: list[float] = []
     while len(samples) < 2 or sum(samples) < LEAST_SECONDS:

@@ -12,7 +12,7 @@ import numpy as np
 from runtime.cli import flags
 from runtime.cli.common import Parser, progress_bars
 from runtime.cli.screen import note
-from runtime.engine.batching import SequenceChunk, in_chunks
+from runtime.engine.batching import SequenceChunk, in_chunks, ring_tables
 from runtime.engine.sampling.logprobs import log_softmax
 from runtime.families import build_graph
 from runtime.files import read_input
@@ -104,7 +104,7 @@ def _score(backends: list[Backend], windows: list[list[int]], progress: Progress
 
 def _predict(backend: Backend, windows: list[list[int]]) -> Iterator[Floats]:
     """Log-probabilities position by position, with one chunk of logits in memory."""
-    pages = np.arange(backend.page_count, dtype=np.int32)
+    pages = ring_tables(backend.pools, range(backend.pools[0].pages))
     for window in windows:
         for batch in in_chunks(
             SequenceChunk(window[:-1], 0, pages, len(window) - 1), backend.chunk

@@ -5,9 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from runtime.engine.batching import SequenceChunk, build_batch, in_chunks
+from runtime.engine.batching import SequenceChunk, build_batch, in_chunks, ring_tables
 from runtime.graph import Batch
 from runtime.graph.backend import Backend
 from runtime.progress import Progress
@@ -73,13 +71,17 @@ def run_trials(
 class _Sequences:
     def __init__(self, backend: Backend, longest: Trial) -> None:
         count, pages = longest.parallel, -(-longest.length // backend.page_size)
-        if longest.length > backend.context or count * pages > backend.page_count:
+        if longest.length > backend.context or count * pages > backend.pools[0].pages:
             needed = context_for([longest])
             raise ValueError(f"{longest.name} needs -c {needed}, but it is {backend.context}")
         if count > backend.chunk:
             raise ValueError(f"--parallel {count} is more than the chunk (-ub) of {backend.chunk}")
         self._backend = backend
-        self._tables = np.arange(count * pages, dtype=np.int32).reshape(count, pages)
+        # Sequences may overwrite each other's windows, which changes no time.
+        self._tables = [
+            ring_tables(backend.pools, range(first, first + pages))
+            for first in range(0, count * pages, pages)
+        ]
         self._random = random.Random(0)
 
     def speed(self, trial: Trial) -> float:

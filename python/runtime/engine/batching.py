@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.graph import Batch
+from runtime.graph.backend import Pool
 from runtime.graph.weight import Floats
 
 
@@ -15,7 +16,7 @@ class SequenceChunk(NamedTuple):
 
     tokens: list[int]
     past: int
-    pages: NDArray[np.int32]
+    pages: NDArray[np.int32]  # a table for each pool, or one for all
     outputs: int  # how many of its last rows need logits
     drafted: int = 0  # how many of its last tokens are guesses
     states: tuple[int, int] | None = None  # as in a batch
@@ -50,12 +51,19 @@ def build_batch(chunks: Sequence[SequenceChunk]) -> Batch:
 
 
 def _page_tables(chunks: Sequence[SequenceChunk]) -> NDArray[np.int32]:
+    first = chunks[0].pages
     if len(chunks) == 1:
-        return np.array(chunks[0].pages, np.int32, ndmin=2)
-    pages = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
+        return np.array(first[..., None, :], np.int32)
+    longest = max(chunk.pages.shape[-1] for chunk in chunks)
+    pages = np.zeros((*first.shape[:-1], len(chunks), longest), np.int32)
     for row, chunk in enumerate(chunks):
-        pages[row, : len(chunk.pages)] = chunk.pages
+        pages[..., row, : chunk.pages.shape[-1]] = chunk.pages
     return pages
+
+
+def ring_tables(pools: Sequence[Pool], slots: range) -> NDArray[np.int32]:
+    """Tables that go round each pool, for a sequence that runs alone and never turns back."""
+    return np.array([np.array(slots) % pool.pages for pool in pools], np.int32)
 
 
 def in_chunks(chunk: SequenceChunk, max_rows: int) -> Iterator[Batch]:

@@ -12,6 +12,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.engine.cache.disk import DiskCache
@@ -20,6 +21,7 @@ from runtime.engine.cache.states import StatePool
 from runtime.engine.interrupts import DeferredInterrupt
 from runtime.engine.job import Job, Update
 from runtime.engine.request import FinishReason, Request
+from runtime.engine.restoring import restore
 from runtime.engine.sampling.request import Token
 from runtime.engine.scheduler import Scheduler, Sequence
 from runtime.engine.speculation.speculator import Speculator
@@ -77,7 +79,7 @@ class Engine:
         self._disk = disk
         save = disk.save if disk else None
         self._scheduler = Scheduler(
-            self._empty_pool(), backend.chunk, max_sequences, save, self._empty_states()
+            PagePool(backend), backend.chunk, max_sequences, save, self._empty_states()
         )
         self._jobs: dict[Sequence, Job] = {}  # those that have not ended
         self._totals: Counter[str] = Counter()
@@ -190,9 +192,6 @@ class Engine:
     def _refuse_if_forked(self) -> None:
         if self._is_forked:
             raise ValueError("a loaded model's threads do not survive fork()")
-
-    def _empty_pool(self) -> PagePool:
-        return PagePool(self.backend.page_count, self.backend.page_size, self.backend.copy_page)
 
     def _empty_states(self) -> StatePool | None:
         return StatePool(self.backend.state_count) if self.backend.state_count else None
@@ -313,22 +312,13 @@ class Engine:
     def _restore(self, sequence: Sequence) -> None:
         """Reads about a chunk of its next pages from disk, so that others keep moving."""
         assert self._disk
-        scheduler, size = self._scheduler, self.backend.page_size
-        table, usable = scheduler.running[sequence], sequence.tokens[: sequence.next_logits]
-        images = self._disk.load(sequence.scope, usable, table.length // size)
-        for _ in range(-(-self.backend.chunk // size)):
-            if (image := next(images, None)) is None:
-                sequence.restoring = False
-                return
-            stop = (table.length // size + 1) * size
-            with self._changed:
-                scheduler.pool.reserve(table, stop)
-            self._disk.pages.write_page(table.pages[-1].index, image)
-            with self._changed:
-                self._totals["restored"] += stop - table.length
-                if sequence.cached_tokens == table.length:  # it has computed nothing yet
-                    sequence.cached_tokens = stop
-                scheduler.commit(sequence, usable[table.length : stop])
+        if sequence.restored is None:
+            sequence.restored = restore(sequence, self._scheduler, self._disk, self._changed)
+        pages = self._scheduler.pool.pages_for(self.backend.chunk)
+        gained = list(islice(sequence.restored, pages))
+        with self._changed:
+            self._totals["restored"] += sum(gained)
+            sequence.restoring = len(gained) == pages
 
     def _deliver(self, job: Job, stop: int, outcome: Token | Exception | None) -> None:
         if isinstance(outcome, Exception):
@@ -361,7 +351,7 @@ class Engine:
             self._scheduler.running.clear()
             if self._disk:
                 self._disk.abandon()
-            self._scheduler.pool = self._empty_pool()
+            self._scheduler.pool = PagePool(self.backend)
             self._scheduler.states = self._empty_states()
 
 

@@ -1,11 +1,12 @@
 """Decides which tokens each step computes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from runtime.engine.batching import SequenceChunk
-from runtime.engine.cache.pages import Match, Page, PagePool, PageTable, common_length
+from runtime.engine.cache.pages import Match, PagePool, common_length
 from runtime.engine.cache.states import PROMPT_TAIL, Snapshot, StatePool, Track
+from runtime.engine.cache.tables import Page, PageTable
 from runtime.graph.weight import Floats
 
 # Beside running streams a prefill gets this fraction of a chunk, so that they keep moving.
@@ -23,6 +24,8 @@ class Sequence:
     embeddings: Floats | None = None  # in place of the prompt
     cached_tokens: int | None = None  # what the cache held when it first ran
     restoring: bool = False  # the disk may hold its next page, so it gets no rows yet
+    restored: Iterator[int] | None = None  # the reading of those pages, once it has begun
+    disk_limit: int | None = None  # where such a reading has failed
     track: Track | None = None  # while it runs on a model with recurrent layers
     paused: bool = False
     ended: bool = False
@@ -32,6 +35,7 @@ class Scheduler:
     """A running sequence is owed pages for all its tokens; they are taken as it reaches them.
 
     The oldest running sequence is never preempted and any one fits the pool, so all finish.
+    Window pools only limit how many run at once.
     With `save`, which sees each table that is released, sequences start as `restoring`.
     With `states`, they start only from a snapshot.
     """
@@ -51,9 +55,8 @@ class Scheduler:
         self.preemptions = 0
         self._max_rows = max_rows
         self._save = save
-        self._max_sequences = min(
-            max_sequences, max_rows, states.max_tracks if states else max_rows
-        )
+        tracks = states.max_tracks if states else max_rows
+        self._max_sequences = min(max_sequences, max_rows, tracks, pool.max_tables(max_rows))
 
     @property
     def backlog(self) -> int:
@@ -67,9 +70,9 @@ class Scheduler:
 
     def plan(self) -> dict[Sequence, SequenceChunk]:
         for sequence in [s for s in self.running if s.paused]:
-            self._suspend(sequence)
+            self.suspend(sequence)
         while self._spare_pages() < 0:
-            self._suspend(next(reversed(self.running)))
+            self.suspend(next(reversed(self.running)))
             self.preemptions += 1
         if self.waiting:
             self._admit()
@@ -83,8 +86,7 @@ class Scheduler:
         room = (len(table.pages) + self._spare_pages()) * self.pool.size - stop
         draft = draft[:room]
         self.pool.reserve(table, stop + len(draft))
-        pages = table.indices[: len(table.pages)]
-        tokens, outputs = chunk.tokens + draft, chunk.outputs + len(draft)
+        tokens, outputs, pages = chunk.tokens + draft, chunk.outputs + len(draft), table.filled
         return chunk._replace(tokens=tokens, pages=pages, outputs=outputs, drafted=len(draft))
 
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
@@ -101,7 +103,7 @@ class Scheduler:
         if self.waiting:
             self.waiting = [sequence for sequence in self.waiting if not sequence.ended]
 
-    def _suspend(self, sequence: Sequence) -> None:
+    def suspend(self, sequence: Sequence) -> None:
         """Its pages stay cached, so it resumes with whatever is left of them."""
         self._release(sequence)
         self.waiting.insert(0, sequence)
@@ -127,27 +129,29 @@ class Scheduler:
             if sequence.paused or self._prefix_is_coming(sequence):
                 continue
             match, snapshot, cached = self._match(sequence)
-            shared = sum(page.users > 0 for page in match.pages)
-            if self.pool.pages_for(len(sequence.tokens)) - shared > self._spare_pages():
+            length = len(sequence.tokens)
+            if self.pool.pages_for(length) - self.pool.shared(match) > self._spare_pages():
                 return  # nobody overtakes, or a long prompt might wait for ever
-            self.running[sequence] = table = self.pool.open(match)
+            self.running[sequence] = table = self.pool.open(match, [cached, length])
             self.waiting.remove(sequence)
             if self.states:
-                stops = self._snapshot_stops(table.length, cached, len(sequence.tokens))
+                stops = self._snapshot_stops(table.length, cached, length)
                 sequence.track = self.states.open(sequence.scope, snapshot, stops)
-            sequence.restoring = self._save is not None
+            sequence.restoring, sequence.restored = self._save is not None, None
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = table.length
 
     def _match(self, sequence: Sequence) -> tuple[Match, Snapshot | None, int]:
-        """Where it can start, and how many of its tokens the pages alone would serve."""
+        """Where it can start, and how many of its tokens the first pool alone would serve."""
         match = self.pool.match(sequence.tokens[: sequence.next_logits], sequence.scope)
-        cached = len(match.pages) * self.pool.size + match.extra
-        if not self.states:
-            return match, None, cached
-        snapshot = self.states.latest(sequence.tokens[:cached], sequence.scope)
-        start = snapshot.tokens if snapshot else []
-        return self.pool.match(start, sequence.scope), snapshot, cached
+        cached, snapshot = match.known, None
+        while self.states:  # a snapshot is of no use where its window is gone
+            snapshot = self.states.latest(sequence.tokens[: match.length], sequence.scope)
+            start = snapshot.tokens if snapshot else []
+            match = self.pool.match(start, sequence.scope)
+            if match.length == len(start):
+                break
+        return match, snapshot, cached
 
     def _snapshot_stops(self, start: int, cached: int, length: int) -> set[int]:
         """Near the end, and where the text leaves an earlier one: a third may leave it there."""
@@ -203,7 +207,7 @@ class Scheduler:
         return SequenceChunk(
             sequence.tokens[start:stop],
             start,
-            table.indices[: len(table.pages)],
+            table.filled,
             outputs,
             states=self.states.slots(sequence.track) if self.states and sequence.track else None,
             adapter=sequence.adapter,

@@ -1,12 +1,32 @@
 """What the engine needs from anything that runs a graph."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from runtime.graph.batch import Batch
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
 MAX_SEQUENCES = 16  # that run at once, by default
+
+
+class Pool(NamedTuple):
+    """The pages of one kind of cache. A page's number means the same tokens in all its layers."""
+
+    window: int  # a token sees only this many, itself included; 0 if it sees all
+    pages: int
+
+    def pages_behind(self, page_size: int) -> int:
+        """That the first token of a page sees, through a window."""
+        return -(-(self.window - 1) // page_size)
+
+    def pages_per_sequence(self, page_size: int) -> int:
+        """A step through a window needs this many for each sequence, and a chunk's besides."""
+        return self.pages_behind(page_size) + 2
+
+    def slots_seen(self, length: int, page_size: int) -> range:
+        """Those of a page table that the token after `length` others needs, through a window."""
+        return range(max(0, length - self.window + 1) // page_size, -(-length // page_size))
 
 
 class Backend(Protocol):
@@ -16,7 +36,7 @@ class Backend(Protocol):
     chunk: int  # most rows in one batch
     context: int  # most tokens in one sequence
     page_size: int
-    page_count: int  # enough for one sequence or more; only those that are used take memory
+    pools: Sequence[Pool]  # the first has no window and holds `context` tokens or more
     state_count: int  # slots for the states of recurrent layers; 0 if the model has none
 
     def step(self, batch: Batch) -> Floats:
@@ -25,8 +45,8 @@ class Backend(Protocol):
         The caller may then reuse the batch's arrays.
         """
 
-    def copy_page(self, source: int, target: int) -> None:
-        """Copies one cache page in every layer, for sequences that diverge inside it."""
+    def copy_page(self, source: int, target: int, pool: int = 0) -> None:
+        """Copies one page in every layer of a pool, for sequences that diverge inside it."""
 
     def describe(self) -> str:
         """One line: instruction set, threads, nodes, context and memory."""
@@ -36,16 +56,16 @@ class Backend(Protocol):
 
 
 @runtime_checkable
-class PortablePages(Protocol):
+class PortablePages(Backend, Protocol):
     """A back end whose pages can be kept on disk. Without these members it has no disk cache."""
 
-    page_bytes: int
+    page_bytes: Sequence[int]  # for each pool
     numerics: str  # all that a page's bytes depend on, besides the model, the code and the tokens
 
-    def read_page(self, page: int, out: Bytes) -> None:
-        """Copies out one page of every layer. Unlike other calls, this may overlap a step."""
+    def read_page(self, page: int, out: Bytes, pool: int = 0) -> None:
+        """Copies out one page of a pool's layers. Unlike other calls, this may overlap a step."""
 
-    def write_page(self, page: int, data: Bytes) -> None:
+    def write_page(self, page: int, data: Bytes, pool: int = 0) -> None:
         """Puts back what `read_page` gave, in this process or in another."""
 
 

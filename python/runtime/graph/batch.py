@@ -14,8 +14,9 @@ class Batch:
     """New tokens of one or more sequences, laid end to end.
 
     Sequence `s` owns rows `offsets[s]:offsets[s + 1]` (at least one), at positions counted from
-    `past[s]`. Position `p` is cached in page `pages[s, p // page_size]`; entries past a
-    sequence's last page are not read.
+    `past[s]`. A pool caches position `p` in page `pages[pool, s, p // page_size]`. Entries past a
+    sequence's last page are not read, and those behind a pool's window only have to be in range.
+    Tables without the first axis serve every pool.
 
     Recurrent layers go on from the state in slot `states[s, 0]`, or from nothing if `past[s]` is
     0, and leave theirs in slot `states[s, 1]`, which no other sequence may name. Without `states`,
@@ -25,13 +26,16 @@ class Batch:
     tokens: NDArray[np.int32]  # [rows]
     offsets: NDArray[np.int32]  # [sequences + 1]
     past: NDArray[np.int32]  # [sequences]
-    pages: NDArray[np.int32]  # [sequences, longest page table]
+    pages: NDArray[np.int32]  # [pools, sequences, longest page table]
     outputs: NDArray[np.int32]  # rows that need logits; may be empty
     states: NDArray[np.int32] | None = None  # [sequences, 2]
     adapters: NDArray[np.int32] | None = None  # [sequences]; by default, all take the first
     embedded: NDArray[np.int32] | None = None  # rising rows whose tokens are only stand-ins
     embeddings: NDArray[np.float32] | None = None  # [embedded rows, width]
     inputs: Mapping[str, NDArray[np.float32]] | None = None  # [rows, width] for each `Input`
+
+    def tables(self, pool: int) -> NDArray[np.int32]:
+        return self.pages if self.pages.ndim < 3 else self.pages[pool]
 
     def row_adapters(self) -> NDArray[np.int32]:
         if self.adapters is None:

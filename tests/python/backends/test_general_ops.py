@@ -45,7 +45,7 @@ def test_a_later_layer_reads_an_earlier_ones_cache(run_on):
     graph = two_layers(shared=True)
     with run_on(graph) as backend, run_on(two_layers(shared=False)) as apart:
         logits = feed(backend, TOKENS, (68, 69))
-        assert 2 * backend.page_bytes == apart.page_bytes
+        assert 2 * backend.page_bytes[0] == apart.page_bytes[0]
     assert worst_error(logits, reference_logits(graph, TOKENS)) < HALF_NOISE
 
 

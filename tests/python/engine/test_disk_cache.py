@@ -30,7 +30,7 @@ def folder(tmp_path):
 
 def start(folder, identity="model", limit=1 << 20, backend=None):
     backend = backend or ScriptedBackend()
-    disk = DiskCache(backend, backend.page_size, identity, folder, limit)
+    disk = DiskCache(backend, identity, folder, limit)
     return Engine(backend, disk=disk), disk
 
 
@@ -172,10 +172,10 @@ def test_steps_go_on_during_a_write_and_a_reused_page_is_not_saved(folder, cause
     backend, reading, reused = ScriptedBackend(context=48), threading.Event(), threading.Event()
     read_page = backend.read_page
 
-    def read_slowly(page, out):
+    def read_slowly(*arguments):
         reading.set()
         assert reused.wait(10)
-        read_page(page, out)
+        read_page(*arguments)
 
     backend.read_page = read_slowly
     with closing(start(folder, backend=backend)[0]) as engine:

@@ -12,21 +12,8 @@ from runtime.engine.speculation.draft_model import DraftModel
 from runtime.engine.speculation.lookup import Lookup, _longest_match
 from runtime.engine.speculation.speculator import Speculator
 from runtime.engine.speculation.step_costs import StepCosts
-from support.engine_jobs import complete, finish, submit
+from support.engine_jobs import FreeRows, complete, finish, submit
 from support.scripted_backend import ScriptedBackend, checksum_script, continuation
-
-
-class FreeRows(StepCosts):
-    """Every guess is worth verifying, whatever the clock says."""
-
-    def __init__(self):
-        super().__init__(lambda rows: 1)
-
-    def relative(self, sequences, rows):
-        return 1.0
-
-    def observe(self, sequences, rows, seconds):
-        pass
 
 
 def speculating(backend, drafter=None, **options):

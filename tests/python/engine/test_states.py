@@ -25,8 +25,7 @@ class RecurrentBackend(ScriptedBackend):
         logits = super()._step(batch)
         for index, (source, target) in enumerate(batch.states):
             assert (batch.states == target).any(axis=1).sum() == 1, "a written slot is shared"
-            past, new = batch.past[index], batch.offsets[index + 1] - batch.offsets[index]
-            text = self._cache[batch.pages[index]].ravel()[: past + new].tolist()
+            past, text = batch.past[index], self.read_back(batch, 0, index).tolist()
             assert past == 0 or self._states[source] == text[:past]
             self._states[target] = text
         return logits
@@ -62,9 +61,11 @@ def test_requests_that_come_together_compute_their_shared_start_once():
     assert backend.computed == 43 + 3 * 30 + PROMPT_TAIL
 
 
+@pytest.mark.parametrize("windows", [[], [(9, 8)]])
 @pytest.mark.parametrize(("slots", "context"), [(2, 256), (4, 96), (7, 128), (32, 96)])
-def test_a_crowd_with_few_slots_and_pages(slots, context):
-    engine, draw = Engine(RecurrentBackend(slots, context=context)), random.Random(slots)
+def test_a_crowd_with_few_slots_and_pages(slots, context, windows):
+    engine = Engine(RecurrentBackend(slots, context=context, windows=windows))
+    draw = random.Random(slots)
     texts = [[1]]
     for _ in range(12):
         starts = [text[: draw.randint(1, 50)] for text in draw.choices(texts, k=6)]

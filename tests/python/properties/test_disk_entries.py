@@ -15,7 +15,7 @@ from support.properties import damaged, examples
     key=st.binary(min_size=32, max_size=32), page=st.binary(min_size=1, max_size=99), data=st.data()
 )
 def test_only_an_intact_entry_is_read(tmp_path, key, page, data):
-    entries, found = Entries(tmp_path, 1 << 20, len(page)), np.zeros(len(page), np.uint8)
+    entries, found = Entries(tmp_path, 1 << 20), np.zeros(len(page), np.uint8)
     entries.write(key, np.frombuffer(page, np.uint8), time.time_ns())
     assert entries.read(key, found) and found.tobytes() == page
 

@@ -33,7 +33,7 @@ def batch_of(*chunks):
 
 def feed(backend, tokens, cuts=()):
     """Every token's logits, from one step for each piece between the cuts."""
-    pages = range(backend.page_count)[::-1]
+    pages = range(backend.pools[0].pages)[::-1]
     pieces = zip(np.split(np.asarray(tokens), cuts), (0, *cuts), strict=True)
     return np.concatenate([backend.step(batch_of((piece, past, pages))) for piece, past in pieces])
 

@@ -49,7 +49,7 @@ def hybrid(graph, device, *, streamed=None, resident_share=0, **options):
 
 
 def logits_of(backend, tokens, per_step, past=0, pages=None):
-    pages = np.arange(backend.page_count, dtype=np.int32)[::-1] if pages is None else pages
+    pages = np.arange(backend.pools[0].pages, dtype=np.int32)[::-1] if pages is None else pages
     batches = in_chunks(SequenceChunk(tokens, past, np.int32(pages), len(tokens)), per_step)
     return np.vstack([backend.step(batch) for batch in batches])
 

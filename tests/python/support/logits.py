@@ -15,7 +15,7 @@ def logits_of(checkpoint, tokens, *steps, **options):
     graph = build_graph(checkpoint)
     with closing(CpuBackend(graph, BackendOptions(context=128, chunk=128, **options))) as backend:
         span = SequenceChunk(
-            list(tokens), 0, np.arange(backend.page_count, dtype=np.int32), len(tokens)
+            list(tokens), 0, np.arange(backend.pools[0].pages, dtype=np.int32), len(tokens)
         )
         return [np.vstack([backend.step(batch) for batch in in_chunks(span, n)]) for n in steps]
 

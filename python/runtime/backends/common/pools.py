@@ -1,15 +1,33 @@
 """The sizes of the cache, which both plans work out alike."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from runtime import _native
+from runtime.graph.backend import Pool
 
 SHORTEST = 256  # tokens; a default is cut in steps of this, and no further
+# Past texts keep some of their windows, so that others can go on from them: a share of all pages,
+# and the room of a few sequences even where only one runs.
+_PAGES_PER_KEPT, _MIN_SEQUENCES = 32, 4
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // _native.PAGE_TOKENS)
+
+
+def plan_pools(windows: Iterable[int], capacity: int, chunk: int, sequences: int) -> list[Pool]:
+    """A pool for all `capacity` tokens, even if no layer uses it, and then one for each window."""
+    pools = [Pool(0, pages := pages_for(capacity))]
+    for window in sorted(set(windows) - {0}):
+        each = Pool(window, 0).pages_per_sequence(_native.PAGE_TOKENS)
+        running = pages_for(chunk) + max(sequences, _MIN_SEQUENCES) * each
+        pools.append(Pool(window, min(pages, running + pages // _PAGES_PER_KEPT)))
+    return pools
+
+
+def pool_number(pools: Iterable[Pool], window: int) -> int:
+    return [pool.window for pool in pools].index(window)
 
 
 def most_that_fits(least: int, most: int, fits: Callable[[int], bool]) -> int:

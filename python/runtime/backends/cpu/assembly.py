@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from runtime import _native
+from runtime.backends.common.pools import pool_number
 from runtime.backends.common.slices import Slice
 from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.dispatch import choose_linears
@@ -23,15 +24,18 @@ def assemble(
     for part, choice in choose_linears(plan.kernels, plan.spec).items():
         if choice.onednn:
             choice.onednn.take_over(matrices[part])
+    pools = plan.pools
+    numbers = {cache: pool_number(pools, cache.window) for cache in plan.spec.caches}
     caches = {
         cache: _native.Cache(
             arenas[cache.team],
             cache.stored_as(plan.cache_type),
-            plan.page_count,
+            pools[number].pages,
             cache.heads,
             cache.width,
+            pool=number,
         )
-        for cache in plan.spec.caches
+        for cache, number in numbers.items()
     }
     activations = {
         owner: _native.Activations(

@@ -95,6 +95,7 @@ class AttentionLowering:
                 sum(map(padded, op.head_widths)),
                 can_be_fixed=grouped and op.head_widths[1] % _native.VALUE_STRIP == 0,
                 content=self._sharded.caches[op],
+                window=op.window,
             )
             self._spec.add("cache write", cache.team, Call(_native.CacheWrite, parts, cache), cache)
         return self._caches[op]

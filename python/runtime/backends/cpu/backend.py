@@ -1,6 +1,7 @@
 """The CPU back end."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
@@ -11,6 +12,7 @@ from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, size_text
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
+from runtime.graph.backend import Pool
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
@@ -38,17 +40,19 @@ class CpuBackend:
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
-        self.page_count = plan.page_count
+        self.pools: Sequence[Pool] = plan.pools
         self.state_count = plan.state_count
         self._program: _native.Program | None = None
         try:
-            self._program, self._caches, self._ports, self._late = assemble(
-                plan, progress, experts_late
-            )
+            self._program, caches, self._ports, self._late = assemble(plan, progress, experts_late)
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
-        self._image = PageImage(zip(plan.spec.caches, self._caches, strict=True))
-        self.page_bytes = self._image.nbytes
+        planned = list(zip(plan.spec.caches, caches, strict=True))
+        self._images = [
+            PageImage(pair for pair in planned if pair[0].window == pool.window)
+            for pool in self.pools
+        ]
+        self.page_bytes: Sequence[int] = [image.nbytes for image in self._images]
         self.numerics = (
             f"cpu {plan.kernels.name}, {plan.shards}, {plan.cache_type.name}, "
             f"deterministic {plan.spec.deterministic}"
@@ -72,18 +76,17 @@ class CpuBackend:
         self._running()
         return self._ports.read(name, batch)
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, source: int, target: int, pool: int = 0) -> None:
         self._running()
-        for cache in self._caches:
-            cache.copy_page(source, target)
+        self._images[pool].copy(source, target)
 
-    def read_page(self, page: int, out: Bytes) -> None:
+    def read_page(self, page: int, out: Bytes, pool: int = 0) -> None:
         self._running()
-        self._image.read(page, out)
+        self._images[pool].read(page, out)
 
-    def write_page(self, page: int, data: Bytes) -> None:
+    def write_page(self, page: int, data: Bytes, pool: int = 0) -> None:
         self._running()
-        self._image.write(page, data)
+        self._images[pool].write(page, data)
 
     def describe(self) -> str:
         plan, usage = self.plan, self.plan.total()
@@ -110,7 +113,7 @@ class CpuBackend:
         if self._late:
             self._late.close()
         self._late = None
-        self._program, self._caches, self._image = None, [], PageImage([])
+        self._program, self._images = None, []
         self._ports.close()
 
     def _running(self) -> _native.Program:

@@ -1,4 +1,4 @@
-"""One cache page of every layer, as a single run of bytes."""
+"""One page of every layer in a pool, as a single run of bytes."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,10 +13,16 @@ class PageImage:
 
     def __init__(self, caches: Iterable[tuple[CachePages, _native.Cache]]) -> None:
         copies: dict[Hashable, list[Bytes]] = defaultdict(list)
+        self._caches: list[_native.Cache] = []
         for planned, cache in caches:
+            self._caches.append(cache)
             copies[planned.content or planned].append(cache.pages())
         self._parts = list(copies.values())
         self.nbytes = sum(part[0].shape[1] for part in self._parts)
+
+    def copy(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            cache.copy_page(source, target)
 
     def read(self, page: int, image: Bytes) -> None:
         for copies, place in self._places(image):

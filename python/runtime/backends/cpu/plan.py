@@ -1,15 +1,23 @@
 """Where a model's memory will go, node by node, worked out from its header alone."""
 
+from collections import Counter
 from dataclasses import astuple, dataclass
 from functools import partial
 
 from runtime import _native
 from runtime.backends.common.hardware import select_kernels
 from runtime.backends.common.options import MAX_CONTEXT, BackendOptions
-from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, pages_for
+from runtime.backends.common.pools import (
+    SHORTEST,
+    context_text,
+    most_that_fits,
+    pages_for,
+    plan_pools,
+)
 from runtime.backends.cpu.lowering import lower
 from runtime.errors import ModelError
 from runtime.graph import Graph
+from runtime.graph.backend import Pool
 from runtime.graph.passes.shards import Shards
 from runtime.graph.passes.tensor_parallel import shard
 from runtime.machine import read_machine
@@ -73,9 +81,10 @@ class MemoryPlan:
         self._weights = [0] * len(self.teams)
         for part in self.spec.slices:
             self._weights[part.team] += part.nbytes
-        self._per_token = [0] * len(self.teams)
+        self._sequences = options.max_sequences
+        self._per_token = [Counter[int]() for _ in self.teams]  # by window
         for cache in self.spec.caches:
-            self._per_token[cache.team] += cache.bytes_per_token(self.cache_type)
+            self._per_token[cache.team][cache.window] += cache.bytes_per_token(self.cache_type)
         self._per_state = [0] * len(self.teams)
         for states in self.spec.states:
             self._per_state[states.team] += states.slot_bytes
@@ -95,16 +104,17 @@ class MemoryPlan:
         self.context = min(limit, self.capacity)
 
     @property
-    def page_count(self) -> int:
-        return pages_for(self.capacity)
+    def pools(self) -> list[Pool]:
+        return self._pools(self.capacity)
 
     def by_team(self, capacity: int | None = None) -> list[Usage]:
         capacity = capacity or self.capacity
         working = [len(team.workers) * _WORKER_SCRATCH for team in self.teams]
         for buffer in self._buffers:
             working[buffer.team] += buffer.capacity(self.chunk, capacity) * buffer.row_bytes
+        tokens = {pool.window: pool.pages * _native.PAGE_TOKENS for pool in self._pools(capacity)}
         caches = [
-            capacity * token + self.state_count * state
+            sum(tokens[window] * size for window, size in token.items()) + self.state_count * state
             for token, state in zip(self._per_token, self._per_state, strict=True)
         ]
         return [Usage(*sizes) for sizes in zip(self._weights, caches, working, strict=True)]
@@ -134,6 +144,10 @@ class MemoryPlan:
             f"{usage} {place}, of {size_text(available)} available"
             for place, usage, available in self._places(self.capacity)
         ]
+
+    def _pools(self, capacity: int) -> list[Pool]:
+        windows = (window for team in self._per_token for window in team)
+        return plan_pools(windows, capacity, self.chunk, self._sequences)
 
     def _places(self, capacity: int) -> list[tuple[str, Usage, int]]:
         places = [("in all", self.total(capacity), self.machine.available_memory)]

@@ -53,6 +53,7 @@ class CachePages:
     width: int
     can_be_fixed: bool  # laid out as attention reads it, in 16-bit fixed point
     content: Hashable = None  # equal for the copies that several teams keep of the same rows
+    window: int = 0
 
     def stored_as(self, asked: _native.CacheType) -> _native.CacheType:
         fixed = self.can_be_fixed and asked is _native.CacheType.F16

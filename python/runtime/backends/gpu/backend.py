@@ -1,7 +1,7 @@
 """The hybrid back end."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from runtime import _native
-from runtime.backends.common.pools import context_text
+from runtime.backends.common.pools import context_text, pages_for
 from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.device import Device
@@ -25,6 +25,7 @@ from runtime.backends.gpu.interpreter import Interpreter
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.errors import ModelError
 from runtime.graph import Batch
+from runtime.graph.backend import Pool
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
@@ -32,15 +33,16 @@ from runtime.progress import Progress
 class _Bucket:
     """Decode steps of up to `rows` sequences, padded to that and replayed from one recording."""
 
-    def __init__(self, rows: int, page_count: int, state_count: int, device: Device) -> None:
+    def __init__(self, rows: int, pools: Sequence[Pool], state_count: int, device: Device) -> None:
         self.rows = rows
-        self.layout = Layout(rows, rows, rows, page_count)
+        self.layout = Layout(rows, rows, rows, pools[0].pages, len(pools))
         self.staged = device.shared(self.layout.size, dtype=torch.int32)
         self.block = self.staged.to(device.place, copy=True)
         self.replay: Callable[[], None] | None = None
         self._array = self.staged.numpy()
-        self._padding = padding_batch(rows, page_count, state_count)
-        self._padding_places = locate(self._padding, 1, page_count + 1)
+        self._padding = padding_batch(rows, [pool.pages for pool in pools], state_count)
+        with_spares = [pool._replace(pages=pool.pages + 1) for pool in pools]
+        self._padding_places = locate(self._padding, 1, with_spares)
 
     def stage(self, batch: Batch, places: Integers) -> None:
         if len(batch.tokens) < self.rows:
@@ -64,7 +66,7 @@ class HybridBackend:
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
-        self.page_count = plan.page_count
+        self.pools: Sequence[Pool] = plan.pools
         self.state_count = plan.state_count
         self.numerics = (
             f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
@@ -83,7 +85,8 @@ class HybridBackend:
                     plan.logit_rows, self._result_width, dtype=torch.float32
                 )
                 self._warm_up()
-                self.page_bytes = sum(part.shape[1] for part in self.interpreter.cache_pages())
+                parts = map(self.interpreter.cache_pages, range(len(self.pools)))
+                self.page_bytes: Sequence[int] = [sum(p.shape[1] for p in pool) for pool in parts]
         except BaseException:
             self.close()
             raise
@@ -96,11 +99,11 @@ class HybridBackend:
 
     def step(self, batch: Batch) -> Floats:
         experts = self.interpreter.experts
-        places = locate(batch, self.vocab_size, self.page_count)
+        places = locate(batch, self.vocab_size, self.pools)
         rows, outputs = len(batch.tokens), len(batch.outputs)
         if max(rows, outputs) > self.chunk:
             raise ValueError("the batch has more rows than the chunk size")
-        if int(places[0].max()) >= self.page_count * self.page_size:
+        if int(places[0].max()) >= self.pools[0].pages * self.page_size:
             raise ValueError("a sequence is longer than the context")
         if self.state_count:  # its rows must be taken in turn
             batch = with_states(batch, self.state_count)
@@ -120,20 +123,20 @@ class HybridBackend:
         with self._on_device():
             return self.interpreter.ports.read(name, batch)
 
-    def copy_page(self, source: int, target: int) -> None:
-        if not (0 <= source < self.page_count and 0 <= target < self.page_count):
+    def copy_page(self, source: int, target: int, pool: int = 0) -> None:
+        if not all(0 <= page < self.pools[pool].pages for page in (source, target)):
             raise ValueError("a page is out of range")
         with self._on_device():
-            self.interpreter.copy_page(source, target)
+            self.interpreter.copy_page(source, target, pool)
 
-    def read_page(self, page: int, out: Bytes) -> None:
+    def read_page(self, page: int, out: Bytes, pool: int = 0) -> None:
         with self._on_device():
-            for part, place in self._page_parts(page, out):
+            for part, place in self._page_parts(page, pool, out):
                 place.copy_(part)
 
-    def write_page(self, page: int, data: Bytes) -> None:
+    def write_page(self, page: int, data: Bytes, pool: int = 0) -> None:
         with self._on_device():
-            for part, place in self._page_parts(page, data):
+            for part, place in self._page_parts(page, pool, data):
                 part.copy_(place)
 
     def describe(self) -> str:
@@ -152,10 +155,12 @@ class HybridBackend:
         self.device.close()
         del host
 
-    def _page_parts(self, page: int, image: Bytes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _page_parts(
+        self, page: int, pool: int, image: Bytes
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each part of a page on the device, with its place in `image`."""
-        parts = [pages[page] for pages in self.interpreter.cache_pages()]
-        places = np.split(image, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        parts = [pages[page] for pages in self.interpreter.cache_pages(pool)]
+        *places, _ = np.split(image, np.cumsum(list(map(len, parts)), dtype=int))
         return zip(parts, map(torch.from_numpy, places), strict=True)
 
     @contextmanager
@@ -185,24 +190,25 @@ class HybridBackend:
         def prefill(most: int) -> int:
             rows = min(most, self.chunk)
             tokens = np.random.default_rng(0).integers(self.vocab_size, size=rows, dtype=np.int32)
-            pages = np.arange(self.page_count, dtype=np.int32)[None]
+            pages = np.arange(pages_for(rows), dtype=np.int32)[None]
             offsets = np.array([0, rows], np.int32)
             step(Batch(tokens, offsets, offsets[:1], pages, offsets[:1]))
             return rows
 
-        step(padding_batch(1, 0))
+        step(padding_batch(1, [0] * len(self.pools)))
         if self.interpreter.experts:
             self.interpreter.experts.calibrate(prefill)
 
     def _run(self, batch: Batch, places: Integers, logits: Floats) -> None:
         rows, piece = len(batch.tokens), self.plan.logit_rows
-        layout = Layout(rows, len(batch.past), len(batch.outputs), batch.pages.shape[1])
+        table, pools = batch.pages.shape[-1], len(self.pools)
+        layout = Layout(rows, len(batch.past), len(batch.outputs), table, pools)
         block = np.zeros(layout.size, np.int32)
         layout.write(batch, places, block)
         longest = int(np.diff(batch.offsets).max())
-        step = layout.inputs(torch.from_numpy(block).to(self.device.place), longest)
+        steps = layout.inputs(torch.from_numpy(block).to(self.device.place), longest)
         self.interpreter.ports.write(batch, rows)
-        self.interpreter.run_body(step, rows)
+        self.interpreter.run_body(steps, rows)
         for first in range(0, len(logits), piece):
             self._fetch_logits(first, min(piece, len(logits) - first))
             self._read_logits(logits[first : first + piece])
@@ -212,7 +218,7 @@ class HybridBackend:
         rows = len(batch.tokens)
         size = min(1 << (rows - 1).bit_length(), self.plan.logit_rows)
         if size not in self._buckets:
-            self._buckets[size] = _Bucket(size, self.page_count, self.state_count, self.device)
+            self._buckets[size] = _Bucket(size, self.pools, self.state_count, self.device)
         bucket = self._buckets[size]
         bucket.stage(batch, places)
         self.interpreter.ports.write(batch, size)

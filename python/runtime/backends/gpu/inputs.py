@@ -1,5 +1,6 @@
 """A batch as the kernels read it: every array in one block, which is one copy to the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from runtime import _native
 from runtime.graph import Batch
+from runtime.graph.backend import Pool
 
 Integers = NDArray[np.int32]
 
@@ -17,6 +19,8 @@ _LONGEST_DRAFT = 32  # rows, with the token before it
 
 @dataclass(frozen=True)
 class Inputs:
+    """`slots` and `pages` are those of one pool."""
+
     tokens: Tensor
     positions: Tensor
     slots: Tensor  # each row's place in the cache, in tokens
@@ -32,32 +36,59 @@ class Inputs:
 class Layout:
     """Where each array of `Inputs` lies in the block."""
 
-    def __init__(self, rows: int, sequences: int, outputs: int, table: int) -> None:
-        self._sizes = [rows, rows, rows, sequences + 1, sequences, outputs, 1]
-        self._sizes += [2 * sequences, sequences * table]
+    def __init__(self, rows: int, sequences: int, outputs: int, table: int, pools: int) -> None:
+        sizes = [rows, rows, sequences + 1, sequences, outputs, 1, 2 * sequences]
+        self._shared = len(sizes)
+        sizes += [rows, sequences * table] * pools
         # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
-        *self._starts, self.size = 0, *accumulate(-(-size // 4) * 4 for size in self._sizes)
+        *starts, self.size = 0, *accumulate(-(-size // 4) * 4 for size in sizes)
+        self._parts = [slice(a, a + size) for a, size in zip(starts, sizes, strict=True)]
+        self._pools = list(zip(*(self._parts[self._shared + i :: 2] for i in (0, 1)), strict=True))
         self._table = table
 
-    def inputs(self, block: Tensor, longest: int) -> Inputs:
-        *arrays, pages = (block[a : a + n] for a, n in zip(self._starts, self._sizes, strict=True))
-        return Inputs(*arrays, pages.view(-1, self._table), longest)  # type: ignore[call-arg, arg-type]
+    def inputs(self, block: Tensor, longest: int) -> list[Inputs]:
+        """For each pool."""
+        shared = (block[part] for part in self._parts[: self._shared])
+        tokens, positions, offsets, past, outputs, live, states = shared
+        return [
+            Inputs(
+                tokens,
+                positions,
+                block[slots],
+                offsets,
+                past,
+                outputs,
+                live,
+                states,
+                block[pages].view(-1, self._table),
+                longest,
+            )
+            for slots, pages in self._pools
+        ]
 
     def write(self, batch: Batch, places: Integers, block: Integers) -> None:
         """A batch smaller than the layout leaves the rest of each array as it was."""
         live = np.array([len(batch.tokens)])
-        arrays = (batch.tokens, *places, batch.offsets, batch.past, batch.outputs, live)
+        arrays = (batch.tokens, places[0], batch.offsets, batch.past, batch.outputs, live)
         states = () if batch.states is None else (batch.states.ravel(),)
-        for start, array in zip(self._starts, (*arrays, *states), strict=False):
-            block[start : start + len(array)] = array
-        pages = block[self._starts[-1] :][: self._sizes[-1]].reshape(-1, self._table)
-        pages[: len(batch.pages), : batch.pages.shape[1]] = batch.pages[:, : self._table]
+        for part, array in zip(self._parts, (*arrays, *states), strict=False):
+            block[part][: len(array)] = array
+        for pool, (slots, pages) in enumerate(self._pools):
+            tables = batch.tables(pool)[:, : self._table]
+            block[slots][: len(batch.tokens)] = places[1 + pool]
+            block[pages].reshape(-1, self._table)[: len(tables), : tables.shape[1]] = tables
 
 
-def locate(batch: Batch, vocabulary: int, page_count: int) -> Integers:
-    """`[2, rows]` positions and slots. Raises ValueError for a batch that is out of range."""
-    arrays = (batch.tokens, batch.offsets, batch.past, batch.pages, batch.outputs)
-    return _native.locate_rows(*arrays, vocabulary, page_count)
+def locate(batch: Batch, vocabulary: int, pools: Sequence[Pool]) -> Integers:
+    """The rows' positions, then their slots in each pool. Raises ValueError if out of range."""
+    if batch.pages.ndim == 3 and len(batch.pages) != len(pools):
+        raise ValueError("every pool needs page tables")
+    rows = (batch.tokens, batch.offsets, batch.past)
+    first, *others = (
+        _native.locate_rows(*rows, batch.tables(number), batch.outputs, vocabulary, pool.pages)
+        for number, pool in enumerate(pools)
+    )
+    return np.vstack([first, *(places[1] for places in others)]) if others else first
 
 
 def drafts_as_decodes(batch: Batch, places: Integers) -> Batch:
@@ -72,7 +103,7 @@ def drafts_as_decodes(batch: Batch, places: Integers) -> Batch:
         batch,
         offsets=np.arange(rows + 1, dtype=np.int32),
         past=places[0],
-        pages=batch.pages.repeat(np.diff(batch.offsets), axis=0),
+        pages=batch.pages.repeat(np.diff(batch.offsets), axis=-2),
         adapters=batch.row_adapters(),
     )
 
@@ -89,8 +120,8 @@ def with_states(batch: Batch, count: int) -> Batch:
     return replace(batch, states=states)
 
 
-def padding_batch(rows: int, page: int, state: int = 0) -> Batch:
-    """Sequences of one token each, all in one page and one state."""
+def padding_batch(rows: int, pages: Sequence[int], state: int = 0) -> Batch:
+    """Sequences of one token each, all in one page of each pool and in one state."""
     zeros, steps = np.zeros(rows, np.int32), np.arange(rows + 1, dtype=np.int32)
-    pages, states = np.full((rows, 1), page, np.int32), np.full((rows, 2), state, np.int32)
-    return Batch(zeros, steps, zeros, pages, steps[:-1], states)
+    tables = np.array(pages, np.int32).repeat(rows).reshape(-1, rows, 1)
+    return Batch(zeros, steps, zeros, tables, steps[:-1], np.full((rows, 2), state, np.int32))

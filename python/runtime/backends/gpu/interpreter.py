@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime import _native
+from runtime.backends.common.pools import pool_number
 from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.common.store import WeightStore
 from runtime.backends.gpu import instructions as do
@@ -39,7 +40,7 @@ class Interpreter:
     def __init__(
         self, plan: HybridPlan, device: Device, store: WeightStore, progress: Progress | None
     ) -> None:
-        self._plan, spec = plan, plan.spec
+        self._plan, self._pools, spec = plan, plan.pools, plan.spec
         size = plan.total - plan.card.overhead - plan.temporary_bytes
         self._arena = arena = Arena(torch.empty(size, dtype=torch.uint8, device=device.place))
         self._workspace = arena.take(plan.chunk * plan.row_bytes)
@@ -78,11 +79,14 @@ class Interpreter:
             any(isinstance(leaf, Rows) and leaf.buffer.on_outputs for leaf in instruction.leaves())
             for instruction in spec.body
         ]
+        self._pool_numbers = list(map(self._pool_of, spec.body))
 
-    def run_body(self, step: Inputs, live: int | None) -> None:
+    def run_body(self, steps: list[Inputs], live: int | None) -> None:
         """With `live`, the rows before any padding, the CPU's experts are run on the way."""
-        counts = (len(step.tokens), len(step.outputs))
-        for instruction, late in zip(self._plan.spec.body, self._only_for_outputs, strict=True):
+        counts = (len(steps[0].tokens), len(steps[0].outputs))
+        body = zip(self._plan.spec.body, self._only_for_outputs, self._pool_numbers, strict=True)
+        for instruction, late, pool in body:
+            step = steps[pool]
             if late and not counts[1]:
                 continue
             if isinstance(instruction, do.FinishExperts) and self.experts and live:
@@ -101,15 +105,21 @@ class Interpreter:
             self._products.picked(reduced[rows], up, out, Store.ADD, picks[rows])
         return out[:, 0]
 
-    def copy_page(self, source: int, target: int) -> None:
-        for pages in self.cache_pages():
+    def copy_page(self, source: int, target: int, pool: int) -> None:
+        for pages in self.cache_pages(pool):
             pages[target] = pages[source]
 
-    def cache_pages(self) -> list[Tensor]:
-        """Every part of the cache, as `[page, byte]`."""
-        caches = (real for real in self._real.values() if isinstance(real, Cache))
+    def cache_pages(self, pool: int) -> list[Tensor]:
+        """Every part of a pool's layers, as `[page, byte]`."""
+        window, count = self._pools[pool]
+        planned = (pages for pages in self._real if isinstance(pages, CachePages))
+        caches = (self._real[pages] for pages in planned if pages.window == window)
         parts = (part for c in caches for part in (c.values, c.scales) if part is not None)
-        return [part.view(self._plan.page_count + 1, -1).view(torch.uint8) for part in parts]
+        return [part.view(count + 1, -1).view(torch.uint8) for part in parts]
+
+    def _pool_of(self, instruction: Instruction) -> int:
+        windows = (leaf.window for leaf in instruction.leaves() if isinstance(leaf, CachePages))
+        return pool_number(self._pools, next(windows, 0))
 
     def _resolve(self, argument: Any, step: Inputs, counts: tuple[int, int]) -> Any:
         kind = type(argument)
@@ -129,7 +139,8 @@ class Interpreter:
         return self._arena.copy_of(torch.tensor(values, dtype=torch.float32))
 
     def _cache(self, pages: CachePages) -> Cache:
-        heads = ((self._plan.page_count + 1) * _native.PAGE_TOKENS, pages.heads)
+        pool = self._pools[pool_number(self._pools, pages.window)]
+        heads = ((pool.pages + 1) * _native.PAGE_TOKENS, pages.heads)
         take = self._arena.take
         if not self._plan.quantized_cache:
             return Cache(take(*heads, pages.width, dtype=torch.float16), None, pages.widths)

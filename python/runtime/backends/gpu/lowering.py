@@ -211,7 +211,9 @@ class _Lowering:
         query, rope = self._head_part(op.query, op.heads, columns)
         first = second = None
         if op.cache not in self._caches:
-            self._caches[op.cache] = CachePages(op.cache.heads, op.cache.head_widths)
+            self._caches[op.cache] = CachePages(
+                op.cache.heads, op.cache.head_widths, op.cache.window
+            )
             placed = [self._head_part(part, op.cache.heads) for part in op.cache.parts]
             if any(other not in (rope, None) for _, other in placed):
                 raise ValueError("keys must have the RoPE of their queries")

@@ -5,17 +5,19 @@ through, the cache, and then as many experts as still fit. A default cache takes
 what is left for it and those experts.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
-from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, pages_for
+from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, plan_pools
 from runtime.backends.common.slices import Slice, padded
 from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
 from runtime.backends.gpu.lowering import lower
 from runtime.backends.gpu.spec import FEW_ROWS, CachePages, Stack, StateSlots, Vector, whole_panels
 from runtime.errors import ModelError
 from runtime.graph import Graph, ops
+from runtime.graph.backend import Pool
 from runtime.graph.passes.shards import Shards
 from runtime.graph.passes.tensor_parallel import experts_part
 
@@ -67,9 +69,10 @@ class HybridPlan:
         self.buffer_offsets, self.row_bytes = spec.lay_out_buffers()
         self.counts = [op.route.logits.width for op in spec.experts]
         self._weights = sum(_aligned(x.nbytes) for x in spec.every(Stack) + spec.every(Vector))
-        self._token_bytes = sum(
-            cache.bytes_per_token(self.quantized_cache) for cache in spec.every(CachePages)
-        )
+        self._sequences = options.max_sequences
+        self._token_bytes = Counter[int]()  # by window
+        for cache in spec.every(CachePages):
+            self._token_bytes[cache.window] += cache.bytes_per_token(self.quantized_cache)
 
         spare = self.budget - card.overhead - self._weights
         limit, fixed = options.sequence_limit(graph), options.asked_capacity
@@ -106,8 +109,8 @@ class HybridPlan:
         self.chunk = min(self.chunk, self.capacity)
 
     @property
-    def page_count(self) -> int:
-        return pages_for(self.capacity)
+    def pools(self) -> list[Pool]:
+        return plan_pools(self._token_bytes, self.capacity, self.chunk, self._sequences)
 
     @property
     def slot_bytes(self) -> int:
@@ -212,8 +215,9 @@ class HybridPlan:
         return 16 * (len(self.counts) + 1) * max(self.counts, default=0) + 1024 * layers + (1 << 18)
 
     def _cache_bytes(self, capacity: int) -> int:
-        """With a spare page, which the padding rows of a captured step write to."""
-        return (pages_for(capacity) + 1) * _native.PAGE_TOKENS * self._token_bytes
+        """With a spare page in each pool, which the padding rows of a captured step write to."""
+        pools = plan_pools(self._token_bytes, capacity, self.chunk, self._sequences)
+        return _native.PAGE_TOKENS * sum((p.pages + 1) * self._token_bytes[p.window] for p in pools)
 
     def _most_tokens(self, limit: int, room: int) -> int:
         return most_that_fits(SHORTEST, limit, lambda tokens: self._cache_bytes(tokens) <= room)

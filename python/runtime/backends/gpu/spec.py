@@ -113,6 +113,7 @@ class CachePages:
 
     heads: int
     widths: tuple[int, int]
+    window: int = 0
 
     @property
     def width(self) -> int:

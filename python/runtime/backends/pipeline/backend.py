@@ -1,7 +1,8 @@
 """The back end that rank 0's engine sees, and the loop that the other ranks run.
 
 A batch goes from rank 0 to rank 1, which embeds it, and on round the ring. Each stage's result is
-the next one's input. Every rank caches its own layers, under the same page numbers.
+the next one's input. Every rank caches its own layers, under the same page numbers,
+and takes the page tables of the pools that it has.
 
 A step waits only for the pieces that have outputs, so a long prompt keeps every stage busy from one
 step to the next. Pieces and page copies stay in order, so the cache is as if each step had ended.
@@ -12,6 +13,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
@@ -19,6 +21,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.pools import pool_number
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.plan import rows_to_fill_experts
 from runtime.backends.devices import open_backend
@@ -26,7 +29,7 @@ from runtime.backends.pipeline.pieces import in_pieces
 from runtime.backends.pipeline.ranks import Ranks
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
-from runtime.graph.backend import Backend
+from runtime.graph.backend import Backend, Pool
 from runtime.graph.passes.stages import RESIDUAL, cut_graph, outline
 from runtime.graph.weight import Floats
 from runtime.machine import read_machine
@@ -37,7 +40,7 @@ if TYPE_CHECKING:
     from runtime.backends.pipeline.ring import Ring
 
 _MIN_ROWS = 256  # in a piece; the CPU's kernels lose little down to here
-_SIZES = ("chunk", "context", "page_count", "state_count")
+_SIZES = ("chunk", "context", "state_count")
 
 
 def open_pipeline(
@@ -51,9 +54,10 @@ def open_pipeline(
         stage = cleanup.enter_context(closing(_load_stage(graph, ranks, ring, progress, options)))
         sizes = {name: getattr(stage, name) for name in _SIZES}
         piece = options.chunk or _shortest_piece(graph, stage)
-        stages = ring.gather(sizes | {"piece": piece, "description": stage.describe()})
+        facts = {"pools": stage.pools, "piece": piece, "description": stage.describe()}
+        stages = ring.gather(sizes | facts)
         if ranks.own:
-            _follow(ring, stage, ranks)
+            _follow(ring, stage, _shared_pools(stages), ranks)
             raise SystemExit(0)
         cleanup.pop_all()
         return PipelineBackend(ring, stage, stages)
@@ -67,14 +71,14 @@ class PipelineBackend:
         self.vocab_size, self.page_size = last.vocab_size, last.page_size
         # A stage with no recurrent layer has no states, and so sets no limit on them.
         least = {name: min(filter(None, (s[name] for s in stages)), default=0) for name in _SIZES}
-        self.context, self.page_count = least["context"], least["page_count"]
+        self.context, self.pools = least["context"], _shared_pools(stages)
         self.chunk, self.state_count = least["chunk"], least["state_count"]
         self._piece_rows = min(self.chunk, max(stage["piece"] for stage in stages))
         self._max_under_way = len(stages)
         self._under_way = 0  # pieces that have been sent and have not come back
         self._last = last
         self._descriptions = [stage["description"] for stage in stages]
-        self._copies: list[tuple[int, int]] = []  # which go round with the next piece
+        self._copies: list[tuple[int, int, int]] = []  # which go round with the next piece
         self._closed = False
         self._busy = threading.Lock()
         self._process = os.getpid()
@@ -98,8 +102,8 @@ class PipelineBackend:
                 done += len(rows)
             return logits
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._copies.append((int(source), int(target)))
+    def copy_page(self, source: int, target: int, pool: int = 0) -> None:
+        self._copies.append((int(source), int(target), pool))
 
     def describe(self) -> str:
         stages = (f"rank {rank}: {text}" for rank, text in enumerate(self._descriptions))
@@ -121,7 +125,7 @@ class PipelineBackend:
 
     def _finish_piece(self) -> Floats:
         """The oldest piece's logits. A failure drops the rest, or the next step would get them."""
-        result = _run(self._last, self._receive(), 0)
+        result = _run(self._last, self.pools, self._receive(), 0)
         if not isinstance(result, str):
             return result
         while self._under_way:
@@ -138,7 +142,8 @@ def _load_stage(
     graph: Graph, ranks: Ranks, ring: Ring, progress: Progress | None, options: BackendOptions
 ) -> Backend:
     machine = ranks.share_of(read_machine())
-    hosts = ring.gather({"model": outline(graph), "memory": machine.available_memory})
+    facts = {"memory": machine.available_memory, "sequences": options.max_sequences}
+    hosts = ring.gather(facts | {"model": outline(graph)})
     if others := [rank for rank, host in enumerate(hosts) if host["model"] != hosts[0]["model"]]:
         with suppress(ModelError):
             ring.gather({})  # nobody leaves before all know why
@@ -151,8 +156,16 @@ def _load_stage(
         if progress:
             progress(label, done, total)
 
-    options = replace(options, threads=threads, machine=machine)
+    options = replace(
+        options, threads=threads, machine=machine, max_sequences=hosts[0]["sequences"]
+    )
     return open_backend(stages[ranks.stage], options, report)
+
+
+def _shared_pools(stages: list[Message]) -> Sequence[Pool]:
+    """Every stage's kinds of cache, each with the fewest pages that any has of it."""
+    largest_first = sorted((tuple(pool) for s in stages for pool in s["pools"]), reverse=True)
+    return [Pool(*pool) for pool in sorted(dict(largest_first).items())]
 
 
 def _shortest_piece(graph: Graph, stage: Backend) -> int:
@@ -162,9 +175,9 @@ def _shortest_piece(graph: Graph, stage: Backend) -> int:
     return max(_MIN_ROWS, round(rows_to_fill_experts(graph)))
 
 
-def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:
+def _follow(ring: Ring, stage: Backend, pools: Sequence[Pool], ranks: Ranks) -> None:
     while "stop" not in (message := ring.receive()):
-        result = _run(stage, message, ranks.own)
+        result = _run(stage, pools, message, ranks.own)
         if isinstance(result, str):
             message = {"failure": result}
         else:
@@ -176,14 +189,18 @@ def _follow(ring: Ring, stage: Backend, ranks: Ranks) -> None:
         ring.receive()
 
 
-def _run(stage: Backend, message: Message, rank: int) -> Floats | str:
+def _run(stage: Backend, pools: Sequence[Pool], message: Message, rank: int) -> Floats | str:
     """A piece's result, or what went wrong with it here or in an earlier stage."""
     if "failure" in message:
         return str(message["failure"])
     try:
-        for source, target in message["copies"]:
-            stage.copy_page(source, target)
+        own = [pool_number(pools, pool.window) for pool in stage.pools]
+        for source, target, pool in message["copies"]:
+            if pool in own:
+                stage.copy_page(source, target, own.index(pool))
         batch = Batch(**{field.name: message[field.name] for field in fields(Batch)})
+        if batch.pages.ndim == 3:
+            batch = replace(batch, pages=batch.pages[own])
         if RESIDUAL in message:
             batch = replace(batch, inputs={RESIDUAL: message[RESIDUAL]})
         return stage.step(batch)

@@ -38,7 +38,7 @@ def _piece(batch: Batch, start: int, stop: int) -> Batch:
         tokens=batch.tokens[start:stop],
         offsets=offsets[present[0] : present[-1] + 2] - start,
         past=batch.past[present] + done,
-        pages=batch.pages[present],
+        pages=batch.pages[..., present, :],
         outputs=batch.outputs[(start <= batch.outputs) & (batch.outputs < stop)] - start,
         states=states,
         adapters=None if batch.adapters is None else batch.adapters[present],

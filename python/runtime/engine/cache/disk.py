@@ -2,6 +2,7 @@
 
 Only full pages are kept. A page's key is a hash of its tokens and of the key before it, and the
 chain starts from everything else that the page depends on, so an entry is either right or unfound.
+A window pool has entries of its own, for those pages that were still in memory when it was saved.
 """
 
 import hashlib
@@ -12,13 +13,13 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from runtime.engine.cache.disk_entries import VERSION, Entries
-from runtime.engine.cache.pages import Page
+from runtime.engine.cache.tables import Page, WindowPage
 from runtime.graph.backend import PortablePages
 from runtime.graph.weight import Bytes
 
@@ -30,29 +31,38 @@ _AGE_STEP_NS = 1000
 class DiskCache:
     """`identity` names the model and the code. Raises OSError if the folder is unusable."""
 
-    def __init__(
-        self, pages: PortablePages, page_size: int, identity: str, folder: Path, limit: int
-    ) -> None:
+    def __init__(self, pages: PortablePages, identity: str, folder: Path, limit: int) -> None:
         self.pages = pages
-        self._page_size = page_size
-        self._origin = (VERSION, identity, pages.numerics, page_size, pages.page_bytes)
-        self._entries = Entries(folder, limit, pages.page_bytes)
-        self._loaded = np.empty(pages.page_bytes, np.uint8)
-        self._saved = np.empty(pages.page_bytes, np.uint8)
+        layout = [(p.window, size) for p, size in zip(pages.pools, pages.page_bytes, strict=True)]
+        self._origin = (VERSION, identity, pages.numerics, pages.page_size, layout)
+        self._entries = Entries(folder, limit)
+        self._loaded = [np.empty(size, np.uint8) for size in pages.page_bytes]
+        self._saved = [np.empty(size, np.uint8) for size in pages.page_bytes]
         self._lock = threading.Lock()
         self._queue: deque[tuple[str, list[Page]]] = deque(maxlen=_MAX_QUEUED)
         self._writer: threading.Thread | None = None  # lives while there is something to write
         self._epoch = 0  # pages queued in an earlier one are void
         self._has_warned = False
 
-    def load(self, scope: str, tokens: list[int], first: int) -> Iterator[Bytes]:
-        """The text's pages from number `first` on, while the disk has them, in one buffer."""
-        size = self._page_size
+    def find(self, scope: str, tokens: list[int], first: int) -> list[bytes]:
+        """The keys of the text's pages from number `first` to the last place where it can go on."""
+        size, has = self.pages.page_size, self._entries.has
         texts = (tokens[stop - size : stop] for stop in range(size, len(tokens) + 1, size))
-        for key in islice(self._keys(scope, texts), first, None):
-            if not self._entries.read(key, self._loaded):
-                return
-            yield self._loaded
+        keys = list(takewhile(has, islice(self._keys(scope, texts), first, None)))
+        while keys and not all(
+            slot < first or has(_in_pool(keys[slot - first], number))
+            for number, pool in enumerate(self.pages.pools)
+            if pool.window
+            for slot in reversed(pool.slots_seen((first + len(keys)) * size, size))
+        ):
+            keys.pop()
+        return keys
+
+    def read(self, key: bytes, pools: list[int]) -> list[Bytes] | None:
+        """A page in each of those pools, valid until the next call; None if any is unreadable."""
+        if all(self._entries.read(_in_pool(key, pool), self._loaded[pool]) for pool in pools):
+            return [self._loaded[pool] for pool in pools]
+        return None
 
     def save(self, scope: str, pages: list[Page]) -> None:
         """Has a text's full pages written in the background, unless they leave memory first."""
@@ -105,19 +115,29 @@ class DiskCache:
 
     def _write(self, scope: str, pages: list[Page], epoch: int) -> None:
         keys, now = self._keys(scope, (page.tokens for page in pages)), time.time_ns()
-        dated = zip(pages, keys, range(now, 0, -_AGE_STEP_NS), strict=False)
+        missing: list[tuple[Page | WindowPage, int, bytes, int]] = []
         # Those that exist are all marked as used before any is evicted.
-        missing = [
-            (page, key, used) for page, key, used in dated if not self._entries.touch(key, used)
-        ]
-        for page, key, used in missing:
-            if page.discarded or not self._entries.make_room(used):
-                return
-            self.pages.read_page(page.index, self._saved)
+        for page, key, used in zip(pages, keys, range(now, 0, -_AGE_STEP_NS), strict=False):
+            for pool in range(len(self.pages.pools)):
+                part, name = page.windows.get(pool) if pool else page, _in_pool(key, pool)
+                if not self._entries.touch(name, used) and part:
+                    missing.append((part, pool, name, used))
+        for part, pool, key, used in missing:
+            image = self._saved[pool]
+            if not part.discarded:
+                if not self._entries.make_room(image, used):
+                    return
+                self.pages.read_page(part.index, image, pool)
             # Steps go on meanwhile. A full page never changes, so if it is still there all is well.
-            if page.discarded or epoch != self._epoch:
+            is_gone = part.discarded
+            if epoch != self._epoch or (is_gone and not pool):
                 return
-            self._entries.write(key, self._saved, used)
+            if not is_gone:
+                self._entries.write(key, image, used)
+
+
+def _in_pool(key: bytes, pool: int) -> bytes:
+    return hashlib.sha256(key + b"pool %d" % pool).digest() if pool else key
 
 
 def warn_unusable(folder: Path, error: Exception) -> None:

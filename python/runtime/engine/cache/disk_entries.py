@@ -34,13 +34,15 @@ def _header(key: bytes, image: Bytes) -> bytes:
 class Entries:
     """Keys are 32 bytes. One thread may read while another writes."""
 
-    def __init__(self, folder: Path, limit: int, page_bytes: int) -> None:
+    def __init__(self, folder: Path, limit: int) -> None:
         """Raises OSError if the folder cannot be made, or made private."""
         self.folder = folder.absolute()
         self._limit = limit
-        self._entry_bytes = _HEADER.size + page_bytes
         self._room = 0  # what may be written before the folder is measured again
         self._make_private_folder()
+
+    def has(self, key: bytes) -> bool:
+        return os.access(self._path(key), os.R_OK)
 
     def read(self, key: bytes, image: Bytes) -> bool:
         """Whether `image` now holds the page. A damaged entry is removed, to be written again."""
@@ -60,15 +62,16 @@ class Entries:
             return False
         return True
 
-    def make_room(self, used_ns: int) -> bool:
+    def make_room(self, image: Bytes, used_ns: int) -> bool:
         """For one entry, at the cost only of those last used before `used_ns`."""
-        if self._room < self._entry_bytes or not self.folder.exists():
+        needed = _HEADER.size + len(image)
+        if self._room < needed or not self.folder.exists():
             self._make_private_folder()
-            self._room = self._sweep(used_ns)
-        return self._room >= self._entry_bytes
+            self._room = self._sweep(needed, used_ns)
+        return self._room >= needed
 
     def write(self, key: bytes, image: Bytes, used_ns: int) -> None:
-        self._room -= self._entry_bytes
+        self._room -= _HEADER.size + len(image)
         descriptor, name = tempfile.mkstemp(".page-partial", dir=self.folder)  # for its owner alone
         partial = Path(name)
         try:
@@ -92,7 +95,7 @@ class Entries:
         if status.st_mode & 0o077:
             self.folder.chmod(0o700)
 
-    def _sweep(self, used_ns: int) -> int:
+    def _sweep(self, needed: int, used_ns: int) -> int:
         """Removes the longest unused entries until there is some room, and says how much."""
         files, now = [], time.time_ns()
         for entry in os.scandir(self.folder):
@@ -109,7 +112,7 @@ class Entries:
         disk = shutil.disk_usage(self.folder)
         held = sum(size for _, size, _ in files)
         room = min(self._limit - held, disk.free - min(_LEFT_FREE, disk.total // 10))
-        wanted = max(self._entry_bytes, (held + room) // _SWEEPS_PER_FILL)
+        wanted = max(needed, (held + room) // _SWEEPS_PER_FILL)
         for used, size, path in sorted(files):
             if room >= wanted or used >= used_ns:
                 break

@@ -1,68 +1,50 @@
-"""The pool of cache pages, which is also the prefix cache.
+"""The pools of cache pages, which are also the prefix cache.
 
 Pages that hold tokens form a tree: the path from the root spells the text that a page continues.
 A sequence uses every page on its path. Only full pages have children or more than one user, and
 a page with no user stays in the tree until its room is needed. Each scope has a tree of its own.
+The tree is made of the first pool's pages, and those of the window pools hang on them.
 """
 
-from __future__ import annotations
-
-import heapq
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import NDArray
+
+from runtime.engine.cache.tables import FreeList, Page, PageTable
+from runtime.engine.cache.windows import WindowPool
+from runtime.graph.backend import Backend
 
 _TOKENS = attrgetter("tokens")
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
-class Page:
-    index: int
-    users: int = 1
-    tokens: list[int] = field(default_factory=list)
-    parent: Page | None = None  # set with the first token
-    children: list[Page] = field(default_factory=list)  # sorted by their tokens
-    discarded: bool = False  # set before its memory is given to another
-
-
-@dataclass(eq=False, slots=True)
-class PageTable:
-    """One sequence's pages, of which the first `length` positions are computed."""
-
-    indices: NDArray[np.int32]  # mirrors `pages`, so that a step need not walk them
-    root: Page
-    pages: list[Page] = field(default_factory=list)
-    length: int = 0
-
-    def append(self, page: Page) -> None:
-        self.indices[len(self.pages)] = page.index
-        self.pages.append(page)
-
-
 @dataclass(frozen=True, slots=True)
 class Match:
-    """The longest cached start of a text: whole pages, then `extra` tokens of `partial`."""
+    """The longest cached start of a text from which it can go on."""
 
     root: Page
-    pages: list[Page]
-    partial: Page | None
-    extra: int
+    path: list[Page]  # the last may hold other tokens after `length`
+    length: int
+    known: int  # tokens that the first pool holds; more than `length` where a window is gone
 
 
 class PagePool:
-    def __init__(self, count: int, size: int, copy_page: Callable[[int, int], None]) -> None:
-        self.count = count
-        self.size = size
-        self._copy_page = copy_page
+    def __init__(self, backend: Backend) -> None:
+        self.count = backend.pools[0].pages
+        self.size = backend.page_size
+        self.windows = [
+            WindowPool(number, pool, self.size)
+            for number, pool in enumerate(backend.pools)
+            if pool.window
+        ]
+        self._copy_page = backend.copy_page
         # A root lasts as long as a page or a table leads to it, since scopes are without number.
         self._roots: WeakValueDictionary[str, Page] = WeakValueDictionary()
-        self._free = list(range(count))  # a heap: low pages first keeps resident memory small
+        self._free = FreeList(self.count)
         # Longest unused first. Paths are released from the end, so the first is always a leaf.
         self._idle: OrderedDict[Page, None] = OrderedDict()
 
@@ -77,43 +59,69 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.size)
 
-    def match(self, tokens: list[int], scope: str = "") -> Match:
-        pages: list[Page] = []
-        parent = root = self._roots.setdefault(scope, Page(-1))
-        for start in range(0, len(tokens), self.size):
-            wanted = tokens[start : start + self.size]
-            at = bisect_right(parent.children, wanted, key=_TOKENS)
-            nearest = parent.children[max(0, at - 1) : at + 1]
-            shared = {page: common_length(page.tokens, wanted) for page in nearest}
-            if not any(shared.values()):
-                break
-            parent = max(shared, key=shared.__getitem__)
-            if shared[parent] < self.size:
-                return Match(root, pages, parent, shared[parent])
-            pages.append(parent)
-        return Match(root, pages, None, 0)
+    def max_tables(self, rows: int) -> int:
+        """How many can be open without a window pool running out, in steps of so many rows."""
+        pools, chunk = (window.pool for window in self._small()), self.pages_for(rows)
+        fitting = ((pool.pages - chunk) // pool.pages_per_sequence(self.size) for pool in pools)
+        return min(fitting, default=rows)
 
-    def open(self, match: Match) -> PageTable:
+    def match(self, tokens: list[int], scope: str = "") -> Match:
+        match = self._match_tree(tokens, scope)
+        length = match.length
+        while not all(all(window.pages_seen(match.path, length)) for window in self.windows):
+            length = (length - 1) // self.size * self.size
+        return replace(match, path=match.path[: self.pages_for(length)], length=length)
+
+    def shared(self, match: Match) -> int:
+        """How many of its whole pages are in use already."""
+        return sum(page.users > 0 for page in match.path[: match.length // self.size])
+
+    def can_open(self, match: Match) -> bool:
+        """Whether every pool has room for the match and one page more."""
+        return self.available > match.length // self.size - self.shared(match) and all(
+            window.available > len(window.slots_seen(match.length)) for window in self._small()
+        )
+
+    def can_reserve(self, table: PageTable, length: int) -> bool:
+        missing = self.pages_for(length) - len(table.pages)
+        return missing <= self.available and all(missing <= w.available for w in self.windows)
+
+    def open(self, match: Match, marks: Iterable[int] = ()) -> PageTable:
         """A table that starts with a match made since the pool last changed."""
-        indices = np.zeros(self.count, np.int32)
-        table = PageTable(indices, match.root, length=len(match.pages) * self.size)
-        for page in match.pages:
-            table.append(self._use(page))
-        if source := match.partial:
-            if not source.users and match.extra == len(source.tokens):
-                table.append(self._use(source))
-                table.length += match.extra
-            else:
-                table.append(target := self._allocate())
-                if target.index != source.index:  # the source itself may just have been evicted
-                    self._copy_page(source.index, target.index)
-                self.commit(table, source.tokens[: match.extra])
+        whole, extra = divmod(match.length, self.size)
+        indices = np.zeros((1 + len(self.windows), self.count), np.int32)
+        table = PageTable(indices, match.root, match.length, list(marks))
+        table.held_from = {w.number: w.slots_seen(match.length).start for w in self.windows}
+        table.length = whole * self.size
+        for page in match.path[:whole]:
+            self._append(table, self._use(page))
+        if not extra:
+            return table
+        source = match.path[-1]
+        if not source.users and extra == len(source.tokens):
+            self._append(table, self._use(source))
+            table.length += extra
+            return table
+        sources = {0: source.index} | {n: page.index for n, page in source.windows.items()}
+        self._append(table, self._allocate())
+        for number, index in sources.items():
+            if (target := int(indices[number, whole])) != index:  # it may just have been evicted
+                self._copy_page(index, target, number)
+        self.commit(table, source.tokens[:extra])
         return table
 
     def reserve(self, table: PageTable, length: int) -> None:
         """Makes room for `length` tokens in all. The caller knows that it is available."""
         while len(table.pages) * self.size < length:
-            table.append(self._allocate())
+            self._append(table, self._allocate())
+
+    def skip_windows(self, table: PageTable, length: int) -> None:
+        """The table is about to be filled to `length`, with only the windows seen from there."""
+        last = table.length // self.size
+        for window in self.windows:
+            window.slide(table, length)
+            if last < min(len(table.pages), table.held_from[window.number]):
+                window.forget(table.pages[last])  # it would lack the rest of the page
 
     def commit(self, table: PageTable, tokens: list[int]) -> None:
         """Records that the next positions now hold `tokens`, which others may then reuse."""
@@ -132,8 +140,12 @@ class PagePool:
             done += len(added)
             # One page for each text keeps the tree unambiguous.
             if len(page.tokens) == self.size and (twin := _superseding(page)):
-                table.pages[slot], table.indices[slot] = self._use(twin), twin.index
+                table.pages[slot], table.indices[0, slot] = self._use(twin), twin.index
+                for window in self.windows:
+                    window.hand_over(table, slot, page)
                 self._discard(page)
+        for window in self.windows:
+            window.slide(table, table.length)
 
     def trim(self, table: PageTable) -> None:
         """Gives back the pages that were reserved and then not needed."""
@@ -141,6 +153,9 @@ class PagePool:
             self._discard(table.pages.pop())
 
     def release(self, table: PageTable) -> None:
+        table.marks.append(table.length)
+        for window in self.windows:
+            window.release(table)
         for page in reversed(table.pages):
             page.users -= 1
             if page.users:
@@ -150,6 +165,32 @@ class PagePool:
             else:
                 self._idle[page] = None
 
+    def _small(self) -> list[WindowPool]:
+        """The others have a page for each of the first pool's, and so never run out."""
+        return [window for window in self.windows if window.pool.pages < self.count]
+
+    def _match_tree(self, tokens: list[int], scope: str) -> Match:
+        path: list[Page] = []
+        parent = root = self._roots.setdefault(scope, Page(-1))
+        length = 0
+        while length == len(path) * self.size < len(tokens):
+            wanted = tokens[length : length + self.size]
+            at = bisect_right(parent.children, wanted, key=_TOKENS)
+            nearest = parent.children[max(0, at - 1) : at + 1]
+            shared = {page: common_length(page.tokens, wanted) for page in nearest}
+            if not any(shared.values()):
+                break
+            path.append(parent := max(shared, key=lambda page: (shared[page], len(page.windows))))
+            length += shared[parent]
+        return Match(root, path, length, length)
+
+    def _append(self, table: PageTable, page: Page) -> None:
+        slot = len(table.pages)
+        table.indices[0, slot] = page.index
+        table.pages.append(page)
+        for window in self.windows:
+            window.hold(table, slot)
+
     def _use(self, page: Page) -> Page:
         self._idle.pop(page, None)
         page.users += 1
@@ -158,13 +199,15 @@ class PagePool:
     def _allocate(self) -> Page:
         if not self._free:
             self._discard(self._idle.popitem(last=False)[0])
-        return Page(heapq.heappop(self._free))
+        return Page(self._free.take())
 
     def _discard(self, page: Page) -> None:
         page.discarded = True
         if page.parent:
             _unlink(page.parent.children, page)
-        heapq.heappush(self._free, page.index)
+        for window in self.windows:
+            window.forget(page)
+        self._free.give_back(page.index)
 
 
 def _unlink(siblings: list[Page], page: Page) -> None:

@@ -7,9 +7,10 @@ another.
 
 from __future__ import annotations
 
-import heapq
 from collections import OrderedDict
 from dataclasses import dataclass
+
+from runtime.engine.cache.tables import FreeList
 
 # A snapshot is taken this far before a prompt's end. The next turn often differs from there on,
 # since templates drop the markers that opened the reasoning, and so does a regenerated reply.
@@ -39,7 +40,7 @@ class StatePool:
 
     def __init__(self, count: int) -> None:
         self.max_tracks = count // 2
-        self._free = list(range(count))  # a heap: low slots first keeps resident memory small
+        self._free = FreeList(count)
         self._snapshots: OrderedDict[Snapshot, None] = OrderedDict()  # longest unused first
 
     def latest(self, tokens: list[int], scope: str) -> Snapshot | None:
@@ -87,7 +88,7 @@ class StatePool:
         assert track.slot is not None
         snapshot, track.slot = Snapshot(track.scope, tokens, track.slot), None
         if (twin := self.latest(tokens, track.scope)) and len(twin.tokens) == len(tokens):
-            heapq.heappush(self._free, snapshot.slot)
+            self._free.give_back(snapshot.slot)
             self._snapshots.move_to_end(twin)
             return twin
         self._snapshots[snapshot] = None
@@ -95,7 +96,7 @@ class StatePool:
 
     def _allocate(self) -> int:
         if self._free:
-            return heapq.heappop(self._free)
+            return self._free.take()
         oldest = next(snapshot for snapshot in self._snapshots if not snapshot.readers)
         del self._snapshots[oldest]
         return oldest.slot

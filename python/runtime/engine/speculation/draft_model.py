@@ -10,7 +10,8 @@ from itertools import takewhile
 import numpy as np
 
 from runtime.engine.batching import SequenceChunk, build_batch
-from runtime.engine.cache.pages import PagePool, PageTable
+from runtime.engine.cache.pages import PagePool
+from runtime.engine.cache.tables import PageTable
 from runtime.engine.speculation.speculator import Guess, Odds
 from runtime.errors import ModelError
 from runtime.graph.backend import Backend
@@ -40,7 +41,7 @@ class DraftModel:
 
     def __init__(self, backend: Backend, vocab_size: int) -> None:
         self.backend = backend
-        self.pool = PagePool(backend.page_count, backend.page_size, backend.copy_page)
+        self.pool = PagePool(backend)
         self.step_seconds = 0.0  # for one guess, lately
         self._vocab_size = min(vocab_size, backend.vocab_size)
 
@@ -53,15 +54,11 @@ class DraftModel:
     def run(self, table: PageTable, past: int, tokens: list[int], predict: bool) -> Guess | None:
         """Computes the tokens without committing them. Raises _FullError if they do not fit."""
         stop = past + len(tokens)
-        missing = self.pool.pages_for(stop) - len(table.pages)
-        if stop > self.backend.context or missing > self.pool.available:
+        if stop > self.backend.context or not self.pool.can_reserve(table, stop):
             raise _FullError
         self.pool.reserve(table, stop)
         known = [token if 0 <= token < self._vocab_size else 0 for token in tokens]
-        chunk, started = (
-            SequenceChunk(known, past, table.indices[: len(table.pages)], predict),
-            time.perf_counter(),
-        )
+        chunk, started = SequenceChunk(known, past, table.filled, predict), time.perf_counter()
         logits = self.backend.step(build_batch([chunk]))
         if not predict:
             return None
@@ -125,9 +122,9 @@ class _Follower:
         pool = self._model.pool
         if self._table is None:
             match = pool.match(tokens[:-1], self._scope)
-            if pool.available <= sum(not page.users for page in match.pages):
+            if not pool.can_open(match):
                 raise _FullError
-            self._table = pool.open(match)
+            self._table = pool.open(match, [match.known, len(tokens)])
         table = self._table
         pairs = zip(self._ahead, tokens[table.length : -1], strict=False)
         pool.commit(table, [token for token, _ in takewhile(lambda p: p[0] == p[1], pairs)])

@@ -2,42 +2,39 @@
 
 from collections import deque
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from runtime import ModelError
-from runtime.backends.pipeline.backend import PipelineBackend
+from runtime.backends.pipeline.backend import PipelineBackend, _run, _shared_pools
+from runtime.engine import Engine
 from runtime.engine.batching import SequenceChunk, in_chunks
-from runtime.graph import Batch
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from support.backend_runs import batch_of, feed, integers, opened
+from support.engine_jobs import complete
+from support.random_graphs import Blocks, ending_in
 from support.tiny_adapters import adapted
 from support.tiny_models import tiny_model
 
 CHUNK, PIECE = 8, 4
-SIZES = {"chunk": CHUNK, "context": 512, "page_count": 8, "state_count": 0, "piece": PIECE}
+SIZES = {"chunk": CHUNK, "context": 512, "pools": [(0, 8)], "state_count": 0, "piece": PIECE}
 
 
 class OneRankRing:
     """The first stage runs a piece only when rank 0 asks for it."""
 
-    def __init__(self, first):
-        self.first, self.waiting = first, deque()
+    def __init__(self, first, stages):
+        self.first, self.pools, self.waiting = first, _shared_pools(stages), deque()
         self.send = self.waiting.append
         self.close = lambda: None
 
     def receive(self):
         if "stop" in (message := self.waiting.popleft()):
             return message
-        for copy in message["copies"]:
-            self.first.copy_page(*copy)
-        try:
-            rows = self.first.step(Batch(**{f.name: message[f.name] for f in fields(Batch)}))
-        except ValueError as error:
-            return {"failure": str(error)}
-        return message | {RESIDUAL: rows}
+        result = _run(self.first, self.pools, message, 1)
+        return {"failure": result} if isinstance(result, str) else message | {RESIDUAL: result}
 
 
 @pytest.fixture
@@ -50,7 +47,7 @@ def pipeline(graph):
     first, last = cut_graph(graph, [1, 1])
     with opened(first, chunk=CHUNK) as first, opened(last, chunk=CHUNK) as last:
         stages = [SIZES | {"description": ""}] * 2
-        with closing(PipelineBackend(OneRankRing(first), last, stages)) as backend:
+        with closing(PipelineBackend(OneRankRing(first, stages), last, stages)) as backend:
             yield backend
 
 
@@ -73,6 +70,31 @@ def test_prefill_runs_ahead_and_a_page_copy_waits_for_it(pipeline, graph):
     assert not pipeline.ring.waiting
     with opened(graph) as whole:
         np.testing.assert_array_equal(logits, feed(whole, tokens)[40:])
+
+
+def test_stages_with_different_windows_each_take_their_own_pools():
+    blocks = Blocks()
+    x = blocks.embed(32)
+    for window in (70, 0, 9, 9):
+        x += blocks.attention(blocks.norm(x), 4, 2, window=window)
+    graph = ending_in(x)
+    options = {"context": 2048, "max_model_len": 2048, "chunk": CHUNK, "max_sequences": 1}
+    tokens, graphs = list(range(30)) * 40, cut_graph(graph, [1, 1])
+    with opened(graphs[0], **options) as first, opened(graphs[1], **options) as last:
+        assert [[pool.window for pool in stage.pools] for stage in (first, last)] == [
+            [0, 70],
+            [0, 9],
+        ]
+        stages = [
+            SIZES | {"context": 2048, "pools": s.pools, "description": ""} for s in (first, last)
+        ]
+        backend = PipelineBackend(OneRankRing(first, stages), last, stages)
+        with closing(Engine(backend)) as piped, opened(graph, **options) as whole:
+            alone = Engine(whole)
+            for prompt in (tokens, [*tokens[:1190], 31]):  # the second copies a page in each pool
+                ours, theirs = (complete(e, prompt, 1, top_logprobs=5)[1] for e in (piped, alone))
+                assert ours.tokens == theirs.tokens
+    assert ours.cached_tokens == 1190
 
 
 def test_a_failure_under_way_fails_one_later_step(pipeline):

@@ -30,7 +30,7 @@ class Chain(ExitStack):
     def __init__(self, stages):
         super().__init__()
         self.stages = [self.enter_context(stage) for stage in stages]
-        self.page_count = self.stages[0].page_count
+        self.pools = self.stages[0].pools
 
     def step(self, batch):
         for stage in self.stages:

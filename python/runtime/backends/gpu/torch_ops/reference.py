@@ -174,6 +174,8 @@ def attend(
         cached = cache.values[slots].float()
         if cache.scales is not None:
             cached *= cache.scales[slots].repeat_interleave(BLOCK, 2)
+        if window:  # the pages behind it may now be anyone's, or never have been written
+            cached[: max(0, past - window + 1)] = 0
         cached = cached.repeat_interleave(query.shape[1] // cached.shape[1], 1)
         first = cached[:, :, : cache.widths[0]]
         second = cached[:, :, padded(cache.widths[0]) :][:, :, : cache.widths[1]]
