@@ -224,11 +224,11 @@ class HybridPlan:
 
     def _default_capacity(self, limit: int, spare: int) -> int:
         useful = self._most_tokens(min(limit, _USEFUL_CONTEXT), spare - 2 * self.slot_bytes)
-        rest = spare - self._slots_in_layer() * self.slot_bytes
+        rest = spare - max(2, self._slots_in_layer()) * self.slot_bytes
         return max(useful, self._most_tokens(limit, rest // 2))
 
     def _slots_in_layer(self) -> int:
-        return max(2, -(-max(self.counts) // self.group_size) * max(map(len, self.slices)))
+        return -(-max(self.counts) // self.group_size) * max(map(len, self.slices))
 
     def _cut_experts(self, shards: Shards) -> None:
         self.slices = [expert_slices(op, shards) for op in self.spec.experts]
