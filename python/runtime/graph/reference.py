@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from runtime.graph import ops
 from runtime.graph.graph import Graph
+from runtime.graph.reference_caches import compress, select, visible
 from runtime.graph.weight import Weight
 
 Rows = NDArray[Any]  # [tokens, width]
@@ -21,6 +22,7 @@ class Reference:
     """Runs `[sequences, length]` tokens from position 0, all under one adapter.
 
     Every token is an output. The rows of a `Route` are each expert's weight, 0 if it is not picked.
+    A `Select` gives a mask in place of rows.
     """
 
     def __init__(
@@ -71,16 +73,21 @@ class Reference:
             case ops.RmsNorm():
                 heads = xs[0].reshape(-1, op.weight.columns)
                 return _normalized(heads, op.weight, op.eps).reshape(xs[0].shape)
+            case ops.LayerNorm():
+                centred = xs[0] - xs[0].mean(axis=1, keepdims=True)
+                return _normalized(centred, op.weight, op.eps) + op.bias.floats()
             case ops.Linear():
                 return _product(xs[0], op.weight) + (op.bias.floats() if op.bias else 0)
             case ops.AdapterLinear():
                 return sum(xs[1:], _product(xs[0], op.stack, self._adapter))
             case ops.Rotate():
                 return self._rotate(op, xs[0])
+            case ops.Compress():
+                return compress(op, self._heads(xs[0], 1)[:, 0]).reshape(-1, op.width)
+            case ops.Select():
+                return select(op, *(self._heads(x, 1)[:, 0] for x in xs))
             case ops.Attend():
-                keys, values = np.hsplit(xs[1], [op.cache.parts[0].width])
-                keys, values = (self._heads(x, op.cache.heads) for x in (keys, values))
-                return self._attend(op, xs[0], keys, values, op.sinks)
+                return self._attend_grouped(op, *xs)
             case ops.AttendLatent():
                 return self._attend_latent(op, *xs)
             case ops.DeltaNet():
@@ -114,7 +121,7 @@ class Reference:
 
     def _rotate(self, op: ops.Rotate, x: Rows) -> Rows:
         rope = op.rope
-        angles = np.outer(np.arange(self._tokens.shape[1]), rope.frequencies)
+        angles = np.outer(np.arange(self._tokens.shape[1]) - rope.lag, rope.frequencies)
         cos, sin = ((rope.magnitude * f(angles)).astype(self._dtype) for f in (np.cos, np.sin))
         turned = x.copy()
         part = self._heads(turned, op.heads)[..., op.start : op.start + rope.width]
@@ -129,28 +136,45 @@ class Reference:
         query: Rows,
         keys: Rows,
         values: Rows,
+        seen: Rows,
         sinks: Weight | None = None,
     ) -> Rows:
         queries, (sequences, length) = self._heads(query, op.heads), self._tokens.shape
-        seen = np.tri(length) > np.tri(length, k=-(op.cache.window or length))
+        seen = np.broadcast_to(seen, (*keys.shape[:2], length, keys.shape[2]))
         sink_scores = sinks.floats() if sinks else np.full(op.heads, -np.inf)
-        scores = np.empty((length, length + 1), self._dtype)
+        scores = np.empty((length, keys.shape[2] + 1), self._dtype)
         mixed = np.empty((sequences, length, op.heads, op.value_width), self._dtype)
         for sequence, head in np.ndindex(sequences, op.heads):
             shared = (sequence, head * keys.shape[1] // op.heads)
             products = queries[sequence, head] * op.scale @ keys[shared].T
-            scores[:, :-1], scores[:, -1] = np.where(seen, products, -np.inf), sink_scores[head]
+            scores[:, :-1] = np.where(seen[shared], products, -np.inf)
+            scores[:, -1] = sink_scores[head]
             mixed[sequence, :, head] = _softmax(scores)[:, :-1] @ values[shared]
         return mixed.reshape(len(query), -1)
 
-    def _attend_latent(self, op: ops.AttendLatent, query: Rows, cached: Rows) -> Rows:
-        latent, shared = np.hsplit(cached, [op.latent_width])
+    def _attend_grouped(self, op: ops.Attend, query: Rows, *rest: Rows) -> Rows:
+        caches = [op.cache, op.compressed] if op.compressed else [op.cache]
+        masks = [visible(cache, self._tokens.shape[1]) for cache in caches]
+        if op.choice:
+            masks[-1] = masks[-1] & rest[-1]
+        heads, cached = op.cache.heads, rest[: len(caches)]
+        keys, values = (
+            np.concatenate([self._heads(x[:, part], heads) for x in cached], axis=2)
+            for part in (np.s_[: heads * op.key_width], np.s_[-heads * op.value_width :])
+        )
+        seen = np.concatenate(np.broadcast_arrays(*masks), axis=-1)
+        return self._attend(op, query, keys, values, seen, op.sinks)
+
+    def _attend_latent(
+        self, op: ops.AttendLatent, query: Rows, cached: Rows, chosen: Rows | bool = True
+    ) -> Rows:
+        latent, shared = np.split(self._heads(cached, 1), [op.latent_width], axis=-1)
         plain, values = (
-            self._heads(_product(latent, weight), op.heads)
+            self._heads(_product(latent[:, 0], weight), op.heads)
             for weight in (op.latent_to_key, op.latent_to_value)
         )
-        keys = np.concatenate([plain, self._heads(shared, 1).repeat(op.heads, axis=1)], axis=-1)
-        return self._attend(op, query, keys, values)
+        keys = np.concatenate([plain, shared.repeat(op.heads, axis=1)], axis=-1)
+        return self._attend(op, query, keys, values, visible(op.cache, keys.shape[2]) & chosen)
 
     def _delta_net(self, op: ops.DeltaNet, *xs: Rows) -> Rows:
         *convolved, gate, rate, decay = xs

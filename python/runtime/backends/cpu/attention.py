@@ -70,7 +70,9 @@ class AttentionLowering:
         """These columns of each head."""
         stride = op.width // heads
         columns = columns or range(stride)
-        source, rope = ops.unrotated(op, heads, columns)
+        source, rope, lead = ops.unrotated(op, heads, columns)
+        if lead:
+            raise ValueError("RoPE must turn the leading values of a part")
         buffer, start = self._located(source)
         cos_sin = rope and self._table(rope, buffer.team)
         pairing = Pairing[rope.pairing.upper()] if rope else Pairing.HALF

@@ -197,7 +197,9 @@ class _Lowering:
     ) -> tuple[HeadPart, ops.Rope | None]:
         width = op.width // heads
         columns = columns or range(width)
-        op, rope = ops.unrotated(op, heads, columns)
+        op, rope, lead = ops.unrotated(op, heads, columns)
+        if lead:
+            raise ValueError("RoPE must turn the leading values of a part")
         norm, eps = None, 0.0
         if isinstance(op, ops.RmsNorm) and op.weight.columns == width == len(columns):
             norm, eps, op = Vector(op.weight), op.eps, op.x
@@ -232,7 +234,7 @@ class _Lowering:
 
     def _attend_latent(self, op: ops.AttendLatent) -> Rows:
         rotated, cache = self._place_heads(op, range(op.plain_width, op.key_width))
-        source, rope = ops.unrotated(op.query, op.heads, range(op.plain_width))
+        source, rope, _ = ops.unrotated(op.query, op.heads, range(op.plain_width))
         if rope or op.cache.window:
             raise ValueError("latent attention takes no window, and no RoPE on its plain part")
         plain = self._whole(source).by_head(op.heads).columns(0, op.plain_width)

@@ -3,7 +3,7 @@
 Constructors check shapes, so a file whose tensors disagree is refused before any is read.
 """
 
-from runtime.graph.ops.attention import Attend, AttendLatent, Cache, Rope, Rotate, unrotated
+from runtime.graph.ops.attention import Attend, AttendLatent
 from runtime.graph.ops.basic import (
     Activation,
     AdapterLinear,
@@ -11,6 +11,7 @@ from runtime.graph.ops.basic import (
     Concat,
     Embed,
     Input,
+    LayerNorm,
     Linear,
     Multiply,
     Op,
@@ -22,8 +23,10 @@ from runtime.graph.ops.basic import (
     sigmoid,
     silu,
 )
+from runtime.graph.ops.caches import Cache, Compress, Select
 from runtime.graph.ops.experts import Clamp, Experts, Route
 from runtime.graph.ops.recurrent import DeltaNet
+from runtime.graph.ops.rope import Rope, Rotate, unrotated
 
 __all__ = [
     "Activation",
@@ -33,11 +36,13 @@ __all__ = [
     "AttendLatent",
     "Cache",
     "Clamp",
+    "Compress",
     "Concat",
     "DeltaNet",
     "Embed",
     "Experts",
     "Input",
+    "LayerNorm",
     "Linear",
     "Multiply",
     "Op",
@@ -48,6 +53,7 @@ __all__ = [
     "Rotate",
     "Route",
     "Scale",
+    "Select",
     "Slice",
     "sigmoid",
     "silu",

@@ -196,6 +196,18 @@ class RmsNorm(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class LayerNorm(Op):
+    x: Op
+    weight: Weight
+    bias: Weight
+    eps: float
+
+    def __post_init__(self) -> None:
+        expect_shape(self.weight, self.width)
+        expect_shape(self.bias, self.width)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Linear(Op):
     x: Op
     weight: Weight  # [out, in]

@@ -49,7 +49,7 @@ class Shards:
             shares = [
                 range(key * group + queries.start, key * group + queries.stop)
                 for key, copies in enumerate(cut(self.count, kv_heads))
-                for queries in cut(group, len(copies))
+                for queries in cut(group, len(copies), max(1, unit // value_width))
             ]
         if any(queries.start * value_width % unit for queries in shares):
             shares = [range(heads)]

@@ -37,6 +37,7 @@ class ShardedGraph:
     shards: Shards
     teams: dict[ops.Op, int]
     caches: dict[ops.Cache, CacheShare]
+    twins: dict[ops.Select, list[ops.Select]]  # all the teams' copies, which can share the work
 
 
 def shard(graph: Graph, shards: Shards) -> ShardedGraph:
@@ -46,7 +47,8 @@ def shard(graph: Graph, shards: Shards) -> ShardedGraph:
         for team in range(shards.teams) if isinstance(op, ops.Add) else ():
             sharder.replica(op, team)
     outputs = {name: sharder.output(op) for name, op in graph.outputs.items()}
-    return ShardedGraph(graph.with_outputs(outputs), shards, sharder.teams, sharder.caches)
+    twins = {copy: copies for copies in sharder.choices.values() for copy in copies}
+    return ShardedGraph(graph.with_outputs(outputs), shards, sharder.teams, sharder.caches, twins)
 
 
 def experts_part(op: ops.Experts, inner: range) -> ops.Experts:
@@ -70,12 +72,14 @@ class _Sharder:
     def __init__(self, graph: Graph, shards: Shards) -> None:
         self.teams: dict[ops.Op, int] = {}
         self.caches: dict[ops.Cache, CacheShare] = {}
+        self.choices: dict[tuple[ops.Select, range], list[ops.Select]] = {}
         self._users, self._shards = graph.users, shards
         # Asking twice for a value gives the same op.
         self.replica = cache(self._replica)
         self._split = cache(self._columns)
         self._partial = cache(self._terms)
         self._cache = cache(self._cached_heads)
+        self._choice = cache(self._chosen_for)
         self._shares = cache(self._shares_of)
 
     def output(self, op: ops.Op) -> ops.Op:
@@ -92,8 +96,10 @@ class _Sharder:
     def _replica(self, op: ops.Op, team: int) -> ops.Op:
         if terms := self._partial(op):
             return self._on(team, ops.Reduce(terms))
-        if isinstance(op, _HeadOp):
+        if isinstance(op, _HeadOp) or (isinstance(op, ops.Rotate) and self._shares(op)):
             return self._gather(op, team, self._shares(op))
+        if isinstance(op, ops.Cache):
+            return self._cache(op, team, range(op.heads))
         return self._on(team, op.with_inputs(lambda x: self.replica(x, team)))
 
     def _gather(self, op: ops.Op, team: int, shares: _Shares) -> ops.Op:
@@ -137,7 +143,7 @@ class _Sharder:
                     for team, keys in shards.columns(op.key_heads, unit=1)
                     for heads in op.heads_that_read(keys)
                 ]
-            case ops.Multiply() | ops.Activation():
+            case ops.Multiply() | ops.Activation() | ops.Rotate():
                 return self._shares(op.x)
             case ops.Linear() | ops.AdapterLinear() if self._is_hidden(op):
                 return list(self._shards.columns(op.width))
@@ -154,7 +160,7 @@ class _Sharder:
         for user in self._users[op]:
             if isinstance(user, ops.Linear):
                 units.append(min(BLOCK, block_size(user.weight.type)[0]))
-            elif isinstance(user, ops.Multiply | ops.Activation):
+            elif isinstance(user, ops.Multiply | ops.Activation | ops.Rotate):
                 units.append(self._unit(user))
         return max(units)
 
@@ -201,17 +207,31 @@ class _Sharder:
         if isinstance(op, ops.DeltaNet):
             return self._delta_net_heads(op, team, heads)
         query = self._split(op.query, team, scaled(heads, op.key_width))
-        cached = self._cache(op.cache, team, unscaled(heads, op.heads // op.cache.heads))
+        keys = unscaled(heads, op.heads // op.cache.heads)
+        cached, choice = self._cache(op.cache, team, keys), op.choice
+        choice = choice and self._choice(choice, team, keys if choice.groups > 1 else range(1))
         if isinstance(op, ops.Attend):
-            return ops.Attend(query, cached, len(heads), op.scale, _part(op.sinks, 0, heads))
+            sinks = _part(op.sinks, 0, heads)
+            compressed = op.compressed and self._cache(op.compressed, team, keys)
+            return ops.Attend(query, cached, len(heads), op.scale, sinks, compressed, choice)
         to_latent, to_key, to_value = (part_of(weight, 0, heads) for weight in op.weights)
-        return ops.AttendLatent(query, cached, to_latent, to_key, to_value, op.scale)
+        return ops.AttendLatent(query, cached, to_latent, to_key, to_value, op.scale, choice)
+
+    def _chosen_for(self, op: ops.Select, team: int, groups: range) -> ops.Select:
+        heads = scaled(groups, op.heads // op.groups)
+        share = replace(
+            op,
+            query=self._split(op.query, team, scaled(heads, op.keys.width)),
+            keys=self._cache(op.keys, team, range(1)),
+            weights=op.weights and self._split(op.weights, team, heads),
+            groups=len(groups),
+        )
+        self.choices.setdefault((op, groups), []).append(share)
+        return self._on(team, share)
 
     def _cached_heads(self, op: ops.Cache, team: int, heads: range) -> ops.Cache:
-        first, second = (
-            self._split(part, team, scaled(heads, part.width // op.heads)) for part in op.parts
-        )
-        share = self._on(team, replace(op, parts=(first, second), heads=len(heads)))
+        parts = (self._split(x, team, scaled(heads, x.width // op.heads)) for x in op.parts)
+        share = self._on(team, replace(op, parts=tuple(parts), heads=len(heads)))
         self.caches[share] = CacheShare(op, heads)
         return share
 

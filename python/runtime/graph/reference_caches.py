@@ -1,0 +1,64 @@
+"""The part of `reference.py` that decides what each token sees of a cache.
+
+Every cache holds a row for each token here, and masks do the rest.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.graph import ops
+
+Array = NDArray[Any]
+
+
+def visible(cache: ops.Cache, length: int) -> Array:
+    """[query, key]"""
+    in_window = np.tri(length) > np.tri(length, k=-(cache.window or length))
+    return np.asarray(in_window & (np.arange(1, length + 1) % cache.period == 0))
+
+
+def compress(op: ops.Compress, raw: Array) -> Array:
+    """From and to [sequence, position, column]."""
+    out = np.zeros((*raw.shape[:2], op.width), raw.dtype)
+    values, logits = np.split(raw, [op.runs * op.width], axis=2)
+    if op.bias:
+        logits = logits + op.bias.floats()[np.arange(raw.shape[1]) % op.period]
+    for end in range(op.period, raw.shape[1] + 1, op.period):
+        tokens = np.arange(max(0, end - op.raw.window), end)[:, None]
+        columns = (tokens - end + op.raw.window) // op.period * op.width + np.arange(op.width)
+        picked = values[:, tokens, columns]
+        scores = logits[:, tokens, columns] if logits.size else np.zeros_like(picked)
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        out[:, end - 1] = np.average(picked, axis=1, weights=weights)
+    return out
+
+
+def span_scores(op: ops.Select, query: Array, keys: Array, weights: Array | None = None) -> Array:
+    """From [sequence, position, column] to [sequence, group, position, span].
+
+    A span that a token cannot choose has -inf, and one that it must has inf.
+    """
+    (sequences, length, _), spans = query.shape, keys.shape[1] // op.span + 1
+    heads = query.reshape(sequences, length, op.groups, -1, op.keys.width)
+    products = np.einsum("sqghc,skc->sqghk", heads, keys)
+    products = products.clip(min=0) if op.relu else products
+    if weights is not None:
+        products = products * weights.reshape(*heads.shape[:-1], 1)
+    scores = np.full((sequences, op.groups, length, spans * op.span), -np.inf)
+    scores[..., :length] = np.where(
+        visible(op.keys, length), products.sum(axis=3).swapaxes(1, 2), -np.inf
+    )
+    best = scores.reshape(*scores.shape[:-1], spans, op.span).max(axis=-1)
+    is_open = best > -np.inf
+    is_local = np.arange(spans) >= is_open.sum(axis=-1, keepdims=True) - op.local
+    return np.where(is_open & is_local, np.inf, best)
+
+
+def select(op: ops.Select, *inputs: Array) -> Array:
+    """[sequence, group, query, key]: whether the choice lets a key through."""
+    scores = span_scores(op, *inputs)
+    ranks = np.argsort(-scores, kind="stable").argsort()
+    kept = (ranks < op.top_k) | (scores == -np.inf)
+    return np.asarray(kept.repeat(op.span, axis=-1)[..., : scores.shape[2]])
