@@ -15,6 +15,7 @@
 #include "ops/activations.h"
 #include "program/limits.h"
 #include "program/load.h"
+#include "program/probe.h"
 #include "program/program.h"
 
 namespace runtime {
@@ -82,6 +83,16 @@ void pack_arrays(Pool& pool, const std::vector<LoadArguments>& arguments) {
   pack(pool, loads);
 }
 
+py::array_t<float> probe_array(Pool& pool, int team, const Kernels& kernels, const Matrix& weight,
+                               const py::array_t<float, py::array::c_style>& rows) {
+  require(rows.ndim() == 2 && rows.shape(1) == weight.columns(),
+          "the rows are not as wide as their weight");
+  const std::vector<float> products =
+      probe(pool, team, kernels, weight, {rows.data(), static_cast<size_t>(rows.size())});
+  const py::ssize_t outputs = py::ssize_t{weight.panels()} * kPanelRows;
+  return py::array_t<float>({py::ssize_t{weight.count()}, rows.shape(0), outputs}, products.data());
+}
+
 void bind_formats(py::module_& module) {
   py::class_<Format>(module, "Format")
       .def_readonly("name", &Format::name)
@@ -109,6 +120,7 @@ void bind_weights(py::module_& module) {
            }),
            "arena"_a, "format"_a, "count"_a, "rows"_a, "columns"_a, "skipped"_a, "codebook"_a);
   module.def("pack", pack_arrays, "pool"_a, "loads"_a);
+  module.def("probe", probe_array, "pool"_a, "team"_a, "kernels"_a, "weight"_a, "rows"_a);
 }
 
 Batch batch_of(const Integers& tokens, const Integers& offsets, const Integers& past,

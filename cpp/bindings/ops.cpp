@@ -50,14 +50,25 @@ void bind_attention(py::module_& module) {
       .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int, int>(), "arena"_a, "type"_a,
            "pages"_a, "heads"_a, "width"_a, "pool"_a = 0)
       .def("copy_page", &Cache::copy_page, "source"_a, "target"_a)
-      .def("pages", view_pages);
+      .def("pages", view_pages)
+      .def(
+          "set_scales",
+          [](Cache& cache, const FloatArray& scales) { cache.scales().assign(flat(scales)); },
+          "scales"_a);
   const Shared<KeySource> key_source(module, "KeySource");
   Shared<CachedKeys, KeySource>(module, "CachedKeys")
       .def(py::init<const Kernels&, CachePtr, int, int, int>(), "kernels"_a, "cache"_a,
            "key_width"_a, "value_column"_a, "value_width"_a);
   Shared<ExpandedKeys, KeySource>(module, "ExpandedKeys")
       .def(py::init<const Kernels&, CachePtr, MatrixPtr, MatrixPtr>(), "kernels"_a, "cache"_a,
-           "to_key"_a, "to_value"_a);
+           "to_key"_a, "to_value"_a)
+      .def(
+          "set_scales",
+          [](ExpandedKeys& source, const FloatArray& keys, const FloatArray& values) {
+            source.key_scales().assign(flat(keys));
+            source.value_scales().assign(flat(values));
+          },
+          "keys"_a, "values"_a);
   Shared<RopeTable, Op>(module, "RopeTable")
       .def(py::init<Floats, Pairing, float, Rows>(), "frequencies"_a, "pairing"_a, "magnitude"_a,
            "output"_a);

@@ -139,6 +139,7 @@ void Attention::attend(const Job& job, int task, uint8_t* scratch) const {
     float* query = work.at(work.queries) + ptrdiff_t{i} * query_.width();
     query_.read(job.sequence.first_row + token, tile.key_head * group_ + (first + i) % group_,
                 query);
+    source_->scale_query(tile.key_head, query);
     kernels.to_fixed_point_row(query, query_.width(), scale_);
   }
 
@@ -220,6 +221,7 @@ void Attention::finish(const Job& job, int key_head, int query, float* softmax) 
   if (!extras_.sinks.empty())
     total += std::exp2(extras_.sinks[head] * std::numbers::log2e_v<float> - tail[0]);
   query_.kernels().scale(softmax, 1 / total, width, softmax);
+  source_->scale_result(key_head, softmax);
   if (extras_.gate) {
     const float* gate = extras_.gate->floats(row) + extras_.gate_column + head * width;
     query_.kernels().sigmoid_multiply(softmax, gate, width);

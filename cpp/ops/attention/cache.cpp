@@ -30,6 +30,7 @@ Cache::Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads,
               width <= (1 << 14) && width % kBlockColumns == 0,
           "the cache's shape is out of range");
   data_ = arena_->allocate(row_bytes_ * kPageTokens * heads * pages);
+  scales_ = ChannelScales(heads, width);
 }
 
 void Cache::check_pages(const Step& step) const {
@@ -65,6 +66,7 @@ void CacheWrite::run(const Step& step, int /*stage*/, int task, uint8_t* scratch
     const int token = step.position(row) % kPageTokens;
     uint8_t* page = cache_->rows(step.page(row, cache_->pool()), head);
     reader_.read(row, head, values);
+    reader_.kernels().scale_each(values, cache_->scales().inverse_of(head), reader_.width());
     if (cache_->type() == CacheType::kFixed) {
       write_fixed(values, token, page);
     } else {

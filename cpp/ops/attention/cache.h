@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "ops/attention/channel_scales.h"
 #include "ops/attention/rope.h"
 #include "ops/op.h"
 #include "threads/arena.h"
@@ -25,6 +26,8 @@ class Cache {
   int width() const { return width_; }
   int pool() const { return pool_; }  // whose page tables it follows
   ptrdiff_t row_bytes() const { return row_bytes_; }
+  // Rows are stored divided by these, so set them before any is written.
+  ChannelScales& scales() { return scales_; }
   void check_pages(const Step& step) const;
 
   uint8_t* rows(int page, int head) const {
@@ -41,6 +44,7 @@ class Cache {
   int pool_;
   ptrdiff_t row_bytes_;
   uint8_t* data_;
+  ChannelScales scales_;
 };
 
 using CachePtr = std::shared_ptr<Cache>;

@@ -56,6 +56,14 @@ PackedPage CachedKeys::pack(const PageRows& rows, float* keys, float* values, ui
   return {keys, values};
 }
 
+void CachedKeys::scale_query(int head, float* query) const {
+  kernels_->scale_each(query, cache_->scales().of(head), key_width_);
+}
+
+void CachedKeys::scale_result(int head, float* result) const {
+  kernels_->scale_each(result, cache_->scales().of(head) + value_column_, value_width_);
+}
+
 ExpandedKeys::ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr latent_to_key,
                            MatrixPtr latent_to_value)
     : KeySource(kernels, std::move(cache)),
@@ -71,6 +79,8 @@ ExpandedKeys::ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr lat
           "the cache does not hold these latents");
   key_width_ = padded(to_key_.weight().rows()) + cache_->width() - latent_width_;
   value_width_ = to_value_.weight().rows();
+  key_scales_ = ChannelScales(heads_, to_key_.weight().rows());
+  value_scales_ = ChannelScales(heads_, value_width_);
 }
 
 int ExpandedKeys::widest_projection() const {
@@ -97,11 +107,13 @@ PackedPage ExpandedKeys::pack(const PageRows& rows, float* keys, float* values, 
       uint8_t* target = reinterpret_cast<uint8_t*>(encoded) + token * stride;
       kernels_for(cache_->type())
           .read(latents.data + token * latents.stride, latent_width_, latent);
+      kernels_->scale_each(latent, cache_->scales().of(0), latent_width_);
       kernels_->encode[static_cast<int>(encoding)](latent, latent_width_, target);
       inputs[token] = target;
     }
   };
-  const auto project = [&](const Projection& projection, const Projection& next) {
+  const auto project = [&](const Projection& projection, const ChannelScales& scales,
+                           const Projection& next) {
     const int panels = projection.weight().panels();
     const int width = padded(projection.weight().rows());
     if (panels * kPanelRows < width) std::fill_n(projected, kPageTokens * width, 0.0F);
@@ -110,20 +122,36 @@ PackedPage ExpandedKeys::pack(const PageRows& rows, float* keys, float* values, 
     std::fill(inputs.begin() + rows.count, inputs.end(), inputs[0]);
     projection.apply({rows.head, 0, panels}, {inputs.data(), count}, projected, width, scratch,
                      next.start_of({rows.head, 0, 0}));
+    for (ptrdiff_t token = 0; token < rows.count; ++token) {
+      kernels_->scale_each(projected + token * width, scales.inverse_of(rows.head),
+                           projection.weight().rows());
+    }
     return CachedRows{reinterpret_cast<const uint8_t*>(projected), width * ptrdiff_t{sizeof(float)},
                       rows.count, width};
   };
 
   encode_latents(to_key_.encoding());
-  const CachedRows plain = project(to_key_, to_value_);
+  const CachedRows plain = project(to_key_, key_scales_, to_value_);
   kernels_for(CacheType::kF32).pack_keys(plain, keys, prefetch);
   kernels_for(cache_->type())
       .pack_keys(cached(rows, latent_width_, key_width_ - plain.width),
                  keys + ptrdiff_t{plain.width} * kPageTokens, prefetch);
   if (to_value_.encoding() != to_key_.encoding()) encode_latents(to_value_.encoding());
-  kernels_for(CacheType::kF32).pack_values(project(to_value_, to_key_), values, prefetch);
+  kernels_for(CacheType::kF32)
+      .pack_values(project(to_value_, value_scales_, to_key_), values, prefetch);
   kernels_->to_fixed_point_keys(keys, key_width_);
   return {keys, values};
+}
+
+void ExpandedKeys::scale_query(int head, float* query) const {
+  const int projected = to_key_.weight().rows();
+  kernels_->scale_each(query, key_scales_.of(head), projected);
+  kernels_->scale_each(query + padded(projected), cache_->scales().of(0) + latent_width_,
+                       cache_->width() - latent_width_);
+}
+
+void ExpandedKeys::scale_result(int head, float* result) const {
+  kernels_->scale_each(result, value_scales_.of(head), value_width_);
 }
 
 }  // namespace runtime

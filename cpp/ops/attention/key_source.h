@@ -39,6 +39,9 @@ class KeySource {
   // `keys` and `values` are room for the result, if it is not in the cache already.
   virtual PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
                           Prefetch& prefetch) const = 0;
+  // Packed keys and values are divided by their channels' scales. These make up for that.
+  virtual void scale_query(int head, float* query) const = 0;
+  virtual void scale_result(int head, float* result) const = 0;
 
  protected:
   KeySource(const Kernels& kernels, CachePtr cache);
@@ -64,6 +67,8 @@ class CachedKeys : public KeySource {
   int query_tile() const override;
   PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
                   Prefetch& prefetch) const override;
+  void scale_query(int head, float* query) const override;
+  void scale_result(int head, float* result) const override;
 
  private:
   int value_column_;
@@ -80,6 +85,12 @@ class ExpandedKeys : public KeySource {
   size_t scratch_bytes() const override;
   PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
                   Prefetch& prefetch) const override;
+  void scale_query(int head, float* query) const override;
+  void scale_result(int head, float* result) const override;
+
+  // Of the two projections' outputs.
+  ChannelScales& key_scales() { return key_scales_; }
+  ChannelScales& value_scales() { return value_scales_; }
 
  private:
   int widest_projection() const;
@@ -87,6 +98,8 @@ class ExpandedKeys : public KeySource {
   Projection to_key_;
   Projection to_value_;
   int latent_width_;  // with padding
+  ChannelScales key_scales_;
+  ChannelScales value_scales_;
 };
 
 }  // namespace runtime

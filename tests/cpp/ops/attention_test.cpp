@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <stdexcept>
 
@@ -149,6 +150,23 @@ TEST_P(AttentionTest, SequencesShareAFullPageAndCopyAPartOne) {
   EXPECT_LE(worst_error(layer.step({{&first, 70, 5, {4, 2}}, {&second, 70, 5, {4, 9}}}),
                         joined_rows(layer.expected(first, 70, 5), layer.expected(second, 70, 5))),
             tolerance());
+}
+
+TEST_P(AttentionTest, ChannelScalesCancel) {
+  AttentionLayer layer = make();
+  std::vector<float> scales(layer.cache().heads() * layer.cache().width());
+  for (size_t i = 0; i < scales.size(); ++i) scales[i] = i % 7 == 0 ? 2 : 1;
+  layer.cache().scales().assign(scales);
+  const Text text = layer.random_text(71);
+  const Table prefill = layer.step({{&text, 0, 70, in_order()}});
+  const Table all = joined_rows(prefill, layer.step({{&text, 70, 1, in_order()}}));
+  EXPECT_LE(worst_error(all, layer.expected(text, 0, 71)), tolerance());
+
+  for (const float bad : {3.0F, 0.0F, -1.0F, 0x1p-127F, INFINITY, NAN}) {
+    scales.back() = bad;
+    EXPECT_THROW(layer.cache().scales().assign(scales), std::invalid_argument) << bad;
+  }
+  EXPECT_THROW(layer.cache().scales().assign({}), std::invalid_argument);
 }
 
 // e^score overflows a float long before this.

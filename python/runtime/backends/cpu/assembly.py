@@ -7,6 +7,7 @@ from runtime import _native
 from runtime.backends.common.pools import pool_number
 from runtime.backends.common.slices import Slice
 from runtime.backends.common.store import WeightStore
+from runtime.backends.cpu.channel_scales import Prober, set_channel_scales
 from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.late_experts import LateExperts
 from runtime.backends.cpu.plan import MemoryPlan
@@ -16,8 +17,9 @@ from runtime.progress import Progress
 
 
 def assemble(
-    plan: MemoryPlan, progress: Progress | None, experts_late: bool = False
-) -> tuple[_native.Program, list[_native.Cache], OpenPorts, LateExperts | None]:
+    plan: MemoryPlan, context_length: int, progress: Progress | None, experts_late: bool = False
+) -> tuple[_native.Program, list[_native.Cache], OpenPorts, LateExperts | None, str]:
+    """The last is a digest of the caches' scales, for which `context_length` is the model's own."""
     store = WeightStore(plan.machine, plan.teams)
     pool, arenas = store.pool, store.arenas
     matrices = {part: store.matrix(part) for part in plan.spec.slices}
@@ -48,9 +50,14 @@ def assemble(
         )
         for owner in dict.fromkeys(plan.buffer_owners.values())
     }
+    expansions: dict[_native.ExpandedKeys, Any] = {}
 
     def real(argument: Any) -> Any:
         match argument:
+            case Call(make=_native.ExpandedKeys):
+                source = _native.ExpandedKeys(*map(real, argument.arguments))
+                expansions[source] = argument.arguments[1:]
+                return source
             case Call():
                 return argument.make(*map(real, argument.arguments))
             case list():
@@ -75,10 +82,12 @@ def assemble(
     shards = plan.spec.experts if experts_late else []
     later = {part for shard in shards for part in shard.stacks}
     store.load([part for part in matrices if part not in later], progress)
+    prober = Prober(pool, plan.kernels, matrices, context_length)
+    scales = set_channel_scales(prober, caches, expansions)
     _warn_if_denied(pool, arenas)
     ports = OpenPorts(plan.spec.ports, real)
     late = LateExperts(store, shards, real) if shards else None
-    return program, list(caches.values()), ports, late
+    return program, list(caches.values()), ports, late, scales
 
 
 def _warn_if_denied(pool: _native.Pool, arenas: list[_native.Arena]) -> None:

@@ -44,7 +44,9 @@ class CpuBackend:
         self.state_count = plan.state_count
         self._program: _native.Program | None = None
         try:
-            self._program, caches, self._ports, self._late = assemble(plan, progress, experts_late)
+            self._program, caches, self._ports, self._late, scales = assemble(
+                plan, graph.context_length, progress, experts_late
+            )
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
         planned = list(zip(plan.spec.caches, caches, strict=True))
@@ -55,7 +57,7 @@ class CpuBackend:
         self.page_bytes: Sequence[int] = [image.nbytes for image in self._images]
         self.numerics = (
             f"cpu {plan.kernels.name}, {plan.shards}, {plan.cache_type.name}, "
-            f"deterministic {plan.spec.deterministic}"
+            f"deterministic {plan.spec.deterministic}, scales {scales}"
         )
 
     def step(self, batch: Batch) -> Floats:

@@ -16,7 +16,7 @@ class PageImage:
         self._caches: list[_native.Cache] = []
         for planned, cache in caches:
             self._caches.append(cache)
-            copies[planned.content or planned].append(cache.pages())
+            copies[planned.content].append(cache.pages())
         self._parts = list(copies.values())
         self.nbytes = sum(part[0].shape[1] for part in self._parts)
 

@@ -7,7 +7,7 @@ further calls.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from runtime import _native
 from runtime._native import Encoding, RowSet
 from runtime.backends.common.slices import Slice, padded
 from runtime.graph import Weight
+from runtime.graph.passes.tensor_parallel import CacheShare
 
 
 @dataclass(eq=False)
@@ -52,7 +53,7 @@ class CachePages:
     heads: int
     width: int
     can_be_fixed: bool  # laid out as attention reads it, in 16-bit fixed point
-    content: Hashable = None  # equal for the copies that several teams keep of the same rows
+    content: CacheShare
     window: int = 0
 
     def stored_as(self, asked: _native.CacheType) -> _native.CacheType:

@@ -132,7 +132,7 @@ def run_rewired(plan, call, index, value):
     original = call.arguments
     call.arguments = (*original[:index], value, *original[index + 1 :])
     try:
-        program, *_ = assemble(plan, None)
+        program, *_ = assemble(plan, GRAPH.context_length, None)
     finally:
         call.arguments = original
     return program.run(*ARRAYS.values(), padded(GRAPH.vocab_size))
