@@ -203,8 +203,6 @@ void bind_ops(py::module_& module) {
   Shared<AdapterLinear, Op>(module, "AdapterLinear")
       .def(py::init<Rows, MatrixPtr, Rows, Rows, bool>(), "input"_a, "stack"_a, "picks"_a,
            "output"_a, "adds"_a);
-  Shared<SiluMultiply, Op>(module, "SiluMultiply")
-      .def(py::init<Rows, Rows, Rows>(), "gate"_a, "up"_a, "output"_a);
   Shared<Embed, Op>(module, "Embed")
       .def(py::init<std::vector<MatrixPtr>, Rows>(), "slices"_a, "output"_a);
   Shared<Combine, Op>(module, "Combine")

@@ -5,7 +5,7 @@ import enum
 import numpy
 import numpy.typing
 import typing
-__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'Codebook', 'Columns', 'Combine', 'DeltaNet', 'DeltaWeights', 'Elementwise', 'Embed', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'Experts', 'Format', 'GIVEN_TOKEN', 'GatedActivation', 'HeadLinear', 'HeadPart', 'Kernels', 'KeySource', 'Lengths', 'Linear', 'Matrix', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'RopeTable', 'Route', 'RoutingRule', 'RowSet', 'SEGMENT_TOKENS', 'SiluMultiply', 'StateSlots', 'Term', 'VALUE_STRIP', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'form_of', 'head_state_bytes', 'likely_tokens', 'locate_rows', 'measure_multiply_rate', 'measure_read_rate', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'softmax_width', 'unpack', 'uses_tiles']
+__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'Codebook', 'Columns', 'Combine', 'DeltaNet', 'DeltaWeights', 'Elementwise', 'Embed', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'Experts', 'Format', 'GIVEN_TOKEN', 'GatedActivation', 'HeadLinear', 'HeadPart', 'Kernels', 'KeySource', 'Lengths', 'Linear', 'Matrix', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'RopeTable', 'Route', 'RoutingRule', 'RowSet', 'SEGMENT_TOKENS', 'StateSlots', 'Term', 'VALUE_STRIP', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'form_of', 'head_state_bytes', 'likely_tokens', 'locate_rows', 'measure_multiply_rate', 'measure_read_rate', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'softmax_width', 'unpack', 'uses_tiles']
 class Encoding(enum.IntEnum):
     BF16 = ...
     F32 = ...
@@ -84,9 +84,6 @@ class Op:
     pass
 class AdapterLinear(Op):
     def __init__(self, input: Activations, stack: Matrix, picks: Activations, output: Activations, adds: bool) -> None:
-        ...
-class SiluMultiply(Op):
-    def __init__(self, gate: Activations, up: Activations, output: Activations) -> None:
         ...
 class Embed(Op):
     def __init__(self, slices: collections.abc.Sequence[Matrix], output: Activations) -> None:

@@ -54,26 +54,4 @@ void AdapterLinear::run(const Step& /*step*/, int /*stage*/, int task, uint8_t* 
     output_->kernels().add_scaled(product + row * width, 1, width, out + row * stride);
 }
 
-SiluMultiply::SiluMultiply(ActivationsPtr gate, ActivationsPtr up, ActivationsPtr output)
-    : gate_(std::move(gate)), up_(std::move(up)), output_(std::move(output)) {
-  kernels_of(output_);
-  require_rows(gate_, output_->width());
-  require_rows(up_, output_->width());
-}
-
-int SiluMultiply::checked_rows(const Step& step) const {
-  const int rows = output_->rows_in(step);
-  require(gate_->rows_in(step) == rows && up_->rows_in(step) == rows,
-          "an MLP's input and output have different rows");
-  return rows;
-}
-
-void SiluMultiply::run_row(const Step& /*step*/, int row, float* scratch) {
-  const int count = padded(output_->width());
-  std::copy_n(gate_->floats(row), count, scratch);
-  output_->kernels().silu_multiply(scratch, up_->floats(row), count);
-  output_->store(row, 0, scratch, output_->width());
-  output_->finish_row(row);
-}
-
 }  // namespace runtime

@@ -39,21 +39,4 @@ class AdapterLinear : public Op {
   std::vector<Tile> tiles_;
 };
 
-// silu(gate) * up, for projections that adapters must add to first.
-class SiluMultiply : public RowOp {
- public:
-  SiluMultiply(ActivationsPtr gate, ActivationsPtr up, ActivationsPtr output);
-
-  size_t scratch_bytes() const override { return sizeof(float) * padded(output_->width()); }
-
- protected:
-  int checked_rows(const Step& step) const override;
-  void run_row(const Step& step, int row, float* scratch) override;
-
- private:
-  ActivationsPtr gate_;
-  ActivationsPtr up_;
-  ActivationsPtr output_;
-};
-
 }  // namespace runtime
