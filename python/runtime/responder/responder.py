@@ -16,7 +16,6 @@ from runtime.responder.generation import Generation, PlainParser
 from runtime.responder.reply import Reply
 from runtime.responder.task import Chat, Prompt, Task
 from runtime.text import ChatTemplate, Constraint, ReplyParser, Tokenizer, constrain
-from runtime.text.messages import read_messages
 
 _SLOW_CHARACTERS = 1 << 20  # about a second of tokenizing
 _SLICE = 1 << 16
@@ -44,15 +43,13 @@ class Responder:
         if isinstance(prompt, str):
             self._refuse_if_hopeless(prompt)
             return self.tokenizer.encode(prompt, parse_special=True)
-        # A template may drop the reasoning in past replies, so those are not counted.
-        given = [m["content"] for m in read_messages(prompt.messages) if m["role"] != "assistant"]
-        self._refuse_if_hopeless("".join(given))
         return self.template.encode(
             prompt.messages,
             tools=prompt.offered_tools,
             add_generation_prompt=prompt.add_generation_prompt,
             continue_last=prompt.continue_last,
             variables={**self.variables, **prompt.variables},
+            check_length=self._refuse_if_hopeless,
         )
 
     def start(self, task: Task) -> Generation:

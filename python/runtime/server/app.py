@@ -54,7 +54,9 @@ _PAGE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-_PREPARING_THREADS = 4
+# Large bodies are prepared by threads of their own, so that they never fill those of the rest.
+_LARGE_BODY_BYTES = 1 << 18
+_THREADS_FOR_SMALL, _THREADS_FOR_LARGE = 8, 2
 
 
 def create_app(service: Service, access: Access) -> FastAPI:
@@ -95,13 +97,18 @@ def create_app(service: Service, access: Access) -> FastAPI:
     return app
 
 
+class _Lane:
+    def __init__(self, width: int) -> None:
+        self.threads = ThreadPoolExecutor(width, "prepare")
+        self.free = asyncio.Semaphore(width)
+
+
 class _Routes:
     def __init__(self, service: Service) -> None:
         self.metrics = Metrics(service)
         self._service = service
         self._started = int(time.time())
-        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
-        self._free_threads = asyncio.Semaphore(_PREPARING_THREADS)
+        self._small, self._large = _Lane(_THREADS_FOR_SMALL), _Lane(_THREADS_FOR_LARGE)
 
     async def generate(self, route: str, kind: type[GenerationBody], request: Request) -> Response:
         def start(data: bytearray) -> Response:
@@ -134,10 +141,11 @@ class _Routes:
     async def _prepare(self, request: Request, work: Callable[[bytearray], Response]) -> Response:
         """Parsing, rendering and tokenizing are slow: off the loop, and not for one who left."""
         data = await read_body(request)
-        async with self._free_threads:
+        lane = self._large if len(data) > _LARGE_BODY_BYTES else self._small
+        async with lane.free:
             if await request.is_disconnected():
                 raise ClientDisconnect
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work, data)
+            return await asyncio.get_running_loop().run_in_executor(lane.threads, work, data)
 
 
 def _json(value: object, status: int = 200) -> Response:

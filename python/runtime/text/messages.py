@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 Json = dict[str, Any]
@@ -27,11 +28,20 @@ def plain_data(value: Any, what: str, depth: int = 0) -> Any:
     raise ValueError(f"{what}: a value of type {type(value).__name__} is not JSON data")
 
 
+def joined(*texts: str | None) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
 def read_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
-    """Content becomes one string, a call's arguments an object; null fields are dropped."""
+    """Content becomes one string, a call's arguments an object; null fields are dropped.
+
+    An image or its like is refused in the message that the user has just written. Anywhere else
+    it becomes a note, or a client that cannot edit its history could never go on.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages must be a list with at least one message")
-    return [_read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    newest = _newest_question(messages)
+    return [_read_message(one, f"messages[{i}]", i == newest) for i, one in enumerate(messages)]
 
 
 def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Json]:
@@ -59,20 +69,36 @@ def _wrapped(entry: Any, where: str) -> Json:
     raise ValueError(f"{where} must be a function with a name")
 
 
-def _read_message(given: Any, where: str) -> Json:
+def _newest_question(messages: Sequence[Any]) -> int | None:
+    """The last message of the user's, unless it has an answer other than one to be continued."""
+    for index in reversed(range(len(messages))):
+        match messages[index]:
+            case {"role": "user"}:
+                return index
+            case {"role": "assistant"} if index < len(messages) - 1:
+                break
+    return None
+
+
+def _read_message(given: Any, where: str, only_text: bool) -> Json:
     if not isinstance(given, Mapping):
         raise ValueError(f"{where} must be an object with a role and content")
-    message = {key: value for key, value in plain_data(given, where).items() if value is not None}
+    fields = {key: value for key, value in given.items() if value is not None}
+    # Calls are read apart, so that their arguments may be as deep as those that are handed out.
+    older = fields.pop("function_call", None)
+    calls = fields.pop("tool_calls", [older] if older else [])
+    message: Json = plain_data(fields, where)
+    if message.get("role") == "function":
+        message["role"] = "tool"
     if message.get("role") not in _ROLES:
         raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}")
     content = message.get("content", message.get("refusal", ""))
-    message["content"] = read_content(content, f"{where}.content")
+    message["content"] = read_content(content, f"{where}.content", only_text)
     for key in ("reasoning_content", "thinking", "reasoning"):
         if isinstance(reasoning := message.get(key), str):  # templates differ in which they read
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
             break
-    calls = message.pop("tool_calls", [])
-    if not isinstance(calls, list) or (calls and message["role"] != "assistant"):
+    if not isinstance(calls, list | tuple) or (calls and message["role"] != "assistant"):
         raise ValueError(f"{where}.tool_calls must be a list, in an assistant message")
     if calls:
         message["tool_calls"] = [
@@ -81,7 +107,8 @@ def _read_message(given: Any, where: str) -> Json:
     return message
 
 
-def read_content(content: Any, where: str) -> str:
+def read_content(content: Any, where: str, only_text: bool = False) -> str:
+    """A part that is not text becomes a note, or with `only_text` an error."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -94,32 +121,46 @@ def read_content(content: Any, where: str) -> str:
             case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
                 texts.append(text)
             case {"type": str(kind)} if kind not in _TEXT_PARTS:
-                raise ValueError(
-                    f"{where} has a part of type {kind!r}, but the model reads only text"
-                )
+                if only_text:
+                    raise ValueError(
+                        f"the newest user message has a part of type {kind!r:.40}, "
+                        "but the model reads only text"
+                    )
+                name = kind.removeprefix("input_").removesuffix("_url")
+                texts.append(f"[{name:.40} omitted: the model reads only text]")
             case _:
                 raise ValueError(f"{where} has a part without a type or a text")
     return "\n".join(texts)
 
 
 def _read_call(given: Any, where: str) -> Json:
-    call = _wrapped(given, where)
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            parsed = _parse_arguments(arguments.strip() or "{}")
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{where}: the arguments are not JSON ({error})") from None
-        arguments = plain_data(parsed, where)
-    if not isinstance(arguments, dict):
-        raise ValueError(f"{where}: the arguments must be a JSON object")
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+    match given:
+        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
+            arguments = read_arguments(function.get("arguments"))
+            return {
+                "id": plain_data(given.get("id"), where),
+                "type": "function",
+                "function": {"name": name or "unnamed", "arguments": plain_data(arguments, where)},
+            }
+    raise ValueError(f"{where} must be a function with a name")
+
+
+def read_arguments(given: Any) -> Mapping[str, Any]:
+    """Agents send back whatever a model wrote, so what is no JSON object is kept under one key."""
+    if isinstance(given, str) and (given := given.strip()):
+        with suppress(ValueError, RecursionError):
+            parsed = plain_data(_parse_arguments(given), "arguments")
+            json.dumps(parsed, ensure_ascii=False).encode()  # an escape may spell a lone surrogate
+            given = parsed
+    if given is None or given == "":
+        return {}
+    return given if isinstance(given, Mapping) else {"arguments": given}
 
 
 def _parse_arguments(text: str) -> Any:
-    """Agents send back a call that the limit cut off. It keeps the arguments that are complete."""
+    """A call that the limit cut off keeps the arguments that are complete."""
     try:
-        return json.loads(text)
+        return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         in_last_word = re.fullmatch(r"[\w.+-]*", text[error.pos :])
         if error.msg == "Extra data" or not (in_last_word or error.msg.startswith("Unterminated")):

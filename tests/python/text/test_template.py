@@ -23,6 +23,7 @@ from support.text_models import (
     chat_model,
     real_template,
 )
+from support.waiting import PATIENCE, wait_until
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 REPLY = {"role": "assistant", "content": "Which one?"}
@@ -174,13 +175,6 @@ def test_the_assistant_may_speak_first(llama_cpp_dir, name, lead):
     assert text.index(REPLY["content"]) < text.index(USER["content"])
 
 
-def test_results_in_any_order_follow_their_own_calls(llama_cpp_dir):
-    call, *results = calling([("book", {"code": f"code of {i}"}) for i in range(3)])
-    model = real_template(llama_cpp_dir, "meta-llama-Llama-3.1-8B-Instruct")
-    text = rendered(model, [USER, call, results[2], {**results[0], "tool_call_id": ["lost"]}])
-    assert re.findall(r"(?:code of |result of call0000)(\d)", text) == list("22001")
-
-
 @every_family
 def test_a_late_system_message_keeps_the_prefix(llama_cpp_dir, name):
     model, late = real_template(llama_cpp_dir, name), {"role": "developer", "content": "Late."}
@@ -222,11 +216,8 @@ def nested(depth):
         ([{**USER, "content": b"x"}], None, "bytes is not JSON"),
         ([{**USER, "content": [{"type": "image_url", "image_url": {}}]}], None, "'image_url'"),
         ([{**USER, "content": "\udc00"}], None, "lone surrogate"),
-        ([USER, *calling([("f", {"a": "\ud800"})])], None, "lone surrogate"),
-        ([USER, *calling([("f", "{}a")], as_text=False)], None, "not JSON"),
-        ([USER, *calling([("f", "{a")], as_text=False)], None, "not JSON"),
-        ([USER, *calling([("f", '{"a": 1 "b": 2}')], as_text=False)], None, "not JSON"),
-        ([USER, *calling([("f", [1])])], None, "JSON object"),
+        ([USER, *calling([("f", {"a": "\ud800"})], as_text=False)], None, "lone surrogate"),
+        ([USER, {**REPLY, "tool_calls": [{"id": "a"}]}], None, "function with a name"),
         ([USER], [{"type": "function"}], "function with a name"),
         ([USER], [{"name": "two words"}], "no spaces"),
         ([USER], [{"name": "f", "parameters": nested(100)}], "64 levels"),
@@ -294,6 +285,24 @@ def test_an_interrupted_rendering_does_not_answer_the_next():
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert "Book it." in rendered(MODEL, [USER])
+
+
+def test_a_slow_rendering_holds_up_no_other(monkeypatch):
+    """The slow one is a stopped process, so it lasts for as long as the test needs."""
+    monkeypatch.setattr(sandbox, "_pool", pool := sandbox._Pool())
+    expected = rendered(MODEL, [USER])
+    busy = pool._workers[0]._process
+    busy.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            slow = threads.submit(rendered, MODEL, [USER])
+            wait_until(pool._idle.empty)
+            assert threads.submit(rendered, MODEL, [USER]).result(PATIENCE) == expected
+            assert not slow.done()
+        finally:
+            busy.send_signal(signal.SIGCONT)
+    pool.stop()
+    assert slow.result() == expected
 
 
 def test_threads_get_their_own_results():

@@ -1,9 +1,10 @@
 """What a chat template can render and how it writes calls, found by rendering small samples."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from runtime.text.messages import Json
 from runtime.text.styles import (
@@ -28,7 +29,14 @@ _TOOL = {
         "required": ["sample_key"],
     },
 }
+_TOOLS = [{"type": "function", "function": _TOOL}]
 _RESULT = {"role": "tool", "tool_call_id": _ID, "name": _NAME, "content": "sample_result"}
+_LOST_IN_ORDER = (
+    (),
+    ("takes_turns_in_any_order",),
+    ("renders_calls", "renders_results", "keeps_system_in_place"),
+    ("lists_tools", "has_system_role"),
+)
 
 
 def _say(role: str, content: str = "") -> Json:
@@ -38,6 +46,10 @@ def _say(role: str, content: str = "") -> Json:
 def _calling(content: str | None, arguments: Any, count: int = 1) -> Json:
     call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
     return {"role": "assistant", "content": content, "tool_calls": [call] * count}
+
+
+def _with_reasoning(messages: Sequence[Json]) -> list[Json]:
+    return [{"reasoning_content": "", **m} if m["role"] == "assistant" else m for m in messages]
 
 
 class Dialect:
@@ -56,12 +68,46 @@ class Dialect:
         )
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        messages = variables["messages"]
+        if any(message["role"] == "assistant" for message in messages) and self._needs_reasoning:
+            variables = {**variables, "messages": _with_reasoning(messages)}
+        return self._render(variables)
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Whether a past reply must have that field, even if it is empty."""
+        turns = [_say("user"), _say("assistant"), _say("user")]
+        for messages in (turns, _with_reasoning(turns)):
+            with suppress(sandbox.TemplateRefusal):
+                self._render({"messages": messages, "tools": None, "add_generation_prompt": True})
+                return messages is not turns
+        return False
+
+    def _render(self, variables: Mapping[str, Any]) -> str:
         variables = {**self._constants, **variables}
         if variables["tools"] is None:
             with suppress(sandbox.TemplateRefusal):
                 return sandbox.render(self._source, variables)
             del variables["tools"]  # some templates loop over them without a check
         return sandbox.render(self._source, variables)
+
+    def ever_plainer(self) -> Iterator[Self]:
+        """For a conversation that the template refuses: as if it could do less and less."""
+        _ = self.call_style  # found while the real abilities show
+        plainer = self
+        for abilities in _LOST_IN_ORDER:
+            plainer = copy(plainer)
+            vars(plainer).update(dict.fromkeys(abilities, False))
+            yield plainer
+
+    def renders_tool(self, tool: Json) -> bool:
+        return bool(self._try(_say("user"), tools=[tool]))
+
+    @cached_property
+    def lists_definitions(self) -> bool:
+        parameters = {"type": "object", "properties": {}, "$defs": {"sample_definition": {}}}
+        tool = {"type": "function", "function": {**_TOOL, "parameters": parameters}}
+        return not self.lists_tools or "sample_definition" in self._try(_say("user"), tools=[tool])
 
     @cached_property
     def has_system_role(self) -> bool:
@@ -78,9 +124,9 @@ class Dialect:
 
     @cached_property
     def lists_tools(self) -> bool:
-        return "sample_description" in self._try(_say("user"), tools=True)
+        return "sample_description" in self._try(_say("user"), tools=_TOOLS)
 
-    @property
+    @cached_property
     def renders_calls(self) -> bool:
         return bool(self._call_sample[0])
 
@@ -96,18 +142,26 @@ class Dialect:
     @cached_property
     def renders_calls_with_content(self) -> bool:
         message = _calling("sample_assistant", self._call_sample[2])
-        return "sample_value" in self._try(_say("user"), message, _RESULT, tools=True)
+        text = self._try(_say("user"), message, _RESULT, tools=_TOOLS)
+        return "sample_value" in text and "sample_assistant" in text
+
+    @cached_property
+    def takes_written_calls(self) -> bool:
+        """Whether we can write calls into a message's text, and results may follow it."""
+        result = _say("tool", "sample_result")
+        turns = (_say("user"), _say("assistant"), result, _say("assistant"), _say("user"))
+        return bool(self.call_style) and "sample_result" in self._try(*turns, tools=_TOOLS)
 
     @cached_property
     def renders_parallel_calls(self) -> bool:
         message = _calling(*self._call_sample[1:], count=2)
-        text = self._try(_say("user"), message, _RESULT, _RESULT, tools=True)
+        text = self._try(_say("user"), message, _RESULT, _RESULT, tools=_TOOLS)
         return text.count("sample_value") > 1
 
     @cached_property
     def renders_results(self) -> bool:
         message = _calling(*self._call_sample[1:]) if self.renders_calls else _say("assistant")
-        return "sample_result" in self._try(_say("user"), message, _RESULT, tools=True)
+        return "sample_result" in self._try(_say("user"), message, _RESULT, tools=_TOOLS)
 
     @cached_property
     def call_style(self) -> CallStyle | None:
@@ -133,7 +187,7 @@ class Dialect:
         """A rendered call, with the empty content and the arguments that produced it."""
         for arguments in (_ARGUMENTS, bare(_ARGUMENTS)):
             for content in (None, ""):
-                text = self._try(_say("user"), _calling(content, arguments), _RESULT, tools=True)
+                text = self._try(_say("user"), _calling(content, arguments), _RESULT, tools=_TOOLS)
                 reply = text.rpartition("sample_user")[2]
                 if "sample_value" in reply and "None" not in reply and "'sample_key'" not in reply:
                     return reply, content, arguments
@@ -143,11 +197,10 @@ class Dialect:
         source = self._source
         return any(marker in source for marker in markers) and all(tag in source for tag in tags)
 
-    def _try(self, *messages: Json, tools: bool = False) -> str:
-        listed = [{"type": "function", "function": _TOOL}] if tools else None
+    def _try(self, *messages: Json, tools: list[Json] | None = None) -> str:
         try:
             return self.render(
-                {"messages": messages, "tools": listed, "add_generation_prompt": True}
+                {"messages": messages, "tools": tools, "add_generation_prompt": True}
             )
         except sandbox.TemplateRefusal:
             return ""

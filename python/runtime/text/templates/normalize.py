@@ -4,13 +4,13 @@ No rewrite moves text to an earlier turn, which would spoil the cached prefix.
 """
 
 import re
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
-from itertools import count
+from collections.abc import Iterator
+from itertools import count, groupby, islice, pairwise, zip_longest
 
-from runtime.text.messages import Json
+from runtime.text.messages import Json, joined
 from runtime.text.styles import CHANNELS, HERMES, CallStyle, bare
 from runtime.text.templates.dialect import Dialect
+from runtime.text.templates.pairing import as_text, merged, pair_results
 
 
 def normalize(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
@@ -18,17 +18,16 @@ def normalize(messages: list[Json], tools: list[Json], dialect: Dialect) -> list
     for message in messages:
         if message["role"] == "developer":
             message["role"] = "system"
-    if dialect.thinking is CHANNELS:
-        _fit_channels(messages, tools)
     if tools and not dialect.lists_tools:
         _describe_tools(messages, tools, dialect.call_style or HERMES)
-    if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+    messages = pair_results(messages)
+    if _is_out_of_turn(messages) and not dialect.takes_turns_in_any_order:
+        messages = _one_reply_per_turn(messages)
+    if dialect.thinking is CHANNELS:
+        _fit_channels(messages, tools)
+    if any("tool_calls" in message for message in messages):
         messages = _adapt_calls(messages, dialect)
     return _alternate(_place_system_messages(messages, dialect), dialect)
-
-
-def _joined(*texts: str | None) -> str:
-    return "\n\n".join(text for text in texts if text)
 
 
 class _Turns:
@@ -50,26 +49,26 @@ class _Turns:
     def finish(self) -> list[Json]:
         for message, texts in self._turns:
             if texts:
-                message["content"] = _joined(message["content"], *texts)
+                message["content"] = joined(message["content"], *texts)
         return [message for message, _ in self._turns]
 
 
-class _Unanswered:
-    """One turn's calls, each of which is taken once."""
+def _is_silent(message: Json) -> bool:
+    return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
 
-    def __init__(self, ids: Iterable[object], items: Iterable[Json]) -> None:
-        self.left = OrderedDict(enumerate(items))
-        self._places: defaultdict[str, deque[int]] = defaultdict(deque)
-        for place, call_id in enumerate(ids):
-            self._places[repr(call_id)].append(place)  # a given id may be any JSON value
 
-    def take(self, call_id: object) -> Json:
-        """The first that has this id, or else the first."""
-        places = self._places[repr(call_id)]
-        while places:
-            if (place := places.popleft()) in self.left:
-                return self.left.pop(place)
-        return self.left.popitem(last=False)[1]
+def _is_out_of_turn(messages: list[Json]) -> bool:
+    twice = any(a["role"] == b["role"] == "assistant" for a, b in pairwise(messages))
+    return twice or any(map(_is_silent, messages))
+
+
+def _one_reply_per_turn(messages: list[Json]) -> list[Json]:
+    result: list[Json] = []
+    spoken = [message for message in messages if not _is_silent(message)]
+    for role, run in groupby(spoken, lambda message: message["role"]):
+        turns = list(run)
+        result += [merged(turns)] if role == "assistant" else turns
+    return result
 
 
 def _fit_channels(messages: list[Json], tools: list[Json]) -> None:
@@ -78,11 +77,11 @@ def _fit_channels(messages: list[Json], tools: list[Json]) -> None:
         tool["function"].setdefault("description", "")
     for message in messages:
         if "tool_calls" in message and "thinking" in message:
-            message["content"] = _joined(message.pop("thinking"), message["content"])
+            message["content"] = joined(message.pop("thinking"), message["content"])
 
 
 def _describe_tools(messages: list[Json], tools: list[Json], style: CallStyle) -> None:
-    description = _joined(
+    description = joined(
         "You can call these tools, whose parameters are given as JSON schemas:",
         "\n".join(bare(tool["function"]) for tool in tools),
         "To call a tool, write exactly this form:",
@@ -90,7 +89,7 @@ def _describe_tools(messages: list[Json], tools: list[Json], style: CallStyle) -
     )
     if messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": ""})
-    messages[0]["content"] = _joined(messages[0]["content"], description)
+    messages[0]["content"] = joined(messages[0]["content"], description)
 
 
 def _adapt_calls(messages: list[Json], dialect: Dialect) -> list[Json]:
@@ -98,62 +97,59 @@ def _adapt_calls(messages: list[Json], dialect: Dialect) -> list[Json]:
     _conform_ids(messages, style)
     several = any(len(message.get("tool_calls", ())) > 1 for message in messages)
     if several and dialect.renders_calls and not dialect.renders_parallel_calls:
-        messages = _one_call_per_turn(messages)
+        messages = list(_one_call_per_turn(messages))
     adapted = _Turns()
-    for message in messages:
+    for message, following in zip_longest(messages, messages[1:]):
         if "tool_calls" in message:
-            _present_calls(message, dialect, style)
+            _present_calls(message, following, dialect, style)
         if message["role"] == "tool" and not dialect.renders_results:
             if adapted.last["role"] != "user":
                 adapted.append({"role": "user", "content": ""})
-            adapted.join_last(f"<tool_response>\n{message['content']}\n</tool_response>")
+            adapted.join_last(as_text(message["content"]))
         else:
             adapted.append(message)
     return adapted.finish()
 
 
 def _conform_ids(messages: list[Json], style: CallStyle) -> None:
-    """Replaces ids that the template would refuse, in calls and in their results."""
+    """Replaces ids that are repeated or that the template would refuse, and labels the results."""
     numbers = count()
-    pending = _Unanswered((), ())
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            pending = _Unanswered([call.get("id") for call in calls], calls)
-            for call, number in zip(calls, numbers, strict=False):
-                given = call.get("id")
-                if not isinstance(given, str) or not re.fullmatch(style.id_pattern, given):
-                    call["id"] = style.id_format.format(
-                        name=call["function"]["name"], number=number
-                    )
-        elif message["role"] == "tool" and pending.left:
-            message["tool_call_id"] = pending.take(message.get("tool_call_id"))["id"]
+    for at, message in enumerate(messages):
+        calls = message.get("tool_calls", [])
+        distinct = len({repr(call["id"]) for call in calls}) == len(calls)
+        for call, number in zip(calls, numbers, strict=False):
+            given = call["id"] if distinct else None
+            if not (given and isinstance(given, str) and re.fullmatch(style.id_pattern, given)):
+                call["id"] = style.id_format.format(name=call["function"]["name"], number=number)
+        for call, result in zip(calls, messages[at + 1 : at + 1 + len(calls)], strict=False):
+            result["tool_call_id"] = call["id"]
 
 
-def _one_call_per_turn(messages: list[Json]) -> list[Json]:
+def _one_call_per_turn(messages: list[Json]) -> Iterator[Json]:
     """Puts each of a turn's calls just before its result."""
-    result: list[Json] = []
-    waiting = _Unanswered((), ())
-    for message in messages:
-        if message["role"] != "tool":
-            result += waiting.left.values()
-            waiting.left.clear()
-        elif waiting.left:
-            result.append(waiting.take(message["tool_call_id"]))
-        if len(calls := message.get("tool_calls", ())) > 1:
-            turns = [{**message, "content": "", "tool_calls": [call]} for call in calls]
-            turns[0]["content"] = message["content"]
-            waiting = _Unanswered([call["id"] for call in calls], turns)
-        else:
-            result.append(message)
-    return [*result, *waiting.left.values()]
+    rest = iter(messages)
+    for message in rest:
+        if "tool_calls" not in message:
+            yield message
+        for number, call in enumerate(message.get("tool_calls", ())):
+            turn = {"role": "assistant", "content": ""} if number else message
+            yield {**turn, "tool_calls": [call]}
+            yield from islice(rest, 1)
 
 
-def _present_calls(message: Json, dialect: Dialect, style: CallStyle) -> None:
+def _present_calls(message: Json, result: Json | None, dialect: Dialect, style: CallStyle) -> None:
+    """Text beside calls never gets a turn of its own, or the model would learn to stop after it."""
     functions = [call["function"] for call in message["tool_calls"]]
-    if not dialect.renders_calls or (message["content"] and not dialect.renders_calls_with_content):
+    text_is_lost = message["content"] and not dialect.renders_calls_with_content
+    if not dialect.renders_calls or (text_is_lost and dialect.takes_written_calls):
         del message["tool_calls"]
         message["content"] += style.write([(f["name"], f["arguments"]) for f in functions])
         return
+    if text_is_lost and result:
+        result["content"] = (
+            f"[Before this call you wrote: {message['content']}]\n{result['content']}"
+        )
+        message["content"] = ""
     message["content"] = message["content"] or dialect.empty_content
     if dialect.wants_text_arguments:
         for function in functions:
@@ -181,14 +177,14 @@ def _place_system_messages(messages: list[Json], dialect: Dialect) -> list[Json]
 def _alternate(messages: list[Json], dialect: Dialect) -> list[Json]:
     """Where user and assistant must take turns, a message out of turn joins the one before it.
 
-    Calls and their results are within the assistant's turn. If the assistant speaks first, it
-    answers an empty message.
+    Calls and their results are within the assistant's turn. If the assistant speaks first there,
+    or starts with calls anywhere, it answers an empty message.
     """
     result = _Turns()
     opening = next((message for message in messages if message["role"] != "system"), None)
     for message in messages:
         leads = message is opening and message["role"] == "assistant"
-        if leads and not dialect.takes_turns_in_any_order:
+        if leads and ("tool_calls" in message or not dialect.takes_turns_in_any_order):
             result.append({"role": "user", "content": ""})
         roles = (result.last["role"], message["role"])
         out_of_turn = roles in (("user", "user"), ("tool", "user"), ("assistant", "assistant"))
@@ -197,4 +193,6 @@ def _alternate(messages: list[Json], dialect: Dialect) -> list[Json]:
             result.join_last(message["content"])
         else:
             result.append(message)
+    if opening is None and not dialect.takes_turns_in_any_order:
+        result.append({"role": "user", "content": ""})
     return result.finish()

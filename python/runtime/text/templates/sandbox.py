@@ -1,8 +1,9 @@
-"""Renders untrusted chat templates in one shared child process, within fixed limits."""
+"""Renders untrusted chat templates in child processes, within fixed limits."""
 
 import atexit
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ MAX_BYTES = 1 << 30
 MAX_CHARACTERS = 1 << 24
 MAX_SOURCE_CHARACTERS = 1 << 20
 
+_MAX_WORKERS = 12
+_WAIT_SECONDS = 0.1  # for a busy worker, before another is started; about what a start takes
 _FAILED = "the chat template failed:"
 
 
@@ -28,33 +31,28 @@ class _Worker:
     """Started on first use, and again after a template has killed it."""
 
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, request: bytes) -> dict[str, str]:
-        with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self.stop()
-                self._process = _start()
-            process = self._process
-            assert process.stdin and process.stdout
-            try:
-                with suppress(BrokenPipeError):
-                    process.stdin.write(request + b"\n")
-                    process.stdin.flush()
-                line = process.stdout.readline()
-            except BaseException:  # after Ctrl-C, its reply would go to the next request
-                self.stop()
-                raise
-            if line.endswith(b"\n"):
-                reply: dict[str, str] = json.loads(line)
-                return reply
-            if process.wait() == -signal.SIGPROF:
-                raise ValueError(f"{_FAILED} it ran past the limit of {MAX_CPU_SECONDS:g} seconds")
-            raise ValueError(f"{_FAILED} its process ended with status {process.returncode}")
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._process = _start()
+        process = self._process
+        assert process.stdin and process.stdout
+        try:
+            with suppress(BrokenPipeError):
+                process.stdin.write(request + b"\n")
+                process.stdin.flush()
+            line = process.stdout.readline()
+        except BaseException:  # after Ctrl-C, its reply would go to the next request
+            self.stop()
+            raise
+        if line.endswith(b"\n"):
+            reply: dict[str, str] = json.loads(line)
+            return reply
+        if process.wait() == -signal.SIGPROF:
+            raise ValueError(f"{_FAILED} it ran past the limit of {MAX_CPU_SECONDS:g} seconds")
+        raise ValueError(f"{_FAILED} its process ended with status {process.returncode}")
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -74,16 +72,44 @@ def _start() -> subprocess.Popen[bytes]:
     )
 
 
-_worker = _Worker()
-atexit.register(_worker.stop)
-os.register_at_fork(after_in_child=_worker.forget)
+class _Pool:
+    """Grows only when a slow rendering would hold another up."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._workers = [_Worker()]
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        self._idle.put(self._workers[0])
+        self._room = threading.Semaphore(_MAX_WORKERS)
+
+    def ask(self, request: bytes) -> dict[str, str]:
+        with self._room:
+            try:
+                worker = self._idle.get(timeout=_WAIT_SECONDS)
+            except queue.Empty:
+                self._workers.append(worker := _Worker())
+            try:
+                return worker.ask(request)
+            finally:
+                self._idle.put(worker)
+
+    def stop(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+
+
+_pool = _Pool()
+atexit.register(_pool.stop)
+os.register_at_fork(after_in_child=_pool.forget)
 
 
 def render(source: str, variables: Mapping[str, Any] | None) -> str:
     """`variables` must be JSON data; with None the template is only compiled."""
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise ValueError(f"{_FAILED} it is past the limit of {MAX_SOURCE_CHARACTERS} characters")
-    reply = _worker.ask(json.dumps([source, variables, MAX_CPU_SECONDS, MAX_CHARACTERS]).encode())
+    reply = _pool.ask(json.dumps([source, variables, MAX_CPU_SECONDS, MAX_CHARACTERS]).encode())
     if "error" in reply:
         raise TemplateRefusal(f"{_FAILED} {' '.join(reply['error'].split())}")
     return reply["text"]

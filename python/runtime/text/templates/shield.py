@@ -15,6 +15,7 @@ from runtime.text.markers import any_of
 
 # Rare ideographs and then private use. The first are printable, so `repr` leaves them alone.
 _STAND_INS = (range(0x20000, 0x2A6D7), range(0xF0000, 0xFFFFE))
+_RARE = re.compile("[\U00020000-\U000ffffd]")
 _ESCAPED_PAIR = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 
 
@@ -30,14 +31,16 @@ class Shield:
         # A string's end may meet more text in the output, so half a marker there counts too.
         halves = {m[:end] for m in controls if not m[0].isalnum() for end in range(1, len(m))}
         self.initials = sorted({marker[0] for marker in controls})
-        self.pattern = re.compile(rf"(?={any_of(controls)}|{any_of(halves)}\s*\Z).", re.DOTALL)
+        # The first character leads the pattern, so that `re` skips to it without trying the rest.
+        starts_marker = rf"(?<=(?={any_of(controls)}|{any_of(halves)}\s*\Z).)"
+        self.pattern = re.compile(any_of(self.initials) + starts_marker, re.DOTALL)
 
 
 class Disguise:
     """The stand-ins for one rendering. `everything` is all the text that can reach its output."""
 
     def __init__(self, shield: Shield, everything: str) -> None:
-        taken = set(everything) | set(_ESCAPED_PAIR.findall(everything))
+        taken = set(_RARE.findall(everything)) | set(_ESCAPED_PAIR.findall(everything))
         candidates = map(chr, chain(*_STAND_INS))
         free = (c for c in candidates if c not in taken and _escaped(c) not in taken)
         self._stand_ins = dict(zip(shield.initials, free, strict=False))

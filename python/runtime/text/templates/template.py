@@ -2,18 +2,21 @@
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Self
 
 from runtime.errors import ModelError
 from runtime.text.messages import Json, plain_data, read_messages, read_tools
-from runtime.text.styles import CHANNELS, CallStyle, Thinking
+from runtime.text.styles import CHANNELS, CallStyle, Thinking, bare
 from runtime.text.templates import sandbox
 from runtime.text.templates.dialect import Dialect
 from runtime.text.templates.normalize import normalize
 from runtime.text.templates.shield import Disguise, Shield
+from runtime.text.templates.tools import renderable, with_definitions
 from runtime.text.tokenizers.tokenizer import Tokenizer, require_unicode
 
 _TOKEN_VARIABLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
@@ -31,6 +34,25 @@ def _stored_source(metadata: Mapping[str, Any], key: str) -> str:
     if not isinstance(source := metadata.get(key, ""), str):
         raise ModelError(f"{key} must be of type str")
     return source.removeprefix("\ufeff")  # a converter copies it from a file that has one
+
+
+def _render(dialect: Dialect, messages: list[Json], tools: list[Json], others: Json) -> str:
+    """A conversation that the template refuses is tried again in plainer forms."""
+
+    def attempt(form: Dialect, listed: list[Json]) -> str:
+        turns, listed = deepcopy((messages, listed))
+        turns = normalize(turns, listed, form)
+        shown = listed if listed and form.lists_tools == dialect.lists_tools else None
+        return form.render({**others, "messages": turns, "tools": shown})
+
+    try:
+        return attempt(dialect, [with_definitions(tool, dialect) for tool in tools])
+    except sandbox.TemplateRefusal:
+        fitted = [renderable(tool, dialect) for tool in tools] if dialect.lists_tools else tools
+        for plainer in dialect.ever_plainer():
+            with suppress(sandbox.TemplateRefusal):
+                return attempt(plainer, fitted if plainer.lists_tools else tools)
+        raise
 
 
 class ChatTemplate:
@@ -93,10 +115,12 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_last: bool = False,
         variables: Mapping[str, Any] | None = None,
+        check_length: Callable[[str], object] = len,
     ) -> list[int]:
         """Messages and tools are in OpenAI's shape. Raises ValueError for bad ones.
 
         With `continue_last`, the prompt ends where the last message's text does.
+        `check_length` sees text that the prompt holds before slow work is done on it.
         """
         if not self._source:
             raise ValueError(
@@ -106,6 +130,7 @@ class ChatTemplate:
         if not isinstance(variables, Mapping | None):
             raise ValueError("the template's variables must be a JSON object")
         given = [read_messages(messages), read_tools(tools), plain_data(variables, "variables")]
+        check_length("".join(self._kept_texts(*given[:2])))
         everything = json.dumps(given, ensure_ascii=False)
         if len(everything) > sandbox.MAX_CHARACTERS:
             raise ValueError(
@@ -116,23 +141,17 @@ class ChatTemplate:
         disguise = Disguise(self._shield, everything + self._own_text)
         turns, listed, extra = disguise.hide(given)
         self._reveal_reasoning(turns, disguise)
-        dialect = self._with_tools if listed else self._plain
         if cut := secrets.token_hex(16) if continue_last else "":
             turns[-1]["content"] += cut
-        text = dialect.render(
-            {
-                "documents": None,
-                **(extra or {}),
-                "messages": normalize(turns, listed, dialect),
-                "tools": listed or None,
-                "add_generation_prompt": add_generation_prompt and not continue_last,
-            }
-        )
+        opens_reply = add_generation_prompt and not continue_last
+        others = {"documents": None, **(extra or {}), "add_generation_prompt": opens_reply}
+        text = _render(self._with_tools if listed else self._plain, turns, listed, others)
         if cut:
             text, found, _ = text.partition(cut)
             if not found:
                 raise ValueError("the chat template drops the last message, so it cannot go on")
         require_unicode(text)
+        check_length(text)
         tokenizer = self._tokenizer
         tokens = tokenizer._encode_around(tokenizer._any_marker, text, disguise.restore)
         return tokenizer._with_bos(tokens)
@@ -140,6 +159,16 @@ class ChatTemplate:
     @cached_property
     def _shield(self) -> Shield:
         return Shield(self._tokenizer._vocabulary.controls)
+
+    def _kept_texts(self, messages: list[Json], tools: list[Json]) -> Iterator[str]:
+        """All but past reasoning, which a template may drop."""
+        yield from map(bare, tools)
+        for message in messages:
+            text = message["content"]
+            if self.thinking and message["role"] == "assistant":
+                text = text.rpartition(self.thinking.close)[2]
+            yield text
+            yield from (bare(call["function"]) for call in message.get("tool_calls", ()))
 
     def _reveal_reasoning(self, turns: list[Json], disguise: Disguise) -> None:
         """Templates look for these markers in past replies, to cut the reasoning out."""

@@ -61,7 +61,8 @@ class ByteBpe:
         return False
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
+        # Unlike `encode`, this releases the GIL, so a long text holds up no other thread.
+        ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def piece_bytes(self, piece: str, kind: int) -> bytes:
