@@ -98,3 +98,7 @@ class GenerationBody(Fields):
 
     @abstractmethod
     def writer(self, exchange: Exchange) -> Writer: ...
+
+    def overflow(self, error: ApiError, exchange: Exchange) -> str:
+        """The events that refuse a prompt as too long, in an API that has them; else raises."""
+        raise error

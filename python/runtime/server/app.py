@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from runtime.engine import ContextError
 from runtime.server.api import GenerationBody
 from runtime.server.apis.anthropic.messages import CountBody, MessagesBody
 from runtime.server.apis.models import describe_model, list_models
@@ -113,7 +114,13 @@ class _Routes:
     async def generate(self, route: str, kind: type[GenerationBody], request: Request) -> Response:
         def start(data: bytearray) -> Response:
             body = parse_body(data, kind)
-            exchange = self._service.start(body, request.state.key)
+            try:
+                exchange = self._service.start(body, request.state.key)
+            except ContextError as error:
+                failure = ApiError.of(error)
+                events = body.overflow(failure, self._service.exchange(body))
+                self.metrics.record_refusal(route, failure.status, failure.message)
+                return Response(events, media_type="text/event-stream")
             report = partial(self.metrics.record, route, exchange)
             return Delivery(body.writer(exchange), body.stream, report)
 

@@ -20,7 +20,7 @@ _UNION_MEMBER = re.compile(r"(constrained-)?str|int|_?[A-Z]\w*|.*\[.*")
 
 
 class Fields(BaseModel):
-    """Unknown fields are ignored, since clients send those of many servers."""
+    """Unknown fields are no error, since clients send those of many servers."""
 
     model_config = ConfigDict(strict=True)
 

@@ -1,8 +1,9 @@
 """Starts tasks on the model, once there is one."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from runtime.responder import Responder
+from runtime.responder import Generation, Responder
 from runtime.server.api import GenerationBody
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange
@@ -43,6 +44,9 @@ class Service:
         adapter = model in responder.inputs.adapters and model
         partition = cache_partition(key, body.cache_salt)
         tasks = [replace(task, adapter=adapter, partition=partition) for task in tasks]
-        generations = responder.start_all(tasks, choices_per_prompt)
+        return self.exchange(body, responder.start_all(tasks, choices_per_prompt))
+
+    def exchange(self, body: GenerationBody, generations: Sequence[Generation] = ()) -> Exchange:
         choices = [Choice(index, generation) for index, generation in enumerate(generations)]
-        return Exchange(self.name_for(model), responder.tokenizer, choices, choices_per_prompt)
+        name, tokenizer = self.name_for(body.model), self.responder.tokenizer
+        return Exchange(name, tokenizer, choices, body.choices_per_prompt)

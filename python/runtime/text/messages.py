@@ -48,16 +48,17 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Json]:
     """In OpenAI's shape, `{"type": "function", "function": {...}}`; a bare function is wrapped."""
     if not isinstance(tools, list | tuple | None):
         raise ValueError("tools must be a list")
-    result = []
-    for index, entry in enumerate(tools or ()):
-        tool = _wrapped(plain_data(entry, "tools"), f"tools[{index}]")
-        function = {key: value for key, value in tool["function"].items() if value is not None}
-        if not re.fullmatch(TOOL_NAME, function["name"]):
-            raise ValueError(f"tools[{index}]: a name may hold no spaces, brackets or quotes")
-        if not isinstance(function.get("parameters", {}), dict):
-            raise ValueError(f"tools[{index}]: parameters must be a JSON schema object")
-        result.append({**tool, "function": function})
-    return result
+    return [read_tool(entry, f"tools[{index}]") for index, entry in enumerate(tools or ())]
+
+
+def read_tool(entry: Any, where: str) -> Json:
+    tool = _wrapped(plain_data(entry, "tools"), where)
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    if not re.fullmatch(TOOL_NAME, function["name"]):
+        raise ValueError(f"{where}: a name may hold no spaces, brackets or quotes")
+    if not isinstance(function.get("parameters", {}), dict):
+        raise ValueError(f"{where}: parameters must be a JSON schema object")
+    return {**tool, "function": function}
 
 
 def _wrapped(entry: Any, where: str) -> Json:

@@ -8,8 +8,10 @@ import pytest
 
 from runtime.server import delivery
 from runtime.server.apis.openai import completions
+from runtime.text.templates import sandbox
 from support.scripted_model import user_messages
-from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, asking
+from support.serving import ASK, CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, asking
+from support.text_models import CHATML
 from support.waiting import wait_until
 
 
@@ -173,3 +175,40 @@ def test_health_does_not_wait_for_a_large_reply_to_be_written(serving, gate, mon
         gate.open()
         reply = json.loads(connection.getresponse().readline().removeprefix(b"data: "))
     assert len(reply["choices"][0]["logprobs"]["token_logprobs"]) == 301
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_ten_megabytes_in_a_past_turn_are_refused_unread(serving, monkeypatch, route):
+    client, sizes = serving("Fine."), []
+    encode, render = client.tokenizer._bpe.encode, sandbox.render
+    monkeypatch.setattr(
+        client.tokenizer._bpe, "encode", lambda t: sizes.append(len(t)) or encode(t)
+    )
+    monkeypatch.setattr(sandbox, "render", lambda *a: sizes.append(len(str(a))) or render(*a))
+    turns = [*ASK, {"role": "assistant", "content": "word " * 2_000_000}, *ASK]
+    reply = client.fetch(route, {"input" if route == RESPONSES else "messages": turns})
+    assert reply.status == 400 and "context holds 4096" in reply.text
+    assert sum(sizes) < 100_000
+
+
+def test_past_reasoning_counts_only_if_the_template_keeps_it(serving):
+    body = {"messages": [*ASK, {"role": "assistant", "reasoning_content": "word " * 300_000}, *ASK]}
+    assert serving("Fine.").fetch(CHAT, body).status == 200
+    keeping = CHATML.replace("m.content", "m.reasoning_content")
+    assert "has about" in serving("Fine.", template=keeping).fetch(CHAT, body).text
+
+
+def test_large_prompts_never_take_all_the_threads(serving, gate, monkeypatch):
+    client = serving("Fine.")
+    encode = client.tokenizer._bpe.encode
+
+    def held_if_large(text):
+        return gate(None) or [7] if len(text) > 100_000 else encode(text)
+
+    monkeypatch.setattr(client.tokenizer._bpe, "encode", held_if_large)
+    with ExitStack() as crowd:
+        for _ in range(12):
+            crowd.enter_context(closing(client.send(CHAT, asking(CHAT, "word " * 60_000))))
+        wait_until(lambda: gate.arrivals >= 2)
+        assert client.fetch(CHAT, asking(CHAT)).status == 200
+        assert gate.arrivals == 2

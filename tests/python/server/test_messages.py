@@ -1,4 +1,6 @@
 import json
+import re
+from typing import get_args
 
 import anthropic
 import pytest
@@ -87,6 +89,94 @@ def test_thinking_text_and_calls_make_a_round_trip(serving, create):
     for part in said:
         _, found, rest = rest.partition(part)
         assert found, part
+
+
+def offered(prompt):
+    """By name, as a template without tools of its own is told of them."""
+    return {
+        tool["name"]: tool for tool in map(json.loads, re.findall(r'(?m)^\{".*"desc.*', prompt))
+    }
+
+
+def test_tools_that_the_client_runs_come_with_their_inputs(serving, create):
+    client = serving(hermes([("bash", {"command": "ls"})]), context=8192)
+    tools = [
+        {"type": "bash_20250124", "name": "bash"},
+        {"type": "text_editor_20250124", "name": "str_replace_editor"},
+        {"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"},
+        {"type": "memory_20250818", "name": "memory", "input_examples": [{"path": "/sample"}]},
+        {"type": "computer_20250124", "name": "computer", "display_width_px": 1234},
+        {"type": "web_search_20250305", "name": "web_search"},
+    ]
+    (use,) = create(tools=tools).content
+    assert (use.name, use.input) == ("bash", {"command": "ls"})
+    shown = offered(client.prompts[0])
+    assert list(shown) == [tool["name"] for tool in tools[:-1]]
+    bash, older, newer, memory, _ = (tool["parameters"]["properties"] for tool in shown.values())
+    assert set(bash) == {"command", "restart"}
+    assert "undo_edit" in set(older["command"]["enum"]) - set(newer["command"]["enum"])
+    assert newer.keys() - older.keys() == {"insert_text"}
+    commands = get_args(get_args(anthropic.types.beta.BetaMemoryTool20250818Command)[0])
+    assert set(memory) == {name for command in commands for name in command.model_fields}
+    assert (
+        "/sample" in shown["memory"]["description"] and "1234" in shown["computer"]["description"]
+    )
+
+
+def test_deferred_tools_are_offered_once_the_conversation_names_them(serving):
+    client = serving("Fine.")
+    tools = [
+        {"name": name, "description": "A tool.", "defer_loading": name != "find"}
+        for name in ("find", "added", "found", "never")
+    ]
+
+    def names(*turns, tools=tools):
+        assert client.fetch(MESSAGES, {"messages": [*ASK, *turns], "tools": tools}).status == 200
+        return list(offered(client.prompts[-1]))
+
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": f"tool_{kind}", "tool": tool}]}
+
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "find"}]}
+    references = [{"type": "tool_reference", "tool_name": name} for name in ("found", "gone")]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": references}
+    addition = change("addition", type="tool_reference", name="added")
+    inline = change("addition", type="tool_definition", definition={**tools[3], "name": "inline"})
+    assert names() == ["find"]
+    assert names(addition, inline) == ["find", "added", "inline"]
+    assert names(use, {"role": "user", "content": [result]}) == ["find", "found"]
+    assert names(addition, change("removal", type="tool_reference", name="find")) == ["added"]
+    hosted = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert names(tools=[hosted, *tools]) == [tool["name"] for tool in tools]
+
+
+def test_whatever_another_server_handed_out_is_history(serving):
+    client = serving("Fine.")
+    image = {"type": "image", "source": {"type": "base64", "data": "OPAQUE"}}
+    page = {"type": "web_search_result", "title": "word 3", "encrypted_content": "OPAQUE"}
+    reply = [
+        {"type": "compaction", "content": "word 1"},
+        {"type": "redacted_thinking", "data": "OPAQUE"},
+        {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "word 2"}},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": [page]},
+        {"type": "text", "text": "word 4"},
+        {"type": "tool_use", "id": "b", "name": "look", "input": {}},
+    ]
+    turns = [
+        {"role": "user", "content": [image]},
+        {"role": "system", "content": "OPAQUE", "clear_at": "next_user_message"},
+        {"role": "assistant", "content": []},
+        {"role": "assistant", "content": reply},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "b", "content": [image]}],
+        },
+        {"role": "system", "content": "word 5", "clear_at": "next_user_message"},
+    ]
+    assert client.fetch(MESSAGES, {"messages": turns}).status == 200
+    (prompt,) = client.prompts
+    assert re.findall(r"word (\d)", prompt) == list("12345") and "OPAQUE" not in prompt
+    assert prompt.count("[image omitted") == 2
 
 
 def test_events_come_in_order(serving):

@@ -1,15 +1,29 @@
 import json
+import re
 from typing import Literal
 
 import pydantic
 import pytest
 
 from support.scripted_model import THINKING
-from support.serving import hermes
+from support.serving import ASK, RESPONSES, hermes
 from support.text_models import CALLS
 from support.text_models import TOOLS as CHAT_TOOLS
 
 TOOLS = [{"type": "function", **tool["function"]} for tool in CHAT_TOOLS]
+PATCH = '*** Begin Patch\n+print("é\\n")\n*** End Patch'
+PATCH_TOOL = {
+    "type": "custom",
+    "name": "apply_patch",
+    "description": "Edits files.",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: begin_patch hunk+"},
+}
+
+
+def streamed_text(item):
+    if item.type in ("message", "reasoning"):
+        return item.content[0].text
+    return item.arguments if item.type == "function_call" else getattr(item, "input", "")
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -30,8 +44,7 @@ def create(request, server):
         assert [e.item for e in events if e.type == "response.output_item.done"] == response.output
         for item in response.output:
             deltas = (e.delta for e in events if e.type.endswith(".delta") and e.item_id == item.id)
-            called = item.type == "function_call"
-            assert "".join(deltas) == (item.arguments if called else item.content[0].text)
+            assert "".join(deltas) == streamed_text(item)
         return response
 
     return ask
@@ -90,7 +103,103 @@ def test_a_function_in_a_namespace(serving, create):
     assert (call.namespace, call.name) == ("clock", "get-time")
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "noon"}
     create([{"role": "user", "content": "Hi"}, call, result], tools=tools)
-    assert client.prompts[-1].count("clock__get-time") == 2
+    assert client.prompts[-1].count("clock__get-time") == 2 and "Time." in client.prompts[-1]
+
+
+def test_a_custom_tool_makes_a_round_trip(serving, create):
+    client = serving(hermes([("apply_patch", {"input": PATCH})]))
+    (call,) = create(tools=[PATCH_TOOL]).output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "apply_patch", PATCH)
+    assert all(part in client.prompts[0] for part in ("Edits files.", "begin_patch hunk+"))
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Patched."}
+    action = {"type": "search", "query": "a query"}
+    search = {"type": "web_search_call", "id": "ws", "status": "completed", "action": action}
+    create([*ASK, search, call, result], tools=[PATCH_TOOL])
+    said = ["a query", "completed", json.dumps(PATCH, ensure_ascii=False), "tool\nPatched."]
+    assert sorted(said, key=client.prompts[-1].index) == said
+
+
+def test_half_a_custom_input_is_never_handed_out(serving, create):
+    said = hermes([("apply_patch", {"input": "line\n" * 200 + "THE END"})])
+    serving(said.encode())
+    reply = create(tools=[PATCH_TOOL], max_output_tokens=said.index("THE END"))
+    assert reply.status == "incomplete" and not any(getattr(i, "input", "") for i in reply.output)
+
+
+def test_a_custom_tool_can_be_forced_and_held_to_a_regex(serving, create):
+    serving("No.")
+    tool = {**PATCH_TOOL, "format": {"type": "grammar", "syntax": "regex", "definition": "a{3}"}}
+    (call,) = create(tools=[tool], tool_choice={"type": "custom", "name": "apply_patch"}).output
+    assert call.input == "aaa"
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "given", "output"),
+    [
+        ("apply_patch", "operation", {"type": "update_file", "path": "a", "diff": "@@"}, "Done."),
+        ("shell", "action", {"commands": ["ls"]}, [{"stdout": "Done.", "stderr": ""}]),
+        ("local_shell", "action", {"command": ["ls"]}, "Done."),
+    ],
+)
+def test_built_in_tools_that_the_client_runs(serving, create, kind, field, given, output):
+    client = serving(hermes([(kind, given)]))
+    (call,) = create(tools=[{"type": kind}]).output
+    assert call.type == f"{kind}_call" and given.items() <= getattr(call, field).to_dict().items()
+    result = {"type": f"{kind}_call_output", "call_id": call.call_id, "output": output}
+    create([*ASK, call, result], tools=[{"type": kind}])
+    assert json.dumps(given)[1:-1] in client.prompts[-1] and "Done." in client.prompts[-1]
+
+
+def test_a_deferred_tool_waits_only_for_a_search_that_can_happen(serving, create):
+    client = serving(hermes([("tool_search", {"query": "time"})]))
+    deferred = {**TOOLS[1], "defer_loading": True}
+    tools = [deferred, {"type": "tool_search", "execution": "client", "description": "Finds."}]
+    (call,) = create(tools=tools).output
+    assert (call.type, call.arguments) == ("tool_search_call", {"query": "time"})
+    assert "get-time" not in client.prompts[-1]
+    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": [deferred]}
+    create([*ASK, call, found], tools=tools)
+    assert "The get-time tool" in client.prompts[-1]
+    create("Hello", tools=[deferred, {"type": "tool_search"}])
+    assert "The get-time tool" in client.prompts[-1]
+
+
+def test_whatever_another_server_handed_out_is_history(serving, create):
+    client = serving("Fine.")
+    image = {"type": "input_image", "image_url": "data:,OPAQUE"}
+    shot = {"type": "computer_screenshot", "image_url": "data:,OPAQUE"}
+    items = [
+        {"type": "compaction", "encrypted_content": "OPAQUE"},
+        {"role": "user", "content": [image]},
+        {"type": "reasoning", "summary": [], "encrypted_content": "OPAQUE"},
+        {"type": "image_generation_call", "id": "a", "result": "OPAQUE", "status": "completed"},
+        {"type": "mcp_call", "id": "b", "name": "find", "arguments": "{}", "output": "word 1"},
+        {"type": "code_interpreter_call", "id": "c", "code": "word 2", "outputs": None},
+        {"type": "computer_call", "call_id": "d", "action": {"type": "type", "text": "word 3"}},
+        {"type": "function_call", "call_id": "e", "name": "look", "arguments": "word 4"},
+        {"type": "function_call_output", "call_id": "e", "output": [image]},
+        {"type": "computer_call_output", "call_id": "d", "output": shot},
+        {"type": "from_next_year", "text": "word 5"},
+        {"type": "additional_tools", "role": "developer", "tools": TOOLS[1:]},
+    ]
+    assert create(items).output_text == "Fine."
+    (prompt,) = client.prompts
+    assert re.findall(r"word (\d)", prompt) == list("12345") and "OPAQUE" not in prompt
+    assert prompt.count("[image omitted") == 2 and "The get-time tool" in prompt
+
+
+def test_a_stream_that_overflows_the_context_fails_with_its_code(serving):
+    client = serving("Fine.", context=64)
+    body = {"input": "word " * 100, "truncation": "auto"}
+    whole, streamed = (client.fetch(RESPONSES, {**body, "stream": s}) for s in (False, True))
+    assert (whole.status, whole.json["error"]["code"]) == (400, "context_length_exceeded")
+    assert streamed.status == 200 and "text/event-stream" in streamed.headers["content-type"]
+    first, *_, last = map(json.loads, re.findall(r"data: (.*)", streamed.text))
+    assert (first["type"], last["type"]) == ("response.created", "response.failed")
+    error = last["response"]["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert re.search(r"holds 64; truncation is not", error["message"])
 
 
 def test_a_forced_call(serving, create):

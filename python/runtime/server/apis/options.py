@@ -1,12 +1,15 @@
 """The fields that several APIs share."""
 
-from typing import Annotated, Any, Literal
+import math
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from runtime.engine import Sampling
-from runtime.responder import NO_TOOLS, AnswerFormat, ToolUse
+from runtime.responder import Prompt, Task
 from runtime.server.api import GenerationBody
+from runtime.server.apis.formats import FormatFields
+from runtime.server.apis.unsupported import check_unread
 from runtime.server.bodies import Fields, Items
 from runtime.text.messages import Json
 
@@ -15,11 +18,12 @@ MAX_STOP_CHARACTERS = 1024
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
-ToolMode = Literal["auto", "none", "required"]
 
 
-class SampledBody(GenerationBody):
+class SampledBody(GenerationBody, FormatFields):
     """As in llama.cpp, -1 turns `top_k` off, and means no seed and no limit."""
+
+    model_config = ConfigDict(extra="allow")
 
     temperature: float | None = None
     top_k: int | None = None
@@ -31,8 +35,32 @@ class SampledBody(GenerationBody):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
+    logit_bias: Json | Items[Items[Any]] = Field(default_factory=dict)
 
-    def sampling(self, max_tokens: int | None, stop: str | list[str] = "") -> Sampling:
+    max_completion_tokens: int | None = None
+    max_output_tokens: int | None = None
+    max_tokens: int | None = None
+    n_predict: int | None = None
+    stop: Stop | Stops = ""
+    stop_sequences: Stops = Field(default_factory=list)
+    stop_token_ids: Items[int] = Field(default_factory=list)
+    ignore_eos: bool = False
+
+    def task_for(self, prompt: Prompt, **formats: Any) -> Task:
+        """`formats` are as in `answer_format`."""
+        check_unread(self.model_extra or {})
+        return Task(
+            prompt,
+            self._sampling(),
+            self.answer_format(**formats),
+            logit_bias=self._biases(),
+            stop_tokens=frozenset(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+        )
+
+    def _sampling(self) -> Sampling:
+        limits = self.max_completion_tokens, self.max_output_tokens, self.max_tokens, self.n_predict
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Sampling(
             temperature=self.temperature,
             top_k=0 if self.top_k == -1 else self.top_k,
@@ -42,9 +70,21 @@ class SampledBody(GenerationBody):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             seed=None if self.seed == -1 else self.seed,
-            max_tokens=None if max_tokens == -1 else max_tokens,
-            stop=[text for text in ([stop] if isinstance(stop, str) else stop) if text],
+            max_tokens=next((limit for limit in limits if limit not in (None, -1)), None),
+            stop=[text for text in (*stops, *self.stop_sequences) if text],
         )
+
+    def _biases(self) -> dict[int, float]:
+        """llama.cpp also takes a list of pairs, and false for a ban. The engine checks values."""
+        given = self.logit_bias
+        biases = {}
+        for pair in given.items() if isinstance(given, dict) else given:
+            match pair:
+                case (token, bias) if str(token).isdecimal():
+                    biases[int(token)] = -math.inf if bias is False else bias
+                case _:
+                    raise ValueError("logit_bias must pair token ids with biases")
+        return biases
 
 
 class TemplateFields(Fields):
@@ -52,48 +92,11 @@ class TemplateFields(Fields):
 
     def variables(self, thinking: bool | None = None, effort: str | None = None) -> Json:
         """Templates know the switch for reasoning by two names."""
-        variables: Json = {}
-        if effort is not None:
-            thinking = effort != "none"
-            variables["reasoning_effort"] = effort
+        variables: Json = {} if effort is None else {"reasoning_effort": effort}
         if thinking is not None:
             variables |= {"enable_thinking": thinking, "thinking": thinking}
         return variables | self.chat_template_kwargs
 
-
-def tool_use(choice: ToolMode | Json, parallel: bool) -> ToolUse:
-    """From `tool_choice`, as either of OpenAI's APIs writes it."""
-    match choice:
-        case str():
-            return ToolUse(choice == "required", parallel, NO_TOOLS if choice == "none" else None)
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
-            "type": "allowed_tools",
-            "mode": "auto" | "required" as mode,
-            "tools": list(tools),
-        }:
-            names = frozenset(filter(None, map(_function_name, tools)))
-            return ToolUse(force=mode == "required", parallel=parallel, only=names)
-        case _ if name := _function_name(choice):
-            return ToolUse(force=name)
-    raise ValueError("tool_choice must be auto, none, required, allowed_tools or a named function")
-
-
-def _function_name(reference: Any) -> str | None:
-    match reference:
-        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
-            return name
-    return None
-
-
-def read_format(answer_format: Any, where: str) -> AnswerFormat | None:
-    """As any of the APIs writes one; None for free text."""
-    match answer_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return AnswerFormat(schema=schema)
-        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
-            return AnswerFormat(schema=schema)
-        case {"type": "json_object"}:
-            return AnswerFormat(schema={"type": "object"})
-    raise ValueError(f"{where} must be of type text, json_object, or json_schema with a schema")
+    def effort_variables(self, effort: str | None) -> Json:
+        """In OpenAI's APIs the effort is also the switch."""
+        return self.variables(None if effort is None else effort != "none", effort)

@@ -14,7 +14,8 @@ from runtime.server.apis.anthropic.blocks import (
     read_turns,
     write_block,
 )
-from runtime.server.apis.options import SampledBody, Stops, TemplateFields, read_format
+from runtime.server.apis.anthropic.tools import Toolbox
+from runtime.server.apis.options import SampledBody, TemplateFields
 from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange, new_id
@@ -27,13 +28,6 @@ _DELTAS = {
     "answer": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-class _Tool(Fields):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
 
 
 class _ToolChoice(Fields):
@@ -56,29 +50,29 @@ class _Thinking(Fields):
 
 class _OutputConfig(Fields):
     format: Json | None = None
+    effort: str | None = None
 
 
 class CountBody(TemplateFields):
     messages: Items[Turn] = Field(min_length=1)
     system: str | Items[Json] = ""
-    tools: Items[_Tool] = Field(default_factory=list)
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking | None = None
+    output_config: _OutputConfig = _OutputConfig()
 
     def chat(self) -> Chat:
-        messages = read_system(self.system) + read_turns(self.messages)
-        tools = [
-            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-            for tool in self.tools
-            if tool.type in (None, "custom")  # the others are defined by Anthropic's own servers
-        ]
-        last = messages[-1]
+        toolbox = Toolbox(self.tools)
+        messages = read_system(self.system) + read_turns(self.messages, toolbox)
+        toolbox.load(self.tool_choice.name)
+        thinks = self.thinking.type != "disabled" if self.thinking else None
+        last = messages[-1] if messages else {}
         return Chat(
             messages,
-            tools,
+            toolbox.offered,
             self.tool_choice.tool_use(),
-            self.variables(self.thinking.type != "disabled" if self.thinking else None),
-            continue_last=last["role"] == "assistant" and not last["tool_calls"],
+            self.variables(thinks, self.output_config.effort),
+            continue_last=last.get("role") == "assistant" and not last["tool_calls"],
         )
 
     def answer(self, service: Service) -> Json:
@@ -86,14 +80,11 @@ class CountBody(TemplateFields):
 
 
 class MessagesBody(CountBody, SampledBody):
-    max_tokens: int | None = None
-    stop_sequences: Stops = Field(default_factory=list)
-    output_config: _OutputConfig = _OutputConfig()
+    output_format: Json | None = None
 
     def tasks(self) -> list[Task]:
-        answer_format = read_format(self.output_config.format, "output_config.format")
-        sampling = self.sampling(self.max_tokens, self.stop_sequences)
-        return [Task(self.chat(), sampling, answer_format)]
+        formats = {"output_config.format": self.output_config.format}
+        return [self.task_for(self.chat(), output_format=self.output_format, **formats)]
 
     def writer(self, exchange: Exchange) -> Writer:
         return _MessageWriter(exchange)

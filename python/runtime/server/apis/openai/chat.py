@@ -1,6 +1,8 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 from pydantic import Field
@@ -9,7 +11,15 @@ from runtime.engine import Token
 from runtime.responder import Chat, Piece, Task
 from runtime.server.api import Writer
 from runtime.server.apis.openai.choices import ChoicesBody, ChoicesWriter, TopCount, finite
-from runtime.server.apis.options import TemplateFields, ToolMode, tool_use
+from runtime.server.apis.openai.tools import (
+    Tool,
+    ToolMode,
+    custom_arguments,
+    custom_input,
+    read_chat_tools,
+    tool_use,
+)
+from runtime.server.apis.options import TemplateFields
 from runtime.server.bodies import Items
 from runtime.server.exchange import Choice, Exchange
 from runtime.text import Answer, CallArguments, CallStart, Event, Reasoning
@@ -24,18 +34,44 @@ class ChatBody(ChoicesBody, TemplateFields):
     reasoning_effort: str | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    functions: Items[Json] = Field(default_factory=list)
     modalities: Items[Literal["text"]] = Field(default_factory=list)
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+    @cached_property
+    def offered(self) -> dict[str, Tool]:
+        return read_chat_tools(self.tools)
+
+    @property
+    def scored(self) -> bool:
+        return self.logprobs or self.top_logprobs > 0
 
     def tasks(self) -> list[Task]:
-        if self.functions:
-            raise ValueError("functions is not supported; send tools")
-        use = tool_use(self.tool_choice, self.parallel_tool_calls)
-        chat = Chat(self.messages, self.tools, use, self.variables(effort=self.reasoning_effort))
-        return [self.task_for(chat, self.top_logprobs if self.logprobs else None)]
+        chat = Chat(
+            [_with_function_calls(message) for message in self.messages],
+            [tool.function for tool in self.offered.values()],
+            tool_use(self.tool_choice, self.parallel_tool_calls),
+            self.effort_variables(self.reasoning_effort),
+            self.continue_final_message,
+            self.add_generation_prompt,
+        )
+        top_logprobs = self.top_logprobs if self.scored else None
+        return [replace(self.task_for(chat), top_logprobs=top_logprobs)]
 
     def writer(self, exchange: Exchange) -> Writer:
         return _ChatWriter(exchange, self)
+
+
+def _with_function_calls(message: Json) -> Json:
+    def as_function(call: object) -> object:
+        match call:
+            case {"type": "custom", "custom": {"name": name, "input": text}, **rest}:
+                return {**rest, "function": {"name": name, "arguments": custom_arguments(text)}}
+        return call
+
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return message
+    return {**message, "tool_calls": [as_function(call) for call in calls]}
 
 
 class _ChatWriter(ChoicesWriter):
@@ -45,14 +81,16 @@ class _ChatWriter(ChoicesWriter):
 
     def __init__(self, exchange: Exchange, body: ChatBody) -> None:
         super().__init__(exchange, body)
-        self._with_logprobs = body.logprobs
+        self._with_logprobs = body.scored
+        self._custom = {name for name, tool in body.offered.items() if tool.kind == "custom"}
+        self._held: dict[Choice, int] = {}  # the index of a custom call whose input is not yet out
 
     def whole_choice(self, choice: Choice) -> Json:
         reply = choice.reply
         message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
         if reasoning := reply.reasoning:
             message["reasoning_content"] = reasoning
-        if calls := [_call(b.call_id, b.name, b.text) for b in reply.calls]:
+        if calls := [self._call(b.call_id, b.name, b.text) for b in reply.calls]:
             message |= {"content": message["content"] or None, "tool_calls": calls}
         return {
             "index": choice.index,
@@ -66,13 +104,42 @@ class _ChatWriter(ChoicesWriter):
             yield self._chunk(choice, {"role": "assistant", "content": ""})
 
     def update(self, choice: Choice, piece: Piece) -> Iterator[str]:
-        deltas = [_delta(event) for event in piece.events]
+        deltas = [delta for event in piece.events for delta in self._deltas(choice, event)]
+        if choice.reply.ending:
+            deltas += self._release(choice)
         logprobs = self._logprobs(piece.tokens) if piece.tokens else None
         for delta in deltas or ([{}] if logprobs else []):
             yield self._chunk(choice, delta, logprobs=logprobs)
             logprobs = None
         if choice.reply.ending:
             yield self._chunk(choice, {}, finish_reason=choice.reply.ending)
+
+    def _deltas(self, choice: Choice, event: Event) -> Iterator[Json]:
+        if not isinstance(event, CallArguments):
+            yield from self._release(choice)
+        match event:
+            case Answer(text):
+                yield {"content": text}
+            case Reasoning(text):
+                yield {"reasoning_content": text}
+            case CallStart(index, call_id, name):
+                yield {"tool_calls": [{"index": index, **self._call(call_id, name, "")}]}
+                if name in self._custom:
+                    self._held[choice] = index
+            case CallArguments(index, text) if choice not in self._held:
+                yield {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+
+    def _release(self, choice: Choice) -> Iterator[Json]:
+        if (index := self._held.pop(choice, None)) is not None:
+            text = custom_input(choice.reply.calls[index].text)
+            yield {"tool_calls": [{"index": index, "custom": {"input": text}}]}
+
+    def _call(self, call_id: str, name: str, arguments: str) -> Json:
+        if name in self._custom:
+            custom = {"name": name, "input": custom_input(arguments)}
+            return {"id": call_id, "type": "custom", "custom": custom}
+        function = {"name": name, "arguments": arguments}
+        return {"id": call_id, "type": "function", "function": function}
 
     def _chunk(self, choice: Choice, delta: Json, **fields: object) -> str:
         blank = {"logprobs": None, "finish_reason": None}
@@ -94,19 +161,3 @@ class _ChatWriter(ChoicesWriter):
     def _entry(self, token: int, logprob: float) -> Json:
         text, data = self.spell(token)
         return {"token": text, "bytes": list(data), "logprob": finite(logprob)}
-
-
-def _call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _delta(event: Event) -> Json:
-    match event:
-        case Answer(text):
-            return {"content": text}
-        case Reasoning(text):
-            return {"reasoning_content": text}
-        case CallStart(index, call_id, name):
-            return {"tool_calls": [{"index": index, **_call(call_id, name, "")}]}
-        case CallArguments(index, text):
-            return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from runtime.responder import AnswerFormat, Prompt, Task
 from runtime.server.api import Writer
-from runtime.server.apis.options import SampledBody, Stop, Stops, read_format
+from runtime.server.apis.options import SampledBody
 from runtime.server.bodies import Fields
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange, new_id
@@ -28,43 +27,15 @@ class _StreamOptions(Fields):
 
 
 class ChoicesBody(SampledBody):
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    n: int = Field(1, ge=1)
-    stop: Stop | Stops = ""
-    logit_bias: Json = Field(default_factory=dict)  # the engine checks the values
-    response_format: Json | None = None
-    regex: str | None = None
-    ignore_eos: bool = False
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
+    best_of: int = 1
     stream_options: _StreamOptions = _StreamOptions()
 
     @property
     def choices_per_prompt(self) -> int:
+        if self.best_of > self.n:
+            raise ValueError("best_of is not supported; ask for n choices with logprobs")
         return self.n
-
-    def task_for(
-        self, prompt: Prompt, top_logprobs: int | None, score_prompt: bool = False
-    ) -> Task:
-        if not all(key.isdecimal() for key in self.logit_bias):
-            raise ValueError("the keys of logit_bias must be token ids")
-        limit = self.max_completion_tokens
-        return Task(
-            prompt,
-            self.sampling(self.max_tokens if limit is None else limit, self.stop),
-            self._answer_format(),
-            logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
-            top_logprobs=top_logprobs,
-            score_prompt=score_prompt,
-            ignore_eos=self.ignore_eos,
-        )
-
-    def _answer_format(self) -> AnswerFormat | None:
-        given = read_format(self.response_format, "response_format")
-        if self.regex is None:
-            return given
-        if given:
-            raise ValueError("give either response_format or regex")
-        return AnswerFormat(regex=self.regex)
 
 
 class ChoicesWriter(Writer):

@@ -1,6 +1,7 @@
 """OpenAI's /v1/completions."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 from runtime.engine import Logprobs, Token
@@ -17,8 +18,6 @@ class CompletionBody(ChoicesBody):
     prompt: str | Items[int] | Items[str | Items[int]]
     echo: bool = False
     logprobs: TopCount | None = None
-    suffix: str = ""
-    best_of: int = 1
 
     @property
     def prompts(self) -> Sequence[str | list[int]]:
@@ -27,12 +26,9 @@ class CompletionBody(ChoicesBody):
         return [cast(str | list[int], self.prompt)]
 
     def tasks(self) -> list[Task]:
-        if self.suffix:
-            raise ValueError("suffix is not supported; write the model's infill markers in prompt")
-        if self.best_of > self.n:
-            raise ValueError("best_of is not supported; ask for n choices with logprobs")
-        score_prompt = self.echo and self.logprobs is not None
-        return [self.task_for(prompt, self.logprobs, score_prompt) for prompt in self.prompts]
+        scores = self.echo and self.logprobs is not None
+        task = replace(self.task_for(""), top_logprobs=self.logprobs, score_prompt=scores)
+        return [replace(task, prompt=prompt) for prompt in self.prompts]
 
     def writer(self, exchange: Exchange) -> Writer:
         return _CompletionWriter(exchange, self)

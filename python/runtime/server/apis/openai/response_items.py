@@ -1,82 +1,95 @@
 """The items of OpenAI's /v1/responses: read as chat messages, and written from blocks."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import json
+from contextlib import suppress
 from typing import Any
 
 from runtime.responder import Block
-from runtime.text.messages import Json, read_content
+from runtime.server.apis.openai.tools import Tool, custom_arguments, custom_input, full_name
+from runtime.server.apis.unsupported import readable
+from runtime.text.messages import Json, joined, read_content
+
+_NEED_STORAGE = ("item_reference", "compaction_trigger")
+_NEED_FIELDS = ("message", "function_call", "custom_tool_call")
+_ARGUMENT_KEYS = ("arguments", "action", "operation")
 
 
-@dataclass(frozen=True)
-class Function:
-    namespace: str | None
-    name: str
-    definition: Json
-
-    @property
-    def full_name(self) -> str:
-        return _full_name(self.namespace, self.name)
-
-    def for_model(self) -> Json:
-        details = {key: self.definition.get(key) for key in ("description", "parameters")}
-        return {"name": self.full_name, **details}
-
-
-def _full_name(namespace: object, name: str) -> str:
-    """Chat templates know no namespaces."""
-    return f"{namespace}__{name}" if namespace else name
-
-
-def read_functions(tools: list[Any], namespace: str | None = None) -> Iterator[Function]:
-    """Agents offer hosted tools, such as web search, to every server; those are left out."""
-    for tool in tools:
-        match tool:
-            case {"type": "namespace", "name": str(name), "tools": list(members)} if not namespace:
-                yield from read_functions(members, name)
-            case {"type": str(kind)} if kind not in ("function", "namespace"):
-                pass
-            case {"type": "function", "name": str(name)} if name:
-                yield Function(namespace, name, tool)
-            case _:
-                raise ValueError("each tool needs a type and a name, and a namespace its tools")
-
-
-def read_items(items: str | list[Json]) -> list[Json]:
+class History:
     """The assistant's reasoning, text and calls are separate items, but make one message."""
-    if isinstance(items, str):
-        return [{"role": "user", "content": items}]
-    messages: list[Json] = []
 
-    def assistant() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": [], "tool_calls": []})
-        return messages[-1]
+    def __init__(self, items: str | list[Json]) -> None:
+        self.messages: list[Json] = []
+        self.tools: list[Any] = []  # those that items add to the request's own
+        listed = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        for index, item in enumerate(listed):
+            kind = item.get("type") or ("item_reference" if item.keys() == {"id"} else "message")
+            self._read({**item, "type": kind}, f"input[{index}]")
 
-    for index, item in enumerate(items):
-        where = f"input[{index}]"
-        match {**item, "type": item.get("type") or "message"}:
-            case {"type": "message", "role": "assistant", "content": content}:
-                assistant()["content"].append(read_content(content, f"{where}.content"))
-            case {"type": "message", "role": str(role), "content": content}:
+    def _read(self, item: Json, where: str) -> None:
+        match item:
+            case {"type": "message", "role": str(role)}:
+                content = "" if item.get("content") is None else item["content"]
                 text = read_content(content, f"{where}.content")
-                messages.append({"role": role, "content": text})
+                if role == "assistant":
+                    self._assistant()["content"].append(text)
+                else:
+                    self.messages.append({"role": role, "content": content})
             case {"type": "reasoning"}:
                 if text := _reasoning_text(item.get("content") or item.get("summary")):
-                    assistant()["reasoning_content"] = text
-            case {"type": "function_call", "call_id": str(call_id), "name": str(name)}:
-                name = _full_name(item.get("namespace"), name)
-                function = {"name": name, "arguments": item.get("arguments")}
-                assistant()["tool_calls"].append({"id": call_id, "function": function})
-            case {"type": "function_call_output", "output": output}:
-                text, answered = read_content(output, f"{where}.output"), item.get("call_id")
-                messages.append({"role": "tool", "tool_call_id": answered, "content": text})
-            case _:
+                    turn = self._assistant()
+                    turn["reasoning_content"] = joined(turn.get("reasoning_content"), text)
+            case {"type": "function_call", "name": str(name)}:
+                self._call(item, full_name(item.get("namespace"), name), item.get("arguments"))
+            case {"type": "custom_tool_call", "name": str(name), "input": given}:
+                self._call(item, full_name(item.get("namespace"), name), custom_arguments(given))
+            case {"type": "function_call_output" | "custom_tool_call_output"}:
+                self._result(item, read_content(item.get("output") or "", f"{where}.output"))
+            case {"type": "additional_tools", "tools": list(tools)}:
+                self.tools += tools
+            case {"type": "tool_search_output", "tools": list(tools)}:
+                self.tools += tools
+                found = "What was found is now among your tools."
+                self._result(item, found if tools else "Nothing was found.")
+            case {"type": kind} if kind in _NEED_STORAGE:
                 raise ValueError(
-                    f"{where} must be a complete message, reasoning, function_call "
-                    "or function_call_output"
+                    f"{where}: {kind} is not supported; nothing is stored, so set store to false "
+                    "and send all input"
                 )
-    return messages
+            case {"type": str(kind)} if kind not in _NEED_FIELDS:
+                self._read_other(kind, item)
+            case _:
+                raise ValueError(f"{where} lacks a field that its type needs")
+
+    def _read_other(self, kind: str, item: Json) -> None:
+        """The calls of built-in tools, and whatever else another server has handed out."""
+        rest = {key: value for key, value in item.items() if key != "type"}
+        if kind.endswith("_output"):
+            self._result(item, readable(rest))
+        elif kind.endswith("_call"):
+            key = next((key for key in _ARGUMENT_KEYS if key in rest), "")
+            self._call(item, kind.removesuffix("_call"), rest.pop(key, None))
+            if not item.get("call_id"):  # a hosted call holds its own result
+                if kind == "image_generation_call":
+                    rest.pop("result", None)
+                self._result(item, readable(rest))
+        else:
+            self.messages.append({"role": "system", "content": readable(item)})
+
+    def _assistant(self) -> Json:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
+        return self.messages[-1]
+
+    def _call(self, item: Json, name: str, arguments: object) -> None:
+        function = {"name": name, "arguments": arguments}
+        self._assistant()["tool_calls"].append({"id": _call_id(item), "function": function})
+
+    def _result(self, item: Json, text: str) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": _call_id(item), "content": text})
+
+
+def _call_id(item: Json) -> object:
+    return item.get("call_id") or item.get("id")
 
 
 def _reasoning_text(parts: Any) -> str:
@@ -90,12 +103,33 @@ def write_part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def write_item(item_id: str, block: Block, status: str) -> Json:
+def write_item(item_id: str, block: Block, status: str, tool: Tool | None) -> Json:
     item = {"id": item_id, "status": status}
     if block.kind == "call":
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return {**item, "type": "function_call", **call}
+        return {**item, "call_id": block.call_id, **_write_call(block, tool)}
     content = [] if status == "in_progress" else [write_part(block)]
     if block.kind == "reasoning":
         return {**item, "type": "reasoning", "summary": [], "content": content}
     return {**item, "type": "message", "role": "assistant", "content": content}
+
+
+def _write_call(call: Block, tool: Tool | None) -> Json:
+    named = {"name": call.name}
+    if tool and tool.namespace:
+        named = {"namespace": tool.namespace, "name": tool.name}
+    if tool and tool.kind == "custom":
+        return {"type": "custom_tool_call", **named, "input": custom_input(call.text)}
+    if tool and tool.kind != "function":
+        with suppress(ValueError):  # these have no form for a call that was cut off
+            return {"type": f"{tool.kind}_call", **_built_in(tool.kind, json.loads(call.text))}
+    return {"type": "function_call", **named, "arguments": call.text}
+
+
+def _built_in(kind: str, arguments: Json) -> Json:
+    if kind == "tool_search":
+        return {"execution": "client", "arguments": arguments}
+    if kind == "local_shell":
+        return {"action": {"type": "exec", "env": {}, **arguments}}
+    if kind == "apply_patch":  # its type knows no other status for a finished call
+        return {"operation": arguments, "status": "completed"}
+    return {"action": arguments}

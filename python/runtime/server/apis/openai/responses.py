@@ -2,26 +2,22 @@
 
 import time
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Literal
 
 from pydantic import Field
 
 from runtime.responder import Block, Chat, Task
 from runtime.server.api import BlockWriter, Writer
-from runtime.server.apis.openai.response_items import (
-    read_functions,
-    read_items,
-    write_item,
-    write_part,
-)
-from runtime.server.apis.options import SampledBody, TemplateFields, ToolMode, read_format, tool_use
+from runtime.server.apis.openai.response_items import History, write_item, write_part
+from runtime.server.apis.openai.tools import Tool, ToolMode, read_response_tools, tool_use
+from runtime.server.apis.options import SampledBody, TemplateFields
 from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Exchange, new_id
 from runtime.text.messages import Json
 
-_NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
 _ID_PREFIXES = {"reasoning": "rs", "answer": "msg", "call": "fc"}
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
@@ -41,34 +37,46 @@ class _Reasoning(Fields):
 class ResponsesBody(SampledBody, TemplateFields):
     input: str | Items[Json]
     instructions: str | None = None
-    max_output_tokens: int | None = None
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolMode | Json = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     metadata: Json = Field(default_factory=dict)
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    background: bool = False
+    include: Items[str] = Field(default_factory=list)
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.input)
+
+    @cached_property
+    def offered(self) -> dict[str, Tool]:
+        return read_response_tools(self.tools, self.history.tools)
 
     def tasks(self) -> list[Task]:
-        for name in _NEED_STORAGE:
-            if getattr(self, name):
-                raise ValueError(f"{name} is not supported: nothing is stored, so send all input")
+        if "message.output_text.logprobs" in self.include:
+            raise ValueError("include: logprobs are not supported; use chat completions")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         chat = Chat(
-            [*messages, *read_items(self.input)],
-            [function.for_model() for function in read_functions(self.tools)],
+            [*messages, *self.history.messages],
+            [tool.function for tool in self.offered.values()],
             tool_use(self.tool_choice, self.parallel_tool_calls),
-            self.variables(effort=self.reasoning.effort),
+            self.effort_variables(self.reasoning.effort),
         )
-        answer_format = read_format(self.text.format, "text.format")
-        return [Task(chat, self.sampling(self.max_output_tokens), answer_format)]
+        return [self.task_for(chat, **{"text.format": self.text.format})]
 
     def writer(self, exchange: Exchange) -> Writer:
         return _ResponseWriter(exchange, self)
+
+    def overflow(self, error: ApiError, exchange: Exchange) -> str:
+        """Codex shortens its history only on this event; after a 400 it gives up."""
+        if self.truncation == "auto":
+            error.message += "; truncation is not supported"
+        if not self.stream:
+            raise error
+        writer = _ResponseWriter(exchange, self)
+        return "".join([*writer.opening(), writer.failure(error)])
 
 
 class _ResponseWriter(BlockWriter):
@@ -77,7 +85,6 @@ class _ResponseWriter(BlockWriter):
         self._body = body
         self._id = new_id("")
         self._sequence = count()
-        self._functions = {function.full_name: function for function in read_functions(body.tools)}
 
     def whole(self) -> Json:
         blocks, usage = self.reply.blocks, self.exchange.usage
@@ -111,29 +118,39 @@ class _ResponseWriter(BlockWriter):
         return self.event("response.in_progress", response=self._response("in_progress"))
 
     def open_block(self, index: int, block: Block) -> Iterator[str]:
-        item = self._item(index, block, "in_progress")
-        yield self.event("response.output_item.added", output_index=index, item=item)
+        if self._kind(block) in ("text", "function", "custom"):
+            yield self._item_event("added", index, self._item(index, block, "in_progress"))
         if block.kind != "call":
             yield self._part_event("response.content_part.added", index, block)
 
     def extend_block(self, index: int, block: Block, text: str) -> str:
-        return self._text_event("delta", index, block, delta=text)
+        """Other calls are known only once their arguments are whole."""
+        streams = self._kind(block) in ("text", "function")
+        return self._text_event("delta", index, block, delta=text) if streams else ""
 
     def close_block(self, index: int, block: Block, cut_off: bool) -> Iterator[str]:
         item = self._finished_item(index, block, cut_off)
-        if block.kind == "call":
-            yield self._text_event("done", index, block, name=item["name"], arguments=block.text)
-        else:
-            yield self._text_event("done", index, block, text=block.text)
-            yield self._part_event("response.content_part.done", index, block)
-        yield self.event("response.output_item.done", output_index=index, item=item)
+        match self._kind(block):
+            case "text":
+                yield self._text_event("done", index, block, text=block.text)
+                yield self._part_event("response.content_part.done", index, block)
+            case "function":
+                whole = {"name": item["name"], "arguments": block.text}
+                yield self._text_event("done", index, block, **whole)
+            case "custom":
+                kind, place = "response.custom_tool_call_input", self._place(index, block)
+                yield self.event(f"{kind}.delta", **place, delta=item["input"])
+                yield self.event(f"{kind}.done", **place, input=item["input"])
+            case _:
+                yield self._item_event("added", index, {**item, "status": "in_progress"})
+        yield self._item_event("done", index, item)
 
     def closing(self) -> Iterator[str]:
         response = self.whole()
         yield self.event(f"response.{response['status']}", response=response)
 
     def failure(self, error: ApiError) -> str:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
         response = self._response("failed", error={"code": code, "message": error.message})
         return self.event("response.failed", response=response)
 
@@ -169,11 +186,18 @@ class _ResponseWriter(BlockWriter):
     def _item_id(self, index: int, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}_{index}"
 
+    def _kind(self, block: Block) -> str:
+        """For a call, the type of its tool."""
+        if tool := self._body.offered.get(block.name):
+            return tool.kind
+        return "function" if block.kind == "call" else "text"
+
     def _item(self, index: int, block: Block, status: str) -> Json:
-        item = write_item(self._item_id(index, block), block, status)
-        if (function := self._functions.get(block.name)) and function.namespace:
-            item |= {"namespace": function.namespace, "name": function.name}
-        return item
+        tool = self._body.offered.get(block.name)
+        return write_item(self._item_id(index, block), block, status, tool)
+
+    def _item_event(self, stage: str, index: int, item: Json) -> str:
+        return self.event(f"response.output_item.{stage}", output_index=index, item=item)
 
     def _finished_item(self, index: int, block: Block, cut_off: bool) -> Json:
         return self._item(index, block, "incomplete" if cut_off else "completed")
