@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from runtime.engine import ContextError, Engine, Request, Sampling
+from runtime.engine import Constraint, ContextError, Engine, Request, Sampling
 from runtime.engine.inputs import Inputs
 from runtime.engine.sampling import overlay
 from runtime.engine.sampling.logprobs import score
 from runtime.graph.weight import Floats
+from runtime.responder.budget import ReasoningBudget
 from runtime.responder.generation import Generation, PlainParser
 from runtime.responder.reply import Reply
 from runtime.responder.task import Chat, Prompt, Task
-from runtime.text import ChatTemplate, Constraint, ReplyParser, Tokenizer, constrain
+from runtime.text import ChatTemplate, ReplyParser, Tokenizer, constrain
 
 _SLOW_CHARACTERS = 1 << 20  # about a second of tokenizing
 _SLICE = 1 << 16
@@ -125,10 +126,15 @@ class Responder:
             for row, token in zip(logits, reply.prompt[start + 1 :], strict=False):
                 reply.prompt_logprobs.append(score(row, token, task.top_logprobs or 0))
 
+        constraint = self._constraint(task, chat, reply.prompt)
+        if (budget := task.reasoning_budget) is not None and self.template.thinking:
+            constraint = ReasoningBudget(
+                budget, self.tokenizer, self.template, reply.prompt, constraint
+            )
         request = replace(
             request,
             sampling=sampling,
-            constraint=self._constraint(task, chat, reply.prompt),
+            constraint=constraint,
             on_prompt_logits=score_rows if task.score_prompt else None,
         )
         stops = sampling.stop or ()

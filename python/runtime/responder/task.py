@@ -55,6 +55,7 @@ class Task:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop_tokens: frozenset[int] = frozenset()  # besides the model's own
     ignore_eos: bool = False
+    reasoning_budget: int | None = None  # in tokens
     top_logprobs: int | None = None
     score_prompt: bool = False
     adapter: str | bool = True  # a name, True for the first if there is one, or False for none

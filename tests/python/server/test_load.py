@@ -194,7 +194,7 @@ def test_ten_megabytes_in_a_past_turn_are_refused_unread(serving, monkeypatch, r
 def test_past_reasoning_counts_only_if_the_template_keeps_it(serving):
     body = {"messages": [*ASK, {"role": "assistant", "reasoning_content": "word " * 300_000}, *ASK]}
     assert serving("Fine.").fetch(CHAT, body).status == 200
-    keeping = CHATML.replace("m.content", "m.reasoning_content")
+    keeping = CHATML.replace("m.content", "m.reasoning_content ~ m.content")
     assert "has about" in serving("Fine.", template=keeping).fetch(CHAT, body).text
 
 

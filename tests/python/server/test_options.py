@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,8 +11,9 @@ import pydantic
 import pytest
 
 from runtime.server.apis import unsupported
+from support.scripted_model import THINKING
 from support.serving import ASK, CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, asking, hermes
-from support.text_models import calling
+from support.text_models import END, calling
 
 CHAT_ROUTES = (CHAT, RESPONSES, MESSAGES)
 YES_OR_NO = 'root ::= "yes" | "no"'
@@ -126,6 +128,38 @@ def test_limits_stops_and_biases_in_the_spellings_of_other_servers(serving, rout
     assert answer(client, route, n_predict=2) == "ab"
     assert answer(client, route, stop_token_ids=[c]) == answer(client, route, stop="c") == "ab"
     assert answer(client, route, limit=1, logit_bias=[[a, False], [z, 30]]) == "z"
+
+
+@pytest.mark.parametrize(
+    ("thought", "budget", "kept"),
+    [("z" * 9, 5, "zzzzz"), ("z" * 9, 0, ""), ("ж" * 9, 5, "жжж"), ("zz</think>", 50, "zz")],
+)
+@pytest.mark.parametrize("regex", [None, "Done"])
+def test_reasoning_ends_at_its_budget(serving, thought, budget, kept, regex):
+    client = serving("", template=THINKING)
+    encode = partial(client.tokenizer.encode, parse_special=True)
+    (opening,), (closing,) = encode("<think>"), encode("</think>")
+
+    def script(history):
+        if opening not in history:
+            return opening
+        marker, text = (closing, f"Done{END}") if closing in history else (opening, thought)
+        return encode(text)[len(history) - history.index(marker) - 1]
+
+    client.engine.backend.script = script
+    thinking = {"type": "enabled", "budget_tokens": budget}
+    blocks = client.fetch(MESSAGES, asking(MESSAGES, thinking=thinking, regex=regex)).json[
+        "content"
+    ]
+    assert ("".join(b.get("thinking", "") for b in blocks), blocks[-1]["text"]) == (kept, "Done")
+
+
+def test_a_budget_spares_an_answer_and_a_call_begun_in_the_reasoning(serving):
+    client = serving("Plain text.", template=THINKING)
+    assert answer(client, CHAT, thinking_token_budget=0) == "Plain text."
+    given, tool = {"text": "word " * 30}, {"name": "write", "parameters": {}}
+    serving("<think>" + hermes([("write", given)]), template=THINKING)
+    assert arguments(client, CHAT, [tool], reasoning_budget_tokens=20) == given
 
 
 def test_what_is_left_out_is_logged_once(serving, caplog):

@@ -148,7 +148,8 @@ def test_built_in_tools_that_the_client_runs(serving, create, kind, field, given
     assert call.type == f"{kind}_call" and given.items() <= getattr(call, field).to_dict().items()
     result = {"type": f"{kind}_call_output", "call_id": call.call_id, "output": output}
     create([*ASK, call, result], tools=[{"type": kind}])
-    assert json.dumps(given)[1:-1] in client.prompts[-1] and "Done." in client.prompts[-1]
+    assert all(json.dumps(value) in client.prompts[-1] for value in given.values())
+    assert "Done." in client.prompts[-1]
 
 
 def test_a_deferred_tool_waits_only_for_a_search_that_can_happen(serving, create):

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, AliasPath, ConfigDict, Field
 
 from runtime.engine import Sampling
 from runtime.responder import Prompt, Task
@@ -15,6 +15,14 @@ from runtime.text.messages import Json
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
+
+# Anthropic's, llama.cpp's two and vLLM's.
+_BUDGETS = (
+    AliasPath("thinking", "budget_tokens"),
+    "reasoning_budget_tokens",
+    "thinking_budget_tokens",
+    "thinking_token_budget",
+)
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
@@ -45,6 +53,7 @@ class SampledBody(GenerationBody, FormatFields):
     stop_sequences: Stops = Field(default_factory=list)
     stop_token_ids: Items[int] = Field(default_factory=list)
     ignore_eos: bool = False
+    reasoning_budget: int | None = Field(None, ge=-1, validation_alias=AliasChoices(*_BUDGETS))
 
     def task_for(self, prompt: Prompt, **formats: Any) -> Task:
         """`formats` are as in `answer_format`."""
@@ -56,6 +65,7 @@ class SampledBody(GenerationBody, FormatFields):
             logit_bias=self._biases(),
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
+            reasoning_budget=None if self.reasoning_budget == -1 else self.reasoning_budget,
         )
 
     def _sampling(self) -> Sampling:
