@@ -7,6 +7,8 @@ from runtime.text.messages import Json, joined
 from runtime.text.styles import bare
 from runtime.text.templates.dialect import Dialect
 
+_TYPES = ("string", "number", "integer", "boolean", "array", "object")  # by preference
+
 
 def with_definitions(tool: Json, dialect: Dialect) -> Json:
     """The model must also see what lies outside `properties`, such as the target of a `$ref`."""
@@ -20,9 +22,9 @@ def renderable(tool: Json, dialect: Dialect) -> Json:
     if dialect.renders_tool(fitted := with_definitions(tool, dialect)):
         return fitted
     schema = tool["function"].get("parameters", {})
-    fields = {key: _bare_field(field, schema) for key, field in schemas.properties(schema).items()}
-    listed = schema.get("required")
-    required = [key for key in fields if isinstance(listed, list) and key in listed]
+    shapes = schemas.variants(schema, schema)
+    fields = {k: _bare_field(v, schema) for s in shapes for k, v in schemas.properties(s).items()}
+    required = [key for key in fields if all(key in schemas.required(s) for s in shapes)]
     return _spelled_out(tool, {"type": "object", "properties": fields, "required": required})
 
 
@@ -35,6 +37,7 @@ def _spelled_out(tool: Json, parameters: Json) -> Json:
 
 
 def _bare_field(field: Any, root: Json) -> Json:
-    kind = min(schemas.types(field, root) - {"null"}, default="string")
+    allowed = {kind for one in schemas.variants(field, root) for kind in schemas.types(one)}
+    kind = next((kind for kind in _TYPES if kind in allowed), "string")
     description = bare(field.get("description", "")) if isinstance(field, dict) else ""
     return {"type": kind, "description": description}
