@@ -75,8 +75,12 @@ class HybridPlan:
             self._token_bytes[cache.window] += cache.bytes_per_token(self.quantized_cache)
 
         spare = self.budget - card.overhead - self._weights
-        limit, fixed = options.sequence_limit(graph), options.asked_capacity
-        self.chunk = self._chunk(options.chunk, fixed or limit, spare // 4)
+        # The cache's bounds. Unlike the host's, its memory is taken whether it is used or not.
+        limit, asked = options.sequence_limit(graph), options.asked_capacity
+        most = options.context or max(limit, min(graph.context_length, self._sequences * limit))
+        least = asked or min(SHORTEST, most)
+        useful = max(least, min(most, _USEFUL_CONTEXT))
+        self.chunk = self._chunk(options.chunk, most, spare // 4)
         self.scratch = self._scratch(min(_MAX_SCRATCH, spare // 16))
         self.logit_rows = min(FEW_ROWS, self.chunk)
         self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
@@ -90,20 +94,21 @@ class HybridPlan:
         spare -= self._working + self._states
 
         self._cut_experts(Shards(1, 1))
-        least = self._cache_bytes(fixed or min(limit, _USEFUL_CONTEXT))
         self.is_whole = not self.counts or (
-            resident_share == 1 and self._bytes_of(self.counts) + least <= spare
+            resident_share == 1 and self._bytes_of(self.counts) + self._cache_bytes(useful) <= spare
         )
         if self.is_whole:
             self.resident, self.group_size, self.ring_slots = self.counts, 0, 0
-            self.capacity = fixed or self._most_tokens(limit, spare - self._bytes_of(self.counts))
+            self.capacity = self._tokens_in(least, most, spare - self._bytes_of(self.counts))
         else:
             self._cut_experts(self.host.shards)
             self.group_size = min(max(self.counts), self.scratch // self._largest_unpacked_expert())
-            ring_room = spare - self._cache_bytes(fixed) if fixed else spare // 4
+            ring_room = spare - self._cache_bytes(asked) if asked else spare // 4
             while self.group_size > 1 and 2 * self.slot_bytes > ring_room:
                 self.group_size //= 2
-            self.capacity = fixed or self._default_capacity(limit, spare)
+            least = self._tokens_in(least, useful, spare - 2 * self.slot_bytes)
+            rest = spare - max(2, self._slots_in_layer()) * self.slot_bytes
+            self.capacity = self._tokens_in(least, most, rest // 2)
             self._place_experts(spare - self._cache_bytes(self.capacity), resident_share)
         self.context = min(limit, self.capacity)
         self.chunk = min(self.chunk, self.capacity)
@@ -219,13 +224,8 @@ class HybridPlan:
         pools = plan_pools(self._token_bytes, capacity, self.chunk, self._sequences)
         return _native.PAGE_TOKENS * sum((p.pages + 1) * self._token_bytes[p.window] for p in pools)
 
-    def _most_tokens(self, limit: int, room: int) -> int:
-        return most_that_fits(SHORTEST, limit, lambda tokens: self._cache_bytes(tokens) <= room)
-
-    def _default_capacity(self, limit: int, spare: int) -> int:
-        useful = self._most_tokens(min(limit, _USEFUL_CONTEXT), spare - 2 * self.slot_bytes)
-        rest = spare - max(2, self._slots_in_layer()) * self.slot_bytes
-        return max(useful, self._most_tokens(limit, rest // 2))
+    def _tokens_in(self, least: int, most: int, room: int) -> int:
+        return most_that_fits(least, most, lambda tokens: self._cache_bytes(tokens) <= room)
 
     def _slots_in_layer(self) -> int:
         return -(-max(self.counts) // self.group_size) * max(map(len, self.slices))

@@ -74,6 +74,8 @@ def test_a_cache_larger_than_the_models_context_is_for_more_sequences(lite):
     plan, lifted = lite(24, context=40000), lite(24, max_model_len=40000)
     assert (plan.context, plan.capacity, lifted.context) == (32768, 40000, 40000)
     assert "context 32768 in a cache of 40000 tokens" in plan.lines()[0]
+    lowered = lite(24, max_model_len=4096)
+    assert (lowered.context, lowered.capacity) == (4096, 32768)
 
 
 def test_gpu_memory_acts_as_a_smaller_card(lite):

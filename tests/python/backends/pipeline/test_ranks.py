@@ -21,7 +21,7 @@ from support.tiny_models import tiny_model
 from support.waiting import PATIENCE, wait_until
 
 LOST = "the pipeline has lost a rank"
-ON_LOOPBACK = {"MASTER_ADDR": "127.0.0.1"}
+AS_ON_HOSTS = {"MASTER_ADDR": "127.0.0.1", "RUNTIME_PIPELINE_KEY": "a secret"}
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def start_ranks(tmp_path):
     """Takes each rank's arguments. As on separate hosts, no launcher ends them together."""
 
     def start(*commands):
-        shared = ON_LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": str(len(commands))}
+        shared = AS_ON_HOSTS | {"MASTER_PORT": free_port(), "WORLD_SIZE": str(len(commands))}
         return [launch(command, rank, shared) for rank, command in enumerate(commands)]
 
     def launch(command, rank, shared):
@@ -57,7 +57,6 @@ def test_torchrun_chats_as_one_process_does():
     launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     result = subprocess.run(
         [sys.executable, *launcher, "-m", "runtime.chat", "-m", folder, "--temp", "0", "-n", "20"],
-        env=os.environ | {"RUNTIME_PIPELINE_KEY": "a secret"},
         input=b"Hi",
         capture_output=True,
         timeout=PATIENCE,
