@@ -100,7 +100,9 @@ def test_keys_that_the_tool_does_not_list_or_that_come_twice(style):
 def test_a_closing_tag_may_be_missing(style):
     closer, text = style.tags.after_value.strip(), style.write([WRITE])
     layout = style.tags.after_value if style is QWEN else closer
-    assert read(style, text.replace(layout, "\n" * (style is QWEN), 1)) == ("", "", [WRITE])
+    counted = ("write", {"text": "one", "count": 2})
+    missing = style.write([counted]).replace(layout, "\n" * (style is QWEN), 1)
+    assert read(style, missing) == ("", "", [counted])
     unclosed = without_last(text, layout.lstrip())
     assert read(style, unclosed) == ("", "", [WRITE])
     assert read(style, f"{unclosed}\nDone.") == ("", "Done.", [WRITE])

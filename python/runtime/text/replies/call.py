@@ -53,6 +53,7 @@ class CallReader:
         self._scanner = scanner
         self._style = style
         self._tools = tools
+        # Where `before_call` is the trigger, this also takes it written twice.
         self._openings = (*style.triggers, style.before_call.rstrip('"'))
 
     def read(self, call: Call) -> Step[None]:
@@ -80,8 +81,7 @@ class CallReader:
             yield from scanner.accept_each(["}", "```" if fenced else ""])
 
     def _opening(self, call: Call) -> Step[None]:
-        while (yield from self._scanner.accept_each(self._openings)):
-            call.marked = True
+        call.marked = bool((yield from self._scanner.accept_each(self._openings)))
 
     def _tail(self, *brackets: str) -> Step[list[str]]:
         """Reads the closing markers that are there, and drops markup that the limit cut short."""
@@ -170,8 +170,6 @@ class CallReader:
             call.complete = not doubtful or any(marker in closers for marker in style.ends)
             if not call.complete and (call.first or call.follows):
                 call.complete = (yield from scanner.finished()) or (yield from scanner.sees("{"))
-        if doubtful and not call.complete:
-            call.name = ""
 
     def _fields(self, call: Call) -> Step[bool]:
         """They come in any order, and may be wrapped in OpenAI's `function`."""

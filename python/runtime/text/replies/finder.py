@@ -58,18 +58,18 @@ class CallFinder:
         if self._style.arguments_key and (yield from self._scanner.sees("{", "[ {")):
             yield from self._read_calls(replace(self._attempt(), first=True), text)
 
-    def read_in_reasoning(self, close: str) -> Step[list[Call]]:
-        """Reads only whole calls of tools on offer, and reports none."""
-        scanner, calls = self._scanner, list[Call]()
+    def read_in_reasoning(self, close: str) -> Step[list[Call | str]]:
+        """Reads whole calls of tools on offer, or the text of a broken one, and reports nothing."""
+        scanner, calls = self._scanner, list[Call | str]()
         attempt = replace(self._attempt(True), report=None, offered_only=True, stop=close)
         while not calls or self._style.arguments_key:
             start = scanner.mark()
             call = yield from self._read_one(replace(attempt, follows=bool(calls)))
             # One that was only begun may have run on, past the reasoning, to the end of a real one.
-            answer = scanner.since(start).partition(close)[2]
+            thought, _, answer = scanner.since(start).partition(close)
             if not call.complete or any(opener in answer for opener in self.openers):
                 scanner.rewind(start)
-                break
+                return [*calls, scanner.take(len(thought))] if thought else calls
             calls.append(call)
         return calls
 
@@ -127,7 +127,7 @@ class CallFinder:
         scanner = self._scanner
         if call.complete:
             self._report(call)
-        elif scanner.starved and scanner.cut_off:
+        elif call.report and scanner.starved and scanner.cut_off:
             scanner.take(len(scanner.text))
             self._report(call)
         else:

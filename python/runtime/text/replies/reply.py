@@ -129,19 +129,18 @@ class ReplyParser:
         held: list[Call | str] = []
         start = scanner.mark()
 
-        def sink(text: str) -> None:
-            (held.append if held else self._reasoning)(text)
+        def add(part: Call | str) -> None:
+            if isinstance(part, str) and not held:
+                self._reasoning(part)
+            else:
+                held.append(part)
 
         markers = (close, *(finder.openers if finder else ()))
-        while (marker := (yield from scanner.until(markers, sink))) not in (close, ""):
+        while (marker := (yield from scanner.until(markers, add))) not in (close, ""):
             assert finder
             start = start if held else scanner.mark()
-            if calls := (yield from finder.read_in_reasoning(close)):
-                held.extend(calls)
-            else:
-                sink(scanner.take(len(marker)))
-                if scanner.starved:  # every later attempt would read to the end again
-                    markers = (close,)
+            for part in (yield from finder.read_in_reasoning(close)) or [scanner.take(len(marker))]:
+                add(part)
         if held and (marker or scanner.cut_off):
             held = [scanner.since(start)]
         for part in held:

@@ -51,7 +51,6 @@ class TagReader:
     def read(self, schema: Json, sink: Sink) -> Step[bool]:
         shapes = schemas.variants(schema, schema)
         expected = {key for shape in shapes for key in schemas.properties(shape)}
-        needed = {key for key in expected if all(key in schemas.required(s) for s in shapes)}
         given: dict[str, str] = {}
         sink("{")
         while (key := (yield from self._key())) is not None:
@@ -61,7 +60,7 @@ class TagReader:
             variants = schemas.variants({"anyOf": fields}, schema)
             out = len if key in given else sink
             out(f"{', ' * bool(given)}{quoted(key)}: ")
-            text = yield from self._typed_value(variants, out, expected, needed & expected)
+            text = yield from self._typed_value(variants, out, expected)
             if text is None or given.setdefault(key, text) != text:  # which of two is meant?
                 return False
         if whole := (yield from self._call_ends()):
@@ -79,7 +78,7 @@ class TagReader:
         return None
 
     def _typed_value(
-        self, variants: list[Json], sink: Sink, expected: set[str], needed: set[str]
+        self, variants: list[Json], sink: Sink, expected: set[str]
     ) -> Step[str | None]:
         """A string streams. Any other value is read whole, since its type depends on all of it."""
         streams = {name for variant in variants for name in schemas.types(variant)} == {"string"}
@@ -90,14 +89,14 @@ class TagReader:
             sink(quoted(text)[1:-1] if streams else "")
 
         sink('"' if streams else "")
-        if not (yield from self._value(add, expected, needed)):
+        if not (yield from self._value(add, expected)):
             return None
         text = "".join(pieces)
         sink('"' if streams else typed_json(text, variants))
         return text
 
-    def _value(self, sink: Sink, expected: Collection[str], needed: Collection[str]) -> Step[bool]:
-        """`expected` are the tool's keys that are yet to come, and `needed` the required ones."""
+    def _value(self, sink: Sink, expected: Collection[str]) -> Step[bool]:
+        """`expected` are the tool's keys that are yet to come."""
         scanner, after = self._scanner, self._tags.after_value
         if self._tags.before_value.endswith("\n"):
             yield from scanner.exactly("\n")
@@ -116,7 +115,8 @@ class TagReader:
                 continue
             if tag == self._opener:
                 key = yield from scanner.ahead(self._key())
-                ends = key in needed and not inside and not (yield from self._goes_on(True, key))
+                ends = key in expected and not inside and (tag != marker or after[-1] != "\n")
+                ends = ends and not (yield from self._goes_on(True, key))
                 depth += key is not None
             else:
                 ends = not inside and (yield from scanner.ahead(self._ends_unclosed(depth > 0)))
