@@ -12,6 +12,7 @@ from runtime.text.styles import CHANNEL_CALL, CallStyle, bare
 
 ANY_ARGUMENTS = {"additionalProperties": True}
 
+_MAX_MIN_LENGTH = 256  # of a bare string; the lexer must find one text that is so long
 _OPEN_KEYWORDS = {"additionalProperties", "propertyNames", "$ref", "allOf", "anyOf", "oneOf"}
 
 
@@ -122,6 +123,9 @@ class _Tagged:
         limits = []
         if variant.keys() & {"minLength", "maxLength"}:
             low, high = variant.get("minLength", 0), variant.get("maxLength", "")
+            if isinstance(low, int) and low > _MAX_MIN_LENGTH:
+                self._grammar.relaxed.add("minLength")
+                low = _MAX_MIN_LENGTH
             limits.append(patterns.regex(f"(?s:.{{{low},{high}}})"))
         if isinstance(pattern := variant.get("pattern"), str):
             if patterns.compiles(search := patterns.search(pattern)):
