@@ -98,6 +98,8 @@ def test_on_every_route(serving, route, body, cause):
         (RESPONSES, {"input": [{"type": "function_call"}]}, "input[0]"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "logprobs"),
         (RESPONSES, {"top_logprobs": 2}, "top_logprobs is not supported"),
+        (RESPONSES, {"input": [{"role": "user", "text": "Hi"}]}, "input[0]"),
+        (MESSAGES, {"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content: "),
         (MESSAGES, {"n": 2}, "n is not supported"),
         (MESSAGES, {"tools": [{"type": "browser_toolset_20260801"}]}, "browser_toolset"),
         (MESSAGES, {"messages": user({"type": "tool_addition"})}, "names no tool"),

@@ -25,7 +25,7 @@ SIGNATURE = "unsigned"
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Json] = ""
+    content: str | Items[Json] | None = None  # a system turn may do without
     clear_at: str | None = None
 
 
@@ -40,7 +40,9 @@ def read_turns(turns: list[Turn], toolbox: Toolbox) -> list[Json]:
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=-1)
     for index, turn in enumerate(turns):
         content, where = turn.content, f"messages[{index}].content"
-        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if content is None and turn.role != "system":
+            raise ValueError(f"{where}: field required")
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
         if turn.role == "assistant":
             messages += _read_assistant(blocks, toolbox, where)
         elif turn.role == "user":

@@ -27,8 +27,8 @@ class History:
 
     def _read(self, item: Json, where: str) -> None:
         match item:
-            case {"type": "message", "role": str(role)}:
-                content = "" if item.get("content") is None else item["content"]
+            case {"type": "message", "role": str(role), "content": content}:
+                content = "" if content is None else content
                 text = read_content(content, f"{where}.content")
                 if role == "assistant":
                     self._assistant()["content"].append(text)
