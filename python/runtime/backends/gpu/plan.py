@@ -23,8 +23,8 @@ from runtime.graph.passes.tensor_parallel import experts_part
 
 ALIGNMENT = 256  # of everything in device memory
 _DEFAULT_CHUNK = 4096  # long enough to hide the streaming of every expert
-# A default context is cut this far if the whole model then fits, and no further to speed experts.
-_USEFUL_CONTEXT = 8192
+_CONTEXT_BEFORE_WHOLE = 8192  # a default context is cut this far if the whole model then fits
+_CONTEXT_BEFORE_EXPERTS = 32768  # and only this far for the experts' sake: agents need as much
 _MAX_SCRATCH = 512 << 20
 
 
@@ -79,7 +79,6 @@ class HybridPlan:
         limit, asked = options.sequence_limit(graph), options.asked_capacity
         most = options.context or max(limit, min(graph.context_length, self._sequences * limit))
         least = asked or min(SHORTEST, most)
-        useful = max(least, min(most, _USEFUL_CONTEXT))
         self.chunk = self._chunk(options.chunk, most, spare // 4)
         self.scratch = self._scratch(min(_MAX_SCRATCH, spare // 16))
         self.logit_rows = min(FEW_ROWS, self.chunk)
@@ -94,8 +93,9 @@ class HybridPlan:
         spare -= self._working + self._states
 
         self._cut_experts(Shards(1, 1))
+        short_cache = self._cache_bytes(max(least, min(most, _CONTEXT_BEFORE_WHOLE)))
         self.is_whole = not self.counts or (
-            resident_share == 1 and self._bytes_of(self.counts) + self._cache_bytes(useful) <= spare
+            resident_share == 1 and self._bytes_of(self.counts) + short_cache <= spare
         )
         if self.is_whole:
             self.resident, self.group_size, self.ring_slots = self.counts, 0, 0
@@ -106,6 +106,7 @@ class HybridPlan:
             ring_room = spare - self._cache_bytes(asked) if asked else spare // 4
             while self.group_size > 1 and 2 * self.slot_bytes > ring_room:
                 self.group_size //= 2
+            useful = max(least, min(most, _CONTEXT_BEFORE_EXPERTS))
             least = self._tokens_in(least, useful, spare - 2 * self.slot_bytes)
             rest = spare - max(2, self._slots_in_layer()) * self.slot_bytes
             self.capacity = self._tokens_in(least, most, rest // 2)

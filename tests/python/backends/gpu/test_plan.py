@@ -41,14 +41,14 @@ def test_full_size_deepseek_v3_fits_24_gigabytes(planner):
     assert plan.total <= 24e9
     assert plan.usage["weights"] == pytest.approx(17.1e9 * 4.5 / 8, 0.1)
     assert plan.host_bytes == pytest.approx(654e9 * (5 * 4.5 + 6.5625) / 6 / 8, 0.01)
-    assert plan.chunk == 4096 and 16384 <= plan.context < 32768
+    assert plan.chunk == 4096 and plan.context == 32768
     assert plan.usage["streaming"] >= max(plan.counts) * min(plan.expert_bytes)  # a whole layer
     assert plan.usage["cache"] <= plan.usage["experts"] + plan.usage["streaming"] / 2
 
 
 def test_memory_goes_to_the_cache_and_then_to_experts(lite):
     plans = [lite(free) for free in (2, 4, 6, 8)]
-    assert plans[0].context <= 8192 < plans[1].context < plans[2].context == 32768
+    assert plans[0].context < plans[1].context == 32768
     assert (
         sum(plans[0].resident)
         < sum(plans[1].resident)
