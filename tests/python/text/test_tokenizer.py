@@ -1,3 +1,6 @@
+import sys
+import threading
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -152,3 +155,18 @@ def test_bad_input():
     for token in (-1, MODEL.tokenizer.vocab_size):
         with pytest.raises(ValueError, match="outside the vocabulary"):
             MODEL.tokenizer.decode([token])
+
+
+def test_other_threads_run_while_a_long_text_is_tokenized():
+    """With so long a switch interval, this thread gets a turn only if the GIL is given up."""
+    model, text, tokens = chat_model(), "some words " * 20_000, []
+    thread = threading.Thread(target=lambda: tokens.extend(model.tokenizer.encode(text)))
+    previous = sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    try:
+        thread.start()
+        ran_meanwhile = not tokens
+        thread.join()
+    finally:
+        sys.setswitchinterval(previous)
+    assert ran_meanwhile and tokens == model.encoder.encode(text).ids

@@ -10,6 +10,8 @@ from runtime.errors import ModelError
 from runtime.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 from runtime.text.tokenizers.vocabulary import TokenType, Vocabulary, read_key, read_list
 
+_LONG_TEXT = 4096  # characters; a few milliseconds
+
 # Tokens spell each byte as one visible character: itself, or else the next one from U+0100.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
@@ -61,9 +63,10 @@ class ByteBpe:
         return False
 
     def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this releases the GIL, so a long text holds up no other thread.
-        ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        if len(text) < _LONG_TEXT:
+            return list(self._encoder.encode(text, add_special_tokens=False).ids)
+        # This one releases the GIL, but its first use starts an idle thread for every core.
+        return list(self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def piece_bytes(self, piece: str, kind: int) -> bytes:
         try:
