@@ -57,7 +57,7 @@ _PAGE_HEADERS = {
 }
 # Large bodies are prepared by threads of their own, so that they never fill those of the rest.
 _LARGE_BODY_BYTES = 1 << 18
-_THREADS_FOR_SMALL, _THREADS_FOR_LARGE = 8, 2
+_THREADS_FOR_SMALL, _THREADS_FOR_LARGE = 4, 2
 
 
 def create_app(service: Service, access: Access) -> FastAPI:

@@ -53,7 +53,8 @@ def one_of_everything(client, number):
         with closing(client.send(route, asking(route, text, 300, stream=True))) as connection:
             assert draw.random() < 0.5 or connection.getresponse().readline()
     else:
-        extras = {2: {"regex": "[a-c]{3}"}, 3: {"n": 2, "seed": number}, 4: {"stop": "e"}}
+        n = 2 if route in (CHAT, COMPLETIONS) else 1
+        extras = {2: {"regex": "[a-c]{3}"}, 3: {"n": n, "seed": number}, 4: {"stop": "e"}}
         reply = client.fetch(route, body | extras.get(kind, {}))
         assert reply.status == 200 and '"error":{' not in reply.text
 

@@ -291,7 +291,7 @@ def test_a_slow_rendering_holds_up_no_other(monkeypatch):
     """The slow one is a stopped process, so it lasts for as long as the test needs."""
     monkeypatch.setattr(sandbox, "_pool", pool := sandbox._Pool())
     expected = rendered(MODEL, [USER])
-    busy = pool._workers[0]._process
+    busy = pool._idle.queue[0]._process
     busy.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor(2) as threads:
         try:
@@ -302,7 +302,7 @@ def test_a_slow_rendering_holds_up_no_other(monkeypatch):
         finally:
             busy.send_signal(signal.SIGCONT)
     pool.stop()
-    assert slow.result() == expected
+    assert slow.result() == expected and busy.poll() is not None  # only one is kept
 
 
 def test_threads_get_their_own_results():

@@ -18,7 +18,7 @@ MAX_BYTES = 1 << 30
 MAX_CHARACTERS = 1 << 24
 MAX_SOURCE_CHARACTERS = 1 << 20
 
-_MAX_WORKERS = 12
+_MAX_WORKERS = 8
 _WAIT_SECONDS = 0.1  # for a busy worker, before another is started; about what a start takes
 _FAILED = "the chat template failed:"
 
@@ -73,15 +73,14 @@ def _start() -> subprocess.Popen[bytes]:
 
 
 class _Pool:
-    """Grows only when a slow rendering would hold another up."""
+    """One worker, and more only for as long as a slow rendering would hold another up."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        self._workers = [_Worker()]
-        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
-        self._idle.put(self._workers[0])
+        self._idle: queue.Queue[_Worker] = queue.Queue(1)
+        self._idle.put(_Worker())
         self._room = threading.Semaphore(_MAX_WORKERS)
 
     def ask(self, request: bytes) -> dict[str, str]:
@@ -89,15 +88,18 @@ class _Pool:
             try:
                 worker = self._idle.get(timeout=_WAIT_SECONDS)
             except queue.Empty:
-                self._workers.append(worker := _Worker())
+                worker = _Worker()
             try:
                 return worker.ask(request)
             finally:
-                self._idle.put(worker)
+                try:
+                    self._idle.put_nowait(worker)
+                except queue.Full:
+                    worker.stop()
 
     def stop(self) -> None:
-        for worker in self._workers:
-            worker.stop()
+        with suppress(queue.Empty):
+            self._idle.get_nowait().stop()
 
 
 _pool = _Pool()
