@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from runtime.text.messages import MAX_DEPTH, Json
 
-_TYPES = {
+TYPES = {
     type(None): "null",
     bool: "boolean",
     int: "integer",
@@ -47,10 +47,10 @@ def variants(schema: Any, root: Json) -> list[Json]:
 
 def types(variant: Json) -> set[str]:
     """The JSON types that a variant allows. Every number type includes the integers."""
-    names = set(map(str, _listed(variant.get("type")))) or set(_TYPES.values())
+    names = set(map(str, _listed(variant.get("type")))) or set(TYPES.values())
     names |= {"integer"} if "number" in names else set()
     names |= {"null"} if variant.get("nullable") is True else set()
-    return names & {_TYPES[type(value)] for value in choices(variant)} or names
+    return names & {TYPES[type(value)] for value in choices(variant)} or names
 
 
 def choices(variant: Json) -> list[Any]:
@@ -60,7 +60,12 @@ def choices(variant: Json) -> list[Any]:
 def admits(variant: Json, value: Any) -> bool:
     """As far as types and choices go."""
     listed = choices(variant)
-    return _TYPES[type(value)] in types(variant) and (not listed or value in listed)
+    return TYPES[type(value)] in types(variant) and (not listed or value in listed)
+
+
+def allows_null(options: list[Json]) -> bool:
+    """Whether a variant says so; one that states no type does not."""
+    return any(admits(v, None) and v.keys() & {"type", "enum", "const"} for v in options)
 
 
 def properties(variant: Json) -> Json:
@@ -78,6 +83,20 @@ def other_properties(variant: Json) -> list[Any]:
     stated = list(patterns.values()) if isinstance(patterns, dict) else []
     additional = variant.get("additionalProperties", False)
     return stated if additional is False else [*stated, additional]
+
+
+def member(shapes: list[Json], key: str, root: Json) -> list[Json]:
+    """The variants of one key's value, in an object that has any of these variants."""
+    listed = [properties(shape)[key] for shape in shapes if key in properties(shape)]
+    others = [field for shape in shapes for field in other_properties(shape)]
+    return variants({"anyOf": listed or others}, root)
+
+
+def items(variant: Json) -> tuple[list[Any], Any]:
+    """The schemas of an array's first items, and that of the rest."""
+    if isinstance(first := variant.get("items"), list):  # before draft 2020-12
+        return first, variant.get("additionalItems", True)
+    return _listed(variant.get("prefixItems")), variant.get("items", True)
 
 
 def resolve(reference: Any, root: Any) -> Any:

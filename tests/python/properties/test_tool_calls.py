@@ -7,25 +7,27 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from runtime.text.markers import words
+from runtime.text.markers import any_of, words
 from runtime.text.messages import read_messages
 from runtime.text.replies.call import HELD_CHARACTERS
-from runtime.text.styles import CHANNEL_CALL
+from runtime.text.styles import CHANNEL_CALL, Elements
 from support.properties import examples
 from support.replies import STYLES, parsed, read
 
 each_style = pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
 
 TEXT = st.text(st.sampled_from("<>/\"'\\{}[]`,: \n0é") | st.characters(codec="utf-8"), max_size=4)
+KEYS = ("text", "path")
 CALLS = [("write", {"text": "a\n", "count": 2, "extra": {"a": [1, '"}']}}), ("get-time", {})]
 
 
 def markup(style):
     """Text made of the style's own markers, whole and in part."""
     tags = style.tags
-    keys = [tags.before_key + key + tags.before_value for key in ("path", "x")] if tags else []
-    whole = [*words(style.write(CALLS)), *style.around_arguments("write", 0), *keys, "</think>"]
-    markers = st.sampled_from([*filter(None, whole), *[tags.after_value if tags else '"}'] * 4])
+    pairs = [style.write_arguments({key: "\0"}).split("\0") for key in ("path", "x") if tags]
+    whole = [*words(style.write(CALLS)), *style.around_arguments("write", 0), "</think>"]
+    own = [tag for pair in pairs for tag in pair] or ['"}']
+    markers = st.sampled_from([*filter(None, whole), *own * 2])
     return st.lists(markers | markers.map(lambda m: m[:-1]) | TEXT, max_size=5).map("".join)
 
 
@@ -33,6 +35,9 @@ def calls_of(style):
     text = markup(style)
     leaves = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | text
     objects = st.dictionaries(TEXT, leaves | st.lists(leaves, max_size=2), max_size=2)
+    if isinstance(style.tags, Elements):  # which has no way to write types or any key
+        lists = st.lists(st.sampled_from(["a", "b c", " <d>\n"]), min_size=1)
+        objects = st.dictionaries(st.sampled_from(["a", "text"]), lists | st.integers())
     arguments = st.fixed_dictionaries(
         {"text": text, "path": text}, optional={"count": st.integers(), "extra": objects}
     )
@@ -46,12 +51,15 @@ def is_ambiguous(style, calls):
     a closing tag and then a key or the end of the call, or an end and then another call."""
     if not style.tags:
         return False
-    closer, ends = style.tags.after_value.strip(), "|".join(map(re.escape, style.ends))
-    opener = f"{style.triggers[0]}|{words(style.before_name or style.before_call)[0]}"
-    following = rf"{words(style.tags.before_key)[0]}|{ends}|{opener}"
-    pattern = rf"{closer}\s*({following})|({ends})\s*({opener})"
-    values = (value for _, arguments in calls for value in arguments.values())
-    return any(re.search(pattern, v if isinstance(v, str) else json.dumps(v)) for v in values)
+    values = [v if isinstance(v, str) else json.dumps(v) for _, a in calls for v in a.values()]
+    if isinstance(style.tags, Elements):  # there: the tags of its own key
+        own = [f"{style.tags.before_key}{slash}{key}>" for slash in ("", "/") for key in KEYS]
+        return any(tag in value for tag in own for value in values)
+    closer, ends = re.escape(style.tags.after_value.strip()), any_of(style.ends)
+    opener = any_of([style.triggers[0], style.inner_opener])
+    key = re.escape(words(style.tags.before_key)[0])
+    pattern = rf"{closer}\s*({key}|{ends}|{opener})|{ends}\s*{opener}"
+    return any(re.search(pattern, value) for value in values)
 
 
 @each_style

@@ -42,6 +42,11 @@ STYLED = {
     "Kimi-K2-Instruct": "kimi",
     "Kimi-K2-Thinking": "kimi",
     "MiniMax-M2": "minimax",
+    "MiniMax-M3": "minimax-m3",
+    "Kimi-K3": "kimi-k3",
+    "deepseek-ai-DeepSeek-V3.2": "deepseek-v3.2",
+    "deepseek-ai-DeepSeek-V4": "deepseek-v4",
+    "deepseek-ai-DeepSeek-V4-Flash-0731": "deepseek-v4",
     "GLM-4.6": "glm-4.5",
     "GLM-4.7-Flash": "glm-4.7",
     "meta-llama-Llama-3.1-8B-Instruct": "llama3",
@@ -78,7 +83,7 @@ CALLS = [
 
 _MARKER = re.compile(
     r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
-    r"|\[e~\[|</?minimax:tool_call>"
+    r"|\[e~\[|</?minimax:tool_call>|</?mm:think>|\]<\]minimax\[>\[|｜DSML｜"
 )
 
 
@@ -107,7 +112,7 @@ def chat_model(source=CHATML, *, plain_tags=False, **keys):
     model = json.loads(encoder.to_str())["model"]
     tokens = [encoder.id_to_token(token) for token in range(encoder.get_vocab_size())]
     added = tokens[len(model["vocab"]) :]
-    kinds = [4 if plain_tags and re.match(r"</?\w", text) else 3 for text in added]
+    kinds = [4 if plain_tags and re.match(r"</?\w|\]<|｜", text) else 3 for text in added]
     keys = {
         "model": "gpt2",
         "pre": "gpt-2",

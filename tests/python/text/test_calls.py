@@ -6,6 +6,7 @@ import pytest
 
 from runtime.text import ReplyParser
 from runtime.text.replies.call import HELD_CHARACTERS
+from runtime.text.styles import Tags
 from support.replies import FILE_TOOLS, STYLES, parsed, read
 from support.text_models import USER, chat_model, parse, real_template
 
@@ -21,7 +22,10 @@ def styles(keep=lambda style: True):
     return pytest.mark.parametrize("style", chosen.values(), ids=chosen)
 
 
-tagged, in_json = styles(lambda style: style.tags), styles(lambda style: not style.tags)
+tagged, in_json = (
+    styles(lambda style: isinstance(style.tags, Tags)),
+    styles(lambda style: not style.tags),
+)
 with_think_tags = styles(lambda style: style is not CHANNELS)
 
 

@@ -1,3 +1,4 @@
+import re
 import sys
 import threading
 
@@ -51,6 +52,15 @@ def test_matches_the_vectors_of_llama_cpp(llama_cpp_dir, name):
 def test_rules_that_have_no_vectors(name, words):
     steps = pre_tokenizers.Sequence(split_steps(PRE_TOKENIZERS[name].splits))
     assert [word for word, _ in steps.pre_tokenize_str("".join(words))] == words
+
+
+@pytest.mark.parametrize(("name", "twin"), [("joyai-llm", "deepseek-v3"), ("pixtral", "tekken")])
+def test_names_that_share_their_rules_in_llama_cpp(llama_cpp_dir, name, twin):
+    source = (llama_cpp_dir / "src/llama-vocab.cpp").read_text(encoding="utf-8")
+    kinds = [re.search(rf'== "{n}"[^{{]*{{\s*pre_type = (\w+)', source)[1] for n in (name, twin)]
+    cases = re.findall(r"(?:case \w+:\s*)+regex_exprs", re.sub(r"//.*", "", source))
+    assert any(all(f"{kind}:" in case for kind in kinds) for case in cases)
+    assert PRE_TOKENIZERS[name] == PRE_TOKENIZERS[twin]
 
 
 @given(st.text())

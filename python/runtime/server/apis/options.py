@@ -101,10 +101,13 @@ class TemplateFields(Fields):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def variables(self, thinking: bool | None = None, effort: str | None = None) -> Json:
-        """Templates know the switch for reasoning by two names."""
-        variables: Json = {} if effort is None else {"reasoning_effort": effort}
+        """Under each of the names that templates know them by."""
+        variables: Json = {}
+        if effort is not None:
+            variables |= {"reasoning_effort": effort, "thinking_effort": effort}
         if thinking is not None:
-            variables |= {"enable_thinking": thinking, "thinking": thinking}
+            mode = "enabled" if thinking else "disabled"
+            variables |= {"enable_thinking": thinking, "thinking": thinking, "thinking_mode": mode}
         return variables | self.chat_template_kwargs
 
     def effort_variables(self, effort: str | None) -> Json:

@@ -66,11 +66,13 @@ def constrain(
         raise ValueError("this model writes tool calls in a style that cannot be forced or strict")
     try:
         options = [_answer(grammar, answer)] if answer and not force else []
-        if template and template.thinking and template.opening(prompt_tokens) is Opening.AT_START:
-            options = [f"{grammar.literal(template.thinking.before_answer)} {o}" for o in options]
+        options = [_framed(grammar, template, prompt_tokens, text) for text in options]
         if style:
             several = parallel and not isinstance(force, str) and style is not CHANNEL_CALL
             options.append(calls(grammar, style, schemas, several))
+            if template and (thinking := template.thinking) and thinking.after_answer:
+                empty = grammar.optional(thinking.before_answer, thinking.after_answer)
+                options[-1] = f"{empty} {options[-1]} {grammar.optional(thinking.last)}"
     except RecursionError:
         raise ValueError("the JSON schema is nested too deeply") from None
     for keyword in grammar.relaxed:
@@ -210,6 +212,19 @@ def _held_schemas(tools: Tools, force: bool | str, everything: bool) -> dict[str
     }
     _bounded(json.dumps(held), "the JSON schema of the tools")
     return held
+
+
+def _framed(
+    grammar: Grammar, template: ChatTemplate | None, prompt_tokens: Sequence[int], answer: str
+) -> str:
+    """With the markers that a model writes around its answer."""
+    if not template or not (thinking := template.thinking):
+        return answer
+    if thinking.after_answer:  # the prompt may have opened the frame
+        after = grammar.optional(thinking.after_answer, thinking.last)
+        return f"{grammar.optional(thinking.before_answer)} {answer} {after}"
+    at_start = template.opening(prompt_tokens) is Opening.AT_START
+    return f"{grammar.literal(thinking.before_answer) if at_start else ''} {answer}"
 
 
 def _lead(grammar: Grammar, template: ChatTemplate | None, prompt_tokens: Sequence[int]) -> str:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from runtime.text import schemas
 from runtime.text.messages import TOOL_NAME
+from runtime.text.replies.elements import ElementReader
 from runtime.text.replies.loose_json import JsonReader, quoted, repaired
 from runtime.text.replies.scanner import Scanner, Step
 from runtime.text.replies.tagged import TagReader
-from runtime.text.styles import LLAMA, CallStyle
+from runtime.text.styles import LLAMA, CallStyle, Elements
 from runtime.text.tools import Tools
 
 # What was reported cannot be taken back, so a call is held until it is whole or has this many
@@ -63,7 +64,8 @@ class CallReader:
             yield from self._object_call(call)
         elif (yield from self._head(call)):
             if style.tags:
-                reader = TagReader(scanner, style, self._sees_call, call.stop)
+                kind = ElementReader if isinstance(style.tags, Elements) else TagReader
+                reader = kind(scanner, style, self._sees_call, call.stop)
                 schema = self._tools.schemas.get(call.name, {})
                 call.complete = yield from reader.read(schema, call.write)
             else:

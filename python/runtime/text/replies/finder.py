@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from runtime.text.markers import words
 from runtime.text.replies.call import Call, CallReader
 from runtime.text.replies.scanner import Scanner, Sink, Step
 from runtime.text.styles import CALL_STYLES, CallStyle
@@ -18,9 +17,9 @@ def _inner_openers(style: CallStyle, tools: Tools) -> list[str]:
     """What a call starts with when its opening marker is missing."""
     if style.arguments_key:
         return ['{"name"'] if style.ends else []
-    openers = list(words(style.before_call)[:1])
-    if style.before_name or len(words(style.before_call)) > 1:
-        return [*openers, style.before_name]
+    openers = [style.before_call.strip().rstrip('"'), style.inner_opener]
+    if style.before_name or style.before_call.endswith('"'):
+        return openers
     after_name = style.before_id or style.before_arguments
     after_name += style.tags.before_key if style.tags else ""
     return [*openers, *(name + after_name for name in tools.schemas)]

@@ -16,7 +16,7 @@ from runtime.text.replies.scanner import Scanner, Sink, Step
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
-_MAX_DEPTH = MAX_DEPTH - 8  # the next request holds the arguments inside a message
+MAX_NESTING = MAX_DEPTH - 8  # the next request holds the arguments inside a message
 _QUOTES = ('"', "'")
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _WORD = re.compile(r"[\w.+-]*")
@@ -77,7 +77,7 @@ class JsonReader:
         while not (yield from scanner.accept(closer)):
             if separator and (yield from self._sees_end()):
                 break
-            if len(self.closers) > _MAX_DEPTH or not parted:
+            if len(self.closers) > MAX_NESTING or not parted:
                 return False
             if closer == "]":
                 sink(separator)

@@ -10,7 +10,7 @@ from runtime.text.replies.events import Answer, CallArguments, CallStart, Event,
 from runtime.text.replies.finder import CallFinder, OnOpen
 from runtime.text.replies.scanner import Scanner, Sink, Step
 from runtime.text.replies.streaming import Detokenizer, StopMatcher
-from runtime.text.styles import CHANNELS
+from runtime.text.styles import CHANNELS, Thinking
 from runtime.text.templates.template import ChatTemplate, Opening
 from runtime.text.tokenizers.tokenizer import Tokenizer
 from runtime.text.tools import Tools
@@ -101,14 +101,17 @@ class ReplyParser:
 
     def _reply(self, opening: Opening) -> Step[None]:
         scanner = self._scanner
-        tags: tuple[str, ...] = ()
+        thinking = self._thinking
+        tags = thinking.answer_tags if thinking and thinking.after_answer else ()
         if opening is Opening.AFTER_REASONING:
             self._trimmer.markup()
-        elif (thinking := self._thinking) and (
-            (yield from scanner.accept(thinking.open)) or opening is Opening.IN_REASONING
+        elif thinking and (
+            (yield from scanner.accept(thinking.open))
+            or opening is Opening.IN_REASONING
+            or (thinking.closes_if_skipped and (yield from scanner.sees(thinking.close)))
         ):
             self._trimmer.markup()
-            yield from self._read_reasoning(thinking.close)
+            yield from self._read_reasoning(thinking)
             self._trimmer.markup()
             tags = thinking.answer_tags
         finder = self._finder
@@ -123,8 +126,8 @@ class ReplyParser:
                 self._answer(scanner.take(len(marker)))
         self._add_answer(self._stops.push(self._trimmer.held) + self._stops.flush())
 
-    def _read_reasoning(self, close: str) -> Step[None]:
-        """Calls count if the turn ends before `close`, so all from the first one is held back."""
+    def _read_reasoning(self, thinking: Thinking) -> Step[None]:
+        """Calls count if the turn ends before it closes, so all from the first one is held back."""
         scanner, finder = self._scanner, self._finder
         held: list[Call | str] = []
         start = scanner.mark()
@@ -135,8 +138,10 @@ class ReplyParser:
             else:
                 held.append(part)
 
-        markers = (close, *(finder.openers if finder else ()))
-        while (marker := (yield from scanner.until(markers, add))) not in (close, ""):
+        close = thinking.close
+        closers = (close, thinking.before_answer) if thinking.after_answer else (close,)
+        markers = (*closers, *(finder.openers if finder else ()))
+        while (marker := (yield from scanner.until(markers, add))) not in (*closers, ""):
             assert finder
             start = start if held else scanner.mark()
             for part in (yield from finder.read_in_reasoning(close)) or [scanner.take(len(marker))]:

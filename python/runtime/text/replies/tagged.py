@@ -14,9 +14,10 @@ from runtime.text.markers import words
 from runtime.text.messages import Json
 from runtime.text.replies.loose_json import PYTHON_WORDS, quoted, repaired
 from runtime.text.replies.scanner import Scanner, Sink, Step
-from runtime.text.styles import CallStyle
+from runtime.text.styles import CallStyle, Tags
 
-_KEY = re.compile(r"[^<>\n]*")
+KEY = re.compile(r"[^<>\n]*")
+_KIND = re.compile(r"\s(?:string|type)=")
 
 
 def typed_json(text: str, variants: list[Json]) -> str:
@@ -37,7 +38,7 @@ class TagReader:
     def __init__(
         self, scanner: Scanner, style: CallStyle, sees_call: Callable[[], Step[bool]], stop: str
     ) -> None:
-        assert style.tags
+        assert isinstance(style.tags, Tags)
         self._scanner = scanner
         self._tags = style.tags
         self._ends = style.ends
@@ -45,7 +46,8 @@ class TagReader:
         self._stops = (stop,) if stop else ()
         self._opener = style.tags.before_key.rstrip('"')
         self._closer = style.tags.after_value.strip()
-        self._call_openers = (*style.triggers, words(style.before_name or style.before_call)[0])
+        self._call_openers = (*style.triggers, style.inner_opener)
+        self._stated = ""  # the word for the type, in the last key's tag
         self._value_goes_to = 0  # a position up to which no tag can end the value
 
     def read(self, schema: Json, sink: Sink) -> Step[bool]:
@@ -55,9 +57,7 @@ class TagReader:
         sink("{")
         while (key := (yield from self._key())) is not None:
             expected.discard(key)
-            fields = [schemas.properties(s)[key] for s in shapes if key in schemas.properties(s)]
-            fields = fields or [field for s in shapes for field in schemas.other_properties(s)]
-            variants = schemas.variants({"anyOf": fields}, schema)
+            variants = self._as_stated(schemas.member(shapes, key, schema))
             out = len if key in given else sink
             out(f"{', ' * bool(given)}{quoted(key)}: ")
             text = yield from self._typed_value(variants, out, expected)
@@ -71,11 +71,18 @@ class TagReader:
         """Reads all that comes before a value, or nothing."""
         scanner, start = self._scanner, self._scanner.mark()
         if (yield from scanner.accept(self._opener)):
-            key = yield from scanner.run(_KEY)
+            key = yield from scanner.run(KEY)
             if (yield from scanner.accept_each(words(self._tags.before_value.lstrip('"')))):
+                key, self._stated = (*_KIND.split(key, maxsplit=1), "")[:2]
                 return key.strip().strip("\"'")
         scanner.rewind(start)
         return None
+
+    def _as_stated(self, variants: list[Json]) -> list[Json]:
+        """Narrowed to the type that the key's tag states, unless the schema forbids it."""
+        stated = {name for name, word in self._tags.kinds if word == self._stated.strip("\"' ")}
+        narrowed = [{**v, "type": sorted(schemas.types(v) & stated)} for v in variants]
+        return [variant for variant in narrowed if variant["type"]] or variants
 
     def _typed_value(
         self, variants: list[Json], sink: Sink, expected: set[str]

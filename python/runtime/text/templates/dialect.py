@@ -31,6 +31,7 @@ _TOOL = {
 }
 _TOOLS = [{"type": "function", "function": _TOOL}]
 _RESULT = {"role": "tool", "tool_call_id": _ID, "name": _NAME, "content": "sample_result"}
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _LOST_IN_ORDER = (
     (),
     ("takes_turns_in_any_order",),
@@ -58,11 +59,13 @@ class Dialect:
     def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
         self._source = source
         self._constants = constants
+        self._efforts: dict[tuple[str, str], bool] = {}
         self.thinking = next(
             (
                 s
                 for s in THINKING_STYLES
                 if self._writes(s.open, s.close, tags=(*s.answer_tags, s.before_answer))
+                or self._writes(*s.clues, tags=s.clues)
             ),
             None,
         )
@@ -99,6 +102,22 @@ class Dialect:
             plainer = copy(plainer)
             vars(plainer).update(dict.fromkeys(abilities, False))
             yield plainer
+
+    def with_known_effort(self, variables: Json) -> Json:
+        """A level of effort that the template refuses becomes the nearest that it takes."""
+        for name in ("reasoning_effort", "thinking_effort"):
+            if name in self._source and (asked := variables.get(name)) in _EFFORTS:
+                place = _EFFORTS.index(asked)
+                nearest = sorted(reversed(_EFFORTS), key=lambda e: abs(_EFFORTS.index(e) - place))
+                level = next((e for e in nearest if self._takes_effort(name, e)), asked)
+                variables = {**variables, name: level}
+        return variables
+
+    def _takes_effort(self, name: str, level: str) -> bool:
+        if (name, level) not in self._efforts:
+            thinking: Json = {"enable_thinking": True, "thinking": True, name: level}
+            self._efforts[name, level] = bool(self._try(_say("user"), **thinking))
+        return self._efforts[name, level]
 
     def renders_tool(self, tool: Json) -> bool:
         return bool(self._try(_say("user"), tools=[tool]))
@@ -197,10 +216,10 @@ class Dialect:
         source = self._source
         return any(marker in source for marker in markers) and all(tag in source for tag in tags)
 
-    def _try(self, *messages: Json, tools: list[Json] | None = None) -> str:
+    def _try(self, *messages: Json, tools: list[Json] | None = None, **others: Any) -> str:
         try:
             return self.render(
-                {"messages": messages, "tools": tools, "add_generation_prompt": True}
+                {"messages": messages, "tools": tools, "add_generation_prompt": True, **others}
             )
         except sandbox.TemplateRefusal:
             return ""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from enum import Enum, auto
 from functools import cached_property
+from importlib.resources import files
 from typing import Any, Self
 
 from runtime.errors import ModelError
@@ -36,8 +37,18 @@ def _stored_source(metadata: Mapping[str, Any], key: str) -> str:
     return source.removeprefix("\ufeff")  # a converter copies it from a file that has one
 
 
+def _built_in(metadata: Mapping[str, Any]) -> str:
+    """Some publishers ship Python code, which never runs here, in place of a template."""
+    name = f"{metadata.get('general.architecture')}.jinja"
+    found = [
+        path for path in files(__package__).joinpath("built_in").iterdir() if path.name == name
+    ]
+    return found[0].read_text(encoding="utf-8") if found else ""
+
+
 def _render(dialect: Dialect, messages: list[Json], tools: list[Json], others: Json) -> str:
     """A conversation that the template refuses is tried again in plainer forms."""
+    others = dialect.with_known_effort(others)
 
     def attempt(form: Dialect, listed: list[Json]) -> str:
         turns, listed = deepcopy((messages, listed))
@@ -83,7 +94,7 @@ class ChatTemplate:
             return cls(tokenizer, source, "", constants)
         key = "tokenizer.chat_template"
         own, for_tools = (_stored_source(metadata, name) for name in (key, f"{key}.tool_use"))
-        return cls(tokenizer, own, for_tools, constants)
+        return cls(tokenizer, own or _built_in(metadata), for_tools, constants)
 
     @property
     def thinking(self) -> Thinking | None:
@@ -172,7 +183,7 @@ class ChatTemplate:
 
     def _reveal_reasoning(self, turns: list[Json], disguise: Disguise) -> None:
         """Templates look for these markers in past replies, to cut the reasoning out."""
-        if not self.thinking or self.thinking is CHANNELS:
+        if not self.thinking or self.thinking.before_answer:
             return
         for marker in (self.thinking.open, self.thinking.close):
             hidden = disguise.hide(marker)

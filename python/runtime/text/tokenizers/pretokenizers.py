@@ -63,9 +63,11 @@ _ROWS = {
     "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),)),
     "deepseek-coder": PreTokenizer((_NEWLINE, r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
-    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-v3 joyai-llm": PreTokenizer(_DEEPSEEK_V3),
     "gpt-4o minimax-m2": PreTokenizer((_cased_words(_CONTRACTION + "?", _DIGITS, r"\r\n/"),)),
-    "tekken": PreTokenizer((_cased_words("", _DIGIT, r"\r\n/"),), ignore_merges=True, add_bos=True),
+    "tekken pixtral": PreTokenizer(
+        (_cased_words("", _DIGIT, r"\r\n/"),), ignore_merges=True, add_bos=True
+    ),
     "kimi-k2": PreTokenizer((_KIMI,)),
 }
 PRE_TOKENIZERS = {name: rules for names, rules in _ROWS.items() for name in names.split()}

@@ -30,7 +30,7 @@ END_TEXTS = frozenset(
         *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
         *("<|return|>", "<|call|>", "</s>", "[EOS]", "[EOT]", "[e~[", "<｜end▁of▁sentence｜>"),
         *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>"),
-        "<|file_sep|>",
+        *("<|file_sep|>", "<|end_of_msg|>"),
     }
 )
 LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+[|｜]>")
