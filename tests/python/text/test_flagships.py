@@ -94,6 +94,7 @@ def test_what_the_template_renders_is_read_back_and_allowed(llama_cpp_dir, name,
     [
         ("MiniMax-M3", "</mm:think>yes", ("", "yes", [])),
         ("Kimi-K3", f"Hm.<|open|>response<|sep|>yes{K3_END}", ("Hm.", "yes", [])),
+        ("Kimi-K3", "Hm.<|close|>message<|sep|>", ("Hm.", "", [])),
     ],
 )
 def test_reasoning_with_one_marker(llama_cpp_dir, name, text, expected):

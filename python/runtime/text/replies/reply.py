@@ -140,8 +140,11 @@ class ReplyParser:
 
         close = thinking.close
         closers = (close, thinking.before_answer) if thinking.after_answer else (close,)
-        markers = (*closers, *(finder.openers if finder else ()))
+        markers = (*closers, *filter(None, [thinking.last]), *(finder.openers if finder else ()))
         while (marker := (yield from scanner.until(markers, add))) not in (*closers, ""):
+            if marker == thinking.last:
+                scanner.take(len(marker))
+                continue
             assert finder
             start = start if held else scanner.mark()
             for part in (yield from finder.read_in_reasoning(close)) or [scanner.take(len(marker))]:
