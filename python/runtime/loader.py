@@ -26,7 +26,7 @@ from runtime.engine.speculation.lookup import Lookup
 from runtime.engine.speculation.speculator import Drafter, Speculator
 from runtime.engine.speculation.step_costs import StepCosts
 from runtime.errors import ModelError
-from runtime.families import build_graph
+from runtime.families import build_graph, built_in_template
 from runtime.files import cache_dir, read_input
 from runtime.graph import Graph
 from runtime.graph.backend import MAX_SEQUENCES, Backend, PortablePages
@@ -123,7 +123,8 @@ class Loader:
         checkpoint = self.checkpoint(progress)
         graph = build_graph(checkpoint)
         tokenizer = Tokenizer.from_metadata(checkpoint.metadata)
-        template = ChatTemplate.from_metadata(checkpoint.metadata, tokenizer, source)
+        fallback = built_in_template(checkpoint.architecture)
+        template = ChatTemplate.from_metadata(checkpoint.metadata, tokenizer, source, fallback)
         inputs = Inputs(graph.embedding_width, {a.name: a.digest() for a in checkpoint.adapters})
         draft_graph = self._draft_graph(checkpoint, graph, progress)
         identity = self._identity(checkpoint) if self.disk_cache else None

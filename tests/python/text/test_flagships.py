@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from runtime.families import built_in_template
 from runtime.text import ChatTemplate, ReplyParser
 from support.replies import STYLES, read
 from support.text_models import (
@@ -28,9 +29,11 @@ REPLY = {"role": "assistant", "content": "Done.", "reasoning_content": "Hm."}
 
 
 def built_in(model, architecture):
-    metadata = {**model.metadata, "general.architecture": architecture}
+    metadata = dict(model.metadata)
     del metadata["tokenizer.chat_template"]
-    return ChatTemplate.from_metadata(metadata, model.tokenizer)
+    return ChatTemplate.from_metadata(
+        metadata, model.tokenizer, None, built_in_template(architecture)
+    )
 
 
 @pytest.mark.parametrize("thinking", [False, True])

@@ -7,7 +7,6 @@ from contextlib import suppress
 from copy import deepcopy
 from enum import Enum, auto
 from functools import cached_property
-from importlib.resources import files
 from typing import Any, Self
 
 from runtime.errors import ModelError
@@ -35,15 +34,6 @@ def _stored_source(metadata: Mapping[str, Any], key: str) -> str:
     if not isinstance(source := metadata.get(key, ""), str):
         raise ModelError(f"{key} must be of type str")
     return source.removeprefix("\ufeff")  # a converter copies it from a file that has one
-
-
-def _built_in(metadata: Mapping[str, Any]) -> str:
-    """Some publishers ship Python code, which never runs here, in place of a template."""
-    name = f"{metadata.get('general.architecture')}.jinja"
-    found = [
-        path for path in files(__package__).joinpath("built_in").iterdir() if path.name == name
-    ]
-    return found[0].read_text(encoding="utf-8") if found else ""
 
 
 def _render(dialect: Dialect, messages: list[Json], tools: list[Json], others: Json) -> str:
@@ -80,9 +70,16 @@ class ChatTemplate:
 
     @classmethod
     def from_metadata(
-        cls, metadata: Mapping[str, Any], tokenizer: Tokenizer, source: str | None = None
+        cls,
+        metadata: Mapping[str, Any],
+        tokenizer: Tokenizer,
+        source: str | None = None,
+        fallback: str = "",
     ) -> Self:
-        """`source` replaces the model's template. A model without one fails only in `encode`."""
+        """`source` replaces the model's template, and `fallback` stands in for a missing one.
+
+        A model without any fails only in `encode`.
+        """
         vocabulary = tokenizer._vocabulary
         constants = {
             f"{name}_token": vocabulary.tokens[token]
@@ -94,7 +91,7 @@ class ChatTemplate:
             return cls(tokenizer, source, "", constants)
         key = "tokenizer.chat_template"
         own, for_tools = (_stored_source(metadata, name) for name in (key, f"{key}.tool_use"))
-        return cls(tokenizer, own or _built_in(metadata), for_tools, constants)
+        return cls(tokenizer, own or fallback, for_tools, constants)
 
     @property
     def thinking(self) -> Thinking | None:
