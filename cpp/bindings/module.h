@@ -16,6 +16,8 @@ using Shared = py::class_<T, Bases..., std::shared_ptr<T>>;
 // signature names it.
 void bind_enums(py::module_& module);
 void bind_ops(py::module_& module);
+void bind_recurrent(py::module_& module);
+void bind_streams(py::module_& module);
 void bind_logits(py::module_& module);
 void bind_hybrid(py::module_& module);
 

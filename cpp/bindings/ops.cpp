@@ -8,13 +8,13 @@
 #include "ops/attention/attention.h"
 #include "ops/attention/cache.h"
 #include "ops/combine.h"
-#include "ops/delta_net.h"
 #include "ops/elementwise.h"
 #include "ops/embed.h"
 #include "ops/feed_forward/experts.h"
 #include "ops/feed_forward/gated.h"
 #include "ops/feed_forward/route.h"
 #include "ops/linear/adapter.h"
+#include "ops/linear/grouped_linear.h"
 #include "ops/linear/head_linear.h"
 #include "ops/linear/linear.h"
 
@@ -95,7 +95,8 @@ void bind_elementwise(py::module_& module) {
   py::class_<Columns>(module, "Columns")
       .def(py::init<Rows, int, int>(), "rows"_a, "start"_a, "width"_a);
   py::class_<Product>(module, "Product")
-      .def(py::init<Columns, Activation, std::optional<Columns>>(), "x"_a, "activation"_a, "by"_a);
+      .def(py::init<Columns, Activation, std::optional<Columns>, Glu>(), "x"_a, "activation"_a,
+           "by"_a, "glu"_a = Glu{});
   Shared<Elementwise, Op>(module, "Elementwise")
       .def(py::init<std::vector<Product>, Rows>(), "products"_a, "output"_a);
 }
@@ -103,27 +104,14 @@ void bind_elementwise(py::module_& module) {
 void bind_experts(py::module_& module) {
   py::class_<ExpertExtras>(module, "ExpertExtras")
       .def(py::init([](const FloatArray& gate_bias, const FloatArray& up_bias,
-                       const FloatArray& down_bias, float slope, float limit) {
-             return ExpertExtras{flat(gate_bias), flat(up_bias), flat(down_bias), {slope, limit}};
+                       const FloatArray& down_bias, Glu glu) {
+             return ExpertExtras{flat(gate_bias), flat(up_bias), flat(down_bias), glu};
            }),
-           "gate_bias"_a, "up_bias"_a, "down_bias"_a, "slope"_a, "limit"_a);
+           "gate_bias"_a, "up_bias"_a, "down_bias"_a, "glu"_a);
   Shared<Experts, Op>(module, "Experts")
       .def(py::init<Rows, Rows, MatrixPtr, MatrixPtr, MatrixPtr, Rows, Rows, ExpertExtras>(),
            "input"_a, "routes"_a, "gate"_a, "up"_a, "down"_a, "hidden"_a, "output"_a,
            "extras"_a = ExpertExtras{});
-}
-
-void bind_delta_net(py::module_& module) {
-  module.def("head_state_bytes", DeltaNet::head_state_bytes, "key_width"_a, "value_width"_a,
-             "taps"_a);
-  py::class_<StateSlots>(module, "StateSlots")
-      .def(py::init<std::shared_ptr<Arena>, int>(), "arena"_a, "count"_a);
-  py::class_<DeltaWeights>(module, "DeltaWeights")
-      .def(py::init<std::vector<int>, Floats, Floats, Floats, Floats, float>(), "key_heads"_a,
-           "convolution"_a, "decay_scales"_a, "decay_biases"_a, "norm"_a, "eps"_a);
-  Shared<DeltaNet, Op>(module, "DeltaNet")
-      .def(py::init<std::vector<HeadPart>, std::vector<HeadPart>, DeltaWeights, StateSlots, Rows>(),
-           "keyed"_a, "valued"_a, "weights"_a, "slots"_a, "output"_a);
 }
 
 void bind_dispatch(py::module_& module) {
@@ -192,9 +180,18 @@ void bind_ops(py::module_& module) {
   py::class_<Term>(module, "Term")
       .def(py::init<Rows, float>(), "value"_a, "factor"_a)
       .def(py::init<Rows, float, Rows>(), "value"_a, "factor"_a, "gate"_a);
-  py::class_<Norm>(module, "Norm").def(py::init<Floats, float>(), "weight"_a, "eps"_a);
+  py::class_<Norm>(module, "Norm")
+      .def(py::init<Floats, float, int>(), "weight"_a, "eps"_a, "piece"_a = 0);
+  py::class_<Glu>(module, "Glu")
+      .def(py::init<float, float, float, float, float>(), "slope"_a, "limit"_a, "shift"_a,
+           "gate_cap"_a, "up_cap"_a);
+  py::native_enum<Scoring>(module, "Scoring", "enum.Enum")
+      .value("SOFTMAX", Scoring::kSoftmax)
+      .value("SIGMOID", Scoring::kSigmoid)
+      .value("SQRT_SOFTPLUS", Scoring::kSqrtSoftplus)
+      .finalize();
   py::class_<RoutingRule>(module, "RoutingRule")
-      .def(py::init<int, bool, bool, float, Floats, int, int, int>(), "top_k"_a, "sigmoid"_a,
+      .def(py::init<int, Scoring, bool, float, Floats, int, int, int>(), "top_k"_a, "scoring"_a,
            "normalize"_a, "scale"_a, "bias"_a, "groups"_a, "top_groups"_a, "group_rank"_a);
 
   const Shared<Op> op(module, "Op");
@@ -213,14 +210,18 @@ void bind_ops(py::module_& module) {
       .def(py::init<Rows, MatrixPtr, Floats, int, float>(), "input"_a, "weight"_a, "bias"_a,
            "first_column"_a, "scale"_a);
   Shared<GatedActivation, Op>(module, "GatedActivation")
-      .def(py::init<Rows, MatrixPtr, Floats, MatrixPtr, Floats, Rows>(), "input"_a, "gate"_a,
-           "gate_bias"_a, "up"_a, "up_bias"_a, "output"_a);
+      .def(py::init<Rows, MatrixPtr, Floats, MatrixPtr, Floats, Rows, Glu>(), "input"_a, "gate"_a,
+           "gate_bias"_a, "up"_a, "up_bias"_a, "output"_a, "glu"_a = Glu{});
+  Shared<GroupedLinear, Op>(module, "GroupedLinear")
+      .def(py::init<Rows, MatrixPtr, Rows>(), "input"_a, "weights"_a, "output"_a);
   Shared<Route, Op>(module, "Route")
-      .def(py::init<Rows, RoutingRule, Rows>(), "logits"_a, "rule"_a, "output"_a);
+      .def(py::init<Rows, RoutingRule, Rows, Rows>(), "logits"_a, "rule"_a, "output"_a,
+           "picks"_a = py::none());
   bind_elementwise(module);
   bind_experts(module);
   bind_attention(module);
-  bind_delta_net(module);
+  bind_recurrent(module);
+  bind_streams(module);
   bind_dispatch(module);
 }
 

@@ -131,6 +131,24 @@ struct DeltaRule {
   int value_width;
   float* state;
   float* out;
+  bool by_channel = false;  // `decays` has what Kernels::channel_decays gives for each token
+};
+
+// log(decay) = scale * softplus(logit), or with a bound, bound * sigmoid(-scale * logit).
+struct DecayRule {
+  float scale;
+  float bound;  // below 0, or 0 for none
+};
+// So that no decay is subnormal, which is slow.
+inline constexpr float kMinLogDecay = -60;
+
+// The fields of runtime.graph.ops.Glu. A limit or a cap of 0 is none.
+struct Glu {
+  float slope = 1;
+  float limit = 0;
+  float shift = 0;
+  float gate_cap = 0;
+  float up_cap = 0;
 };
 
 enum class Pairing : uint8_t { kAdjacent, kHalf };
@@ -151,17 +169,23 @@ struct Kernels {
   void (*convolve)(const float* rows, ptrdiff_t stride, const float* weights, int taps, int width,
                    float* out);
   void (*delta_rule)(const DeltaRule&);
+  // `width` decays from logits + biases, and then the key times them.
+  void (*channel_decays)(const float* logits, const float* biases, DecayRule, const float* key,
+                         int width, float* out);
 
   // `count` is a multiple of 32.
   void (*encode[kEncodingCount])(const float* x, int count, uint8_t* out);
   void (*scale)(const float* x, float factor, int count, float* out);
   void (*scale_each)(float* x, const float* factors, int count);
   void (*add_scaled)(const float* x, float factor, int count, float* sum);
+  // out = the sum of rows[i] * weights[i]
+  void (*mix)(const float* const* rows, const float* weights, int row_count, int count, float* out);
+  float (*dot)(const float* x, const float* y, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   // gate = silu(gate) * up
   void (*silu_multiply)(float* gate, const float* up, int count);
-  // With gate at most `limit` and up within it: gate = gate * sigmoid(slope * gate) * (up + 1)
-  void (*clamped_multiply)(float* gate, const float* up, float slope, float limit, int count);
+  // Leaves the result in `gate`.
+  void (*glu)(float* gate, const float* up, const Glu&, int count);
   // x = x * sigmoid(gate)
   void (*sigmoid_multiply)(float* x, const float* gate, int count);
   // `cos_sin` holds the cosine for each of the `width` values, then the sine that its partner adds.

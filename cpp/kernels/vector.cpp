@@ -43,6 +43,30 @@ void add_scaled(const float* x, float factor, int count, float* sum) {
   });
 }
 
+void mix(const float* const* rows, const float* weights, int row_count, int count, float* out) {
+  constexpr int kVectors = 4;
+  const auto sum = [&]<int Vectors>(int first, auto at) RUNTIME_INLINE {
+    F32 sums[Vectors] = {};
+    for (int row = 0; row < row_count; ++row) {
+      unroll<Vectors>([&]<int V>() RUNTIME_INLINE {
+        const F32 x = at.load(rows[row] + first + V * kLanes);
+        sums[V] = multiply_add(x, splat(weights[row]), sums[V]);
+      });
+    }
+    unroll<Vectors>([&]<int V>() RUNTIME_INLINE { at.store(out + first + V * kLanes, sums[V]); });
+  };
+  int done = 0;
+  for (; done + kVectors * kLanes <= count; done += kVectors * kLanes)
+    sum.operator()<kVectors>(done, WholeVector{});
+  for_each_vector(count - done, [&](int i, auto at) { sum.operator()<1>(done + i, at); });
+}
+
+float dot(const float* x, const float* y, int count) {
+  F32 sum{};
+  for_each_vector(count, [&](int i, auto at) { sum += at.load(x + i) * at.load(y + i); });
+  return lane_sum(sum)[0];
+}
+
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
   F32 squares{};
   for_each_vector(count, [&](int i, auto at) { squares += at.load(x + i) * at.load(x + i); });
@@ -59,11 +83,27 @@ void silu_multiply(float* gate, const float* up, int count) {
   });
 }
 
-void clamped_multiply(float* gate, const float* up, float slope, float limit, int count) {
-  for_each_vector(count, [&](int i, auto at) {
-    const F32 x = min(splat(limit), at.load(gate + i));
-    const F32 y = min(splat(limit), max(splat(-limit), at.load(up + i)));
-    at.store(gate + i, times_sigmoid(x * (y + 1.0F), x * slope));
+// cap * tanh(x / cap). Near 0 it is a series, since the quotient cancels there.
+F32 soft_cap(F32 x, float cap) {
+  const F32 z = x * (1 / cap);
+  const F32 square = z * z;
+  F32 series = splat(62.0F / 2835);
+  series = multiply_add(series, square, splat(-17.0F / 315));
+  series = multiply_add(series, square, splat(2.0F / 15));
+  series = multiply_add(series, square, splat(-1.0F / 3));
+  series = multiply_add(series, square, splat(1.0F));
+  return square < 0.0625F ? x * series : times_sigmoid(splat(2 * cap), z + z) - cap;
+}
+
+void glu(float* gate, const float* up, const Glu& shared, int count) {
+  const Glu rule = shared;
+  const F32 limit = splat(rule.limit > 0 ? rule.limit : __builtin_inff());
+  for_each_vector(count, [&](int i, auto at) RUNTIME_INLINE {
+    const F32 x = min(limit, at.load(gate + i));
+    F32 y = min(limit, max(-limit, at.load(up + i)));
+    if (rule.up_cap > 0) y = soft_cap(y, rule.up_cap);
+    const F32 capped = rule.gate_cap > 0 ? soft_cap(x, rule.gate_cap) : x;
+    at.store(gate + i, times_sigmoid(capped * (y + rule.shift), x * rule.slope));
   });
 }
 
@@ -145,9 +185,11 @@ void add_vector_kernels(Kernels& kernels) {
   kernels.scale = scale;
   kernels.scale_each = scale_each;
   kernels.add_scaled = add_scaled;
+  kernels.mix = mix;
+  kernels.dot = dot;
   kernels.rms_norm = rms_norm;
   kernels.silu_multiply = silu_multiply;
-  kernels.clamped_multiply = clamped_multiply;
+  kernels.glu = glu;
   kernels.sigmoid_multiply = sigmoid_multiply;
   kernels.rotate = rotate;
 }

@@ -13,10 +13,23 @@ struct Term {
   ActivationsPtr gate{};  // if set, one logit for each row, whose sigmoid joins the factor
 };
 
-// A weight narrower than the row normalises each piece of that width alone. None is no norm.
+// Throws unless every term is this wide, and has the rows of `row_set`.
+void check_terms(const std::vector<Term>& terms, int width, RowSet row_set);
+// Throws if the step has more rows than a term.
+void check_rows(const std::vector<Term>& terms, const Step& step);
+// Adds `count` columns of the terms in order. The row is one of `row_set`.
+void add_terms(const std::vector<Term>& terms, const Step& step, RowSet row_set, int row,
+               int column, int count, float* sum);
+
+// Each piece of a row is normalised alone, and the weight repeats along the row. None is no norm.
 struct Norm {
   std::vector<float> weight;
   float eps = 0;
+  int piece = 0;  // by default, as wide as the weight
+
+  void check(int width) const;
+  // Writes and encodes a row of `output`. `scratch` holds one, and may be `x`.
+  void store(const float* x, const Activations& output, int row, float* scratch) const;
 };
 
 // One pass over each row: adds terms in order (the residual, branches, other shards' partial sums),

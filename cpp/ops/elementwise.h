@@ -15,6 +15,10 @@ struct Columns {
   ActivationsPtr rows;
   int start;
   int width;
+
+  const float* floats(int row) const { return rows->floats(row) + start; }
+  // Throws unless they lie in `rows`, and that has floats for all the rows of `output`.
+  void check(const Activations& output) const;
 };
 
 // activation(x) * by. Each value of a narrower `by` serves an equal run of `x`, such as a head.
@@ -22,6 +26,7 @@ struct Product {
   Columns x;
   Activation activation;
   std::optional<Columns> by;
+  Glu glu{};  // what kSilu stands for, with `by` as the up values
 };
 
 // Products side by side: the slices, concatenations and gates that no other op has fused.
@@ -36,8 +41,6 @@ class Elementwise : public RowOp {
   void run_row(const Step& step, int row, float* scratch) override;
 
  private:
-  void check(const Columns& columns) const;
-
   std::vector<Product> products_;
   ActivationsPtr output_;
 };

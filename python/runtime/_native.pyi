@@ -5,7 +5,7 @@ import enum
 import numpy
 import numpy.typing
 import typing
-__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'Codebook', 'Columns', 'Combine', 'DeltaNet', 'DeltaWeights', 'Elementwise', 'Embed', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'Experts', 'Format', 'GIVEN_TOKEN', 'GatedActivation', 'HeadLinear', 'HeadPart', 'Kernels', 'KeySource', 'Lengths', 'Linear', 'Matrix', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'RopeTable', 'Route', 'RoutingRule', 'RowSet', 'SEGMENT_TOKENS', 'StateSlots', 'Term', 'VALUE_STRIP', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'form_of', 'head_state_bytes', 'likely_tokens', 'locate_rows', 'measure_multiply_rate', 'measure_read_rate', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'softmax_width', 'unpack', 'uses_tiles']
+__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'CONVOLUTION_STRIP', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'Codebook', 'Columns', 'Combine', 'Convolution', 'DeltaNet', 'DeltaWeights', 'Elementwise', 'Embed', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'Experts', 'Format', 'GIVEN_TOKEN', 'GatedActivation', 'Glu', 'GroupedLinear', 'HYPER_STRIP', 'HeadLinear', 'HeadPart', 'HyperRule', 'HyperWeigher', 'Kernels', 'KeySource', 'Lengths', 'Linear', 'MatchGate', 'Matrix', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'RopeTable', 'Route', 'RoutingRule', 'RowSet', 'SEGMENT_TOKENS', 'SOFTMAX_STRIP', 'Scoring', 'SoftmaxWeigher', 'StateSlots', 'StreamRead', 'StreamWrite', 'Streams', 'Term', 'VALUE_STRIP', 'Weigher', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'form_of', 'head_state_bytes', 'likely_tokens', 'locate_rows', 'measure_multiply_rate', 'measure_read_rate', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'softmax_width', 'unpack', 'uses_tiles']
 class Encoding(enum.IntEnum):
     BF16 = ...
     F32 = ...
@@ -75,10 +75,17 @@ class Term:
     def __init__(self, value: Activations, factor: float, gate: Activations) -> None:
         ...
 class Norm:
-    def __init__(self, weight: collections.abc.Sequence[float], eps: float) -> None:
+    def __init__(self, weight: collections.abc.Sequence[float], eps: float, piece: int = 0) -> None:
         ...
+class Glu:
+    def __init__(self, slope: float, limit: float, shift: float, gate_cap: float, up_cap: float) -> None:
+        ...
+class Scoring(enum.Enum):
+    SIGMOID = ...
+    SOFTMAX = ...
+    SQRT_SOFTPLUS = ...
 class RoutingRule:
-    def __init__(self, top_k: int, sigmoid: bool, normalize: bool, scale: float, bias: collections.abc.Sequence[float], groups: int, top_groups: int, group_rank: int) -> None:
+    def __init__(self, top_k: int, scoring: Scoring, normalize: bool, scale: float, bias: collections.abc.Sequence[float], groups: int, top_groups: int, group_rank: int) -> None:
         ...
 class Op:
     pass
@@ -99,10 +106,13 @@ class Linear(Op):
     def __init__(self, input: Activations, weight: Matrix, bias: collections.abc.Sequence[float], first_column: int, scale: float) -> None:
         ...
 class GatedActivation(Op):
-    def __init__(self, input: Activations, gate: Matrix, gate_bias: collections.abc.Sequence[float], up: Matrix, up_bias: collections.abc.Sequence[float], output: Activations) -> None:
+    def __init__(self, input: Activations, gate: Matrix, gate_bias: collections.abc.Sequence[float], up: Matrix, up_bias: collections.abc.Sequence[float], output: Activations, glu: Glu = ...) -> None:
+        ...
+class GroupedLinear(Op):
+    def __init__(self, input: Activations, weights: Matrix, output: Activations) -> None:
         ...
 class Route(Op):
-    def __init__(self, logits: Activations, rule: RoutingRule, output: Activations) -> None:
+    def __init__(self, logits: Activations, rule: RoutingRule, output: Activations, picks: Activations = None) -> None:
         ...
 class Activation(enum.Enum):
     NONE = ...
@@ -112,13 +122,13 @@ class Columns:
     def __init__(self, rows: Activations, start: int, width: int) -> None:
         ...
 class Product:
-    def __init__(self, x: Columns, activation: Activation, by: Columns | None) -> None:
+    def __init__(self, x: Columns, activation: Activation, by: Columns | None, glu: Glu = ...) -> None:
         ...
 class Elementwise(Op):
     def __init__(self, products: collections.abc.Sequence[Product], output: Activations) -> None:
         ...
 class ExpertExtras:
-    def __init__(self, gate_bias: typing.Annotated[numpy.typing.ArrayLike, numpy.float32], up_bias: typing.Annotated[numpy.typing.ArrayLike, numpy.float32], down_bias: typing.Annotated[numpy.typing.ArrayLike, numpy.float32], slope: float, limit: float) -> None:
+    def __init__(self, gate_bias: typing.Annotated[numpy.typing.ArrayLike, numpy.float32], up_bias: typing.Annotated[numpy.typing.ArrayLike, numpy.float32], down_bias: typing.Annotated[numpy.typing.ArrayLike, numpy.float32], glu: Glu) -> None:
         ...
 class Experts(Op):
     def __init__(self, input: Activations, routes: Activations, gate: Matrix, up: Matrix, down: Matrix, hidden: Activations, output: Activations, extras: ExpertExtras = ...) -> None:
@@ -167,10 +177,36 @@ class StateSlots:
     def __init__(self, arena: Arena, count: int) -> None:
         ...
 class DeltaWeights:
-    def __init__(self, key_heads: collections.abc.Sequence[int], convolution: collections.abc.Sequence[float], decay_scales: collections.abc.Sequence[float], decay_biases: collections.abc.Sequence[float], norm: collections.abc.Sequence[float], eps: float) -> None:
+    def __init__(self, key_heads: collections.abc.Sequence[int], convolution: collections.abc.Sequence[float], decay_scales: collections.abc.Sequence[float], decay_biases: collections.abc.Sequence[float], norm: collections.abc.Sequence[float], eps: float, decay_bound: float = 0, sigmoid_gate: bool = False) -> None:
         ...
 class DeltaNet(Op):
     def __init__(self, keyed: collections.abc.Sequence[HeadPart], valued: collections.abc.Sequence[HeadPart], weights: DeltaWeights, slots: StateSlots, output: Activations) -> None:
+        ...
+class Convolution(Op):
+    def __init__(self, input: Activations, weights: collections.abc.Sequence[float], dilation: int, slots: StateSlots, output: Activations) -> None:
+        ...
+class Weigher:
+    pass
+class HyperRule:
+    def __init__(self, scales: collections.abc.Sequence[float], biases: collections.abc.Sequence[float], norm_eps: float, eps: float, iterations: int) -> None:
+        ...
+class HyperWeigher(Weigher):
+    def __init__(self, projection: Matrix, rule: HyperRule, partials: Activations, output: Activations) -> None:
+        ...
+class SoftmaxWeigher(Weigher):
+    def __init__(self, query: collections.abc.Sequence[float], eps: float, partials: Activations, output: Activations) -> None:
+        ...
+class StreamWrite:
+    def __init__(self, branch: collections.abc.Sequence[Term], earlier: Activations, weights: Columns | None) -> None:
+        ...
+class StreamRead:
+    def __init__(self, weights: Columns | None, norm: Norm, output: Activations) -> None:
+        ...
+class Streams(Op):
+    def __init__(self, parts: collections.abc.Sequence[Activations], width: int, write: StreamWrite | None, weigher: Weigher, read: StreamRead | None) -> None:
+        ...
+class MatchGate(Op):
+    def __init__(self, keys: Activations, queries: Activations, value: Activations, output: Activations) -> None:
         ...
 class OneDnnMatmul:
     @staticmethod
@@ -249,7 +285,10 @@ def unpack(kernels: Kernels, format: Format, columns: int, skipped: int, codeboo
     ...
 def uses_tiles(kernels: Kernels, format: Format) -> bool:
     ...
+CONVOLUTION_STRIP: int = 128
 GIVEN_TOKEN: int = -2147483648
+HYPER_STRIP: int = 128
 PAGE_TOKENS: int = 64
 SEGMENT_TOKENS: int = 256
+SOFTMAX_STRIP: int = 512
 VALUE_STRIP: int = 64

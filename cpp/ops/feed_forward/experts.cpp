@@ -15,7 +15,7 @@ Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, Ma
       output_(std::move(output)),
       gated_({kernels_of(input_), std::move(gate), std::move(extras.gate_bias)},
              {kernels_of(input_), std::move(up), std::move(extras.up_bias)}, input_, hidden,
-             extras.clamp),
+             extras.glu),
       down_(kernels_of(input_), std::move(down), std::move(extras.down_bias)),
       top_k_(routes_ ? routes_->width() / 2 : 0) {
   require(top_k_ > 0, "experts need routes");

@@ -14,7 +14,7 @@ struct ExpertExtras {
   std::vector<float> gate_bias;
   std::vector<float> up_bias;
   std::vector<float> down_bias;
-  Clamp clamp;
+  Glu glu;
 };
 
 // All of a layer's routed experts as one job, with the tokens grouped by expert.

@@ -8,8 +8,8 @@
 namespace runtime {
 
 GatedProjection::GatedProjection(Projection gate, Projection up, const ActivationsPtr& input,
-                                 ActivationsPtr output, Clamp clamp)
-    : gate_(std::move(gate)), up_(std::move(up)), clamp_(clamp), output_(std::move(output)) {
+                                 ActivationsPtr output, Glu glu)
+    : gate_(std::move(gate)), up_(std::move(up)), glu_(glu), output_(std::move(output)) {
   gate_.require_input(input);
   up_.require_input(input);
   require(gate_.weight().count() == up_.weight().count() &&
@@ -29,22 +29,19 @@ void GatedProjection::apply(const PanelRange& panels, const InputRows& for_gate,
   float* ups = gates + for_gate.count * stride;
   gate_.apply(panels, for_gate, gates, stride, scratch, up_.start_of(panels));
   up_.apply(panels, for_up, ups, stride, scratch, gate_.start_of(next));
-  const auto values = static_cast<int>(for_gate.count * stride);
-  if (clamp_.limit > 0) {
-    output_->kernels().clamped_multiply(gates, ups, clamp_.slope, clamp_.limit, values);
-  } else {
-    output_->kernels().silu_multiply(gates, ups, values);
-  }
+  output_->kernels().glu(gates, ups, glu_, static_cast<int>(for_gate.count * stride));
   for (int row = 0; row < for_gate.count; ++row) {
     output_->store(first_output_row + row, column, gates + row * stride, count);
   }
 }
 
 GatedActivation::GatedActivation(ActivationsPtr input, MatrixPtr gate, std::vector<float> gate_bias,
-                                 MatrixPtr up, std::vector<float> up_bias, ActivationsPtr output)
+                                 MatrixPtr up, std::vector<float> up_bias, ActivationsPtr output,
+                                 Glu glu)
     : input_(std::move(input)),
       gated_({kernels_of(input_), std::move(gate), std::move(gate_bias)},
-             {kernels_of(input_), std::move(up), std::move(up_bias)}, input_, std::move(output)) {}
+             {kernels_of(input_), std::move(up), std::move(up_bias)}, input_, std::move(output),
+             glu) {}
 
 void GatedActivation::prepare(const Step& step, int workers) {
   const int rows = input_->rows_in(step);

@@ -8,13 +8,7 @@
 
 namespace runtime {
 
-// With a limit, Kernels::clamped_multiply takes the place of silu(gate) * up.
-struct Clamp {
-  float slope = 1;
-  float limit = 0;
-};
-
-// silu(gate · x) * (up · x), made and encoded a tile at a time so that it never leaves the cache.
+// glu(gate · x, up · x), made and encoded a tile at a time so that it never leaves the cache.
 class GatedProjection {
  public:
   static constexpr size_t kTileFloats = size_t{Tiling::kMaxRows} * Tiling::kMaxColumns;
@@ -23,7 +17,7 @@ class GatedProjection {
   static constexpr int kGranule = kBlockColumns / kPanelRows;
 
   GatedProjection(Projection gate, Projection up, const ActivationsPtr& input,
-                  ActivationsPtr output, Clamp clamp = {});
+                  ActivationsPtr output, Glu glu);
 
   const Projection& gate() const { return gate_; }
   const Projection& up() const { return up_; }
@@ -36,7 +30,7 @@ class GatedProjection {
  private:
   Projection gate_;
   Projection up_;
-  Clamp clamp_;
+  Glu glu_;
   ActivationsPtr output_;
 };
 
@@ -44,7 +38,7 @@ class GatedProjection {
 class GatedActivation : public Op {
  public:
   GatedActivation(ActivationsPtr input, MatrixPtr gate, std::vector<float> gate_bias, MatrixPtr up,
-                  std::vector<float> up_bias, ActivationsPtr output);
+                  std::vector<float> up_bias, ActivationsPtr output, Glu glu = {});
 
   size_t scratch_bytes() const override { return GatedProjection::kScratchBytes; }
   void prepare(const Step& step, int workers) override;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/softplus.h"
 
 namespace runtime {
 namespace {
@@ -24,10 +25,17 @@ int take_best(float* ranks, int count) {
   return best;
 }
 
+int within(float pick, int count) {
+  return pick >= 0 && pick < static_cast<float>(count) ? static_cast<int>(pick) : 0;
+}
+
 }  // namespace
 
-Route::Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output)
-    : logits_(std::move(logits)), rule_(std::move(rule)), output_(std::move(output)) {
+Route::Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output, ActivationsPtr picks)
+    : logits_(std::move(logits)),
+      rule_(std::move(rule)),
+      output_(std::move(output)),
+      picks_(std::move(picks)) {
   require(logits_ && logits_->has(Encoding::kF32), "routing needs logits");
   const int experts = logits_->width();
   require(rule_.top_groups > 0 && rule_.top_groups <= rule_.groups && experts % rule_.groups == 0,
@@ -38,17 +46,24 @@ Route::Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output)
           "the routing bias has the wrong length");
   rule_.bias.resize(experts);
   require_rows(output_, 2 * rule_.top_k);
+  if (picks_) require_rows(picks_, rule_.top_k);
 }
 
 int Route::checked_rows(const Step& step) const {
   require(logits_->rows_in(step) == output_->rows_in(step),
           "a route and its logits have different rows");
+  require(!picks_ || picks_->rows_in(step) == output_->rows_in(step),
+          "a route and its picks have different rows");
   return output_->rows_in(step);
 }
 
 void Route::score(const float* logits, float* scores) const {
   const int experts = logits_->width();
-  if (rule_.sigmoid) {
+  if (rule_.scoring == Scoring::kSqrtSoftplus) {
+    for (int i = 0; i < experts; ++i) scores[i] = std::sqrt(softplus(logits[i]));
+    return;
+  }
+  if (rule_.scoring == Scoring::kSigmoid) {
     for (int i = 0; i < experts; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
     return;
   }
@@ -88,7 +103,7 @@ void Route::run_row(const Step& /*step*/, int row, float* scratch) {
   float* weights = chosen + rule_.top_k;
   float total = 1e-20F;
   for (int i = 0; i < rule_.top_k; ++i) {
-    const int expert = take_best(ranks, experts);
+    const int expert = picks_ ? within(picks_->floats(row)[i], experts) : take_best(ranks, experts);
     chosen[i] = static_cast<float>(expert);
     total += weights[i] = scores[expert];
   }

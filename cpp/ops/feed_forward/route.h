@@ -7,10 +7,12 @@
 
 namespace runtime {
 
+enum class Scoring : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 // The fields of runtime.graph.ops.Route.
 struct RoutingRule {
   int top_k = 1;
-  bool sigmoid = false;
+  Scoring scoring = Scoring::kSoftmax;
   bool normalize = true;
   float scale = 1;
   std::vector<float> bias;
@@ -22,7 +24,8 @@ struct RoutingRule {
 // Picks experts. An output row holds `top_k` expert numbers, as floats, and then their weights.
 class Route : public RowOp {
  public:
-  Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output);
+  // `picks`, if set, names each row's experts, which are then only weighed.
+  Route(ActivationsPtr logits, RoutingRule rule, ActivationsPtr output, ActivationsPtr picks = {});
 
   size_t scratch_bytes() const override { return 3 * sizeof(float) * logits_->width(); }
 
@@ -37,6 +40,7 @@ class Route : public RowOp {
   ActivationsPtr logits_;
   RoutingRule rule_;
   ActivationsPtr output_;
+  ActivationsPtr picks_;
 };
 
 }  // namespace runtime

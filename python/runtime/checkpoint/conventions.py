@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime.checkpoint.layer import Layer, split_qkv
+from runtime.checkpoint.layer import Layer, Tensors, split_qkv
 from runtime.checkpoint.settings import Settings
 
 Keys = dict[str, Any]  # GGUF's, without the architecture's prefix
@@ -22,6 +22,8 @@ class ModelType:
     # transformers' defaults, where they are not Llama's. Only a type that has one for
     # `partial_rotary_factor` may turn part of a head.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    spellings: Mapping[str, str] = field(default_factory=dict)  # the usual key -> the publisher's
+    activations: tuple[str, ...] = ("silu", "swish")  # as `hidden_act` may name the family's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class Conventions:
     """Where a family's files depart from the usual. Names omit the layer's prefix."""
 
     model_types: Mapping[str, ModelType] = field(default_factory=dict)
+    other_architectures: tuple[str, ...] = ()  # under which published GGUFs hold the same
 
     # From a folder to GGUF: modules or parameters that `hf/names.py` lacks, and then the tensors
     # that are stored in another form. The second argument is config.json.
@@ -36,6 +39,10 @@ class Conventions:
     from_folder: Callable[[Layer, Settings], None] = lambda layer, config: None
     # The weights whose columns `from_folder` moves. Of any other it may move only rows.
     columns_move: tuple[str, ...] = ()
+    # A pattern of the stored tensors that may have any type, and are no part of a quantized
+    # matrix. `from_raw` may replace them, and gives any keys that they hold.
+    raw_tensors: str = ""
+    from_raw: Callable[[Tensors], Keys] = lambda tensors: {}
 
     # From GGUF to the one form that the wiring sees.
     gguf_names: Mapping[str, str] = field(default_factory=dict)  # the wiring's name -> the file's

@@ -20,7 +20,9 @@ from runtime.errors import ModelError
 from runtime.graph import Weight
 
 _ONE_EXPERT = re.compile(r"(ffn_(?:gate|up|down))\.(\d{1,9})(\.weight\w*)")
-_SMALL_MATRICES = (".bias", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
+_SMALL_MATRICES = re.compile(
+    r".*(\.bias|ssm_a|(ffn_gate_inp(_shexp)?|conv1d(_[qkv])?|hc_(\w+_)?fn|_ape|tid2eid)\.weight)"
+)
 # In either naming: vision, audio and drafting modules, rotary tables, scales for FP8 caches.
 HARMLESS_EXTRA = re.compile(
     r"(model\.)?(v|a|mm|mtp|visual|vision_tower|mm_projector|multi_modal_projector)\..*"
@@ -29,8 +31,8 @@ HARMLESS_EXTRA = re.compile(
 
 
 def stays_float32(name: str, weight: Weight) -> bool:
-    """Norms, biases, routers and convolutions: small, and an error in them is costly."""
-    return len(weight.shape) == 1 or name.endswith(_SMALL_MATRICES)
+    """Norms, biases, routers, convolutions and the like: small, and an error in them is costly."""
+    return len(weight.shape) == 1 or bool(_SMALL_MATRICES.fullmatch(name))
 
 
 def normalized(checkpoint: Checkpoint) -> Checkpoint:

@@ -3,10 +3,13 @@
 import mmap
 import os
 import stat
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime.checkpoint.checkpoint import blaming
 from runtime.errors import ModelError
@@ -43,18 +46,30 @@ class WeightFile:
 
     def read(self, offset: int, length: int, *, populate: bool = True) -> Bytes:
         """A read-only array; a large one is a mapping that lasts as long as the array."""
+        with self._opened() as file:
+            if length < _SMALLEST_MAPPING:
+                return np.frombuffer(os.pread(file, length, offset), np.uint8, length)
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+            mapping = mmap.mmap(file, lead + length, flags, mmap.PROT_READ, offset=offset - lead)
+        return np.frombuffer(mapping, np.uint8, length, lead)
+
+    def read_each(self, offsets: list[int], length: int) -> Bytes:
+        """[offset, byte]. Every read is announced first, so that a disk works on many at once."""
+        with self._opened() as file:
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+            for offset in offsets:
+                os.posix_fadvise(file, offset, length, os.POSIX_FADV_WILLNEED)
+            data = b"".join([os.pread(file, length, offset) for offset in offsets])
+        return np.frombuffer(data, np.uint8).reshape(len(offsets), length)
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
         with blaming(self.path), self.path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             if (status.st_ino, status.st_size) != self._identity:
                 raise ModelError("the file changed while it was being loaded")
-            if length < _SMALLEST_MAPPING:
-                return np.frombuffer(os.pread(file.fileno(), length, offset), np.uint8, length)
-            lead = offset % mmap.ALLOCATIONGRANULARITY
-            flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-            mapping = mmap.mmap(
-                file.fileno(), lead + length, flags, mmap.PROT_READ, offset=offset - lead
-            )
-        return np.frombuffer(mapping, np.uint8, length, lead)
+            yield file.fileno()
 
     def expect_size(self, needed: int) -> None:
         if needed > self.size:
@@ -68,12 +83,27 @@ class WeightFile:
         if not shape or min(shape) < 1 or shape[-1] % block_size(type_name)[0]:
             raise ModelError(f"tensor {name} has the impossible shape {shape} for {type_name}")
         layout = Weight(name, shape, type_name, self.read)
-        rows, row_bytes = layout.rows, layout.row_bytes
+        return replace(layout, read=_StoredRows(self, layout, offset))
 
-        def read_rows(start: int, stop: int) -> Bytes:
-            if not 0 <= start <= stop <= rows:
-                raise IndexError(f"rows {start}:{stop} are outside {name}, which has {rows}")
-            data = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
-            return data.reshape(stop - start, row_bytes)
 
-        return replace(layout, read=read_rows)
+@dataclass(frozen=True)
+class _StoredRows:
+    file: WeightFile
+    layout: Weight
+    offset: int
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        self._check(start, stop)
+        row_bytes = self.layout.row_bytes
+        data = self.file.read(self.offset + start * row_bytes, (stop - start) * row_bytes)
+        return data.reshape(stop - start, row_bytes)
+
+    def gather(self, rows: NDArray[np.int64]) -> Bytes:
+        self._check(int(rows.min()), int(rows.max()) + 1)
+        row_bytes = self.layout.row_bytes
+        return self.file.read_each((self.offset + rows * row_bytes).tolist(), row_bytes)
+
+    def _check(self, start: int, stop: int) -> None:
+        name, rows = self.layout.name, self.layout.rows
+        if not 0 <= start <= stop <= rows:
+            raise IndexError(f"rows {start}:{stop} are outside {name}, which has {rows}")

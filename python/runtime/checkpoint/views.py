@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +82,17 @@ def reshaped(weight: Weight, *leading: int) -> Weight:
     return replace(weight, shape=(*leading, weight.columns))
 
 
+def refolded(weight: Weight, *shape: int) -> Weight:
+    """The values of a small tensor in F32, in the same order under another shape."""
+    if math.prod(shape) != math.prod(weight.shape):
+        raise ModelError(f"tensor {weight.name} has shape {weight.shape}, expected {shape}")
+
+    def read(start: int, stop: int) -> Bytes:
+        return weight.floats().reshape(-1, shape[-1])[start:stop].view(np.uint8)
+
+    return Weight(weight.name, shape, "F32", read)
+
+
 def stacked(name: str, parts: Sequence[Weight]) -> Weight:
     """`parts` along a new first axis."""
     first = parts[0]
@@ -89,6 +101,36 @@ def stacked(name: str, parts: Sequence[Weight]) -> Weight:
             raise ModelError(f"tensors {first.name} and {part.name} differ in shape or type")
     layout = replace(first, name=name, shape=(len(parts), *first.shape))
     return piecewise(layout, first.rows, lambda piece, start, stop: parts[piece].read(start, stop))
+
+
+def concatenated(name: str, parts: Sequence[Weight]) -> Weight:
+    """The rows of all the parts, as one matrix."""
+    first = parts[0]
+    for part in parts:
+        if (part.columns, part.type) != (first.columns, first.type):
+            raise ModelError(f"tensors {first.name} and {part.name} differ in shape or type")
+    rows = _Concatenation(parts, np.cumsum([0, *(part.rows for part in parts)]))
+    return Weight(name, (int(rows.edges[-1]), first.columns), first.type, rows)
+
+
+@dataclass(frozen=True)
+class _Concatenation:
+    parts: Sequence[Weight]
+    edges: NDArray[np.int64]
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        spans = (np.clip([start, stop], a, b) - a for a, b in pairwise(self.edges))
+        pieces = zip(self.parts, spans, strict=True)
+        return np.vstack([part.read(int(a), int(b)) for part, (a, b) in pieces if a < b])
+
+    def gather(self, rows: NDArray[np.int64]) -> Bytes:
+        owners = self.edges.searchsorted(rows, side="right") - 1
+        found = np.empty((len(rows), self.parts[0].row_bytes), np.uint8)
+        for owner in np.unique(owners):
+            found[owners == owner] = self.parts[owner].pick(
+                rows[owners == owner] - self.edges[owner]
+            )
+        return found
 
 
 def mapped(weight: Weight, change: Callable[[Floats], Floats], columns: int = 0) -> Weight:

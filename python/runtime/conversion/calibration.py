@@ -42,7 +42,7 @@ class _Calibration(Reference):
         result = super().evaluate(op, *xs)
         if isinstance(op, ops.RmsNorm):
             self.peaks[op.weight] = _peaks(result.reshape(-1, op.weight.columns))
-        elif isinstance(op, ops.Linear) and isinstance(op.x, ops.Multiply):
+        elif isinstance(op, ops.Linear) and isinstance(op.x, ops.Gated):
             self.peaks[op.weight] = _peaks(xs[0])
         return result
 

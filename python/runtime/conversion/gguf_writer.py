@@ -60,7 +60,9 @@ def _value_types(key: str, value: Any) -> tuple[_Type, _Type | None]:
     if isinstance(items[0], list):
         raise ModelError(f"the key {key} holds nested arrays, which llama.cpp does not read")
     kind = _Type.get_type(items[0])
-    if kind == _Type.INT32:
+    if key.endswith((".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")):
+        kind = _Type.UINT64
+    elif kind == _Type.INT32:
         low, high = min(items), max(items)
         fits_unsigned = low >= 0 and high < 2**32
         if fits_unsigned and (items is not value or high >= 2**31):

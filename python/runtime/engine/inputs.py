@@ -23,6 +23,8 @@ class Inputs:
 
     def copy_of(self, embeddings: NDArray[Any], context: int) -> Floats:
         """Checked, and safe from its owner's later changes."""
+        if not self.embedding_width:
+            raise ValueError("this model reads its tokens' ids, so it takes no embeddings")
         if embeddings.shape[1:] != (self.embedding_width,):
             expected = f"(tokens, {self.embedding_width})"
             raise ValueError(f"embeddings must have the shape {expected}, not {embeddings.shape}")

@@ -29,9 +29,12 @@ _MODULES = (
 )
 # By GGUF's architecture.
 FAMILIES: dict[str, Family] = {
-    kind.architecture: family
+    architecture: family
     for family in (import_module(f"{__package__}.{name}").FAMILY for name in _MODULES)
-    for kind in family.model_types.values()
+    for architecture in (
+        *(kind.architecture for kind in family.model_types.values()),
+        *family.other_architectures,
+    )
 }
 
 

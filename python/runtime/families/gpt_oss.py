@@ -12,14 +12,14 @@ from runtime.families.common.blocks import attention, decoder, experts
 from runtime.families.common.family import Family
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.rope import read_rope
-from runtime.graph.ops import Clamp, Op
+from runtime.graph.ops import Glu, Op
 from runtime.graph.weight import FLOAT_TYPES
 
 
 def gpt_oss(model: ModelReader) -> Op:
     rope = read_rope(model, "half", truncate=False)
     attend = partial(attention, rope=rope, sinks=True, window_period=2)
-    return decoder(model, attend, partial(experts, clamp=Clamp(slope=1.702, limit=7.0)))
+    return decoder(model, attend, partial(experts, glu=Glu(slope=1.702, limit=7.0, shift=1.0)))
 
 
 def _keys(config: Settings) -> Keys:

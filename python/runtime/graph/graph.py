@@ -29,7 +29,9 @@ class Graph:
 
     @property
     def embedding_width(self) -> int:
-        """Of the embeddings that may stand for tokens; 0 if the graph reads no tokens."""
+        """Of the embeddings that may stand for tokens; 0 if none may."""
+        if any(op.needs_tokens for op in self.ops):
+            return 0
         return next((op.width for op in self.ops if isinstance(op, Embed) and op.main), 0)
 
     @property

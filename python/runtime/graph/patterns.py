@@ -17,6 +17,8 @@ class Product(NamedTuple):
 def as_product(graph: Graph, op: ops.Op) -> Product:
     if isinstance(op, ops.Activation):
         return Product(op.x, op.function)
+    if isinstance(op, ops.Gated):  # whose `glu` takes the place of SiLU's
+        return Product(op.gate, "silu", op.up)
     if not isinstance(op, ops.Multiply):
         return Product(op)
     if isinstance(op.x, ops.Activation) and _is_private(graph, op.x):
@@ -25,12 +27,18 @@ def as_product(graph: Graph, op: ops.Op) -> Product:
 
 
 def gate_and_up(graph: Graph, op: ops.Op) -> tuple[ops.Linear, ops.Linear] | None:
-    """The two products, if the op is silu(gate · x) * (up · x) and nothing else reads them."""
-    gate, function, up = as_product(graph, op)
-    if function != "silu" or not isinstance(gate, ops.Linear) or not isinstance(up, ops.Linear):
-        return None
-    alike = gate.x is up.x and gate.width == up.width
-    return (gate, up) if alike and _is_private(graph, gate, up) else None
+    """The two products, if the op is glu(gate · x, up · x) and nothing else reads them."""
+    match op:
+        case ops.Gated(gate=ops.Linear() as gate, up=ops.Linear() as up) if gate.x is up.x:
+            return (gate, up) if _is_private(graph, gate, up) else None
+    return None
+
+
+def ends_block(op: ops.Op) -> bool:
+    """Taking these in order keeps a recursion over the graph to the depth of one block."""
+    if isinstance(op, ops.RmsNorm):
+        return isinstance(op.x, ops.ReadStreams | ops.WriteStreams)
+    return type(op) is ops.Add
 
 
 def sigmoid_logits(op: ops.Op) -> ops.Op | None:

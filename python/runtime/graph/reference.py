@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from runtime.graph import ops
 from runtime.graph.graph import Graph
 from runtime.graph.reference_caches import compress, select, visible
+from runtime.graph.reference_streams import on_streams, sigmoid, softmax, unit_rms
 from runtime.graph.weight import Weight
 
 Rows = NDArray[Any]  # [tokens, width]
@@ -51,6 +52,10 @@ class Reference:
 
     def evaluate(self, op: ops.Op, *xs: Rows) -> Rows:
         match op:
+            case ops.NgramEmbed():
+                return op.embeddings(np.vstack(list(map(op.rows, self._tokens)))).astype(
+                    self._dtype
+                )
             case ops.Input():
                 return self._inputs[op.name].astype(self._dtype)
             case ops.Embed():
@@ -65,19 +70,26 @@ class Reference:
             case ops.Multiply():
                 return xs[0] * xs[1].repeat(op.width // op.by.width, axis=1)
             case ops.Activation():
-                return _silu(xs[0]) if op.function == "silu" else _sigmoid(xs[0])
+                return _silu(xs[0]) if op.function == "silu" else sigmoid(xs[0])
             case ops.Slice():
                 return xs[0][:, op.columns]
             case ops.Concat() | ops.Cache():
                 return np.hstack(xs)
             case ops.RmsNorm():
-                heads = xs[0].reshape(-1, op.weight.columns)
+                heads = xs[0].reshape(-1, *op.weight.shape)
                 return _normalized(heads, op.weight, op.eps).reshape(xs[0].shape)
             case ops.LayerNorm():
                 centred = xs[0] - xs[0].mean(axis=1, keepdims=True)
                 return _normalized(centred, op.weight, op.eps) + op.bias.floats()
             case ops.Linear():
                 return _product(xs[0], op.weight) + (op.bias.floats() if op.bias else 0)
+            case ops.GroupedLinear():
+                runs = np.hsplit(xs[0], op.stack.shape[0])
+                return np.hstack([_product(x, op.stack, group) for group, x in enumerate(runs)])
+            case ops.Gated():
+                return _gated(xs[0], xs[1], op.glu)
+            case ops.Convolve():
+                return self._convolve(xs[0], op.weight, op.dilation)
             case ops.AdapterLinear():
                 return sum(xs[1:], _product(xs[0], op.stack, self._adapter))
             case ops.Rotate():
@@ -93,19 +105,16 @@ class Reference:
             case ops.DeltaNet():
                 return self._delta_net(op, *xs)
             case ops.Route():
-                return _route(op, xs[0])
+                return _route(op, *xs)
             case ops.Experts():
                 return self._experts(op, *xs)
-        raise NotImplementedError(type(op).__name__)
+        return on_streams(op, *xs)
 
     def expert_hidden(self, op: ops.Experts, expert: int, x: Rows, picked: Rows) -> Rows:
         """The input of one expert's down projection, for the rows where `picked` is true."""
         gate = _product(x[picked], op.gate, expert) + _bias(op.gate_bias, expert)
         up = _product(x[picked], op.up, expert) + _bias(op.up_bias, expert)
-        if not op.clamp:
-            return np.asarray(_silu(gate) * up)
-        gate, up = gate.clip(max=op.clamp.limit), up.clip(-op.clamp.limit, op.clamp.limit)
-        return np.asarray(gate * _sigmoid(op.clamp.slope * gate) * (up + 1))
+        return _gated(gate, up, op.glu)
 
     def _experts(self, op: ops.Experts, x: Rows, shares: Rows) -> Rows:
         total = np.zeros_like(x)
@@ -149,7 +158,7 @@ class Reference:
             products = queries[sequence, head] * op.scale @ keys[shared].T
             scores[:, :-1] = np.where(seen[shared], products, -np.inf)
             scores[:, -1] = sink_scores[head]
-            mixed[sequence, :, head] = _softmax(scores)[:, :-1] @ values[shared]
+            mixed[sequence, :, head] = softmax(scores)[:, :-1] @ values[shared]
         return mixed.reshape(len(query), -1)
 
     def _attend_grouped(self, op: ops.Attend, query: Rows, *rest: Rows) -> Rows:
@@ -176,28 +185,32 @@ class Reference:
         keys = np.concatenate([plain, shared.repeat(op.heads, axis=1)], axis=-1)
         return self._attend(op, query, keys, values, visible(op.cache, keys.shape[2]) & chosen)
 
+    def _convolve(self, x: Rows, weight: Weight, dilation: int = 1) -> Rows:
+        remembered = (weight.columns - 1) * dilation
+        inputs = np.pad(self._heads(x, 1)[:, 0], ((0, 0), (remembered, 0), (0, 0)))
+        spans = np.lib.stride_tricks.sliding_window_view(inputs, remembered + 1, axis=1)
+        return _silu((spans[..., ::dilation] * weight.floats()).sum(axis=-1)).reshape(x.shape)
+
     def _delta_net(self, op: ops.DeltaNet, *xs: Rows) -> Rows:
         *convolved, gate, rate, decay = xs
-        inputs = np.pad(
-            self._heads(np.hstack(convolved), 1)[:, 0], ((0, 0), (op.taps - 1, 0), (0, 0))
-        )
-        spans = np.lib.stride_tricks.sliding_window_view(inputs, op.taps, axis=1)
-        mixed = _silu((spans * op.convolution.floats()).sum(axis=-1))
+        mixed = self._convolve(np.hstack(convolved), op.convolution)
         query, key, value = np.split(mixed, [op.key.width, 2 * op.key.width], axis=-1)
         key_heads = [op.key_head_of(head) for head in range(op.heads)]
         query, key = (_unit(self._heads(x, op.key_heads)[:, key_heads]) for x in (query, key))
-        decay = np.exp(op.decay_scale.floats() * np.logaddexp(0, decay + op.decay_bias.floats()))
-        value, rate, decay = (self._heads(x, op.heads) for x in (value, _sigmoid(rate), decay))
+        scale = op.decay_scale.floats().repeat(op.decay.width // op.heads)
+        decay, bound = decay + op.decay_bias.floats(), op.decay_bound
+        decay = np.exp(bound * sigmoid(-scale * decay) if bound else scale * np.logaddexp(0, decay))
+        value, rate, decay = (self._heads(x, op.heads) for x in (value, sigmoid(rate), decay))
 
         matrix = np.zeros((len(value), op.heads, op.key_width, op.value_width), self._dtype)
         reads = np.empty_like(value)
         for position in range(self._tokens.shape[1]):
             now = np.s_[:, :, position : position + 1]
-            matrix *= decay[now]
+            matrix *= decay[now].mT
             matrix += key[now].mT @ (value[now] - key[now] @ matrix) * rate[now]
             reads[now] = query[now] @ matrix * op.key_width**-0.5
         normed = _normalized(reads, op.norm, op.eps).swapaxes(1, 2).reshape(gate.shape)
-        return np.asarray(normed * _silu(gate))
+        return np.asarray(normed * (_silu(gate) if op.gate_function == "silu" else sigmoid(gate)))
 
 
 def _product(x: Rows, weight: Weight, matrix: int | None = None) -> Rows:
@@ -212,36 +225,40 @@ def _bias(stack: Weight | None, expert: int) -> Rows | int:
 
 
 def _normalized(x: Rows, weight: Weight, eps: float) -> Rows:
-    size = np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps)
-    return np.asarray(x / size * weight.floats())
+    return np.asarray(unit_rms(x, eps) * weight.floats())
 
 
 def _unit(x: Rows) -> Rows:
     return np.asarray(x / np.sqrt(np.square(x).sum(axis=-1, keepdims=True) + 1e-6))
 
 
-def _sigmoid(x: Rows) -> Rows:
-    return np.asarray((1 + np.tanh(x / 2)) / 2)
-
-
 def _silu(x: Rows) -> Rows:
-    return np.asarray(x * _sigmoid(x))
+    return np.asarray(x * sigmoid(x))
 
 
-def _softmax(x: Rows) -> Rows:
-    powers = np.exp(x - x.max(axis=-1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+def _gated(gate: Rows, up: Rows, glu: ops.Glu) -> Rows:
+    def capped(x: Rows, cap: float) -> Rows:
+        return cap * np.tanh(x / cap) if cap else x
+
+    if glu.limit:
+        gate, up = gate.clip(max=glu.limit), up.clip(-glu.limit, glu.limit)
+    opened = capped(gate, glu.gate_cap) * sigmoid(glu.slope * gate)
+    return np.asarray(opened * (capped(up, glu.up_cap) + glu.shift))
 
 
-def _route(op: ops.Route, logits: Rows) -> Rows:
+def _route(op: ops.Route, logits: Rows, picks: Rows | None = None) -> Rows:
     def is_among_best(values: Rows, count: int) -> Rows:
         return np.asarray(np.argsort(-values).argsort() < count)
 
-    scores = _softmax(logits) if op.scoring == "softmax" else _sigmoid(logits)
+    scores = softmax(logits) if op.scoring == "softmax" else sigmoid(logits)
+    if op.scoring == "sqrt_softplus":
+        scores = np.sqrt(np.logaddexp(0, logits))
     groups = (scores + op.bias.floats() if op.bias else scores).reshape(len(scores), op.groups, -1)
     kept = is_among_best(np.sort(groups)[..., -op.group_rank :].sum(axis=-1), op.groups_used)
     candidates = np.where(kept[..., None], groups, -np.inf).reshape(scores.shape)
     shares = scores * is_among_best(candidates, op.top_k)
+    if picks is not None:
+        shares = scores * (picks[..., None] == np.arange(op.logits.width)).sum(axis=1)
     if op.normalize:
         shares /= shares.sum(axis=1, keepdims=True) + 1e-20
     return np.asarray(shares * op.scale)

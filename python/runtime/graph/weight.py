@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime.graph.ggml_types import GGML_TYPES
 from runtime.graph.row_formats import ROW_FORMATS
@@ -18,6 +20,7 @@ BLOCK = 32  # columns in a quantized block; all cuts and padding are multiples o
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # safetensors' own types, which are only ever parts of a row format, and the size of a value.
 PART_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
+INTEGER_TYPES = {"I32": "<i4", "I64": "<i8"}  # of tables and constants
 
 
 def block_size(type_name: str) -> tuple[int, int]:
@@ -27,6 +30,13 @@ def block_size(type_name: str) -> tuple[int, int]:
     if type_name in PART_BYTES:
         return 1, PART_BYTES[type_name]
     return GGML_TYPES[type_name].values, GGML_TYPES[type_name].block_bytes
+
+
+@runtime_checkable
+class Gathers(Protocol):
+    """A `read` that has a faster way to scattered rows than one call for each."""
+
+    def gather(self, rows: NDArray[np.int64]) -> Bytes: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +73,27 @@ class Weight:
 
     def read_floats(self, start: int, stop: int) -> Floats:
         """Rows `start:stop`, dequantized."""
-        # As one long row: `gguf` pays a fixed price for every 16.
-        blocks = self.read(start, stop).reshape(1, -1)
+        return self._dequantized(self.read(start, stop))
+
+    def pick(self, rows: NDArray[np.int64]) -> Bytes:
+        """Rows from anywhere."""
+        if isinstance(self.read, Gathers):
+            return self.read.gather(rows)
+        return np.vstack([self.read(row, row + 1) for row in rows.tolist()])
+
+    def pick_floats(self, rows: NDArray[np.int64]) -> Floats:
+        return self._dequantized(self.pick(rows))
+
+    def _dequantized(self, data: Bytes) -> Floats:
+        if self.type in INTEGER_TYPES:
+            return data.view(INTEGER_TYPES[self.type]).astype(np.float32)
+        blocks = data.reshape(1, -1)  # as one long row: `gguf` pays a fixed price for every 16
         if self.type in ROW_FORMATS:
             values = ROW_FORMATS[self.type].dequantize(blocks)
         else:
             values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[self.type])
         padded = self.columns + -self.columns % block_size(self.type)[0]
-        rows = values.reshape(stop - start, padded)[:, : self.columns]
+        rows = values.reshape(len(data), padded)[:, : self.columns]
         return np.require(rows, np.float32, ["C", "W"])
 
     def floats(self) -> Floats:

@@ -55,5 +55,46 @@ TEST_P(RecurrenceTest, DeltaRuleMatchesFloat64WhereverItIsCut) {
   EXPECT_EQ(in_pieces_of(1), in_pieces_of(kTokens));
 }
 
+TEST_P(RecurrenceTest, EachChannelDecaysAtItsOwnRate) {
+  constexpr int kTokens = 6, kKeys = 32, kValues = 64, kStride = 2 * kKeys + kValues;
+  Random random;
+  const Row rows = random.row(kTokens * kStride, 0.25);
+  const Table logits = random.table(kTokens, kKeys, 6);
+  const Row biases = random.row(kKeys);
+  const std::vector<float> inputs = to_floats(rows);
+  const std::vector<float> rates(kTokens, 0.5F);
+  for (const DecayRule rule : {DecayRule{-0.5F, 0}, DecayRule{-1.5F, -5}}) {
+    Table columns(kValues, Row(kKeys));
+    Row expected;
+    std::vector<float> decays(size_t{kTokens} * 2 * kKeys);
+    for (int token = 0, first = 0; token < kTokens; ++token, first += kStride) {
+      tier().channel_decays(to_floats(logits[token]).data(), to_floats(biases).data(), rule,
+                            &inputs[first + kKeys], kKeys, &decays[size_t{2} * kKeys * token]);
+      const Row key = part_of(rows, first + kKeys, kKeys);
+      for (int i = 0; i < kValues; ++i) {
+        for (int c = 0; c < kKeys; ++c) {
+          const double x = logits[token][c] + biases[c];
+          columns[i][c] *= std::exp(rule.bound < 0 ? rule.bound / (1 + std::exp(rule.scale * x))
+                                                   : rule.scale * std::log1p(std::exp(x)));
+        }
+        const double change = (rows[first + 2 * kKeys + i] - dot(columns[i], key)) / 2;
+        columns[i] = plus(columns[i], key, change);
+        expected.push_back(dot(columns[i], part_of(rows, first, kKeys)));
+      }
+    }
+    const auto in_pieces_of = [&](int count) {
+      std::vector<float> state(size_t{kKeys} * kValues);
+      std::vector<float> out(size_t{kTokens} * kValues);
+      for (size_t token = 0; token < kTokens; token += count) {
+        tier().delta_rule({&inputs[token * kStride], &decays[token * 2 * kKeys], rates.data(),
+                           count, kKeys, kValues, state.data(), &out[token * kValues], true});
+      }
+      return Row(out.begin(), out.end());
+    };
+    EXPECT_LE(relative_error(in_pieces_of(kTokens), expected), kFloatNoise);
+    EXPECT_EQ(in_pieces_of(1), in_pieces_of(kTokens));
+  }
+}
+
 }  // namespace
 }  // namespace runtime

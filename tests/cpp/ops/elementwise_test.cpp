@@ -29,7 +29,7 @@ TEST_P(ElementwiseTest, JoinsSlicesAndGatesOfAnyWidth) {
   Table expected;
   for (const Row& row : values) {
     Row& result = expected.emplace_back();
-    for (const auto& [x, activation, by] : products) {
+    for (const auto& [x, activation, by, glu] : products) {
       for (int i = 0; i < x.width; ++i) {
         double value = row[x.start + i];
         const double sigmoid = 1 / (1 + std::exp(-value));

@@ -90,9 +90,12 @@ std::vector<int> ranking(const Row& values) {
 
 Row reference_route(const Row& logits, const RoutingRule& rule) {
   Row scores;
-  for (const double x : logits)
-    scores.push_back(rule.sigmoid ? 1 / (1 + std::exp(-x)) : std::exp(x));
-  if (!rule.sigmoid) scores = plus({}, scores, 1 / std::reduce(scores.begin(), scores.end()));
+  for (const double x : logits) {
+    const double each[] = {std::exp(x), 1 / (1 + std::exp(-x)), std::sqrt(std::log1p(std::exp(x)))};
+    scores.push_back(each[static_cast<int>(rule.scoring)]);
+  }
+  if (rule.scoring == Scoring::kSoftmax)
+    scores = plus({}, scores, 1 / std::reduce(scores.begin(), scores.end()));
   Row ranks = rule.bias.empty() ? scores : plus(scores, Row(rule.bias.begin(), rule.bias.end()));
 
   const int size = static_cast<int>(logits.size()) / rule.groups;
@@ -129,16 +132,51 @@ TEST_P(FeedForwardTest, RouteFollowsEveryRule) {
   // Groups, groups used, group rank.
   constexpr int kGroupings[][3] = {{1, 1, 2}, {4, 2, 1}, {4, 2, 2}, {8, 1, 2}, {24, 5, 2}};
   for (const auto& [groups, top_groups, group_rank] : kGroupings) {
-    for (int variant = 0; variant < 8; ++variant) {
-      const RoutingRule rule{3,          (variant & 1) != 0,  (variant & 2) != 0,
-                             2.5,        biases[variant / 4], groups,
-                             top_groups, group_rank};
+    for (int variant = 0; variant < 12; ++variant) {
+      const RoutingRule rule{3,
+                             static_cast<Scoring>(variant / 4),
+                             (variant & 2) != 0,
+                             2.5,
+                             biases[variant & 1],
+                             groups,
+                             top_groups,
+                             group_rank};
       const Table result = route(rig, logits, rule);
       for (size_t row = 0; row < logits.size(); ++row) {
         const Row expected = reference_route(logits[row], rule);
         ASSERT_EQ(part_of(result[row], 0, 3), part_of(expected, 0, 3)) << groups << " " << variant;
         ASSERT_LE(relative_error(part_of(result[row], 3, 3), part_of(expected, 3, 3)), kFloatNoise);
       }
+    }
+  }
+}
+
+TEST_P(FeedForwardTest, RouteOnlyWeighsTheExpertsThatItIsGiven) {
+  const Rig rig(tier());
+  RoutingRule rule;
+  rule.top_k = 2;
+  rule.scoring = Scoring::kSigmoid;
+  const auto output = rig.rows(2, 4);
+  const auto logits = rig.holding({{0, 9, 0}, {0, 9, 0}});
+  rig.run(OpPtr(new Route(logits, rule, output, rig.holding({{2, 0}, {7, NAN}}))), 2);
+  EXPECT_EQ(read_rows(*output, 2), (Table{{2, 0, 0.5, 0.5}, {0, 0, 0.5, 0.5}}));
+}
+
+TEST_P(FeedForwardTest, GluClampsAndCaps) {
+  const auto capped = [](double x, double cap) { return cap > 0 ? cap * std::tanh(x / cap) : x; };
+  for (const Glu& glu : {Glu{}, Glu{1, 2}, Glu{1.702F, 7, 1}, Glu{1, 0, 0, 4, 25}}) {
+    for (const double size : {0.01, 1.5, 40.0}) {
+      const Table values = Random().table(2, 45, size);
+      const double limit = glu.limit > 0 ? glu.limit : HUGE_VAL;
+      Row expected;
+      for (int i = 0; i < 45; ++i) {
+        const double gate = std::min(values[0][i], limit);
+        const double up = capped(std::clamp(values[1][i], -limit, limit), glu.up_cap) + glu.shift;
+        expected.push_back(capped(gate, glu.gate_cap) * up / (1 + std::exp(-glu.slope * gate)));
+      }
+      std::vector<float> result = to_floats(values[0]);
+      tier().glu(result.data(), to_floats(values[1]).data(), glu, 45);
+      EXPECT_LE(relative_error({result.begin(), result.end()}, expected), kFloatNoise) << size;
     }
   }
 }

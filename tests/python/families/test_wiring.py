@@ -51,7 +51,7 @@ def test_tied_embeddings_are_one_weight_and_only_the_last_mlp_skips_rows(tmp_pat
     assert graph.outputs["logits"].weight is only(graph, ops.Embed)[0].table
     kinds = [type(op) for op in graph.ops]
     assert kinds.index(ops.Attend) < kinds.index(ops.OutputRows)
-    assert kinds.index(ops.OutputRows) < kinds.index(ops.Activation)
+    assert kinds.index(ops.OutputRows) < kinds.index(ops.Gated)
 
 
 @pytest.mark.parametrize(
@@ -230,5 +230,5 @@ def test_vocabulary_only_file(tmp_path):
 
 
 def test_unknown_gating_function():
-    with pytest.raises(ModelError, match="gating function 4"):
-        build_graph(edited("v3", {"expert_gating_func": 4}))
+    with pytest.raises(ModelError, match="gating function 9"):
+        build_graph(edited("v3", {"expert_gating_func": 9}))

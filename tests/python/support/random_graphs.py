@@ -76,10 +76,10 @@ class Blocks:
     def norm(self, x, width=None):
         return ops.RmsNorm(x, self.vector(width or x.width, 1), 1e-5)
 
-    def mlp(self, x, inner, bias=False):
+    def mlp(self, x, inner, bias=False, glu=ops.SWIGLU):
         weights = [self.matrix(inner, x.width) for _ in range(2)]
         gate, up = (ops.Linear(x, w, self.vector(inner) if bias else None) for w in weights)
-        return self.linear(ops.silu(gate) * up, x.width, bias)
+        return self.linear(ops.Gated(gate, up, glu), x.width, bias)
 
     def experts(self, x, inner, count=6, top_k=2, **routing):
         router = floats(self._rng.normal(0, x.width**-0.5, (count, x.width)))

@@ -1,5 +1,7 @@
 """What a shard of experts needs beyond its matrices."""
 
+from dataclasses import astuple
+
 import numpy as np
 
 from runtime import _native
@@ -11,7 +13,9 @@ def expert_extras(op: ops.Experts) -> _native.ExpertExtras:
     def floats(bias: Weight | None) -> Floats:
         return bias.floats() if bias else np.zeros(0, np.float32)
 
-    slope, limit = (op.clamp.slope, op.clamp.limit) if op.clamp else (1.0, 0.0)
-    return _native.ExpertExtras(
-        floats(op.gate_bias), floats(op.up_bias), floats(op.down_bias), slope, limit
-    )
+    biases = (floats(op.gate_bias), floats(op.up_bias), floats(op.down_bias))
+    return _native.ExpertExtras(*biases, native_glu(op.glu))
+
+
+def native_glu(glu: ops.Glu) -> _native.Glu:
+    return _native.Glu(*astuple(glu))

@@ -71,7 +71,7 @@ def assemble(
             case States():
                 return _native.StateSlots(arenas[argument.team], plan.state_count)
             case Vector(weight=weight):
-                return weight.floats().tolist() if weight else []
+                return weight.floats().ravel().tolist() if weight else []
         return argument
 
     def phase(tasks: list[Task]) -> _native.Phase:

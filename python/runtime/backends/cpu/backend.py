@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from runtime import _native
+from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import context_text
 from runtime.backends.common.slices import padded
@@ -37,6 +38,7 @@ class CpuBackend:
         plan.check()
         self.vocab_size = graph.vocab_size
         self._result_width = next(iter(graph.outputs.values())).width
+        self._ngrams = NgramInputs(graph.inputs.values())
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
@@ -61,6 +63,10 @@ class CpuBackend:
         )
 
     def step(self, batch: Batch) -> Floats:
+        with self._ngrams.added_to(batch) as whole:
+            return self._step(whole)
+
+    def _step(self, batch: Batch) -> Floats:
         program, ports = self._running(), self._ports
         rows = (ports.write(batch), batch.offsets, batch.past, batch.pages, batch.outputs)
         width = padded(self._result_width) if ports.returns_logits else 0

@@ -23,7 +23,7 @@ class Choice(NamedTuple):
 
 def choose_linears(kernels: _native.Kernels, spec: CpuProgramSpec) -> dict[Slice, Choice]:
     calls = (task.call for phase in spec.phases for task in phase)
-    ours = (_native.Embed, _native.AdapterLinear)
+    ours = (_native.Embed, _native.AdapterLinear, _native.Streams)
     leaves = (leaf for call in calls if call.make not in ours for leaf in call.leaves())
     parts = (leaf for leaf in leaves if isinstance(leaf, Slice))
     return {part: _choose(kernels, part, spec.deterministic) for part in parts}

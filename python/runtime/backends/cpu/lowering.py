@@ -6,23 +6,29 @@ encodes in one pass.
 
 from runtime import _native
 from runtime._native import RowSet
-from runtime.backends.common.experts import expert_extras
+from runtime.backends.common.experts import expert_extras, native_glu
 from runtime.backends.common.slices import BLOCK, Slice
 from runtime.backends.cpu.attention import AttentionLowering
-from runtime.backends.cpu.delta_net import lower_delta_net
+from runtime.backends.cpu.recurrent import lower_convolution, lower_delta_net
 from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, ExpertShard, Output, Vector
+from runtime.backends.cpu.streams import StreamLowering
 from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Located, Term, Wiring, floats
 from runtime.graph import ops
 from runtime.graph.passes.tensor_parallel import ShardedGraph
-from runtime.graph.patterns import as_product, gate_and_up, sigmoid_logits, without_scale
+from runtime.graph.patterns import (
+    as_product,
+    ends_block,
+    gate_and_up,
+    sigmoid_logits,
+    without_scale,
+)
 from runtime.graph.weight_parts import part_of
 
 
 def lower(sharded: ShardedGraph, kernels: _native.Kernels, deterministic: bool) -> CpuProgramSpec:
     lowering = _Lowering(sharded, Wiring(kernels, deterministic))
-    # Taking the sums in order keeps the recursion to the depth of one block.
     for op in sharded.graph.ops:
-        if type(op) is ops.Add:
+        if ends_block(op):
             lowering.terms(op)
     for name, op in sharded.graph.outputs.items():
         lowering.output(name, op)
@@ -36,7 +42,7 @@ def _label(op: ops.Linear) -> str:
             return "attention output"
         case ops.DeltaNet():
             return "delta net output"
-        case ops.Multiply():
+        case ops.Gated():
             return "mlp down"
     return "linear"
 
@@ -46,8 +52,9 @@ class _Lowering:
         self.spec = wiring.spec
         self._wiring, self._shards = wiring, sharded.shards
         self._graph, self._teams = sharded.graph, sharded.teams
-        self._attention = AttentionLowering(wiring, sharded, self._located)
-        self._terms: dict[ops.Op, list[Term]] = {}
+        self._attention = AttentionLowering(wiring, sharded, self.located)
+        self._streams = StreamLowering(sharded.graph, self)
+        self.lowered: dict[ops.Op, list[Term]] = {}
 
     def output(self, name: str, op: ops.Op) -> None:
         op, scale = without_scale(op)
@@ -55,20 +62,20 @@ class _Lowering:
         heads = [part for part in parts if isinstance(part, ops.Linear) and self._is_private(part)]
         in_place = len(heads) == len(parts) and not any(part.width % BLOCK for part in parts[:-1])
         if not (in_place and not self.spec.ports.outputs and op in self._graph.on_outputs):
-            self.spec.ports.outputs[name] = Output([floats(self._whole(p)) for p in parts], scale)
+            self.spec.ports.outputs[name] = Output([floats(self.whole(p)) for p in parts], scale)
             return
         self.spec.ports.outputs[name], start = None, 0
         for head in heads:
             weight = Slice.of(head.weight, self._teams[head])
-            x = self._wiring.encoded(self._whole(head.x), weight)
+            x = self._wiring.encoded(self.whole(head.x), weight)
             call = Call(_native.Linear, x, weight, Vector(head.bias), start, scale)
             self.spec.add("output head", weight.team, call)
             start += head.width
 
     def terms(self, op: ops.Op) -> list[Term]:
-        if op not in self._terms:
-            self._terms[op] = self._lower(op)
-        return self._terms[op]
+        if op not in self.lowered:
+            self.lowered[op] = self._lower(op)
+        return self.lowered[op]
 
     def _lower(self, op: ops.Op) -> list[Term]:
         match op:
@@ -82,16 +89,16 @@ class _Lowering:
             case ops.OutputRows():
                 return self.terms(op.x)
             case ops.Multiply() if op.by.width == 1 and (logit := sigmoid_logits(op)):
-                gate = self._whole(logit)
+                gate = self.whole(logit)
                 if any(t.gate or t.value.row_set is not gate.row_set for t in self.terms(op.x)):
-                    self._whole(op.x)  # a term has room for one gate, with the same rows
+                    self.whole(op.x)  # a term has room for one gate, with the same rows
                 return [term._replace(gate=gate) for term in self.terms(op.x)]
-        return [Term(self._compute(op))]
+        return [Term(self._streams.lower(op) if self._streams.takes(op) else self._compute(op))]
 
     def _compute(self, op: ops.Op) -> Buffer:
         match op:
             case ops.Input():
-                rows = self.spec.given(floats(self._buffer(op)))
+                rows = self.spec.given(floats(self.buffer(op)))
                 self.spec.ports.inputs.setdefault(op.name, []).append(rows)
                 return rows
             case ops.Embed():
@@ -100,25 +107,32 @@ class _Lowering:
                 return self._norm(op)
             case ops.Linear():
                 weight = Slice.of(op.weight, self._teams[op])
-                return self._wiring.linear(_label(op), self._whole(op.x), weight, Vector(op.bias))
+                return self._wiring.linear(_label(op), self.whole(op.x), weight, Vector(op.bias))
             case ops.AdapterLinear():
-                x, stack = self._whole(op.x), Slice.of(op.stack, self._teams[op])
-                base = self._whole(op.base) if op.base else None
+                x, stack = self.whole(op.x), Slice.of(op.stack, self._teams[op])
+                base = self.whole(op.base) if op.base else None
                 return self._wiring.adapter_linear(x, stack, base)
-            case ops.Multiply() if products := gate_and_up(self._graph, op):
+            case ops.GroupedLinear():
+                stack = Slice.of(op.stack, self._teams[op])
+                return self._wiring.grouped_linear(self.whole(op.x), stack)
+            case ops.MatchGate():
+                return self._streams.match_gate(op)
+            case ops.Convolve():
+                return lower_convolution(op, self.whole(op.x), self.spec)
+            case ops.Gated() if products := gate_and_up(self._graph, op):
                 return self._gated(op, *products)
             case ops.Multiply(x=ops.Attend() as heads) if self._is_private(heads) and (
                 (logits := sigmoid_logits(op)) and logits.width == op.width
             ):
                 return self._attention.grouped(heads, logits)
-            case ops.Multiply() | ops.Activation() | ops.Slice() | ops.Concat():
+            case ops.Multiply() | ops.Activation() | ops.Gated() | ops.Slice() | ops.Concat():
                 return self._elementwise(op)
             case ops.Attend():
                 return self._attention.grouped(op)
             case ops.AttendLatent():
                 return self._attention.latent(op)
             case ops.DeltaNet():
-                return lower_delta_net(op, self._teams[op], self.spec, self._located)
+                return lower_delta_net(op, self._teams[op], self.spec, self.located)
             case ops.Route():
                 return self._route(op)
             case ops.Experts():
@@ -128,84 +142,93 @@ class _Lowering:
     def _is_private(self, op: ops.Op) -> bool:
         return len(self._graph.users[op]) == 1
 
-    def _buffer(self, op: ops.Op, width: int = 0) -> Buffer:
+    def buffer(self, op: ops.Op, width: int = 0) -> Buffer:
         rows = RowSet.OUTPUTS if op in self._graph.on_outputs else RowSet.TOKENS
         return Buffer(self._teams[op], width or op.width, rows)
 
-    def _is_whole(self, op: ops.Op) -> bool:
+    def is_whole(self, op: ops.Op) -> bool:
         (value, factor, gate), *others = self.terms(op)
-        home = self._buffer(op)
+        home = self.buffer(op)
         at_home = (value.team, value.row_set) == (home.team, home.row_set)
         return at_home and not others and factor == 1 and not gate
 
-    def _whole(self, op: ops.Op) -> Buffer:
-        if not self._is_whole(op):
-            self._terms[op] = [Term(self._wiring.combine(self.terms(op), self._buffer(op)))]
+    def whole(self, op: ops.Op) -> Buffer:
+        if not self.is_whole(op):
+            self.lowered[op] = [Term(self._wiring.combine(self.terms(op), self.buffer(op)))]
         return self.terms(op)[0].value
 
-    def _located(self, op: ops.Op) -> Located:
+    def located(self, op: ops.Op) -> Located:
         if isinstance(op, ops.Slice):
-            buffer, start = self._located(op.x)
+            buffer, start = self.located(op.x)
             return buffer, start + op.columns.start
-        return floats(self._whole(op)), 0
+        return floats(self.whole(op)), 0
 
     def _norm(self, op: ops.RmsNorm) -> Buffer:
-        keeps_sum = not self._is_whole(op.x) and not self._is_private(op.x)
-        total = self._buffer(op.x) if keeps_sum else None
-        output = self._wiring.combine(self.terms(op.x), self._buffer(op), op, total)
+        keeps_sum = not self.is_whole(op.x) and not self._is_private(op.x)
+        total = self.buffer(op.x) if keeps_sum else None
+        output = self._wiring.combine(self.terms(op.x), self.buffer(op), op, total)
         if total:
-            self._terms[op.x] = [Term(total)]
+            self.lowered[op.x] = [Term(total)]
         return output
 
     def _embed(self, op: ops.Embed) -> Buffer:
         # Cut as the output head is, so that a tied table is stored once.
         shares = self._shards.columns(op.table.rows)
         slices = [Slice.of(part_of(op.table, 0, rows), owner) for owner, rows in shares]
-        output, ports = floats(self._buffer(op)), self.spec.ports
+        output, ports = floats(self.buffer(op)), self.spec.ports
         self.spec.add("embed", output.team, Call(_native.Embed, slices, output), output)
         (ports.embeddings if op.main else ports.lookups).append(output)
         return output
 
-    def _gated(self, op: ops.Op, gate: ops.Linear, up: ops.Linear) -> Buffer:
-        output = self._buffer(op)
+    def _gated(self, op: ops.Gated, gate: ops.Linear, up: ops.Linear) -> Buffer:
+        output = self.buffer(op)
         output.can_encode = BY_BLOCK
         gates, ups = (Slice.of(product.weight, output.team) for product in (gate, up))
-        x = self._wiring.encoded(self._whole(gate.x), gates, ups)
+        x = self._wiring.encoded(self.whole(gate.x), gates, ups)
         weights = (gates, Vector(gate.bias), ups, Vector(up.bias))
-        call = Call(_native.GatedActivation, x, *weights, output)
+        call = Call(_native.GatedActivation, x, *weights, output, native_glu(op.glu))
         self.spec.add("mlp gate and up", output.team, call, output)
         return output
 
     def _elementwise(self, op: ops.Op) -> Buffer:
+        glu = native_glu(op.glu if isinstance(op, ops.Gated) else ops.SWIGLU)
+
         def columns(x: ops.Op) -> Call:
-            return Call(_native.Columns, *self._located(x), x.width)
+            return Call(_native.Columns, *self.located(x), x.width)
 
         def product(x: ops.Op, function: str | None = None, by: ops.Op | None = None) -> Call:
             activation = _native.Activation[(function or "none").upper()]
-            return Call(_native.Product, columns(x), activation, by and columns(by))
+            return Call(_native.Product, columns(x), activation, by and columns(by), glu)
 
         if isinstance(op, ops.Concat):
             products = [product(part) for part in op.parts]
         else:
             products = [product(*as_product(self._graph, op))]
-        output = self._buffer(op)
+        output = self.buffer(op)
         output.can_encode = BY_ROW
         call = Call(_native.Elementwise, products, output)
         self.spec.add("elementwise", output.team, call, output)
         return output
 
     def _route(self, op: ops.Route) -> Buffer:
-        scoring = (op.top_k, op.scoring == "sigmoid", op.normalize, op.scale, Vector(op.bias))
+        scoring = (
+            op.top_k,
+            _native.Scoring[op.scoring.upper()],
+            op.normalize,
+            op.scale,
+            Vector(op.bias),
+        )
         rule = Call(_native.RoutingRule, *scoring, op.groups, op.groups_used, op.group_rank)
-        output = floats(self._buffer(op, 2 * op.top_k))
-        call = Call(_native.Route, floats(self._whole(op.logits)), rule, output)
+        output = floats(self.buffer(op, 2 * op.top_k))
+        logits, *picks = (floats(self.whole(x)) for x in op.inputs)
+        call = Call(_native.Route, logits, rule, output, *picks)
         self.spec.add("route", output.team, call, output)
         return output
 
     def _experts(self, op: ops.Experts) -> Buffer:
-        output = floats(self._buffer(op))
+        output = floats(self.buffer(op))
         gate, up, down = (Slice.of(weight, output.team) for weight in (op.gate, op.up, op.down))
-        x, routes = self._wiring.encoded(self._whole(op.x), gate, up), self._whole(op.route)
+        x, routes = self._wiring.encoded(self.whole(op.x), gate, up), self.whole(op.route)
         hidden = Buffer(output.team, op.down.columns, rows_per_token=op.route.top_k)
         hidden.can_encode = BY_ROW
         self._wiring.encoded(hidden, down)

@@ -26,6 +26,18 @@ def floats(buffer: Buffer) -> Buffer:
     return buffer
 
 
+def native_terms(terms: list[Term]) -> list[Call]:
+    return [
+        Call(_native.Term, floats(x), factor, gate and floats(gate)) for x, factor, gate in terms
+    ]
+
+
+def native_norm(norm: ops.RmsNorm | None) -> Call:
+    if not norm:
+        return Call(_native.Norm, [], 0.0)
+    return Call(_native.Norm, Vector(norm.weight), norm.eps, norm.weight.columns)
+
+
 def head_part(source: Located, width: int) -> Call:
     """Whole heads, without RoPE."""
     buffer, start = source
@@ -60,14 +72,7 @@ class Wiring:
     ) -> Buffer:
         """Adds the terms, into `total` as well if it is given, and normalises them."""
         output.can_encode = BY_ROW
-        summands = [
-            Call(_native.Term, floats(value), factor, gate and floats(gate))
-            for value, factor, gate in terms
-        ]
-        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-        call = Call(
-            _native.Combine, summands, total, Call(_native.Norm, Vector(weight), eps), output
-        )
+        call = Call(_native.Combine, native_terms(terms), total, native_norm(norm), output)
         written = (output, floats(total)) if total else (output,)
         self.spec.add("add and norm", output.team, call, *written)
         return output
@@ -76,6 +81,18 @@ class Wiring:
         output = floats(Buffer(weight.team, len(weight.rows), x.row_set))
         call = Call(_native.Linear, self.encoded(x, weight), weight, bias, output)
         self.spec.add(label, weight.team, call, output)
+        return output
+
+    def grouped_linear(self, x: Buffer, stack: Slice) -> Buffer:
+        output = heads_buffer(stack.team, len(stack.matrices), len(stack.rows))
+        output.row_set, inner = x.row_set, len(stack.columns)
+        if inner % BLOCK or self.kernels.input_of(stack.format) is Encoding.Q8_ROW:
+            call = Call(
+                _native.HeadLinear, head_part((x, 0), inner), stack, _native.Lengths(), output
+            )
+        else:
+            call = Call(_native.GroupedLinear, self.encoded(x, stack), stack, output)
+        self.spec.add("grouped linear", stack.team, call, output)
         return output
 
     def adapter_linear(self, x: Buffer, stack: Slice, base: Buffer | None) -> Buffer:

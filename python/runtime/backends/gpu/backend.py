@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from runtime import _native
+from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.pools import context_text, pages_for
 from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.plan import size_text
@@ -63,6 +64,7 @@ class HybridBackend:
         """Stages of one model, planned for the same teams, share a pool by sharing a store."""
         self.plan, self.device = plan, device
         self.vocab_size = plan.vocab_size
+        self._ngrams = NgramInputs(plan.graph.inputs.values())
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
@@ -98,6 +100,10 @@ class HybridBackend:
         return self._interpreter
 
     def step(self, batch: Batch) -> Floats:
+        with self._ngrams.added_to(batch) as whole:
+            return self._step(whole)
+
+    def _step(self, batch: Batch) -> Floats:
         experts = self.interpreter.experts
         places = locate(batch, self.vocab_size, self.pools)
         rows, outputs = len(batch.tokens), len(batch.outputs)

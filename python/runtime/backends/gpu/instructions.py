@@ -103,6 +103,34 @@ class DeltaNet(Instruction):
 
 
 @dataclass(frozen=True)
+class Convolve(Instruction):
+    step: Shared
+    op: ops.Convolve
+    x: Rows
+    weight: Vector
+    states: StateSlots
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Evaluate(Instruction):
+    """An op that takes each row alone, in plain torch."""
+
+    op: ops.Op
+    inputs: list[Rows]
+    weights: list[Vector]
+    out: Rows
+
+
+@dataclass(frozen=True)
+class HyperWeights(Instruction):
+    op: ops.HyperWeights
+    streams: Rows
+    weights: list[Vector]
+    out: Rows
+
+
+@dataclass(frozen=True)
 class Route(Instruction):
     layer: int
     step: Shared
@@ -110,6 +138,7 @@ class Route(Instruction):
     bias: Vector | None
     routes: Rows
     places: Rows  # each choice's residency index
+    given: Rows | None  # the experts, if a table names them
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from runtime.backends.gpu.spec import (
 )
 from runtime.backends.gpu.torch_ops.delta_net import delta_net
 from runtime.backends.gpu.torch_ops.gates import elementwise
+from runtime.backends.gpu.torch_ops.streams import convolve, evaluate
 from runtime.graph import Weight
 from runtime.progress import Progress
 
@@ -68,6 +69,9 @@ class Interpreter:
             do.PlaceHeads: device.kernels.place_heads,
             do.Attend: device.kernels.attend,
             do.DeltaNet: delta_net,
+            do.Convolve: convolve,
+            do.Evaluate: evaluate,
+            do.HyperWeights: device.kernels.hyper_weights,
         }
         self.experts: Experts | None = None
         if spec.experts:

@@ -24,9 +24,10 @@ from runtime.backends.gpu.spec import (
     Vector,
 )
 from runtime.graph import Graph, Weight, ops
-from runtime.graph.patterns import as_product, gate_and_up, without_scale
+from runtime.graph.patterns import as_product, ends_block, gate_and_up, without_scale
 
 _Terms = list[tuple[Rows, float]]
+_IN_TORCH = ops.Gated | ops.WriteStreams | ops.ReadStreams | ops.StreamScores | ops.MatchGate
 
 
 def lower(graph: Graph) -> GpuProgramSpec:
@@ -48,14 +49,18 @@ class _Lowering:
         first, spec.result_scale = without_scale(first)
         head = self._output_head(first)
         # Products that are not stacked with others.
-        self._apart = {head, *(p for op in graph.ops for p in gate_and_up(graph, op) or ())}
-        # Taking the sums in order keeps the recursion to the depth of one block.
+        self._apart = {head, *(p for op in graph.ops for p in self._swiglu(op) or ())}
         for op in graph.ops:
-            if isinstance(op, ops.Add):
+            if ends_block(op):
                 self.terms(op)
         spec.outputs = {name: self._whole(op) for name, op in others}
         spec.head = self._head(first, head) if head else Head(self._whole(first))
         self._finish_experts()
+
+    def _swiglu(self, op: ops.Op) -> tuple[ops.Linear, ops.Linear] | None:
+        """The one gated activation that a product's kernel applies."""
+        is_plain = isinstance(op, ops.Gated) and op.glu == ops.SWIGLU
+        return gate_and_up(self._graph, op) if is_plain else None
 
     def _output_head(self, op: ops.Op) -> ops.Linear | None:
         head = op.base if isinstance(op, ops.AdapterLinear) else op
@@ -103,18 +108,39 @@ class _Lowering:
                 return self._adapter_linear(op)
             case ops.Slice():
                 return self._whole(op.x).columns(op.columns.start, op.width)
-            case ops.Multiply() if products := gate_and_up(self._graph, op):
+            case ops.Gated() if products := self._swiglu(op):
                 x, out = self._whole(products[0].x).by_head(), self._rows(op, "float16")
                 for part, store in zip(products, (Store.SET, Store.GATE), strict=True):
                     stack = Stack((part.weight,))
                     self._emit(do.Linear(x, stack, _vector(part.bias), out.by_head(), store))
                 return out
-            case ops.Multiply() | ops.Activation() | ops.Concat():
+            case ops.Multiply() | ops.Activation() | ops.Concat() | ops.Gated(glu=ops.SWIGLU):
                 return self._elementwise(op)
             case ops.Attend():
                 return self._attend(op)
             case ops.AttendLatent():
                 return self._attend_latent(op)
+            case ops.GroupedLinear():
+                x, out, groups = self._whole(op.x), self._rows(op, "float16"), op.stack.shape[0]
+                self._emit(
+                    do.Linear(x.by_head(groups), Stack((op.stack,)), None, out.by_head(groups))
+                )
+                return out
+            case ops.HyperWeights():
+                streams, out = self._whole(op.streams), self._rows(op)
+                self._emit(do.HyperWeights(op, streams, list(map(Vector, op.weights)), out))
+                return out
+            case ops.Convolve():
+                x, out = self._whole(op.x), self._rows(op)
+                self._emit(do.Convolve(Shared.STEP, op, x, Vector(op.weight), StateSlots(op), out))
+                history = 2 * FEW_ROWS * op.remembered * op.width
+                self._allow_temporaries(history, row_floats=(op.weight.columns + 3) * op.width)
+                return out
+            case _ if isinstance(op, _IN_TORCH):
+                inputs, out = list(map(self._whole, op.inputs)), self._rows(op)
+                self._emit(do.Evaluate(op, inputs, list(map(Vector, op.weights)), out))
+                self._allow_temporaries(row_floats=3 * sum(x.width for x in inputs))
+                return out
             case ops.DeltaNet():
                 return self._delta_net(op)
             case ops.Experts():
@@ -201,7 +227,7 @@ class _Lowering:
         if lead:
             raise ValueError("RoPE must turn the leading values of a part")
         norm, eps = None, 0.0
-        if isinstance(op, ops.RmsNorm) and op.weight.columns == width == len(columns):
+        if isinstance(op, ops.RmsNorm) and op.weight.shape == (width,) == (len(columns),):
             norm, eps, op = Vector(op.weight), op.eps, op.x
         source = self._whole(op).by_head(heads).columns(columns.start, len(columns))
         return HeadPart(source, norm, eps, rope is not None), rope
@@ -267,6 +293,7 @@ class _Lowering:
 
     def _experts(self, op: ops.Experts) -> Rows:
         x, logits = self._whole(op.x), self._whole(op.route.logits)
+        given = self._whole(op.route.picks) if op.route.picks else None
         self._finish_experts()  # there is one mailbox
         layer, top_k = len(self.spec.experts), op.route.top_k
         self.spec.experts.append(op)
@@ -275,9 +302,9 @@ class _Lowering:
         lists = self._rows(op, "int32", logits.width)
         hidden = self._rows(op, "float16", top_k * op.down.columns).by_head(top_k)
         products = self._rows(op, "float32", top_k * op.width).by_head(top_k)
-        self._emit(do.Route(layer, Shared.STEP, logits, _vector(op.route.bias), *choices))
+        self._emit(do.Route(layer, Shared.STEP, logits, _vector(op.route.bias), *choices, given))
         apart = None
-        if op.clamp or op.gate_bias or op.up_bias or op.down_bias:
+        if op.glu != ops.SWIGLU or op.gate_bias or op.up_bias or op.down_bias:
             ups = self._rows(op, "float16", top_k * op.down.columns).by_head(top_k)
             apart = [ups, _vector(op.gate_bias), _vector(op.up_bias)]
             self._allow_temporaries(row_floats=top_k * max(op.width, op.down.columns))

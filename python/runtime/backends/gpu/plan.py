@@ -61,7 +61,7 @@ class HybridPlan:
         resident_share: float = 1.0,
     ) -> None:
         self.host = MemoryPlan(graph, options)  # forms the teams
-        self.card, self.vocab_size = card, graph.vocab_size
+        self.card, self.graph, self.vocab_size = card, graph, graph.vocab_size
         cap = options.gpu_memory
         self.budget = min(card.free, int(cap * 2**30)) if cap else card.free
         self.quantized_cache = self.host.cache_type is _native.CacheType.Q8_0

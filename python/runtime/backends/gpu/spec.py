@@ -125,14 +125,16 @@ class CachePages:
 
 @dataclass(frozen=True)
 class StateSlots:
-    """What a delta net remembers of each sequence."""
+    """What a recurrent op remembers of each sequence."""
 
-    op: ops.DeltaNet
+    op: ops.DeltaNet | ops.Convolve
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """Of one slot's convolution inputs, and of its matrices."""
         op = self.op
+        if isinstance(op, ops.Convolve):
+            return [(op.remembered, op.width), (0,)]
         return [(op.taps - 1, op.convolution.rows), (op.heads, op.key_width, op.value_width)]
 
     @property

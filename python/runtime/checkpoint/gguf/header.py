@@ -166,6 +166,6 @@ def _read_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], str, int]:
     rank = cursor.count(f"dimensions for tensor {name}", MAX_DIMENSIONS, "I")
     *dimensions, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
     type_name = TYPE_NAMES.get(type_id, f"number {type_id}")
-    if type_name not in GGML_TYPES:
+    if type_name not in GGML_TYPES and type_name != "I32":  # a table of experts by token
         raise ModelError(f"tensor {name} has the unsupported type {type_name}")
     return name, tuple(reversed(dimensions)) or (1,), type_name, offset

@@ -21,8 +21,9 @@ def text_settings(config: Settings) -> Settings:
 
 def model_keys(config: Settings, kind: ModelType) -> Keys:
     unstated = {key: value for key, value in kind.defaults.items() if key not in config}
-    config = replace(config, values={**config.values, **unstated})
-    config.expect("hidden_act", "silu", "swish")
+    respelled = {key: config.values[own] for key, own in kind.spellings.items() if own in config}
+    config = replace(config, values={**config.values, **unstated, **respelled})
+    config.expect("hidden_act", *kind.activations)
     keys = _common_keys(config, kind) | kind.keys(config)
     refuse_unread_config(config, rope_settings(config), has_experts="expert_count" in keys)
     prefixed = {f"{kind.architecture}.{key}": value for key, value in keys.items()}

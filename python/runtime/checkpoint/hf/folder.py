@@ -1,5 +1,6 @@
 """A Hugging Face folder, presented as the GGUF that it would convert to."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -39,14 +40,22 @@ def read_folder(folder: Path, families: Iterable[Conventions]) -> Checkpoint:
             metadata |= sampling_keys(Settings(read_json(path)))
     described = Checkpoint(folder, metadata, {}, family)
     stored = join(stored_tensors(described, PART_TYPES)) if join else stored_tensors(described)
+    if family.raw_tensors:
+        raw = stored_tensors(described, PART_TYPES, raw=True)
+        metadata |= {described.settings.prefix + k: v for k, v in family.from_raw(raw).items()}
+        stored |= raw
     return Checkpoint(folder, metadata, _named_tensors(described, config, stored), family)
 
 
-def stored_tensors(model: Checkpoint, types: Sequence[str] = FLOAT_TYPES) -> Tensors:
+def stored_tensors(
+    model: Checkpoint, types: Sequence[str] = FLOAT_TYPES, *, raw: bool = False
+) -> Tensors:
     """The tensors of a folder that its model runs on, as they are named and laid out there."""
     layers = model.settings.integer("block_count")
 
     def is_wanted(name: str) -> bool:
+        if raw != bool(re.fullmatch(model.conventions.raw_tensors, name)):
+            return False
         layer = IN_LAYER.fullmatch(name)  # those past the count only draft tokens
         return not HARMLESS_EXTRA.fullmatch(name) and not (layer and int(layer[1]) >= layers)
 

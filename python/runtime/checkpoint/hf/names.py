@@ -38,7 +38,7 @@ _NAMES = {
 _EXPERT_PARTS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _EXPERT_PARTS |= {"w1": "gate", "w3": "up", "w2": "down"}
 
-IN_LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d{1,9})\.(.*)")
+IN_LAYER = re.compile(r"(?:model\.)?(?:language_model\.(?:model\.)?)?layers\.(\d{1,9})\.(.*)")
 _OTHER_MLP = re.compile(r"^(block_sparse_moe|feed_forward)\.")
 _ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)")
 
@@ -53,7 +53,7 @@ def gguf_name(name: str, own_names: Mapping[str, str]) -> str:
     if match := IN_LAYER.fullmatch(name):
         layer, inner = f"blk.{match[1]}.", _OTHER_MLP.sub("mlp.", match[2])
     else:
-        layer, inner = "", name.replace(".language_model.", ".")
+        layer, inner = "", name.replace(".language_model.", ".").removeprefix("language_model.")
     module, _, suffix = inner.rpartition(".")
     for names in (own_names, _NAMES):
         if inner in names:

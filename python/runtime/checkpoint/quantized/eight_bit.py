@@ -1,9 +1,10 @@
 """Matrices of one byte a weight: int8 with a scale for each row, and FP8 with one for each tile."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime.checkpoint.quantized.parts import VALUES_PER_JOIN, take
 from runtime.checkpoint.views import computed
@@ -44,6 +45,25 @@ def scaled_bytes(tensors: dict[str, Weight], name: str, tile: tuple[int, int] | 
         return row_format.join(codes.read(start, stop), values)
 
     return computed(name, codes.shape, type_name, join, VALUES_PER_JOIN)
+
+
+def scaled_table(codes: Weight, scale: float) -> Weight:
+    """FP8 under one scale, as floats, for a table that is only read by row."""
+    levels = ROW_FORMATS["FP8_128"].levels
+    assert levels is not None
+    return replace(codes, type="F32", read=_Decoded(codes, levels * np.float32(scale)))
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    codes: Weight
+    levels: Floats
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        return self.levels[self.codes.read(start, stop)].view(np.uint8)
+
+    def gather(self, rows: NDArray[np.int64]) -> Bytes:
+        return self.levels[self.codes.pick(rows)].view(np.uint8)
 
 
 def _tile_of(codes: Weight, scales: Weight, tile: tuple[int, int] | None) -> tuple[int, int]:

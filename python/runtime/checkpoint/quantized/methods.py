@@ -6,7 +6,8 @@ from functools import partial
 from runtime.checkpoint.layer import Tensors
 from runtime.checkpoint.quantized import groupwise
 from runtime.checkpoint.quantized.eight_bit import ROW_FORMAT_OF, SMOOTHING_VERSION, scaled_bytes
-from runtime.checkpoint.quantized.mxfp4 import join_mxfp4
+from runtime.checkpoint.quantized.mxfp4 import join_mxfp4, packed_mxfp4
+from runtime.checkpoint.quantized.parts import take
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.graph.weight import FLOAT_TYPES, PART_BYTES, Weight
@@ -25,6 +26,7 @@ _COMPRESSED_FORMATS = (
     "float-quantized",
     "naive-quantized",
     "mixed-precision",
+    "mxfp4-pack-quantized",
 )
 
 
@@ -136,6 +138,8 @@ def _compressed_tensors(settings: Settings) -> Joiner:
         raise _unsupported("compressed-tensors with rotations (transform_config)")
     if (version := settings.integer("smoothing_version", 1, least=1)) > SMOOTHING_VERSION:
         raise _unsupported(f"smoothing_version {version}")
+    if settings.text("format") == "mxfp4-pack-quantized":
+        return partial(_join_modules, mark=".weight_packed", join=_mxfp4_module)
 
     groups = settings.section("config_groups")
     schemes = [s for s in map(groups.section, groups.values) if "weights" in s]
@@ -148,6 +152,11 @@ def _compressed_tensors(settings: Settings) -> Joiner:
         next(iter(tiles), None),
     )
     return lambda tensors: _join_bytes(_join_modules(tensors, ".weight_packed", join), tile)
+
+
+def _mxfp4_module(tensors: Tensors, module: str) -> Weight:
+    codes = take(tensors, f"{module}.weight_packed", ("U8",))
+    return packed_mxfp4(codes, take(tensors, f"{module}.weight_scale", ("U8", "F8_E8M0")))
 
 
 def _code_bits(scheme: Settings) -> int:

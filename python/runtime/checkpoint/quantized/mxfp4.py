@@ -1,4 +1,4 @@
-"""gpt-oss's experts, whose MXFP4 codes and exponents a folder keeps apart, as ggml's blocks."""
+"""Experts whose MXFP4 codes and exponents a folder keeps apart, as ggml's blocks."""
 
 from dataclasses import replace
 
@@ -20,6 +20,18 @@ def join_mxfp4(tensors: dict[str, Weight]) -> dict[str, Weight]:
         exponents = take(tensors, f"{name}_scales", ("U8", "F8_E8M0"), *codes.shape[:-1])
         tensors[name] = _joined(replace(codes, name=name), exponents)
     return tensors
+
+
+def packed_mxfp4(codes: Weight, exponents: Weight) -> Weight:
+    """From rows of codes, two in a byte, and rows with an exponent for every 32 of them."""
+    if codes.shape != (*exponents.shape[:-1], _CODE_BYTES * exponents.columns):
+        raise ModelError(f"tensor {exponents.name} has not one exponent for every 32 codes")
+
+    def blocks(start: int, stop: int) -> Bytes:
+        rows = codes.read(start // exponents.columns, stop // exponents.columns)
+        return rows.reshape(-1, _CODE_BYTES)
+
+    return _joined(replace(codes, read=blocks), exponents)
 
 
 def _joined(codes: Weight, exponents: Weight) -> Weight:

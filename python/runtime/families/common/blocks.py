@@ -1,28 +1,59 @@
 """The blocks that families share."""
 
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, Protocol, Self
 
 from runtime.checkpoint.views import reshaped
 from runtime.errors import ModelError
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.routing import softmax_route
 from runtime.graph.ops import (
+    SWIGLU,
     Attend,
     Cache,
-    Clamp,
     Experts,
+    Gated,
+    Glu,
     Op,
     OutputRows,
     Rope,
     Rotate,
     Route,
     sigmoid,
-    silu,
 )
 
 Branch = Callable[[ModelReader, Op], Op]
 Routing = Callable[[ModelReader, Op], Route]
+
+
+class Residual(Protocol):
+    """What passes from branch to branch."""
+
+    @classmethod
+    def start(cls, model: ModelReader, x: Op) -> Self: ...
+    def through(self, layer: ModelReader, name: str, branch: Branch) -> "Residual": ...
+    def on_outputs(self) -> "Residual": ...
+    def final(self, model: ModelReader) -> Op:
+        """What the output head reads."""
+
+
+@dataclass(frozen=True)
+class _Sum:
+    x: Op
+
+    @classmethod
+    def start(cls, model: ModelReader, x: Op) -> Self:
+        return cls(x)
+
+    def through(self, layer: ModelReader, name: str, branch: Branch) -> Residual:
+        return _Sum(self.x + branch(layer, layer.norm(f"{name}_norm", self.x)))
+
+    def on_outputs(self) -> Residual:
+        return _Sum(OutputRows(self.x))
+
+    def final(self, model: ModelReader) -> Op:
+        return model.norm("output_norm", self.x)
 
 
 def decoder(
@@ -32,21 +63,22 @@ def decoder(
     embedding_scale: float = 1,
     *,
     has_branch: Callable[[ModelReader, str], bool] = lambda layer, branch: True,
+    residual: type[Residual] = _Sum,
 ) -> Op:
     """A pre-norm transformer, from tokens to logits. The branches are "attn" and "ffn"."""
     embedded = model.embed("token_embd")
-    table, x = embedded.table, embedded * embedding_scale
+    table, x = embedded.table, residual.start(model, embedded * embedding_scale)
     for layer in model.layers():
         if has_branch(layer, "attn"):
-            x = x + attend(layer, layer.norm("attn_norm", x))
+            x = x.through(layer, "attn", attend)
         if layer.is_last_layer:
-            x = OutputRows(x)  # nothing after this reaches the cache
+            x = x.on_outputs()  # nothing after this reaches the cache
         if has_branch(layer, "ffn"):
-            x = x + feed_forward(layer, layer.norm("ffn_norm", x))
+            x = x.through(layer, "ffn", feed_forward)
     output = model.weight("output") if "output" in model else table
     if output.rows != table.rows:
         raise ModelError(f"the model embeds {table.rows} tokens but predicts {output.rows}")
-    return model.linear("output", model.norm("output_norm", x), output)
+    return model.linear("output", x.final(model), output)
 
 
 def attention(
@@ -91,33 +123,52 @@ def _window(layer: ModelReader, period: int) -> int:
     return settings.integer("attention.sliding_window", 0) if slides else 0
 
 
-def mlp(layer: ModelReader, x: Op, suffix: str = "") -> Op:
+def mlp(layer: ModelReader, x: Op, suffix: str = "", glu: Glu = SWIGLU) -> Op:
     gate, up = (layer.linear(f"ffn_{part}{suffix}", x) for part in ("gate", "up"))
     if gate.width != up.width:
         name = f"{layer.prefix}ffn_up{suffix}.weight"
         raise ModelError(f"tensor {name} has shape {(up.width, x.width)}, unlike its gate")
-    return layer.linear(f"ffn_down{suffix}", silu(gate) * up)
+    return layer.linear(f"ffn_down{suffix}", Gated(gate, up, glu))
 
 
-def experts(
-    layer: ModelReader, x: Op, route: Routing = softmax_route, clamp: Clamp | None = None
-) -> Op:
+def experts(layer: ModelReader, x: Op, route: Routing = softmax_route, glu: Glu = SWIGLU) -> Op:
+    """The router reads `x` itself, even where the experts work in a latent width."""
     names = [f"ffn_{part}_exps" for part in ("gate", "up", "down")]
     gate, up, down = map(layer.weight, names)
     gate_bias, up_bias, down_bias = map(layer.bias, names)
     picks = route(layer, layer.linear("ffn_gate_inp", x))
-    return Experts(x, picks, gate, up, down, gate_bias, up_bias, down_bias, clamp)
+    is_latent = "ffn_routed_down" in layer
+    x = layer.linear("ffn_routed_down", x) if is_latent else x
+    x = Experts(x, picks, gate, up, down, gate_bias, up_bias, down_bias, glu)
+    x = layer.norm("ffn_routed_norm", x) if is_latent and "ffn_routed_norm" in layer else x
+    return layer.linear("ffn_routed_up", x) if is_latent else x
 
 
-def mlp_or_experts(layer: ModelReader, x: Op, route: Routing = softmax_route) -> Op:
-    """A dense MLP, or routed experts beside any shared one: whichever the layer holds."""
+def mlp_or_experts(
+    layer: ModelReader,
+    x: Op,
+    route: Routing = softmax_route,
+    glu: Glu = SWIGLU,
+    dense_glu: Glu | None = None,
+) -> Op:
+    """A dense MLP, or routed experts beside any shared one: whichever the layer holds.
+
+    `dense_glu`, if the family has one, is for all but the routed experts.
+    """
     if "ffn_gate_inp" not in layer:
-        return mlp(layer, x)
-    routed = experts(layer, x, route)
+        return mlp(layer, x, glu=dense_glu or glu)
+    routed = experts(layer, x, route, glu)
     if "ffn_up_shexp" not in layer:
         return routed
-    shared = mlp(layer, x, "_shexp")
+    shared = mlp(layer, x, "_shexp", dense_glu or glu)
     if "ffn_gate_inp_shexp" in layer:
         row = reshaped(layer.weight("ffn_gate_inp_shexp"), 1)
         shared *= sigmoid(layer.linear("ffn_gate_inp_shexp", x, row))
     return routed + shared
+
+
+def clamped_mlp_or_experts(layer: ModelReader, x: Op, route: Routing) -> Op:
+    """With the limits that the file gives for each layer."""
+    routed = layer.settings.number("swiglu_clamp_exp", 0.0)
+    dense = layer.settings.number("swiglu_clamp_shexp", routed)
+    return mlp_or_experts(layer, x, route, Glu(limit=max(routed, 0)), Glu(limit=max(dense, 0)))

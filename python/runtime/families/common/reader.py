@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import split
 from runtime.errors import ModelError
@@ -36,6 +38,10 @@ class ModelReader:
     @property
     def is_last_layer(self) -> bool:
         return self.settings.layer == self.settings.integer("block_count") - 1
+
+    @property
+    def norm_eps(self) -> float:
+        return self.settings.number("attention.layer_norm_rms_epsilon", above=0)
 
     def weight(self, name: str, suffix: str = ".weight") -> Weight:
         if weight := self._take(name + suffix):
@@ -75,8 +81,13 @@ class ModelReader:
         if weight.shape != (x.width / heads,):
             expected = (x.width // heads,)
             raise ModelError(f"tensor {weight.name} has shape {weight.shape}, expected {expected}")
-        eps = eps or self.settings.number("attention.layer_norm_rms_epsilon", above=0)
-        return RmsNorm(x, weight, eps)
+        return RmsNorm(x, weight, eps or self.norm_eps)
+
+    def bare_norm(self, x: Op, heads: int = 1) -> Op:
+        """One that has no weight."""
+        ones = np.ones((1, x.width // heads), np.float32).view(np.uint8)
+        weight = Weight("ones", (x.width // heads,), "F32", lambda start, stop: ones[start:stop])
+        return RmsNorm(x, weight, self.norm_eps)
 
     def _update(self, name: str) -> LowRank | None:
         down, up = self._take(f"{name}.lora_down"), self._take(f"{name}.lora_up")

@@ -1,13 +1,17 @@
 """The rules by which routers pick experts."""
 
 from collections.abc import Mapping
-from typing import Literal
 
+import numpy as np
+
+from runtime.checkpoint import views
 from runtime.errors import ModelError
 from runtime.families.common.reader import ModelReader
-from runtime.graph.ops import Op, Route
+from runtime.graph.ops import Embed, Op, OutputRows, Route
+from runtime.graph.ops.experts import Scoring
+from runtime.graph.weight import Floats
 
-_SCORING: dict[int, Literal["softmax", "sigmoid"]] = {1: "softmax", 2: "sigmoid"}
+_SCORING: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}
 
 
 def softmax_route(layer: ModelReader, logits: Op, normalize: bool = True) -> Route:
@@ -40,5 +44,19 @@ def biased_route(
         bias=bias,
         groups=groups,
         groups_used=settings.integer("expert_group_used_count", groups_used) if groups > 1 else 1,
-        group_rank=2 if scoring == "sigmoid" else 1,
+        group_rank=1 if scoring == "softmax" else 2,
+        picks=_picks(layer, logits.width) if "ffn_gate_tid2eid" in layer else None,
     )
+
+
+def _picks(layer: ModelReader, experts: int) -> Op:
+    """Each token's experts, from a table of their numbers."""
+    table, vocabulary = layer.weight("ffn_gate_tid2eid"), layer.tensors["token_embd.weight"].rows
+
+    def checked(numbers: Floats) -> Floats:
+        if not np.isin(numbers, np.arange(experts)).all():
+            raise ModelError(f"tensor {table.name} names an expert that the model lacks")
+        return numbers
+
+    picks = Embed(views.mapped(views.reshaped(table, vocabulary), checked), main=False)
+    return OutputRows(picks) if layer.is_last_layer else picks

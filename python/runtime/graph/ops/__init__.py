@@ -10,6 +10,7 @@ from runtime.graph.ops.basic import (
     Add,
     Concat,
     Embed,
+    GroupedLinear,
     Input,
     LayerNorm,
     Linear,
@@ -24,29 +25,44 @@ from runtime.graph.ops.basic import (
     silu,
 )
 from runtime.graph.ops.caches import Cache, Compress, Select
-from runtime.graph.ops.experts import Clamp, Experts, Route
-from runtime.graph.ops.recurrent import DeltaNet
+from runtime.graph.ops.experts import SWIGLU, Experts, Gated, Glu, Route
+from runtime.graph.ops.recurrent import Convolve, DeltaNet, NgramEmbed
 from runtime.graph.ops.rope import Rope, Rotate, unrotated
+from runtime.graph.ops.streams import (
+    HyperWeights,
+    MatchGate,
+    ReadStreams,
+    StreamScores,
+    WriteStreams,
+)
 
 __all__ = [
+    "SWIGLU",
     "Activation",
     "AdapterLinear",
     "Add",
     "Attend",
     "AttendLatent",
     "Cache",
-    "Clamp",
     "Compress",
     "Concat",
+    "Convolve",
     "DeltaNet",
     "Embed",
     "Experts",
+    "Gated",
+    "Glu",
+    "GroupedLinear",
+    "HyperWeights",
     "Input",
     "LayerNorm",
     "Linear",
+    "MatchGate",
     "Multiply",
+    "NgramEmbed",
     "Op",
     "OutputRows",
+    "ReadStreams",
     "Reduce",
     "RmsNorm",
     "Rope",
@@ -55,6 +71,8 @@ __all__ = [
     "Scale",
     "Select",
     "Slice",
+    "StreamScores",
+    "WriteStreams",
     "sigmoid",
     "silu",
     "unrotated",

@@ -27,6 +27,11 @@ class Op:
 
     is_recurrent: ClassVar[bool] = False
 
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether an embedding cannot stand in for a token."""
+        return False
+
     @cached_property
     def width(self) -> int:
         """Floats in each row of the result."""
@@ -184,15 +189,18 @@ class Concat(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RmsNorm(Op):
-    """A weight narrower than `x` normalises each head on its own."""
+    """A weight narrower than `x` normalises each head on its own, by its own row if it has one."""
 
     x: Op
     weight: Weight
     eps: float
 
     def __post_init__(self) -> None:
-        if len(self.weight.shape) != 1 or self.x.width % self.weight.columns:
-            expect_shape(self.weight, self.x.width)
+        weight = self.weight
+        if len(weight.shape) == 2:
+            expect_shape(weight, self.x.width // weight.columns, weight.columns)
+        if len(weight.shape) > 2 or self.x.width % weight.columns:
+            expect_shape(weight, self.x.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -221,6 +229,27 @@ class Linear(Op):
     @property
     def width(self) -> int:
         return self.weight.shape[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GroupedLinear(Op):
+    """Each equal run of `x` by its own matrix."""
+
+    x: Op
+    stack: Weight  # [groups, out, in]
+
+    def __post_init__(self) -> None:
+        groups = self.stack.shape[0]
+        expect(self.x.width % groups == 0, f"{self.x.width} values in {groups} groups")
+        expect_shape(self.stack, groups, self.group_width, self.x.width // groups)
+
+    @property
+    def group_width(self) -> int:
+        return self.stack.rows // self.stack.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.stack.rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,10 +1,12 @@
-"""Routed experts."""
+"""Gated activations, and routed experts."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from runtime.graph.ops.basic import Op, expect, expect_shape
 from runtime.graph.weight import Weight
+
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,13 +19,14 @@ class Route(Op):
 
     logits: Op
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     normalize: bool = True
     scale: float = 1.0
     bias: Weight | None = None
     groups: int = 1
     groups_used: int = 1
     group_rank: Literal[1, 2] = 2
+    picks: Op | None = None  # each token's experts, in place of the selection
 
     def __post_init__(self) -> None:
         experts, groups = self.logits.width, self.groups
@@ -33,14 +36,42 @@ class Route(Op):
         expect(0 < self.top_k <= candidates, f"{self.top_k} experts used of {candidates}")
         if self.bias:
             expect_shape(self.bias, experts)
+        if self.picks:
+            expect(
+                self.picks.width == self.top_k, f"{self.picks.width} picks of {self.top_k} experts"
+            )
+
+    @property
+    def needs_tokens(self) -> bool:
+        return self.picks is not None
 
 
 @dataclass(frozen=True)
-class Clamp:
-    """With gate at most `limit` and up within it: gate * sigmoid(slope * gate) * (up + 1)."""
+class Glu:
+    """A gated activation: cap(gate) * sigmoid(slope * gate) * (cap(up) + shift).
 
-    slope: float
-    limit: float
+    Gate is first cut to at most `limit`, and up to within it. A cap `c` is c * tanh(x / c). A limit
+    or a cap of 0 is none.
+    """
+
+    slope: float = 1.0
+    limit: float = 0.0
+    shift: float = 0.0
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
+
+
+SWIGLU = Glu()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gated(Op):
+    gate: Op
+    up: Op
+    glu: Glu = SWIGLU
+
+    def __post_init__(self) -> None:
+        expect(self.gate.width == self.up.width, "a gate does not fit what it multiplies")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +86,7 @@ class Experts(Op):
     gate_bias: Weight | None = None  # [experts, inner]
     up_bias: Weight | None = None
     down_bias: Weight | None = None  # [experts, width]
-    clamp: Clamp | None = None  # in place of silu(gate) * up
+    glu: Glu = SWIGLU
 
     def __post_init__(self) -> None:
         experts, inner = self.route.logits.width, self.down.columns

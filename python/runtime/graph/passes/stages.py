@@ -1,4 +1,4 @@
-"""Cuts a graph into stages, at sums of the residual stream."""
+"""Cuts a graph into stages, at sums of the residual streams."""
 
 import hashlib
 from collections.abc import Sequence
@@ -42,25 +42,41 @@ def outline(graph: Graph) -> str:
 
 
 def _places_to_cut(graph: Graph) -> list[int]:
-    """The sums past which nothing earlier is used, while every token still has a row."""
+    """The sums past which only banked ones are used, while every token still has a row."""
     last_use = {source: index for index, op in enumerate(graph.ops) for source in op.inputs}
+    last_use |= dict.fromkeys(_banked(graph), 0)
     last_use |= dict.fromkeys(graph.outputs.values(), len(graph.ops))
     places, needed_until = [], 0
     for index, op in enumerate(graph.ops[:-1]):
         if isinstance(op, ops.OutputRows):
             break
-        if isinstance(op, ops.Add) and needed_until <= index:
+        if isinstance(op, ops.Add | ops.WriteStreams) and needed_until <= index:
             places.append(index)
         needed_until = max(needed_until, last_use[op])
     return places
 
 
+def _banked(graph: Graph) -> list[ops.Op]:
+    parts = (x for op in graph.ops if isinstance(op, ops.StreamScores) for x in op.parts[1:])
+    return [x.x if isinstance(x, ops.OutputRows) else x for x in parts]
+
+
+def _crossing(graph: Graph, place: int) -> list[ops.Op]:
+    """What a stage that ends here hands on, side by side."""
+    used = {source for op in graph.ops[place + 1 :] for source in op.inputs}
+    return [op for op in graph.ops[: place + 1] if op in used]
+
+
 def _stage(graph: Graph, start: int, end: int) -> Graph:
     """The ops after `start`, up to `end`."""
     copies: dict[ops.Op, ops.Op] = {}
-    if start >= 0:
-        copies[graph.ops[start]] = ops.Input(RESIDUAL, graph.ops[start].width)
+    if taken := _crossing(graph, start):
+        edges = [0, *accumulate(op.width for op in taken)]
+        rows = ops.Input(RESIDUAL, edges[-1])
+        for op, columns in zip(taken, map(range, edges, edges[1:]), strict=True):
+            copies[op] = ops.Slice(rows, columns) if len(taken) > 1 else rows
     for op in graph.ops[start + 1 : end + 1]:
         copies[op] = op.with_inputs(copies.__getitem__)
-    outputs = graph.outputs if end == len(graph.ops) - 1 else {RESIDUAL: graph.ops[end]}
-    return graph.with_outputs({name: copies[op] for name, op in outputs.items()})
+    if not (given := tuple(copies[op] for op in _crossing(graph, end))):
+        return graph.with_outputs({name: copies[op] for name, op in graph.outputs.items()})
+    return graph.with_outputs({RESIDUAL: ops.Concat(given) if len(given) > 1 else given[0]})

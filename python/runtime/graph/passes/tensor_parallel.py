@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 from runtime.graph import ops
 from runtime.graph.graph import Graph
 from runtime.graph.passes.shards import Shards, scaled, unscaled
+from runtime.graph.patterns import ends_block
 from runtime.graph.weight import BLOCK, Weight, block_size
 from runtime.graph.weight_parts import part_of, rows_of
 
@@ -42,9 +43,8 @@ class ShardedGraph:
 
 def shard(graph: Graph, shards: Shards) -> ShardedGraph:
     sharder = _Sharder(graph, shards)
-    # Taking the sums in order keeps the recursion to the depth of one block.
     for op in graph.ops:
-        for team in range(shards.teams) if isinstance(op, ops.Add) else ():
+        for team in range(shards.teams) if ends_block(op) else ():
             sharder.replica(op, team)
     outputs = {name: sharder.output(op) for name, op in graph.outputs.items()}
     twins = {copy: copies for copies in sharder.choices.values() for copy in copies}
@@ -96,7 +96,9 @@ class _Sharder:
     def _replica(self, op: ops.Op, team: int) -> ops.Op:
         if terms := self._partial(op):
             return self._on(team, ops.Reduce(terms))
-        if isinstance(op, _HeadOp) or (isinstance(op, ops.Rotate) and self._shares(op)):
+        if isinstance(op, _HeadOp) or (
+            isinstance(op, ops.Rotate | ops.GroupedLinear) and self._shares(op)
+        ):
             return self._gather(op, team, self._shares(op))
         if isinstance(op, ops.Cache):
             return self._cache(op, team, range(op.heads))
@@ -145,13 +147,22 @@ class _Sharder:
                 ]
             case ops.Multiply() | ops.Activation() | ops.Rotate():
                 return self._shares(op.x)
+            case ops.Gated():
+                return self._shares(op.gate)
+            case ops.GroupedLinear():
+                inner, outer, shares = op.stack.columns, op.group_width, self._shares(op.x)
+                if outer % self._unit(op) or any(cut.start % inner for _, cut in shares):
+                    return []
+                return [(team, scaled(unscaled(cut, inner), outer)) for team, cut in shares]
+            case ops.RmsNorm(x=ops.Experts()):  # on their way back from a latent width
+                return list(self._shards.columns(op.width))
             case ops.Linear() | ops.AdapterLinear() if self._is_hidden(op):
                 return list(self._shards.columns(op.width))
         return []
 
     def _is_hidden(self, op: ops.Op) -> bool:
         """Whether a product is an MLP's first, as opposed to one of a chain of products."""
-        activated = all(isinstance(user, ops.Activation) for user in self._users[op])
+        activated = all(isinstance(user, ops.Activation | ops.Gated) for user in self._users[op])
         return activated and not self._partial(op)
 
     def _unit(self, op: ops.Op) -> int:
@@ -160,6 +171,8 @@ class _Sharder:
         for user in self._users[op]:
             if isinstance(user, ops.Linear):
                 units.append(min(BLOCK, block_size(user.weight.type)[0]))
+            elif isinstance(user, ops.GroupedLinear):
+                units.append(user.stack.columns)
             elif isinstance(user, ops.Multiply | ops.Activation | ops.Rotate):
                 units.append(self._unit(user))
         return max(units)
@@ -193,11 +206,15 @@ class _Sharder:
             case ops.AdapterLinear(base=ops.Linear() as base):
                 x, stack = self.replica(op.x, team), part_of(op.stack, 1, cut)
                 return ops.AdapterLinear(x, stack, narrow(base))
-            case ops.Activation():
+            case ops.GroupedLinear() if fits(op.group_width):
+                groups = unscaled(cut, op.group_width)
+                x = self._split(op.x, team, scaled(groups, op.stack.columns))
+                return ops.GroupedLinear(x, part_of(op.stack, 0, groups))
+            case ops.Activation() | ops.Gated():
                 return op.with_inputs(narrow)
             case ops.Multiply() if fits(run := op.width // op.by.width):
                 return narrow(op.x) * self._split(op.by, team, unscaled(cut, run))
-            case ops.RmsNorm() if fits(op.weight.columns):
+            case ops.RmsNorm() if fits(op.weight.rows * op.weight.columns):
                 return op.with_inputs(narrow)
             case ops.Rotate() if fits(op.head_width):
                 return op.with_inputs(narrow, heads=len(cut) // op.head_width)
@@ -238,6 +255,7 @@ class _Sharder:
     def _delta_net_heads(self, op: ops.DeltaNet, team: int, heads: range) -> ops.Op:
         keys = range(op.key_head_of(heads[0]), op.key_head_of(heads[-1]) + 1)
         keyed, valued = scaled(keys, op.key_width), scaled(heads, op.value_width)
+        decaying = scaled(heads, op.decay.width // op.heads)
         channels = [
             range(first + cut.start, first + cut.stop)
             for first, cut in ((0, keyed), (op.key.width, keyed), (2 * op.key.width, valued))
@@ -249,9 +267,9 @@ class _Sharder:
             value=self._split(op.value, team, valued),
             gate=self._split(op.gate, team, valued),
             rate=self._split(op.rate, team, heads),
-            decay=self._split(op.decay, team, heads),
+            decay=self._split(op.decay, team, decaying),
             convolution=rows_of(op.convolution, channels),
             decay_scale=part_of(op.decay_scale, 0, heads),
-            decay_bias=part_of(op.decay_bias, 0, heads),
+            decay_bias=part_of(op.decay_bias, 0, decaying),
             key_heads=len(keys),
         )

@@ -32,7 +32,7 @@ def deepseek_v3(layers):
         return ops.RmsNorm(x, unread(x.width, type_name="F32"), 1e-6)
 
     def mlp(x, inner):
-        return linear(ops.silu(linear(x, inner)) * linear(x, inner), 7168)
+        return linear(ops.Gated(linear(x, inner), linear(x, inner)), 7168)
 
     def attention(x):
         query = linear(norm(linear(x, 1536)), 128 * 192)

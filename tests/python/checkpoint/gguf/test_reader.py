@@ -121,7 +121,7 @@ BAD_FILES = {
     "5 dimensions": header(1) + entry(dimensions=(1,) * 5),
     "tensor a?b has the unsupported type number 999": header(1) + entry(b"a\nb", kind=999),
     "unsupported type IQ4_K of ik_llama.cpp": header(1) + entry(kind=139),
-    "unsupported type I32": header(1) + entry(kind=26),
+    "unsupported type I64": header(1) + entry(kind=27),
     "impossible shape (0,)": header(1) + entry(dimensions=(0,)),
     "impossible shape (33,) for Q8_0": header(1) + entry(dimensions=(33,), kind=8),
     "needs at least": header(1) + entry(dimensions=(2**63, 2**63)),

@@ -20,7 +20,12 @@ from runtime.backends.gpu.memory import Arena, Packed
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.products import Products
 from runtime.backends.gpu.spec import FEW_ROWS, Store
-from runtime.backends.gpu.torch_ops.gates import activate, add_expert_bias
+from runtime.backends.gpu.torch_ops.gates import (
+    activate,
+    add_expert_bias,
+    expert_scores,
+    write_routes,
+)
 
 _PROBE_SHARE = 0.5
 
@@ -85,10 +90,15 @@ class Experts:
         bias: Tensor | None,
         routes: Tensor,
         ranks: Tensor,
+        given: Tensor | None,
     ) -> None:
         rule = self._plan.spec.experts[layer].route
         tables = (self.residency.ranks[layer], self.residency.picks[layer])
-        self._kernels.route(logits, rule, bias, *tables, step.live, routes, ranks)
+        if given is None:
+            self._kernels.route(logits, rule, bias, *tables, step.live, routes, ranks)
+        else:
+            scores = expert_scores(logits, rule)
+            write_routes(scores, given.long(), rule, *tables, step.live, routes, ranks)
 
     def start(
         self,
@@ -130,7 +140,7 @@ class Experts:
                 multiply(x, up, ups, Store.SET)
                 add_expert_bias(inner, apart[1], routes, first)
                 add_expert_bias(ups, apart[2], routes, first)
-                activate(inner, ups, self._plan.spec.experts[layer].clamp)
+                activate(inner, ups, self._plan.spec.experts[layer].glu)
             else:
                 multiply(x, up, inner, Store.GATE)
             multiply(inner, down, products, Store.ADD if shard else Store.SET)

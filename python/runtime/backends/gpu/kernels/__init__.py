@@ -7,6 +7,7 @@ from runtime.backends.gpu.kernels.heads import place_heads
 from runtime.backends.gpu.kernels.mailbox import collect, post
 from runtime.backends.gpu.kernels.routing import list_choices, route
 from runtime.backends.gpu.kernels.rows import combine, embed
+from runtime.backends.gpu.kernels.streams import hyper_weights
 
 __all__ = [
     "attend",
@@ -15,6 +16,7 @@ __all__ = [
     "embed",
     "gemm",
     "gemv",
+    "hyper_weights",
     "list_choices",
     "place_heads",
     "post",

@@ -54,7 +54,7 @@ def _route(
     EXPERTS: constexpr,
     SIZE: constexpr,
     USED: constexpr,
-    SIGMOID: constexpr,
+    SCORING: constexpr,
     NORMALIZE: constexpr,
     GROUP_SIZE: constexpr,
     GROUPS: constexpr,
@@ -65,8 +65,12 @@ def _route(
     exists = expert < EXPERTS
     x = tl.load(logits + row * logits_stride + expert, exists, _TAKEN).to(tl.float32)
     rank, counts = tl.load(rank_of + expert, exists), row < tl.load(live)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(-x))
+    elif SCORING == "sqrt_softplus":
+        small = tl.exp(-tl.abs(x))  # the series where 1 + small would round it away
+        tail = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(x, 0.0) + tail)
     else:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
@@ -104,7 +108,7 @@ def route(
     _route[(rows,)](
         *(logits, logits.stride(0), bias, rank_of, picks, live),
         *(routes, routes.stride(0), ranks, ranks.stride(0), float(rule.scale)),
-        *(experts, power_of_two(experts), rule.top_k, rule.scoring == "sigmoid", rule.normalize),
+        *(experts, power_of_two(experts), rule.top_k, rule.scoring, rule.normalize),
         *(experts // rule.groups, power_of_two(rule.groups), rule.groups_used, rule.group_rank),
         num_warps=1,
     )

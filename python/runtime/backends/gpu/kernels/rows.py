@@ -54,6 +54,7 @@ def _combine(
     out_stride: tensor,
     width: tensor,
     WIDTH: constexpr,
+    OWN_WEIGHTS: constexpr,
 ) -> None:
     row, within = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     source = row if picks is None else tl.load(picks + row).to(tl.int64)
@@ -62,7 +63,7 @@ def _combine(
     for i in tl.static_range(len(terms)):
         x += tl.load(terms[i] + source * strides[i] + column, inside, 0.0) * factors[i]
     if norm is not None:
-        weight = tl.load(norm + within, inside)
+        weight = tl.load(norm + (column if OWN_WEIGHTS else within), inside)
         if total is not None:
             tl.store(total + row * out_stride + column, x, inside)
         x *= tl.rsqrt(tl.sum(x * x) / width + eps) * weight
@@ -78,10 +79,10 @@ def combine(
     eps: float,
     out: Tensor,
 ) -> None:
-    width = out.shape[1] if norm is None else len(norm)
+    width = out.shape[1] if norm is None else norm.shape[-1]
     _combine[len(out), out.shape[1] // width](
         *(tuple(terms), tuple(term.stride(0) for term in terms), factors),
         *(picks and picks.outputs, total, norm, eps, out, out.stride(0)),
-        *(width, power_of_two(width)),
+        *(width, power_of_two(width), norm is not None and norm.dim() > 1),
         num_warps=8,
     )

@@ -11,12 +11,12 @@ from runtime.backends.gpu.memory import States
 from runtime.backends.gpu.spec import DELTA_ROWS, LARGEST_HALF
 from runtime.graph import ops
 
-_CHUNK = 64
+_CHUNK, _CHUNK_BY_CHANNEL = 64, 32
 _LEAST_LOG_DECAY = -60.0  # keeps the sums within a chunk precise
 
 
 class _Tokens(NamedTuple):
-    """Each is `[heads, tokens, width]`; the last two are one wide."""
+    """Each is `[heads, tokens, width]`; the rate is one wide, and so may the decay be."""
 
     query: Tensor
     key: Tensor
@@ -95,19 +95,27 @@ class _Net(NamedTuple):
         keyed = keyed.reshape(count, 2, op.key_heads, op.key_width)
         keyed = keyed * (keyed.square().sum(3, keepdim=True) + 1e-6).rsqrt()
         copies = torch.stack([keyed] * group, 2 if op.tiled else 3).flatten(2, 3)
-        log_decay = self.decay_scale * functional.softplus(decay + self.decay_bias)
+        logits, scale = (
+            (decay + self.decay_bias).view(count, op.heads, -1),
+            self.decay_scale[:, None],
+        )
+        if op.decay_bound:
+            log_decay = op.decay_bound * (-scale * logits).sigmoid()
+        else:
+            log_decay = scale * functional.softplus(logits)
         parts = (
             copies[:, 0] * op.key_width**-0.5,
             copies[:, 1],
             value.reshape(count, op.heads, -1),
             rate.sigmoid()[..., None],
-            log_decay.clamp(min=_LEAST_LOG_DECAY)[..., None],
+            log_decay.clamp(min=_LEAST_LOG_DECAY),
         )
         return _Tokens(*(part.transpose(0, 1) for part in parts))
 
     def _gated(self, reads: Tensor, gate: Tensor) -> Tensor:
         normed = reads * (reads.square().mean(2, keepdim=True) + self.op.eps).rsqrt() * self.norm
-        return (normed.flatten(1) * functional.silu(gate)).clamp(-LARGEST_HALF, LARGEST_HALF)
+        opened = functional.silu(gate) if self.op.gate_function == "silu" else gate.sigmoid()
+        return (normed.flatten(1) * opened).clamp(-LARGEST_HALF, LARGEST_HALF)
 
 
 def _chunkwise(tokens: _Tokens, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,14 +125,15 @@ def _chunkwise(tokens: _Tokens, matrix: Tensor) -> tuple[Tensor, Tensor]:
     the chunk starts from. So one triangular system for each chunk gives all its changes as
     `own - recall @ matrix`, and only the matrix has to pass from chunk to chunk.
     """
+    size = _CHUNK if tokens.log_decay.shape[2] == 1 else _CHUNK_BY_CHANNEL
     # A padding token neither decays nor writes.
-    padded = (functional.pad(x, (0, 0, 0, -x.shape[1] % _CHUNK)) for x in tokens)
-    query, key, value, rate, log_decay = (x.reshape(len(x), -1, _CHUNK, x.shape[2]) for x in padded)
+    padded = (functional.pad(x, (0, 0, 0, -x.shape[1] % size)) for x in tokens)
+    query, key, value, rate, log_decay = (x.reshape(len(x), -1, size, x.shape[2]) for x in padded)
     logs = log_decay.cumsum(2)
     since_start, until_end = logs.exp(), (logs[:, :, -1:] - logs).exp()
-    between = (logs - logs.mT).clamp(max=0).exp().tril()
+    recalled, asked = _decayed_products(torch.stack([key, query]), key, logs)
     own, recall = torch.linalg.solve_triangular(
-        key @ key.mT * between * rate,
+        recalled * rate,
         torch.cat([value, key * since_start], 3) * rate,
         upper=False,
         unitriangular=True,
@@ -134,7 +143,19 @@ def _chunkwise(tokens: _Tokens, matrix: Tensor) -> tuple[Tensor, Tensor]:
     for chunk in range(key.shape[1]):
         starts.append(matrix)
         changes.append(own[:, chunk] - recall[:, chunk] @ matrix)
-        matrix = matrix * since_start[:, chunk, -1:] + written[:, chunk] @ changes[-1]
+        matrix = matrix * since_start[:, chunk, -1:].mT + written[:, chunk] @ changes[-1]
     reads = query * since_start @ torch.stack(starts, 1)
-    reads += query @ key.mT * between @ torch.stack(changes, 1)
+    reads += asked @ torch.stack(changes, 1)
     return reads.flatten(1, 2), matrix
+
+
+def _decayed_products(readers: Tensor, key: Tensor, logs: Tensor) -> Tensor:
+    """Each reader of a chunk times each key up to its own, as that has decayed since."""
+    if logs.shape[3] == 1:
+        return readers @ key.mT * (logs - logs.mT).clamp(max=0).exp().tril()
+    # A key at a time: as a product of two factors, one for each token, the decay would overflow.
+    products = readers.new_zeros(*readers.shape[:-1], key.shape[2])
+    for i in range(key.shape[2]):
+        decayed = key[:, :, i, None] * (logs[:, :, i:] - logs[:, :, i, None]).exp()
+        products[..., i:, i] = (readers[..., i:, :] * decayed).sum(-1)
+    return products

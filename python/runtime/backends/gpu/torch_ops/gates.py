@@ -35,9 +35,42 @@ def add_expert_bias(rows: Tensor, bias: Tensor | None, routes: Tensor, first: in
         rows += bias[:, first : first + rows.shape[2]][routes[:, : rows.shape[1]].long()]
 
 
-def activate(gate: Tensor, up: Tensor, clamp: ops.Clamp | None) -> None:
+def activate(gate: Tensor, up: Tensor, glu: ops.Glu) -> None:
     """Leaves the result in `gate`, and spoils `up`."""
-    if clamp:
-        gate.clamp_(max=clamp.limit).mul_(clamp.slope)
-        up.clamp_(-clamp.limit, clamp.limit).add_(1).div_(clamp.slope)
-    torch.nn.functional.silu(gate, inplace=True).mul_(up)
+    if glu.limit:
+        gate.clamp_(max=glu.limit)
+        up.clamp_(-glu.limit, glu.limit)
+    if glu.up_cap:
+        up.div_(glu.up_cap).tanh_().mul_(glu.up_cap)
+    if glu.shift:
+        up.add_(glu.shift)
+    up.mul_((gate if glu.slope == 1 else gate * glu.slope).sigmoid())
+    if glu.gate_cap:
+        gate.div_(glu.gate_cap).tanh_().mul_(glu.gate_cap)
+    gate.mul_(up)
+
+
+def expert_scores(logits: Tensor, rule: ops.Route) -> Tensor:
+    if rule.scoring == "sqrt_softplus":
+        return torch.nn.functional.softplus(logits).sqrt()
+    return logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
+
+
+def write_routes(
+    scores: Tensor,
+    chosen: Tensor,
+    rule: ops.Route,
+    rank_of: Tensor,
+    picks: Tensor,
+    live: Tensor,
+    routes: Tensor,
+    ranks: Tensor,
+) -> None:
+    """What the `route` kernel does once it has chosen."""
+    weights = scores.gather(1, chosen)
+    if rule.normalize:
+        weights /= weights.sum(1, keepdim=True) + 1e-20
+    routes.copy_(torch.cat([chosen, weights * rule.scale], 1))
+    ranks.copy_(rank_of[chosen])
+    counts = torch.arange(len(chosen), device=chosen.device)[:, None] < live
+    picks.index_add_(0, chosen.flatten(), counts.expand_as(chosen).flatten().to(picks.dtype))

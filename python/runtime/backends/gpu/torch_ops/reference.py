@@ -15,6 +15,7 @@ from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.memory import Cache, Mailbox, Packed
 from runtime.backends.gpu.spec import LARGEST_HALF, HeadPart, Store
+from runtime.backends.gpu.torch_ops.gates import expert_scores, write_routes
 from runtime.graph import ops
 
 
@@ -35,7 +36,7 @@ def _floats(weight: Packed) -> Tensor:
 def _normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if weight is None:
         return x
-    pieces = torch.unflatten(x, -1, (-1, len(weight)))
+    pieces = torch.unflatten(x, -1, (-1, weight.shape[-1]))
     return (pieces * (pieces.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).flatten(-2)
 
 
@@ -58,6 +59,21 @@ def combine(
     if total is not None:
         total.copy_(x)
     _write(out, _normalized(x, norm, eps))
+
+
+def hyper_weights(
+    op: ops.HyperWeights, streams: Tensor, weights: list[Tensor], out: Tensor
+) -> None:
+    """The list follows the op's fields."""
+    (projection, scales, bias), x, n = weights, streams.float(), op.count
+    products = x @ projection.T * (x.square().mean(1, keepdim=True) + op.norm_eps).rsqrt()
+    logits = products * scales.repeat_interleave(torch.tensor(op.runs, device=x.device)) + bias
+    out[:, :n] = logits[:, :n].sigmoid() + op.eps
+    if op.width > n:
+        matrix = logits[:, 2 * n :].reshape(-1, n, n).softmax(2) + op.eps
+        for axis in ((1, 2) * op.iterations)[:-1]:
+            matrix /= matrix.sum(axis, keepdim=True) + op.eps
+        out[:, n:] = torch.cat([2 * logits[:, n : 2 * n].sigmoid(), matrix.flatten(1)], 1)
 
 
 def _multiply(
@@ -204,18 +220,13 @@ def route(
     ranks: Tensor,
 ) -> None:
     """Writes the experts and then their weights, and their ranks. Counts live rows in `picks`."""
-    scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
+    scores = expert_scores(logits, rule)
     merit = torch.unflatten(scores if bias is None else scores + bias, 1, (rule.groups, -1))
     groups = merit.topk(min(rule.group_rank, merit.shape[2])).values.sum(2)
     dropped = torch.ones_like(groups, dtype=torch.bool)
     dropped.scatter_(1, groups.topk(rule.groups_used).indices, False)
     chosen = merit.masked_fill(dropped[:, :, None], -torch.inf).flatten(1).topk(rule.top_k).indices
-    weights = scores.gather(1, chosen)
-    if rule.normalize:
-        weights /= weights.sum(1, keepdim=True) + 1e-20
-    routes.copy_(torch.cat([chosen, weights * rule.scale], 1))
-    ranks.copy_(rank_of[chosen])
-    picks += chosen[: int(live)].flatten().bincount(minlength=len(picks))
+    write_routes(scores, chosen, rule, rank_of, picks, live, routes, ranks)
 
 
 def list_choices(ranks: Tensor, lists: Tensor, lengths: Tensor) -> None:

@@ -1,29 +1,24 @@
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "ops/activations.h"
 #include "ops/attention/rope.h"
 #include "ops/op.h"
-#include "threads/arena.h"
+#include "ops/recurrent/states.h"
 
 namespace runtime {
-
-// Where a recurrent op keeps its states, and how many a batch may name.
-struct StateSlots {
-  std::shared_ptr<Arena> arena;
-  int count;
-};
 
 // The weights of runtime.graph.ops.DeltaNet, for some of its value heads.
 struct DeltaWeights {
   std::vector<int> key_heads;       // the one that each value head reads
   std::vector<float> convolution;   // [head][tap][query, key and value, each padded]
   std::vector<float> decay_scales;  // [head]
-  std::vector<float> decay_biases;  // [head]
+  std::vector<float> decay_biases;  // [head], or [head][key channel, padded]
   std::vector<float> norm;
   float eps;
+  float decay_bound = 0;  // as in DecayRule
+  bool sigmoid_gate = false;
 };
 
 // A gated delta net, from its input projections to its gated, normalised heads.
@@ -36,8 +31,8 @@ class DeltaNet : public Op {
  public:
   static size_t head_state_bytes(int key_width, int value_width, int taps);
 
-  // `keyed` is the query and the key. `valued` is the value, the gate, and the one logit of the
-  // writing rate and of the decay.
+  // `keyed` is the query and the key. `valued` is the value, the gate, the one logit of the
+  // writing rate, and the decay's: one, or one for each of the key's channels.
   DeltaNet(std::vector<HeadPart> keyed, std::vector<HeadPart> valued, DeltaWeights weights,
            StateSlots slots, ActivationsPtr output);
 
@@ -52,22 +47,21 @@ class DeltaNet : public Op {
   int heads() const { return static_cast<int>(weights_.key_heads.size()); }
   int channels() const { return 2 * key_width_ + value_width_; }
   int input_width() const { return keyed_.width() + valued_.width(); }
-  float* state_of(int slot, int head) const;
+  int decay_width() const { return by_channel_ ? 2 * key_width_ : 1; }
   void run_block(int head, int first_row, int count, float* matrix, float* scratch) const;
 
   DeltaWeights weights_;
   HeadReader keyed_;
   HeadReader valued_;
-  StateSlots slots_;
+  States states_;
   ActivationsPtr output_;
   int key_width_;    // with padding
   int value_width_;  // with padding
   int taps_;
+  bool by_channel_;
   // The weights that make an RMS norm a unit length, and for queries also scale the scores.
   std::vector<float> key_norm_;
   std::vector<float> query_norm_;
-  size_t state_bytes_;
-  uint8_t* states_;  // [slot][head]
   int tasks_ = 0;
 };
 

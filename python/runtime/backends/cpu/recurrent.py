@@ -1,4 +1,4 @@
-"""Lowers a gated delta net."""
+"""Lowers the ops that keep a state for each sequence."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import numpy as np
 from runtime import _native
 from runtime.backends.common.slices import BLOCK
 from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, States
-from runtime.backends.cpu.wiring import Located, head_part, heads_buffer
+from runtime.backends.cpu.wiring import BY_BLOCK, Located, floats, head_part, heads_buffer
 from runtime.graph import ops
 
 
@@ -36,11 +36,31 @@ def _weights(op: ops.DeltaNet) -> _native.DeltaWeights:
         value.reshape(op.heads, -1, op.taps),
     ]
     channels = [np.pad(taps, ((0, 0), (0, -taps.shape[1] % BLOCK), (0, 0))) for taps in by_head]
+    biases = op.decay_bias.floats().reshape(op.heads, -1)
+    if biases.shape[1] > 1:
+        biases = np.pad(biases, ((0, 0), (0, -op.key_width % BLOCK)))
     return _native.DeltaWeights(
         key_heads,
         np.concatenate(channels, axis=1).swapaxes(1, 2).ravel().tolist(),
         op.decay_scale.floats().tolist(),
-        op.decay_bias.floats().tolist(),
+        biases.ravel().tolist(),
         op.norm.floats().tolist(),
         op.eps,
+        op.decay_bound,
+        op.gate_function == "sigmoid",
     )
+
+
+def lower_convolution(op: ops.Convolve, x: Buffer, spec: CpuProgramSpec) -> Buffer:
+    strip = _native.CONVOLUTION_STRIP
+    padding = -op.width % strip
+
+    def in_strips() -> list[float]:
+        taps = np.pad(op.weight.floats(), ((0, padding), (0, 0)))
+        return list(taps.reshape(-1, strip, op.weight.columns).mT.ravel().tolist())
+
+    states = States(x.team, 4 * op.remembered * (op.width + padding))
+    output = floats(Buffer(x.team, op.width, can_encode=BY_BLOCK))
+    call = Call(_native.Convolution, floats(x), Call(in_strips), op.dilation, states, output)
+    spec.add("convolution", x.team, call, output)
+    return output

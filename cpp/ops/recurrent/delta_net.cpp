@@ -1,4 +1,4 @@
-#include "ops/delta_net.h"
+#include "ops/recurrent/delta_net.h"
 
 #include <algorithm>
 #include <array>
@@ -6,12 +6,12 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/softplus.h"
 
 namespace runtime {
 namespace {
 
 constexpr float kLengthEps = 1e-6F;  // fixed in the authors' code
-constexpr float kMinLogDecay = -60;
 
 int key_head_count(const std::vector<int>& key_heads) {
   require(!key_heads.empty() && key_heads.size() <= (1 << 12) && std::ranges::min(key_heads) >= 0 &&
@@ -20,7 +20,11 @@ int key_head_count(const std::vector<int>& key_heads) {
   return std::ranges::max(key_heads) + 1;
 }
 
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+float decay_of(float logit, DecayRule rule) {
+  const float logarithm = rule.bound < 0 ? rule.bound / (1 + std::exp(rule.scale * logit))
+                                         : softplus(logit) * rule.scale;
+  return std::exp(std::max(logarithm, kMinLogDecay));
+}
 
 }  // namespace
 
@@ -35,61 +39,52 @@ DeltaNet::DeltaNet(std::vector<HeadPart> keyed, std::vector<HeadPart> valued, De
     : weights_(std::move(weights)),
       keyed_(keyed, key_head_count(weights_.key_heads)),
       valued_(valued, heads()),
-      slots_(std::move(slots)),
+      states_(std::move(slots)),
       output_(std::move(output)),
       key_width_(keyed_.first_part_width()),
       value_width_(valued_.first_part_width()) {
   require(keyed.size() == 2 && keyed[0].width == keyed[1].width && valued.size() == 4 &&
-              valued[0].width == valued[1].width && valued[2].width == 1 && valued[3].width == 1 &&
+              valued[0].width == valued[1].width && valued[2].width == 1 &&
+              (valued[3].width == 1 || valued[3].width == keyed[0].width) &&
               std::max(key_width_, value_width_) <= (1 << 12),
           "a delta net's inputs do not fit each other");
+  by_channel_ = valued[3].width > 1;
   const size_t tap_size = static_cast<size_t>(heads()) * channels();
   taps_ = static_cast<int>(weights_.convolution.size() / tap_size);
-  require(taps_ > 0 && taps_ <= kBlockTokens && taps_ * tap_size == weights_.convolution.size() &&
-              std::cmp_equal(weights_.decay_scales.size(), heads()) &&
-              std::cmp_equal(weights_.decay_biases.size(), heads()) &&
-              std::cmp_equal(weights_.norm.size(), valued[0].width),
-          "a delta net's weights do not fit its heads");
+  require(
+      taps_ > 0 && taps_ <= kBlockTokens && taps_ * tap_size == weights_.convolution.size() &&
+          std::cmp_equal(weights_.decay_scales.size(), heads()) &&
+          std::cmp_equal(weights_.decay_biases.size(), heads() * (by_channel_ ? key_width_ : 1)) &&
+          std::cmp_equal(weights_.norm.size(), valued[0].width),
+      "a delta net's weights do not fit its heads");
   require(output_ && output_->width() == heads() * valued[0].width &&
               output_->takes_pieces_of(valued[0].width),
           "a delta net's output does not fit its heads");
-  require(slots_.arena && slots_.count > 0 && slots_.count <= (1 << 12),
-          "the number of states is out of range");
 
   const auto width = static_cast<float>(keyed[0].width);
   key_norm_.assign(keyed[0].width, 1 / std::sqrt(width));
   query_norm_.assign(keyed[0].width, 1 / width);
-  state_bytes_ = head_state_bytes(key_width_, value_width_, taps_);
-  states_ = slots_.arena->allocate(state_bytes_ * heads() * slots_.count);
+  states_.allocate(heads(), head_state_bytes(key_width_, value_width_, taps_) / sizeof(float));
 }
 
-// The inputs after those remembered, the convolved rows, and the results.
+// The inputs after those remembered, the convolved rows, the results and the decays.
 size_t DeltaNet::scratch_bytes() const {
-  return sizeof(float) *
-         ((taps_ - 1 + kBlockTokens) * input_width() + kBlockTokens * (channels() + value_width_));
+  return sizeof(float) * ((taps_ - 1 + kBlockTokens) * input_width() +
+                          kBlockTokens * (channels() + value_width_ + decay_width()));
 }
 
 void DeltaNet::prepare(const Step& step, int /*workers*/) {
   keyed_.check_rows(step);
   valued_.check_rows(step);
   require(output_->rows_in(step) == step.rows(), "a delta net needs every token's row");
-  require(step.highest_state() < slots_.count, "a state is out of range");
+  states_.check(step);
   tasks_ = static_cast<int>(step.sequences().size()) * heads();
-}
-
-float* DeltaNet::state_of(int slot, int head) const {
-  return reinterpret_cast<float*>(states_ + state_bytes_ * (slot * heads() + head));
 }
 
 void DeltaNet::run(const Step& step, int /*stage*/, int task, uint8_t* scratch) {
   const Sequence& sequence = step.sequences()[task / heads()];
   const int head = task % heads();
-  float* state = state_of(sequence.target_state, head);
-  if (sequence.past == 0) {
-    std::fill_n(state, state_bytes_ / sizeof(float), 0.0F);
-  } else if (sequence.source_state != sequence.target_state) {
-    std::copy_n(state_of(sequence.source_state, head), state_bytes_ / sizeof(float), state);
-  }
+  float* state = states_.resume(sequence, head);
 
   auto* inputs = reinterpret_cast<float*>(scratch);
   float* remembered = state + key_width_ * value_width_;
@@ -115,7 +110,8 @@ void DeltaNet::run_block(int head, int first_row, int count, float* matrix, floa
 
   const int keys = static_cast<int>(key_norm_.size());
   std::array<float, kBlockTokens> rates{};
-  std::array<float, kBlockTokens> decays{};
+  float* decays = results + kBlockTokens * value_width_;
+  const DecayRule rule{weights_.decay_scales[head], weights_.decay_bound};
   for (int token = 0; token < count; ++token) {
     float* query = mixed + token * channels();
     float* key = query + key_width_;
@@ -126,21 +122,28 @@ void DeltaNet::run_block(int head, int first_row, int count, float* matrix, floa
     kernels.rms_norm(key, key_norm_.data(), kLengthEps / keys, keys, key);
 
     const float* logits = input(token) + channels() + value_width_;
-    const float step = softplus(logits[padded(1)] + weights_.decay_biases[head]);
     rates[token] = 1 / (1 + std::exp(-logits[0]));
-    // Never subnormal, which is slow.
-    decays[token] = std::exp(std::max(step * weights_.decay_scales[head], kMinLogDecay));
+    if (by_channel_) {
+      kernels.channel_decays(logits + padded(1), weights_.decay_biases.data() + head * key_width_,
+                             rule, key, key_width_, decays + token * decay_width());
+    } else {
+      decays[token] = decay_of(logits[padded(1)] + weights_.decay_biases[head], rule);
+    }
   }
   kernels.delta_rule(
-      {mixed, decays.data(), rates.data(), count, key_width_, value_width_, matrix, results});
+      {mixed, decays, rates.data(), count, key_width_, value_width_, matrix, results, by_channel_});
 
   const int values = static_cast<int>(weights_.norm.size());
   for (int token = 0; token < count; ++token) {
     float* result = results + token * value_width_;
     float* gate = input(token) + channels();
     kernels.rms_norm(result, weights_.norm.data(), weights_.eps, values, result);
-    kernels.silu_multiply(gate, result, values);
-    output_->store(first_row + token, head * values, gate, values);
+    if (weights_.sigmoid_gate) {
+      kernels.sigmoid_multiply(result, gate, values);
+    } else {
+      kernels.silu_multiply(gate, result, values);
+    }
+    output_->store(first_row + token, head * values, weights_.sigmoid_gate ? result : gate, values);
   }
 }
 

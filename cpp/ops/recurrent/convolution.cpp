@@ -1,0 +1,63 @@
+#include "ops/recurrent/convolution.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+
+Convolution::Convolution(ActivationsPtr input, std::vector<float> weights, int dilation,
+                         StateSlots slots, ActivationsPtr output)
+    : input_(std::move(input)),
+      weights_(std::move(weights)),
+      dilation_(dilation),
+      states_(std::move(slots)),
+      output_(std::move(output)) {
+  constexpr int kMost = 64;
+  require(input_ && input_->has(Encoding::kF32), "a convolution needs floats");
+  require_rows(output_, input_->width());
+  const size_t tap_size = size_t{kStrip} * strips();
+  taps_ = static_cast<int>(weights_.size() / tap_size);
+  require(taps_ > 1 && taps_ <= kMost && taps_ * tap_size == weights_.size() && dilation > 0 &&
+              dilation <= kMost,
+          "a convolution's weights do not fit its input");
+  remembered_ = (taps_ - 1) * dilation;
+  states_.allocate(strips(), size_t{kStrip} * remembered_);
+}
+
+void Convolution::prepare(const Step& step, int /*workers*/) {
+  require(input_->rows_in(step) == step.rows() && output_->rows_in(step) == step.rows(),
+          "a convolution needs every token's row");
+  states_.check(step);
+  tasks_ = static_cast<int>(step.sequences().size()) * strips();
+}
+
+void Convolution::run(const Step& step, int /*stage*/, int task, uint8_t* scratch) {
+  const Sequence& sequence = step.sequences()[task / strips()];
+  const int strip = task % strips();
+  const int column = strip * kStrip;
+  const int width = std::min(kStrip, input_->width() - column);
+  const float* weights = &weights_[static_cast<size_t>(column) * taps_];
+  const auto place = [&](ptrdiff_t token) {
+    return reinterpret_cast<float*>(scratch) + token * kStrip;
+  };
+  float* state = states_.resume(sequence, strip);
+  float* result = place(remembered_ + kBlockTokens);
+
+  for (int done = 0; done < sequence.length; done += kBlockTokens) {
+    const int count = std::min(kBlockTokens, sequence.length - done);
+    std::copy_n(state, remembered_ * kStrip, place(0));
+    for (int token = 0; token < count; ++token) {
+      const int row = sequence.first_row + done + token;
+      float* end = std::copy_n(input_->floats(row) + column, width, place(remembered_ + token));
+      std::fill_n(end, kStrip - width, 0.0F);
+      output_->kernels().convolve(place(token), ptrdiff_t{dilation_} * kStrip, weights, taps_,
+                                  kStrip, result);
+      output_->store(row, column, result, width);
+    }
+    std::copy_n(place(count), remembered_ * kStrip, state);
+  }
+}
+
+}  // namespace runtime

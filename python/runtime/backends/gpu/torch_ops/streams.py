@@ -1,0 +1,64 @@
+"""The ops that only a few families have, in plain torch. All can be recorded for single tokens."""
+
+import torch
+from torch import Tensor
+
+from runtime.backends.gpu.inputs import Inputs
+from runtime.backends.gpu.memory import States
+from runtime.backends.gpu.torch_ops.gates import activate
+from runtime.graph import ops
+
+
+def evaluate(op: ops.Op, xs: list[Tensor], weights: list[Tensor], out: Tensor) -> None:
+    """The lists follow the op's fields."""
+    match op:
+        case ops.Gated():
+            activate(out.copy_(xs[0]), xs[1].to(out.dtype, copy=True), op.glu)
+        case ops.WriteStreams(count=n):
+            streams, result = (torch.unflatten(x, 1, (n, -1)) for x in (xs[0], out))
+            by, branch = torch.unflatten(xs[2], 1, (-1, n))[..., None], xs[1][:, None]
+            if by.shape[1] == 1:
+                torch.addcmul(streams.float(), by[:, 0], branch, out=result)
+                return
+            torch.mul(by[:, 0], branch, out=result)
+            for i in range(n):
+                result.addcmul_(by[:, 1 + i], streams[:, i, None])
+        case ops.ReadStreams(count=n):
+            joined = xs[0] if len(op.parts) == 1 else torch.cat(xs[:-1], 1)
+            by = xs[-1] if op.by.width == n else xs[-1].sigmoid()
+            streams, by = (torch.unflatten(x.float(), 1, (n, -1)) for x in (joined, by))
+            out.copy_((streams * by).sum(1))
+        case ops.StreamScores():
+            streams = torch.stack(xs, 1).float()
+            sizes = (streams.square().mean(2) + op.eps).rsqrt()
+            out.copy_(((streams * weights[0]).sum(2) * sizes).softmax(1))
+        case ops.MatchGate():
+            runs = (-1, op.value.width)
+            match = torch.unflatten(xs[0].float() * xs[1], 1, runs).sum(2, keepdim=True)
+            root = (match.abs() * op.value.width**-0.5).clamp(min=1e-6).sqrt()
+            torch.mul(
+                (root * match.sign()).sigmoid(), xs[2][:, None], out=torch.unflatten(out, 1, runs)
+            )
+
+
+def convolve(
+    step: Inputs, op: ops.Convolve, x: Tensor, weight: Tensor, states: States, out: Tensor
+) -> None:
+    def result(span: Tensor) -> Tensor:
+        """Tokens run along the last axis but one."""
+        taps = span.unfold(-2, op.remembered + 1, 1)[..., :: op.dilation]
+        return torch.nn.functional.silu((taps * weight).sum(-1))
+
+    slots, histories = step.states.view(-1, 2).long(), states.histories
+    if step.longest == 1:
+        history = histories[slots[:, 0]].masked_fill_((step.past == 0).view(-1, 1, 1), 0)
+        span = torch.cat([history, x[:, None]], 1)
+        histories.index_copy_(0, slots[:, 1], span[:, 1:])
+        out.copy_(result(span)[:, 0])
+        return
+    offsets = step.offsets.tolist()
+    sequences = zip(offsets, offsets[1:], step.past.tolist(), slots.tolist(), strict=False)
+    for start, stop, past, (source, target) in sequences:
+        history = histories[source] if past else torch.zeros_like(histories[source])
+        span = torch.cat([history, x[start:stop]])
+        out[start:stop], histories[target] = result(span), span[stop - start :]
