@@ -25,7 +25,15 @@ from runtime.graph.weight import Floats
 _PROBES = 16  # with more, AMX would round them to BF16
 _ORDINARY = 1.5  # octaves from the median; within them, a difference may be the probes' own
 _MAX_OCTAVES = 40  # a channel of zeros is taken to be this small
-_ROW_OPS = ops.RmsNorm | ops.Scale | ops.Slice | ops.Concat | ops.Multiply | ops.Activation | ops.ReadStreams
+_ROW_OPS = (
+    ops.RmsNorm
+    | ops.Scale
+    | ops.Slice
+    | ops.Concat
+    | ops.Multiply
+    | ops.Activation
+    | ops.ReadStreams
+)
 
 
 @cache
