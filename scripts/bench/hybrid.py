@@ -28,6 +28,7 @@ from runtime.graph import Graph
 from runtime.locate import open_checkpoint
 
 PLACED = [Trial(0, 128, 0, 1), Trial(512, 0, 0, 1), Trial(4096, 0, 0, 1)]
+BATCHED = [Trial(0, 32, 0, 16)]
 ON_THE_CPU = [Trial(512, 0, 0, 1), Trial(2048, 0, 0, 1)]
 REPETITIONS = 3
 
@@ -47,7 +48,7 @@ def link_rate() -> float:
 @contextmanager
 def loaded(graph: Graph, resident: int, threads: int | None) -> Iterator[HybridBackend]:
     device = Cuda(0)
-    options = BackendOptions(context=context_for(PLACED), threads=threads)
+    options = BackendOptions(context=context_for(PLACED + BATCHED), threads=threads)
     plan = HybridPlan(graph, device.card(), options, resident_share=resident / 100)
     with closing(HybridBackend(plan, device)) as backend:
         yield backend
@@ -87,11 +88,11 @@ def main() -> None:
     torch.cuda.empty_cache()
 
     cpu_rows = []
-    names = [trial.name for trial in PLACED]
+    names = [trial.name for trial in PLACED + BATCHED]
     print_header("Experts on the GPU", *names, "Decode limit", "Planned GiB", "Peak GiB")
     for resident in args.resident:
         with loaded(graph, resident, args.threads) as backend:
-            plan, cells = backend.plan, speeds(backend, PLACED)
+            plan, cells = backend.plan, speeds(backend, PLACED) + speeds(backend, BATCHED)
             cells.append(f"{memory / plan.host_bytes_per_token:.0f}" if resident < 100 else "")
             # Neither torch nor the driver gives memory back, so what is in use now is the peak.
             free, total = torch.cuda.mem_get_info()

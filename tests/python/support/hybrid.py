@@ -6,10 +6,13 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import torch
 
+from runtime.backends.common.formats import FORMATS
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Cuda, Device
+from runtime.backends.gpu.memory import Packed
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.engine.batching import SequenceChunk, build_batch, in_chunks
 from runtime.errors import ModelError
@@ -30,6 +33,13 @@ def open_device(name):
         return Cuda(0)
     except ModelError as problem:
         pytest.skip(f"needs a GPU: {problem}")
+
+
+def stack_of(name, count, lines, columns, place, seed):
+    """Random matrices. Such small bytes are a modest number as any part of a scale."""
+    shape = count, FORMATS[name].packed_bytes(1, lines, columns, 0)
+    data = np.random.default_rng(seed).integers(8, 24, shape, np.uint8)
+    return Packed(torch.from_numpy(data).to(place), name, lines, columns, 0, None)
 
 
 def tiny_graph(name):

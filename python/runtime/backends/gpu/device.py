@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runtime.backends.gpu.kernel_set import KernelSet
 from runtime.backends.gpu.plan import Card
 from runtime.backends.gpu.torch_ops import reference
 from runtime.errors import ModelError
@@ -27,7 +28,7 @@ class Device:
 
     can_record = True
 
-    def __init__(self, kernels: Any = reference) -> None:
+    def __init__(self, kernels: KernelSet = reference) -> None:
         self.kernels = kernels
         self.place = torch.device("cpu")
         self._thread = ThreadPoolExecutor(1, "runtime-device")

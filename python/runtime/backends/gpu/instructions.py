@@ -56,6 +56,7 @@ class Linear(Instruction):
     bias: Vector | None
     out: Rows
     store: Store = Store.SET
+    gate: Stack | None = None  # whose product's SiLU scales this one
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Route(Instruction):
     logits: Rows
     bias: Vector | None
     routes: Rows
-    places: Rows  # each choice's residency index
+    residency_indices: Rows
     given: Rows | None  # the experts, if a table names them
 
 
@@ -146,7 +147,7 @@ class StartExperts(Instruction):
     layer: int
     x: Rows
     routes: Rows
-    places: Rows
+    residency_indices: Rows
     lists: Rows
     hidden: Rows
     products: Rows
@@ -157,7 +158,7 @@ class StartExperts(Instruction):
 class FinishExperts(Instruction):
     layer: int
     routes: Rows
-    places: Rows
+    residency_indices: Rows
     products: Rows
     bias: Vector | None
     out: Rows

@@ -109,11 +109,7 @@ class _Lowering:
             case ops.Slice():
                 return self._whole(op.x).columns(op.columns.start, op.width)
             case ops.Gated() if products := self._swiglu(op):
-                x, out = self._whole(products[0].x).by_head(), self._rows(op, "float16")
-                for part, store in zip(products, (Store.SET, Store.GATE), strict=True):
-                    stack = Stack((part.weight,))
-                    self._emit(do.Linear(x, stack, _vector(part.bias), out.by_head(), store))
-                return out
+                return self._gated(*products, self._rows(op, "float16"))
             case ops.Multiply() | ops.Activation() | ops.Concat() | ops.Gated(glu=ops.SWIGLU):
                 return self._elementwise(op)
             case ops.Attend():
@@ -190,6 +186,15 @@ class _Lowering:
         for other, start in zip(alike, stack.first_rows, strict=True):
             self._terms[other] = [(out.columns(start, other.width), 1.0)]
         return self._terms[op][0][0]
+
+    def _gated(self, gate: ops.Linear, up: ops.Linear, out: Rows) -> Rows:
+        x, gates, ups = self._whole(gate.x).by_head(), Stack((gate.weight,)), Stack((up.weight,))
+        if gate.bias or up.bias:
+            self._emit(do.Linear(x, gates, _vector(gate.bias), out.by_head()))
+            self._emit(do.Linear(x, ups, _vector(up.bias), out.by_head(), Store.GATE))
+        else:
+            self._emit(do.Linear(x, ups, None, out.by_head(), gate=gates))
+        return out
 
     def _adapter_linear(self, op: ops.AdapterLinear) -> Rows:
         x = self._whole(op.x).by_head()

@@ -92,6 +92,24 @@ class States(NamedTuple):
     matrices: Tensor
 
 
+class Lists(NamedTuple):
+    """The choices of each matrix in a stack, as `list_choices` writes them."""
+
+    choices: Tensor  # a column for each matrix
+    lengths: Tensor
+    mean: int  # of the lengths, if the router favours no expert
+
+    def part(self, start: int, stop: int) -> Lists:
+        return Lists(self.choices[:, start:stop], self.lengths[start:stop], self.mean)
+
+
+class Partials(NamedTuple):
+    """Where the programs that share a sum meet."""
+
+    sums: Tensor  # floats
+    arrivals: Tensor  # counters, which are zero between kernels
+
+
 class Mailbox(NamedTuple):
     """As cpp/program/expert_queue.h describes it."""
 

@@ -26,10 +26,10 @@ class HostExperts:
     def __init__(self, plan: HybridPlan, device: Device, packer: Packer) -> None:
         self._device = device
         ops, kernels = plan.spec.experts, plan.host.kernels
-        width, used = max(op.width for op in ops), max(op.route.top_k for op in ops)
+        width, top_k = max(op.width for op in ops), max(op.route.top_k for op in ops)
         flags = (device.shared(size, dtype=torch.int32) for size in (plan.chunk, 1))
         rows = (
-            device.shared(plan.chunk * n, dtype=torch.float32) for n in (width, 2 * used, width)
+            device.shared(plan.chunk * n, dtype=torch.float32) for n in (width, 2 * top_k, width)
         )
         self.mailbox = Mailbox(*flags, *rows)
         self._posted, self._answered, *arrays = (tensor.numpy() for tensor in self.mailbox)
@@ -47,11 +47,11 @@ class HostExperts:
             index: int, layer: Experts, parts: tuple[Slice, ...], matrices: list[_native.Matrix]
         ) -> _native.ExpertShard:
             gate, up, down = (kernels.input_of(part.format) for part in parts)
-            used, extras = layer.route.top_k, expert_extras(experts_part(layer, parts[0].rows))
+            top_k, extras = layer.route.top_k, expert_extras(experts_part(layer, parts[0].rows))
             team, (_, inner, width, _) = parts[0].team, parts[0].shape
             x = activations(("input", index), team, plan.chunk, width, gate, up)
-            routes = activations(("routes", index), team, plan.chunk, 2 * used)
-            hidden = activations(("hidden", index), team, plan.chunk * used, inner, down)
+            routes = activations(("routes", index), team, plan.chunk, 2 * top_k)
+            hidden = activations(("hidden", index), team, plan.chunk * top_k, inner, down)
             output = activations(("output", index), team, plan.chunk, width)
             op = _native.Experts(
                 x, routes, matrices[0], matrices[1], matrices[2], hidden, output, extras

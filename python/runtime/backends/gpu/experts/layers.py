@@ -1,4 +1,7 @@
-"""The instructions for routed experts, which the device and the CPU run side by side."""
+"""The instructions for routed experts, which the device and the CPU run side by side.
+
+`indices` holds the residency index of each `[row, choice]`.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +19,7 @@ from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.experts.streaming import Streamer
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.loading import Packer
-from runtime.backends.gpu.memory import Arena, Packed
+from runtime.backends.gpu.memory import Arena, Lists, Packed
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.products import Products
 from runtime.backends.gpu.spec import FEW_ROWS, Store
@@ -39,7 +42,7 @@ class Experts:
         self.residency = Residency(plan, device, arena, packer, host)
         self._streamer = host and Streamer(plan, device, arena, host, self.residency)
         self._lengths = arena.take(max(plan.counts), dtype=torch.int32)
-        self._on_device = plan.resident  # in this step, the ranks below these
+        self._on_device = plan.resident  # in this step, the residency indices below these
         self.balance: Balance | None = None
         self.streamed_share: float | None = None  # overrules the balance
 
@@ -89,23 +92,23 @@ class Experts:
         logits: Tensor,
         bias: Tensor | None,
         routes: Tensor,
-        ranks: Tensor,
+        indices: Tensor,
         given: Tensor | None,
     ) -> None:
         rule = self._plan.spec.experts[layer].route
-        tables = (self.residency.ranks[layer], self.residency.picks[layer])
+        tables = (self.residency.indices[layer], self.residency.picks[layer])
         if given is None:
-            self._kernels.route(logits, rule, bias, *tables, step.live, routes, ranks)
+            self._kernels.route(logits, rule, bias, *tables, step.live, routes, indices)
         else:
             scores = expert_scores(logits, rule)
-            write_routes(scores, given.long(), rule, *tables, step.live, routes, ranks)
+            write_routes(scores, given.long(), rule, *tables, step.live, routes, indices)
 
     def start(
         self,
         layer: int,
         x: Tensor,
         routes: Tensor,
-        ranks: Tensor,
+        indices: Tensor,
         lists: Tensor,
         hidden: Tensor,
         products: Tensor,
@@ -114,24 +117,24 @@ class Experts:
         """`apart` is room for the up products, and the two biases, if a kernel cannot gate."""
         on_device, resident = self._on_device[layer], self._plan.resident[layer]
         if self.host and self._needs_cpu(layer):
-            self._kernels.post(x, routes, ranks, on_device, self.host.mailbox, layer + 1)
+            self._kernels.post(x, routes, indices, on_device, self.host.mailbox, layer + 1)
         if not on_device:
             return
-        x = x[:, None].expand(-1, ranks.shape[1], -1)
-        if len(x) > FEW_ROWS:
-            self._kernels.list_choices(ranks, lists[:, :on_device], self._lengths)
+        x = x[:, None].expand(-1, indices.shape[1], -1)
+        # Once experts are picked about once each, it is cheaper to read each for all its rows.
+        count, listed = self._plan.counts[layer], None
+        if len(x) > FEW_ROWS or indices.numel() >= count:
+            self._kernels.list_choices(indices, lists[:, :on_device], self._lengths)
+            listed = Lists(lists, self._lengths, -(-indices.numel() // count))
 
         def run(shard: int, weights: list[Packed], span: range) -> None:
-            multiply = partial(self._products.picked, picks=ranks)
-            if len(x) > FEW_ROWS:
-                part = slice(span.start, span.stop)
-                multiply = partial(
-                    self._products.listed, lists=lists[:, part], lengths=self._lengths[part]
-                )
+            multiply = partial(self._products.picked, picks=indices)
+            if listed:
+                multiply = partial(self._products.listed, lists=listed.part(span.start, span.stop))
             gate, up, down = weights
             inner = hidden[:, :, : gate.rows]
-            multiply(x, gate, inner, Store.SET)
             if apart:
+                multiply(x, gate, inner, Store.SET)
                 # This also spoils the choices of other groups, which are done or yet to be set.
                 ups, first = (
                     apart[0][:, :, : up.rows],
@@ -142,14 +145,14 @@ class Experts:
                 add_expert_bias(ups, apart[2], routes, first)
                 activate(inner, ups, self._plan.spec.experts[layer].glu)
             else:
-                multiply(x, up, inner, Store.GATE)
+                multiply(x, up, inner, Store.SET, gate=gate)
             multiply(inner, down, products, Store.ADD if shard else Store.SET)
 
         for shard, weights in enumerate(self.residency.weights[layer] if resident else []):
             run(shard, weights, range(resident))
         if self._streamer and on_device > resident:
             for group, weights in self._streamer.arrivals(layer):
-                run(group.shard, weights, group.ranks)
+                run(group.shard, weights, group.indices)
 
     def answer(self, layer: int, rows: int) -> None:
         """The CPU's part of one layer."""
@@ -160,7 +163,7 @@ class Experts:
         self,
         layer: int,
         routes: Tensor,
-        ranks: Tensor,
+        indices: Tensor,
         products: Tensor,
         bias: Tensor | None,
         out: Tensor,
@@ -168,7 +171,7 @@ class Experts:
         mailbox = self.host.mailbox if self.host and self._needs_cpu(layer) else None
         on_device = self._on_device[layer]
         add_expert_bias(products, bias if on_device else None, routes)
-        self._kernels.collect(products, routes, ranks, on_device, mailbox, layer + 1, out)
+        self._kernels.collect(products, routes, indices, on_device, mailbox, layer + 1, out)
 
     def _needs_cpu(self, layer: int) -> bool:
         return self._on_device[layer] < self._plan.counts[layer]

@@ -1,8 +1,8 @@
 """Which experts live on the device: those that the routers have lately picked most.
 
-Each layer ranks its experts. A rank below the layer's number of residents is a place on the
-device; the absent experts follow in the order of their numbers, and the first of them are the ones
-that a long step streams.
+Each layer gives its experts a residency index. One below the layer's number of residents is a
+place on the device; the absent experts follow in the order of their numbers, and the first of them
+are the ones that a long step streams.
 """
 
 import numpy as np
@@ -33,9 +33,9 @@ class Residency:
     ) -> None:
         self._plan, self._device, self._host = plan, device, host
         shape = (len(plan.counts), -(-max(plan.counts) // 4) * 4)  # rows aligned to 16 bytes
-        self.ranks = arena.take(*shape, dtype=torch.int32)
+        self.indices = arena.take(*shape, dtype=torch.int32)
         self.picks = arena.take(*shape, dtype=torch.int32).zero_()  # since the last review
-        self.order = [np.arange(count) for count in plan.counts]  # the expert at each rank
+        self.order = [np.arange(count) for count in plan.counts]  # the expert at each index
         self._history = np.zeros(shape)
         self._rows = 0
         # [layer][shard][gate, up, down]
@@ -99,9 +99,9 @@ class Residency:
 
     def _move(self, copies: Copies) -> None:
         self._device.upload(copies, self._device.mark())
-        ranks = np.zeros(self.ranks.shape, np.int32)
+        indices = np.zeros(self.indices.shape, np.int32)
         for layer, order in enumerate(self.order):
             order[self._plan.resident[layer] :].sort()
-            ranks[layer, order] = np.arange(len(order))
-        self.ranks.copy_(torch.from_numpy(ranks))
+            indices[layer, order] = np.arange(len(order))
+        self.indices.copy_(torch.from_numpy(indices))
         self._device.synchronize()

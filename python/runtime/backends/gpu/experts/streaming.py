@@ -18,11 +18,11 @@ _PROBE_BYTES = 256 << 20
 
 
 class Group(NamedTuple):
-    """One shard of the experts at some consecutive ranks."""
+    """One shard of the experts at some consecutive residency indices."""
 
     layer: int
     shard: int
-    ranks: range
+    indices: range
 
 
 class Streamer:
@@ -40,7 +40,7 @@ class Streamer:
         self._coming: deque[tuple[Group, int, list[Packed], Any]] = deque()
 
     def begin(self, on_device: list[int]) -> None:
-        """Starts on the absent experts of each layer whose ranks are below its entry."""
+        """Starts on the absent experts of each layer whose indices are below its entry."""
         size = self._plan.group_size
         self._coming.clear()
         self._waiting = deque(
@@ -75,8 +75,8 @@ class Streamer:
     def _fill(self, slot: int, free: Any) -> None:
         if not self._waiting:
             return
-        group = layer, shard, ranks = self._waiting.popleft()
-        experts = self._residency.order[layer][ranks.start : ranks.stop]
+        group = layer, shard, indices = self._waiting.popleft()
+        experts = self._residency.order[layer][indices.start : indices.stop]
         # Experts with consecutive numbers are one copy.
         edges = [0, *(np.flatnonzero(np.diff(experts) != 1) + 1).tolist(), len(experts)]
         runs = [(a, int(experts[a]), b - a) for a, b in pairwise(edges)]

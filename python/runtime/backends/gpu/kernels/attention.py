@@ -16,13 +16,21 @@ from triton.language import constexpr, tensor
 from runtime import _native
 from runtime.backends.common.slices import padded
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.kernels.common import ceil_div, chip_of, power_of_two
+from runtime.backends.gpu.kernels.common import (
+    Chip,
+    ceil_div,
+    chip_of,
+    follow,
+    power_of_two,
+    starts_early,
+)
 from runtime.backends.gpu.memory import Cache
 
 _PAGE = constexpr(_native.PAGE_TOKENS)
 _NO_SCORE = constexpr(-1e30)
 _LOG2_E = constexpr(math.log2(math.e))
 _MAX_SPLITS = constexpr(32)
+_WIDEST_IN_LARGE_TILES = 512 + 64  # a cached head; shared memory holds no more
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,7 @@ def _attend(
     WIDTH: constexpr = S.widths[S.value_part]
     SIZE: constexpr = S.sizes[S.value_part]
     QUERIES: constexpr = S.queries
+    follow()
     # The last tiles see the most keys, so they go first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     sequence, kv_head, split = (
@@ -114,9 +123,8 @@ def _attend(
             total += tl.where(split == 0, 1.0, 0.0)
         for first in range(begin, tl.minimum(end, begin + share), S.keys):
             page = tl.load(pages + sequence * table_stride + first // _PAGE).to(tl.int64)
-            within = tl.arange(0, S.keys)
-            key, slot = first + within, page * _PAGE + first % _PAGE + within
-            at = (slot * S.kv_heads + kv_head) * S.cached
+            key = first + tl.arange(0, S.keys)
+            at = ((page * _PAGE + key % _PAGE) * S.kv_heads + kv_head) * S.cached
             one = _load_cached(values, scales, at, key < end, S.widths[0], S.sizes[0])
             at += S.second_start
             two = _load_cached(values, scales, at, key < end, S.widths[1], S.sizes[1])
@@ -149,6 +157,7 @@ def _attend(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(partials: tensor, splits: tensor, out: tensor, out_stride: tensor, S: constexpr) -> None:
     WIDTH: constexpr = S.widths[S.value_part]
+    follow()
     row, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, _MAX_SPLITS)
     column = tl.program_id(2) * 128 + tl.arange(0, 128)
     partial = partials + ((row * S.heads + head) * splits + split) * (WIDTH + 4)
@@ -161,11 +170,16 @@ def _merge(partials: tensor, splits: tensor, out: tensor, out_stride: tensor, S:
     tl.store(out + row * out_stride + head * WIDTH + column, result, column < WIDTH)
 
 
-def _tiles(queries: int, widest: int, has_large_tiles: bool) -> tuple[int, int, int]:
-    """Queries and keys in a tile, and warps."""
-    if widest > 128:
-        return (16 if queries <= 16 or not has_large_tiles else 32), 32, 8
-    return (16, 64, 4) if queries <= 16 else (64, 64, 4)
+def _tiles(queries: int, groups: int, sizes: tuple[int, int], chip: Chip) -> tuple[int, int, int]:
+    """Queries and keys in a tile, and warps, for `groups` sets of queries that share keys."""
+    is_wide = max(sizes) > 128
+    tile, keys, warps = (32, 32, 8) if is_wide else (64, 64, 4)
+    if queries <= 16 or (is_wide and not chip.has_large_tiles):
+        return 16, keys, warps
+    can_double = chip.has_large_tiles and sum(sizes) <= _WIDEST_IN_LARGE_TILES
+    if can_double and queries > 2 * tile and queries * groups >= 1.8 * tile * chip.processors:
+        return 2 * tile, 64, warps
+    return tile, keys, warps
 
 
 def attend(
@@ -182,13 +196,14 @@ def attend(
     (rows, heads, width), (_, kv_heads, cached) = out.shape, cache.values.shape
     chip, queries = chip_of(out.device), step.longest * heads // kv_heads
     first, second = (max(16, power_of_two(size)) for size in cache.widths)
-    tile, keys, warps = _tiles(queries, max(first, second), chip.has_large_tiles)
+    tile, keys, warps = _tiles(queries, len(step.past) * kv_heads, (first, second), chip)
     parts = (cache.widths, (first, second), cached, padded(cache.widths[0]))
     shape = _Shape(heads, kv_heads, *parts, int(second_query is None), tile, keys, window)
 
     tiles, sequences = ceil_div(queries, shape.queries), len(step.past)
     room = len(scratch) // (4 * rows * heads * (width + 4))
-    wanted = 2 * chip.processors // (tiles * sequences * kv_heads)
+    # Merging costs more with every row, so a long step is split only to occupy each processor.
+    wanted = (2 if step.longest == 1 else 1) * chip.processors // (tiles * sequences * kv_heads)
     splits = max(1, min(wanted, room, _MAX_SPLITS.value))
     partials = scratch.view(torch.float32) if splits > 1 else None
     _attend[tiles, sequences, kv_heads * splits](
@@ -198,6 +213,9 @@ def attend(
         *(scale * _LOG2_E.value, sinks, splits, partials, out, out.stride(0), shape),
         num_warps=warps,
         num_stages=2,
+        launch_pdl=starts_early(out),
     )
     if partials is not None:
-        _merge[rows, heads, ceil_div(width, 128)](partials, splits, out, out.stride(0), shape)
+        _merge[rows, heads, ceil_div(width, 128)](
+            partials, splits, out, out.stride(0), shape, launch_pdl=starts_early(out)
+        )

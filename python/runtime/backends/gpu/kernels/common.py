@@ -7,9 +7,13 @@ import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
-from runtime.backends.gpu.spec import LARGEST_HALF, Store
+from runtime.backends.gpu.spec import FEW_ROWS, LARGEST_HALF, Store
 
+ON_A_GPU = constexpr(not triton.knobs.runtime.interpret)
+_FEW_PROGRAMS = constexpr(2048)
 _ADD, _GATE = constexpr(int(Store.ADD)), constexpr(int(Store.GATE))
 _LARGEST_HALF = constexpr(LARGEST_HALF)
 
@@ -17,14 +21,21 @@ _LARGEST_HALF = constexpr(LARGEST_HALF)
 class Chip(NamedTuple):
     processors: int
     has_large_tiles: bool  # the shared memory of a data-centre card
+    generation: int  # the major number of its compute capability
 
 
 @cache
 def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda":  # Triton's interpreter
-        return Chip(4, False)
+        return Chip(4, False, 8)
     facts: Any = torch.cuda.get_device_properties(device)
-    return Chip(facts.multi_processor_count, facts.shared_memory_per_block_optin > 200 << 10)
+    is_large = facts.shared_memory_per_block_optin > 200 << 10
+    return Chip(facts.multi_processor_count, is_large, facts.major)
+
+
+def starts_early(rows: torch.Tensor) -> bool:
+    """`launch_pdl` for a kernel that calls `follow`. It pays only while kernels are short."""
+    return rows.shape[0] <= FEW_ROWS and chip_of(rows.device).generation >= 9
 
 
 # Triton's own versions of these two are slow to call from Python.
@@ -37,10 +48,33 @@ def power_of_two(least: int) -> int:
 
 
 @triton.jit
+def follow(RELEASE: constexpr = True) -> None:
+    """Waits for the kernels before this one. Nothing may be read or written until then.
+
+    With `RELEASE`, the next kernel's programs can take their places meanwhile, and wait there.
+    """
+    if ON_A_GPU and cuda_capability_geq(9):
+        gdc_wait()
+        programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
+        if RELEASE and programs <= _FEW_PROGRAMS:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def saturated(values: tensor) -> tensor:
+    return tl.minimum(tl.maximum(values, -_LARGEST_HALF), _LARGEST_HALF)
+
+
+@triton.jit
 def write(target: tensor, values: tensor, mask: tensor) -> None:
     if target.dtype.element_ty == tl.float16:
-        values = tl.minimum(tl.maximum(values, -_LARGEST_HALF), _LARGEST_HALF)
+        values = saturated(values)
     tl.store(target, values, mask)
+
+
+@triton.jit
+def silu(x: tensor) -> tensor:
+    return x / (1 + tl.exp(-x))
 
 
 @triton.jit
@@ -48,6 +82,5 @@ def write_product(target: tensor, values: tensor, mask: tensor, STORE: constexpr
     if STORE == _ADD:
         values += tl.load(target, mask).to(tl.float32)
     elif STORE == _GATE:
-        gate = tl.load(target, mask).to(tl.float32)
-        values *= gate / (1 + tl.exp(-gate))
+        values *= silu(tl.load(target, mask).to(tl.float32))
     write(target, values, mask)

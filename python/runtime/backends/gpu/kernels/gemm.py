@@ -1,4 +1,4 @@
-"""Products of many rows: weights are unpacked to halves, then multiplied on the matrix units."""
+"""Products of hundreds of rows, which repay unpacking the weights to halves beforehand."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from runtime.backends.common.slices import padded
 from runtime.backends.gpu.kernels.common import ceil_div, chip_of, write_product
 from runtime.backends.gpu.kernels.reader import layout_of, read_block
-from runtime.backends.gpu.memory import Packed, form_of
+from runtime.backends.gpu.memory import Lists, Packed, form_of
 from runtime.backends.gpu.spec import PANEL, Store, whole_panels
 
 _UNPACKED_AT_ONCE = 32  # blocks of a panel
@@ -106,26 +106,39 @@ def _gemm(
         write_product(target, sums, (wanted < rows)[:, None] & (line < height)[None, :], STORE)
 
 
+def _tile(outputs: int, height: int, x: Tensor) -> tuple[int, int, int, int]:
+    """Rows, lines, warps and stages of the largest tile that leaves few processors idle."""
+    chip = chip_of(x.device)
+    each = outputs // chip.processors
+    if not chip.has_large_tiles:
+        return 64, 128, 4, 3
+    if each <= 3 * 128 * 128 // 4:
+        return 64, 128, 4, 4
+    if x.dtype is torch.float32:  # which takes more registers and shared memory
+        return 128, 128, 8, 3
+    return (128, 256, 8, 4) if each > 3 * 128 * 256 // 2 and height % 256 == 0 else (128, 128, 4, 4)
+
+
 def gemm(
     x: Tensor,
     unpacked: Tensor,
     out: Tensor,
     store: Store,
     bias: Tensor | None = None,
-    lists: Tensor | None = None,
-    lengths: Tensor | None = None,
+    lists: Lists | None = None,
 ) -> None:
     rows, slots, columns = x.shape
     height = out.shape[2]
     # A list's length is known only on the device, so programs loop over what exceeds the usual.
-    usual = rows if lists is None else ceil_div(2 * rows * slots, lists.stride(0))
-    tile = 128 if usual > 256 and chip_of(x.device).has_large_tiles else 64
+    usual = 2 * lists.mean if lists else rows
+    outputs = (lists.mean if lists else rows) * height * len(unpacked)
+    tile, lines, warps, stages = _tile(outputs, height, x)
     row_tiles = ceil_div(usual, tile)
-    _gemm[row_tiles * ceil_div(height, 128), len(unpacked)](
+    _gemm[row_tiles * ceil_div(height, lines), len(unpacked)](
         *(x, x.stride()[:2], unpacked, unpacked.stride()[:2], bias),
-        *(lists, 0 if lists is None else lists.stride(0), lengths),
+        *((lists.choices, lists.choices.stride(0), lists.lengths) if lists else (None, 0, None)),
         *(out, out.stride()[:2], rows, row_tiles, slots, height, columns),
-        *(tile, 128, _TILE_DEPTH, int(store)),
-        num_warps=tile // 16,
-        num_stages=3,
+        *(tile, lines, _TILE_DEPTH, int(store)),
+        num_warps=warps,
+        num_stages=stages,
     )

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 
 from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.kernels.common import power_of_two, write
+from runtime.backends.gpu.kernels.common import follow, power_of_two, starts_early, write
 from runtime.backends.gpu.memory import Cache
 from runtime.backends.gpu.spec import HeadPart
 from runtime.graph import ops
@@ -80,6 +80,7 @@ def _place_heads(
     scales: tensor,
     S: constexpr,
 ) -> None:
+    follow()
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position, slot = tl.load(positions + row), tl.load(slots + row).to(tl.int64)
     for part in tl.static_range(3):
@@ -148,4 +149,5 @@ def place_heads(
         *(*norms, eps, step.positions, step.slots, frequencies, rope.magnitude if rope else 1.0),
         *(out, out.stride(0), cache.values, cache.scales, shape),
         num_warps=2,
+        launch_pdl=starts_early(out),
     )

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from runtime.backends.gpu.kernels.common import power_of_two
+from runtime.backends.gpu.kernels.common import follow, power_of_two, starts_early
 from runtime.graph import ops
 
 _TAKEN = constexpr(-float("inf"))
@@ -43,17 +43,17 @@ def _route(
     logits: tensor,
     logits_stride: tensor,
     bias: tensor,
-    rank_of: tensor,
+    residency_of: tensor,
     picks: tensor,
     live: tensor,
     routes: tensor,
     routes_stride: tensor,
-    ranks: tensor,
-    ranks_stride: tensor,
+    indices: tensor,
+    indices_stride: tensor,
     scale: tensor,
     EXPERTS: constexpr,
     SIZE: constexpr,
-    USED: constexpr,
+    TOP_K: constexpr,
     SCORING: constexpr,
     NORMALIZE: constexpr,
     GROUP_SIZE: constexpr,
@@ -61,10 +61,11 @@ def _route(
     GROUPS_USED: constexpr,
     GROUP_RANK: constexpr,
 ) -> None:
+    follow()
     row, expert = tl.program_id(0), tl.arange(0, SIZE)
     exists = expert < EXPERTS
     x = tl.load(logits + row * logits_stride + expert, exists, _TAKEN).to(tl.float32)
-    rank, counts = tl.load(rank_of + expert, exists), row < tl.load(live)
+    index, counts = tl.load(residency_of + expert, exists), row < tl.load(live)
     if SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(-x))
     elif SCORING == "sqrt_softplus":
@@ -75,22 +76,24 @@ def _route(
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
     merit = scores if bias is None else scores + tl.load(bias + expert, exists)
-    # NaN ranks lowest, so that even a broken model picks distinct experts.
+    # NaN comes last, so that even a broken model picks distinct experts.
     merit = tl.where(exists, tl.where(merit > _WORST, merit, _WORST), _TAKEN)
     if GROUPS_USED * GROUP_SIZE < EXPERTS:
         kept = _in_best_groups(merit, expert, GROUP_SIZE, GROUPS, GROUPS_USED, GROUP_RANK)
         merit = tl.where(kept, merit, _TAKEN)
 
-    choice = tl.full((SIZE,), -1, tl.int32)
-    for i in tl.static_range(USED):
-        is_best = expert == tl.min(tl.where(merit == tl.max(merit), expert, SIZE))
-        choice, merit = tl.where(is_best, i, choice), tl.where(is_best, _TAKEN, merit)
+    # Integers in the same order, whose maximum a warp finds in one instruction.
+    bits = merit.to(tl.int32, bitcast=True)
+    key, choice = bits ^ (bits >> 31 & 0x7FFFFFFF), tl.full((SIZE,), -1, tl.int32)
+    for i in tl.static_range(TOP_K):
+        is_best = expert == tl.min(tl.where(key == tl.max(key), expert, SIZE))
+        choice, key = tl.where(is_best, i, choice), tl.where(is_best, -(2**31), key)
     chosen = choice >= 0
     if NORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     tl.store(routes + row * routes_stride + choice, expert.to(tl.float32), chosen)
-    tl.store(routes + row * routes_stride + USED + choice, scores * scale, chosen)
-    tl.store(ranks + row * ranks_stride + choice, rank, chosen)
+    tl.store(routes + row * routes_stride + TOP_K + choice, scores * scale, chosen)
+    tl.store(indices + row * indices_stride + choice, index, chosen)
     tl.atomic_add(picks + expert, 1, chosen & counts, sem="relaxed")
 
 
@@ -98,45 +101,58 @@ def route(
     logits: Tensor,
     rule: ops.Route,
     bias: Tensor | None,
-    rank_of: Tensor,
+    residency_of: Tensor,
     picks: Tensor,
     live: Tensor,
     routes: Tensor,
-    ranks: Tensor,
+    indices: Tensor,
 ) -> None:
     rows, experts = logits.shape
     _route[(rows,)](
-        *(logits, logits.stride(0), bias, rank_of, picks, live),
-        *(routes, routes.stride(0), ranks, ranks.stride(0), float(rule.scale)),
+        *(logits, logits.stride(0), bias, residency_of, picks, live),
+        *(routes, routes.stride(0), indices, indices.stride(0), float(rule.scale)),
         *(experts, power_of_two(experts), rule.top_k, rule.scoring, rule.normalize),
         *(experts // rule.groups, power_of_two(rule.groups), rule.groups_used, rule.group_rank),
         num_warps=1,
+        launch_pdl=starts_early(indices),
     )
 
 
 @triton.jit(do_not_specialize=["choices"])
 def _list_choices(
-    ranks: tensor,
-    ranks_stride: tensor,
+    indices: tensor,
+    indices_stride: tensor,
     choices: tensor,
     lists: tensor,
     lists_stride: tensor,
     lengths: tensor,
-    USED: constexpr,
+    TOP_K: constexpr,
 ) -> None:
-    rank, length = tl.program_id(0), 0
+    follow()
+    index, length = tl.program_id(0), 0
     for first in range(0, choices, 2048):
         choice = first + tl.arange(0, 2048)
-        mine = tl.load(ranks + choice // USED * ranks_stride + choice % USED, choice < choices, -1)
-        found = (mine == rank).to(tl.int32)
+        mine = tl.load(
+            indices + choice // TOP_K * indices_stride + choice % TOP_K, choice < choices, -1
+        )
+        found = (mine == index).to(tl.int32)
         place = length + tl.cumsum(found) - 1
-        tl.store(lists + place * lists_stride + rank, choice, mine == rank)
+        tl.store(lists + place * lists_stride + index, choice, mine == index)
         length += tl.sum(found)
-    tl.store(lengths + rank, length)
+    tl.store(lengths + index, length)
 
 
-def list_choices(ranks: Tensor, lists: Tensor, lengths: Tensor) -> None:
+def list_choices(indices: Tensor, lists: Tensor, lengths: Tensor) -> None:
     _list_choices[(lists.shape[1],)](
-        *(ranks, ranks.stride(0), ranks.numel(), lists, lists.stride(0), lengths, ranks.shape[1]),
+        *(
+            indices,
+            indices.stride(0),
+            indices.numel(),
+            lists,
+            lists.stride(0),
+            lengths,
+            indices.shape[1],
+        ),
         num_warps=8,
+        launch_pdl=starts_early(indices),
     )

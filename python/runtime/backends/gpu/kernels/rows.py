@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.kernels.common import ceil_div, power_of_two, write
+from runtime.backends.gpu.kernels.common import ceil_div, follow, power_of_two, starts_early, write
 from runtime.backends.gpu.kernels.reader import layout_of, read_block
 from runtime.backends.gpu.memory import Packed, form_of
 
@@ -56,6 +56,7 @@ def _combine(
     WIDTH: constexpr,
     OWN_WEIGHTS: constexpr,
 ) -> None:
+    follow()
     row, within = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     source = row if picks is None else tl.load(picks + row).to(tl.int64)
     column, inside = tl.program_id(1) * width + within, within < width
@@ -85,4 +86,5 @@ def combine(
         *(picks and picks.outputs, total, norm, eps, out, out.stride(0)),
         *(width, power_of_two(width), norm is not None and norm.dim() > 1),
         num_warps=8,
+        launch_pdl=starts_early(out),
     )

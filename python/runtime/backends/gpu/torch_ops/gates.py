@@ -60,17 +60,17 @@ def write_routes(
     scores: Tensor,
     chosen: Tensor,
     rule: ops.Route,
-    rank_of: Tensor,
+    residency_of: Tensor,
     picks: Tensor,
     live: Tensor,
     routes: Tensor,
-    ranks: Tensor,
+    indices: Tensor,
 ) -> None:
     """What the `route` kernel does once it has chosen."""
     weights = scores.gather(1, chosen)
     if rule.normalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
     routes.copy_(torch.cat([chosen, weights * rule.scale], 1))
-    ranks.copy_(rank_of[chosen])
+    indices.copy_(residency_of[chosen])
     counts = torch.arange(len(chosen), device=chosen.device)[:, None] < live
     picks.index_add_(0, chosen.flatten(), counts.expand_as(chosen).flatten().to(picks.dtype))

@@ -13,7 +13,7 @@ from runtime.backends.common.formats import FORMATS, codebook_of
 from runtime.backends.common.hardware import select_kernels
 from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.memory import Cache, Mailbox, Packed
+from runtime.backends.gpu.memory import Cache, Lists, Mailbox, Packed, Partials
 from runtime.backends.gpu.spec import LARGEST_HALF, HeadPart, Store
 from runtime.backends.gpu.torch_ops.gates import expert_scores, write_routes
 from runtime.graph import ops
@@ -77,13 +77,22 @@ def hyper_weights(
 
 
 def _multiply(
-    x: Tensor, stack: Tensor, picks: Tensor | None, bias: Tensor | None, out: Tensor, store: Store
+    x: Tensor,
+    stack: Tensor,
+    gates: Tensor | None,
+    picks: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    store: Store,
 ) -> None:
     if picks is None:
         picks = torch.arange(len(stack), device=x.device).expand(len(x), -1)
     for index, matrix in enumerate(stack):
         where = picks == index
-        values = x[where].float() @ matrix.float().T + (0 if bias is None else bias)
+        values = x[where].float() @ matrix.float().T
+        if gates is not None:
+            values *= torch.nn.functional.silu(x[where].float() @ gates[index].float().T)
+        values += 0 if bias is None else bias
         held = out[where]
         if store is Store.ADD:
             values += held
@@ -100,9 +109,37 @@ def gemv(
     store: Store,
     bias: Tensor | None = None,
     picks: Tensor | None = None,
+    gate: Packed | None = None,
 ) -> None:
-    """`x[row, i]` by matrix `i`, or by matrix `picks[row, i]` if the stack has it."""
-    _multiply(x, _floats(weight), picks, bias, out, store)
+    """`x[row, i]` by matrix `i`, or by matrix `picks[row, i]` if the stack has it.
+
+    `gate` is a stack of the same type and shape, whose product's SiLU scales this one.
+    """
+    _multiply(x, _floats(weight), _floats(gate) if gate else None, picks, bias, out, store)
+
+
+def _picks_of(lists: Lists | None, x: Tensor) -> Tensor | None:
+    if not lists:
+        return None
+    picks = torch.full(x.shape[:2], -1, device=x.device)
+    for matrix in range(lists.choices.shape[1]):
+        picks.view(-1)[lists.choices[: int(lists.lengths[matrix]), matrix]] = matrix
+    return picks
+
+
+def packed_gemm(
+    x: Tensor,
+    weight: Packed,
+    out: Tensor,
+    store: Store,
+    bias: Tensor | None = None,
+    lists: Lists | None = None,
+    gate: Packed | None = None,
+    partials: Partials | None = None,
+) -> None:
+    """As `gemv`, but in halves, and with `lists` each matrix by the choices in its list."""
+    gates = _floats(gate).half() if gate else None
+    _multiply(x.half(), _floats(weight).half(), gates, _picks_of(lists, x), bias, out, store)
 
 
 def unpack(weight: Packed, scratch: Tensor) -> Tensor:
@@ -117,16 +154,10 @@ def gemm(
     out: Tensor,
     store: Store,
     bias: Tensor | None = None,
-    lists: Tensor | None = None,
-    lengths: Tensor | None = None,
+    lists: Lists | None = None,
 ) -> None:
-    """`x[row, i]` by matrix `i`, or each matrix by the choices that `list_choices` gave it."""
-    picks = None
-    if lists is not None and lengths is not None:
-        picks = torch.full(x.shape[:2], -1, device=x.device)
-        for matrix in range(len(unpacked)):
-            picks.view(-1)[lists[: int(lengths[matrix]), matrix]] = matrix
-    _multiply(x.half(), unpacked.transpose(1, 2), picks, bias, out, store)
+    """As `packed_gemm`, by what `unpack` gave."""
+    _multiply(x.half(), unpacked.transpose(1, 2), None, _picks_of(lists, x), bias, out, store)
 
 
 def _turned(x: Tensor, rope: ops.Rope, angles: Tensor) -> Tensor:
@@ -213,35 +244,35 @@ def route(
     logits: Tensor,
     rule: ops.Route,
     bias: Tensor | None,
-    rank_of: Tensor,
+    residency_of: Tensor,
     picks: Tensor,
     live: Tensor,
     routes: Tensor,
-    ranks: Tensor,
+    indices: Tensor,
 ) -> None:
-    """Writes the experts and then their weights, and their ranks. Counts live rows in `picks`."""
+    """Writes experts and then weights, and their residency indices. `picks` counts live rows."""
     scores = expert_scores(logits, rule)
     merit = torch.unflatten(scores if bias is None else scores + bias, 1, (rule.groups, -1))
     groups = merit.topk(min(rule.group_rank, merit.shape[2])).values.sum(2)
     dropped = torch.ones_like(groups, dtype=torch.bool)
     dropped.scatter_(1, groups.topk(rule.groups_used).indices, False)
     chosen = merit.masked_fill(dropped[:, :, None], -torch.inf).flatten(1).topk(rule.top_k).indices
-    write_routes(scores, chosen, rule, rank_of, picks, live, routes, ranks)
+    write_routes(scores, chosen, rule, residency_of, picks, live, routes, indices)
 
 
-def list_choices(ranks: Tensor, lists: Tensor, lengths: Tensor) -> None:
-    """Column `r` of `lists` takes `row * used + choice` for each choice of rank `r`."""
-    for rank in range(lists.shape[1]):
-        (choices,) = (ranks.flatten() == rank).nonzero(as_tuple=True)
-        lists[: len(choices), rank], lengths[rank] = choices, len(choices)
+def list_choices(indices: Tensor, lists: Tensor, lengths: Tensor) -> None:
+    """Column `i` of `lists` takes `row * top_k + choice` for each choice of index `i`."""
+    for index in range(lists.shape[1]):
+        (choices,) = (indices.flatten() == index).nonzero(as_tuple=True)
+        lists[: len(choices), index], lengths[index] = choices, len(choices)
 
 
 def post(
-    x: Tensor, routes: Tensor, ranks: Tensor, on_device: int, mailbox: Mailbox, ticket: int
+    x: Tensor, routes: Tensor, indices: Tensor, on_device: int, mailbox: Mailbox, ticket: int
 ) -> None:
     """Sends the rows to the CPU, with expert -1 for the choices that the device has."""
     experts, weights = routes.chunk(2, 1)
-    taken = ranks < on_device
+    taken = indices < on_device
     left = torch.cat([experts.masked_fill(taken, -1), weights.masked_fill(taken, 0)], 1)
     mailbox.inputs[: x.numel()] = x.flatten()
     mailbox.routes[: left.numel()] = left.flatten()
@@ -251,15 +282,15 @@ def post(
 def collect(
     products: Tensor,
     routes: Tensor,
-    ranks: Tensor,
+    indices: Tensor,
     on_device: int,
     mailbox: Mailbox | None,
     ticket: int,
     out: Tensor,
 ) -> None:
     """The weighted sum of the device's products, and of the CPU's answer once that has come."""
-    weighted = products * routes[:, ranks.shape[1] :, None]
-    out.copy_(weighted.masked_fill((ranks >= on_device)[:, :, None], 0).sum(1))
+    weighted = products * routes[:, indices.shape[1] :, None]
+    out.copy_(weighted.masked_fill((indices >= on_device)[:, :, None], 0).sum(1))
     if mailbox:
         while mailbox.answered < ticket:
             time.sleep(0)

@@ -1,0 +1,124 @@
+"""What the modules `kernels` and `torch_ops.reference` both give. The latter defines each."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from runtime.backends.gpu.inputs import Inputs
+from runtime.backends.gpu.memory import Cache, Lists, Mailbox, Packed, Partials
+from runtime.backends.gpu.spec import HeadPart, Store
+from runtime.graph import ops
+
+
+class KernelSet(Protocol):
+    def embed(self, table: Packed, step: Inputs, out: Tensor) -> None: ...
+
+    def combine(
+        self,
+        terms: list[Tensor],
+        factors: tuple[float, ...],
+        picks: Inputs | None,
+        total: Tensor | None,
+        norm: Tensor | None,
+        eps: float,
+        out: Tensor,
+    ) -> None: ...
+
+    def hyper_weights(
+        self, op: ops.HyperWeights, streams: Tensor, weights: list[Tensor], out: Tensor
+    ) -> None: ...
+
+    def gemv(
+        self,
+        x: Tensor,
+        weight: Packed,
+        out: Tensor,
+        store: Store,
+        bias: Tensor | None = None,
+        picks: Tensor | None = None,
+        gate: Packed | None = None,
+    ) -> None: ...
+
+    def packed_gemm(
+        self,
+        x: Tensor,
+        weight: Packed,
+        out: Tensor,
+        store: Store,
+        bias: Tensor | None = None,
+        lists: Lists | None = None,
+        gate: Packed | None = None,
+        partials: Partials | None = None,
+    ) -> None: ...
+
+    def unpack(self, weight: Packed, scratch: Tensor) -> Tensor: ...
+
+    def gemm(
+        self,
+        x: Tensor,
+        unpacked: Tensor,
+        out: Tensor,
+        store: Store,
+        bias: Tensor | None = None,
+        lists: Lists | None = None,
+    ) -> None: ...
+
+    def place_heads(
+        self,
+        step: Inputs,
+        query: HeadPart,
+        first: HeadPart | None,
+        second: HeadPart | None,
+        rope: ops.Rope | None,
+        frequencies: Tensor | None,
+        out: Tensor,
+        cache: Cache,
+    ) -> None: ...
+
+    def attend(
+        self,
+        step: Inputs,
+        query: Tensor,
+        second_query: Tensor | None,
+        cache: Cache,
+        scale: float,
+        scratch: Tensor,
+        out: Tensor,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> None: ...
+
+    def route(
+        self,
+        logits: Tensor,
+        rule: ops.Route,
+        bias: Tensor | None,
+        residency_of: Tensor,
+        picks: Tensor,
+        live: Tensor,
+        routes: Tensor,
+        indices: Tensor,
+    ) -> None: ...
+
+    def list_choices(self, indices: Tensor, lists: Tensor, lengths: Tensor) -> None: ...
+
+    def post(
+        self,
+        x: Tensor,
+        routes: Tensor,
+        indices: Tensor,
+        on_device: int,
+        mailbox: Mailbox,
+        ticket: int,
+    ) -> None: ...
+
+    def collect(
+        self,
+        products: Tensor,
+        routes: Tensor,
+        indices: Tensor,
+        on_device: int,
+        mailbox: Mailbox | None,
+        ticket: int,
+        out: Tensor,
+    ) -> None: ...
