@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from runtime.conversion import quantized, save_gguf
+from runtime.families import build_graph
 from runtime.locate import locate_model, open_checkpoint
 from support.gguf_files import GgufContents, with_legacy_latent_layout
 from support.llama_cpp_converter import convert_with_llama_cpp
 from support.logits import logits_of, row_errors
+from support.random_graphs import reference_logits
 from support.tiny_models import tiny_model
 from support.tiny_variants import VARIANTS
 
@@ -38,6 +40,13 @@ def llama_cpp_files(llama_cpp_dir, tmp_path_factory):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_from_safetensors(name):
     assert_matches(tiny_model(name).folder, name)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_reference_evaluator(name):
+    model = tiny_model(name)
+    logits = reference_logits(build_graph(open_checkpoint(model.folder)), model.tokens)
+    assert row_errors(logits, model.logits).max() < 1e-4
 
 
 @pytest.mark.parametrize("name", VARIANTS)
