@@ -12,6 +12,7 @@ from runtime import LLM, ModelError, Sampling
 from runtime.engine.cache.pages import PagePool
 from runtime.loader import Loader
 from support.logits import row_errors
+from support.scripted_backend import ScriptedBackend
 from support.serving import COMPLETIONS, ROUTES, asking, server_thread
 from support.tiny_adapters import tiny_adapter, transformers_model
 from support.tiny_models import tiny_model
@@ -142,7 +143,7 @@ def test_embeddings_reuse_the_cache_only_of_the_same_embeddings():
 
 
 def test_a_scope_is_forgotten_with_its_last_page():
-    pool = PagePool(2, 4, lambda source, target: None)
+    pool = PagePool(ScriptedBackend(context=8, page_size=4))
     for scope in range(50):
         table = pool.open(pool.match([1], str(scope)))
         pool.reserve(table, 4)
