@@ -61,7 +61,14 @@ def _load_cached(
     mask = seen[:, None] & (column < WIDTH)
     part = tl.load(values + start[:, None] + column, mask, 0)
     if scales is not None:
-        part = part.to(tl.float16) * tl.load(scales + start[:, None] // 32 + column // 32, mask, 0)
+        BLOCKS: constexpr = (SIZE + 31) // 32
+        block = tl.arange(0, BLOCKS)[None, :]
+        mask = seen[:, None] & (block * 32 < WIDTH)
+        scale = tl.load(scales + start[:, None] // 32 + block, mask, 0)
+        # In the mantissa of 1024 a byte needs no conversion, which is slow.
+        part = (part.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True) - (1024 + 128)
+        part = part.reshape(start.shape[0], BLOCKS, SIZE // BLOCKS) * scale[:, :, None]
+        part = part.reshape(start.shape[0], SIZE)
     return part
 
 
@@ -177,7 +184,8 @@ def _tiles(queries: int, groups: int, sizes: tuple[int, int], chip: Chip) -> tup
     if queries <= 16 or (is_wide and not chip.has_large_tiles):
         return 16, keys, warps
     can_double = chip.has_large_tiles and sum(sizes) <= _WIDEST_IN_LARGE_TILES
-    if can_double and queries > 2 * tile and queries * groups >= 1.8 * tile * chip.processors:
+    least = (1.8 if is_wide else 2) * tile * chip.processors  # queries that still fill the chip
+    if can_double and queries > 2 * tile and queries * groups >= least:
         return 2 * tile, 64, warps
     return tile, keys, warps
 
