@@ -1,5 +1,6 @@
 """What several kernels share."""
 
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from runtime.backends.gpu.spec import FEW_ROWS, LARGEST_HALF, Store
+
+# The kernels count on fused multiply-adds. Unless told so, Triton 3.9 warns and 3.10 drops them.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 ON_A_GPU = constexpr(not triton.knobs.runtime.interpret)
 _FEW_PROGRAMS = constexpr(2048)
