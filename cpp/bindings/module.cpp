@@ -188,6 +188,7 @@ PYBIND11_MODULE(_native, module) {
   runtime::bind_machine(module);
   runtime::bind_weights(module);
   runtime::bind_ops(module);
+  runtime::bind_sparse(module);
   runtime::bind_program(module);
   runtime::bind_logits(module);
   runtime::bind_hybrid(module);

@@ -30,7 +30,7 @@ Floats flat(const FloatArray& array) { return {array.data(), array.data() + arra
 
 // [page][byte], in place. The array keeps the cache alive.
 py::array_t<uint8_t> view_pages(const CachePtr& cache) {
-  const py::ssize_t page_bytes = cache->row_bytes() * kPageTokens * cache->heads();
+  const py::ssize_t page_bytes = cache->page_bytes();
   return py::array_t<uint8_t>({py::ssize_t{cache->pages()}, page_bytes}, cache->rows(0, 0),
                               py::cast(cache));
 }
@@ -38,17 +38,18 @@ py::array_t<uint8_t> view_pages(const CachePtr& cache) {
 void bind_attention(py::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("VALUE_STRIP") = kValueStrip;
-  module.attr("SEGMENT_TOKENS") = Attention::kSegmentTokens;
+  module.attr("SEGMENT_TOKENS") = kSegmentTokens;
   module.def("cache_bytes", Cache::bytes_for, "type"_a, "columns"_a);
-  module.def("softmax_width", Attention::softmax_width, "value_width"_a);
+  module.def("softmax_width", HeadWriter::softmax_width, "value_width"_a);
   py::class_<Lengths>(module, "Lengths")
-      .def(py::init<int, int>(), "min"_a = Lengths{}.min, "max"_a = Lengths{}.max);
+      .def(py::init<int, int, int, int>(), "min"_a = Lengths{}.min, "max"_a = Lengths{}.max,
+           "first_position"_a = 0, "end_position"_a = Lengths{}.end_position);
   py::class_<HeadPart>(module, "HeadPart")
-      .def(py::init<Rows, int, int, int, Rows, Pairing>(), "source"_a, "offset"_a, "stride"_a,
-           "width"_a, "cos_sin"_a, "pairing"_a);
+      .def(py::init<Rows, int, int, int, Rows, Pairing, int>(), "source"_a, "offset"_a, "stride"_a,
+           "width"_a, "cos_sin"_a, "pairing"_a, "turned_from"_a = 0);
   Shared<Cache>(module, "Cache")
-      .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int, int>(), "arena"_a, "type"_a,
-           "pages"_a, "heads"_a, "width"_a, "pool"_a = 0)
+      .def(py::init<std::shared_ptr<Arena>, CacheType, int, int, int, int, int>(), "arena"_a,
+           "type"_a, "pages"_a, "heads"_a, "width"_a, "pool"_a = 0, "period"_a = 1)
       .def("copy_page", &Cache::copy_page, "source"_a, "target"_a)
       .def("pages", view_pages)
       .def(
@@ -70,15 +71,16 @@ void bind_attention(py::module_& module) {
           },
           "keys"_a, "values"_a);
   Shared<RopeTable, Op>(module, "RopeTable")
-      .def(py::init<Floats, Pairing, float, Rows>(), "frequencies"_a, "pairing"_a, "magnitude"_a,
-           "output"_a);
+      .def(py::init<Floats, Pairing, float, Rows, int>(), "frequencies"_a, "pairing"_a,
+           "magnitude"_a, "output"_a, "lag"_a = 0);
   Shared<CacheWrite, Op>(module, "CacheWrite")
       .def(py::init<std::vector<HeadPart>, CachePtr>(), "parts"_a, "cache"_a);
   Shared<HeadLinear, Op>(module, "HeadLinear")
       .def(py::init<HeadPart, MatrixPtr, Lengths, Rows>(), "input"_a, "weights"_a, "lengths"_a,
            "output"_a);
   py::class_<AttentionExtras>(module, "AttentionExtras")
-      .def(py::init<int, Floats, Rows, int>(), "window"_a, "sinks"_a, "gate"_a, "gate_column"_a);
+      .def(py::init<int, Floats, Rows, int, Rows, Pairing, int>(), "window"_a, "sinks"_a, "gate"_a,
+           "gate_column"_a, "cos_sin"_a, "pairing"_a, "turned_from"_a);
   Shared<Attention, Op>(module, "Attention")
       .def(py::init<std::vector<HeadPart>, int, float, std::shared_ptr<KeySource>, Lengths, Rows,
                     Rows, AttentionExtras>(),
@@ -163,6 +165,7 @@ void bind_enums(py::module_& module) {
       .value("F32", CacheType::kF32)
       .value("F16", CacheType::kF16)
       .value("Q8_0", CacheType::kQ8)
+      .value("I16", CacheType::kI16)
       .value("FIXED", CacheType::kFixed)
       .finalize();
   py::native_enum<Pairing>(module, "Pairing", "enum.Enum")

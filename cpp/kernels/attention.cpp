@@ -1,37 +1,9 @@
 // Attention of many queries to one page, with an online softmax. Lanes are keys or value columns,
 // never queries, so a query's result does not depend on which others share its tile.
-#include "kernels/simd.h"
+#include "kernels/strip.h"
 
 namespace runtime::RUNTIME_ISA {
 namespace {
-
-static_assert(kValueStrip == kPageTokens);
-constexpr ptrdiff_t kStrip = kValueStrip;  // words in a row of packed keys or values
-constexpr int kStripVectors = kStrip / kLanes;
-
-// Calls `take(row, column, sums)` for each vector of rows[r][0:pairs] · strip[0:pairs][0:64].
-template <int Rows, class Take>
-RUNTIME_INLINE inline void multiply_strip(const float* rows, ptrdiff_t stride, const float* strip,
-                                          int pairs, Prefetch& prefetch, Take&& take) {
-  // Fewer rows leave room for more vectors, which hide the multiply-add's latency.
-  constexpr int kVectors =
-      lesser(kStripVectors, kAttentionTile.vectors * (2 * Rows <= kAttentionTile.rows ? 2 : 1));
-
-  for (ptrdiff_t column = 0; column < kStrip; column += ptrdiff_t{kVectors} * kLanes) {
-    PairDot sums[Rows][kVectors];
-    ptrdiff_t k = 0;
-    do {
-      prefetch_line<ceil_div(kVectors * kLanes, 16)>(prefetch);  // as much as this step reads
-      for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        sums[r][v].add(splat(load_unaligned<int32_t>(rows + r * stride + k)),
-                       load_words(strip + k * kStrip + column + v * kLanes));
-      });
-    } while (++k < pairs);
-    for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-      take(r, column + v * kLanes, to_float(sums[r][v].finish()));
-    });
-  }
-}
 
 // A query's new sum of values is keep * the old one + scale * this page's fixed-point one.
 struct Blend {
@@ -129,9 +101,10 @@ template <int Rows>
 void attend(const Attend& job, Prefetch& prefetch) {
   // Each tile fetches its share, or the first would wait for memory and the rest leave it idle.
   const uint8_t* end = prefetch.end;
+  const bool is_scattered = prefetch.later != nullptr;  // and so comes in small pieces anyway
   const ptrdiff_t share = ceil_div<ptrdiff_t>(end - prefetch.next, job.query_count);
   for_each_tile<kAttentionTile.rows>(job.query_count, [&]<int Rows>(int first) RUNTIME_INLINE {
-    prefetch.end = end - share * (job.query_count - first - Rows);
+    if (!is_scattered) prefetch.end = end - share * (job.query_count - first - Rows);
     attend_tile<Rows>(job, first, prefetch);
   });
 }

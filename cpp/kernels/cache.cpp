@@ -10,15 +10,38 @@ template <CacheType Type>
 RUNTIME_INLINE inline F32 load_cached(const uint8_t* row, size_t column) {
   if constexpr (Type == CacheType::kF32) return load_floats(row + 4 * column);
   if constexpr (Type == CacheType::kF16) return load_f16(row + 2 * column);
+  if constexpr (Type == CacheType::kI16)
+    return to_float(load_u16(row + kI16Codes + 2 * column) << 16 >> 16) *
+           load_unaligned<float>(row);
   const uint8_t* block = row + column / kBlockColumns * kQ8Bytes;
   uint8_t scales[2 * kLanes];
   store_u16(scales, splat(int32_t{load_unaligned<uint16_t>(block + kBlockColumns)}));
   return to_float(load_i8(block + column % kBlockColumns)) * load_f16(scales);
 }
 
+// What brings rows with these sums of squares to kFixedLength.
+inline F32 fixed_factors(F32 squares, F32& scales) {
+  const F32 lengths = square_root(squares);
+  scales = lengths * (1 / kFixedLength);
+  return lengths > 1e-18F ? kFixedLength / lengths : F32{};
+}
+
+// Returns the scale. `codes` may be the row itself.
+RUNTIME_INLINE inline float to_fixed_point(const float* row, int width, uint8_t* codes) {
+  F32 squares{};
+  for (int i = 0; i < width; i += kLanes) squares += load_floats(row + i) * load_floats(row + i);
+  F32 scale;
+  const F32 factors = fixed_factors(lane_sum(squares), scale);
+  for (ptrdiff_t i = 0; i < width; i += kLanes)
+    store_u16(codes + 2 * i, round_to_int(load_floats(row + i) * factors));
+  return scale[0];
+}
+
 template <CacheType Type>
 void write(const float* values, int width, uint8_t* row) {
-  if constexpr (Type == CacheType::kQ8) {
+  if constexpr (Type == CacheType::kI16) {
+    store_unaligned(row, to_fixed_point(values, width, row + kI16Codes));
+  } else if constexpr (Type == CacheType::kQ8) {
     for (int column = 0; column < width; column += kBlockColumns, row += kQ8Bytes) {
       I32 codes[kBlockVectors];
       uint8_t scales[2 * kLanes];
@@ -51,7 +74,8 @@ void pack_keys(const CachedRows& source, float* keys, Prefetch& upcoming) {
       F32 tile[kLanes] = {};
       if (first < rows.count) {
         unroll<kLanes>([&]<int Key>() RUNTIME_INLINE {
-          tile[Key] = load_cached<Type>(rows.data + (first + Key) * rows.stride, column);
+          tile[Key] =
+              load_cached<Type>(rows.data + (first + Key) * rows.stride, rows.column + column);
           if constexpr (Key % 8 == 0) prefetch_line<4>(prefetch);
         });
         transpose(tile);
@@ -66,13 +90,6 @@ void pack_keys(const CachedRows& source, float* keys, Prefetch& upcoming) {
 
 inline I32 pair_up(F32 first, F32 second) {
   return (round_to_int(first) & 0xffff) | round_to_int(second) << 16;
-}
-
-// What brings rows with these sums of squares to kFixedLength.
-inline F32 fixed_factors(F32 squares, F32& scales) {
-  const F32 lengths = square_root(squares);
-  scales = lengths * (1 / kFixedLength);
-  return lengths > 1e-18F ? kFixedLength / lengths : F32{};
 }
 
 void to_fixed_point_keys(float* keys, int width) {
@@ -101,15 +118,7 @@ void to_fixed_point_keys(float* keys, int width) {
 }
 
 void to_fixed_point_row(float* row, int width, float factor) {
-  F32 squares{};
-  for (int i = 0; i < width; i += kLanes) squares += load_floats(row + i) * load_floats(row + i);
-  F32 scale;
-  const F32 factors = fixed_factors(lane_sum(squares), scale);
-  for (int i = 0; i < width; i += kLanes) {
-    store_u16(reinterpret_cast<uint8_t*>(row + i / 2),
-              round_to_int(load_floats(row + i) * factors));
-  }
-  row[width / 2] = scale[0] * factor;
+  row[width / 2] = to_fixed_point(row, width, reinterpret_cast<uint8_t*>(row)) * factor;
 }
 
 // Lane i becomes the sum of vector i.
@@ -135,7 +144,7 @@ void pack_values(const CachedRows& source, float* values, Prefetch& upcoming) {
     F32 squares[kLanes] = {};
     for (int column = 0; column < rows.width; column += kLanes) {
       unroll<kLanes>([&]<int Key>() RUNTIME_INLINE {
-        const F32 x = load_cached<Type>(group + Key * rows.stride, column);
+        const F32 x = load_cached<Type>(group + Key * rows.stride, rows.column + column);
         squares[Key] = multiply_add(x, x, squares[Key]);
         if constexpr (Key % 8 == 0) prefetch_line(prefetch);
       });
@@ -154,8 +163,9 @@ void pack_values(const CachedRows& source, float* values, Prefetch& upcoming) {
           const ptrdiff_t column = strip + ptrdiff_t{V} * kLanes;
           I32 pairs{};
           if (V < kBlockVectors || column < rows.width) {
-            pairs = pair_up(load_cached<Type>(row, column) * factors[key],
-                            load_cached<Type>(row + rows.stride, column) * factors[key + 1]);
+            pairs = pair_up(
+                load_cached<Type>(row, rows.column + column) * factors[key],
+                load_cached<Type>(row + rows.stride, rows.column + column) * factors[key + 1]);
           }
           store_unaligned(target + strip * (kPageTokens / 2) + ptrdiff_t{V} * kLanes, pairs);
         });

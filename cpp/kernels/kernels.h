@@ -61,9 +61,11 @@ struct FormKernels {
 };
 
 // Cached rows are a multiple of 32 values long. kQ8 is 32 signed codes, then a half scale.
+// kI16 is a float scale, then the whole row in `attend`'s fixed point, for rows that are gathered.
 // kFixed pages are not rows but what `attend` reads, so they need no CacheKernels.
-enum class CacheType : uint8_t { kF32, kF16, kQ8, kFixed };
-inline constexpr int kCacheTypeCount = 3;
+enum class CacheType : uint8_t { kF32, kF16, kQ8, kI16, kFixed };
+inline constexpr int kCacheTypeCount = 4;
+inline constexpr int kI16Codes = 4;  // where the codes start
 
 // Tokens in a cache page, which is also the block of keys that attention works on.
 inline constexpr int kPageTokens = 64;
@@ -74,14 +76,16 @@ inline constexpr int kValueStrip = 64;
 struct Prefetch {
   const uint8_t* next;
   const uint8_t* end;
+  const Prefetch* later = nullptr;
 };
 
-// Up to a page of rows. The rest of the page must be readable.
+// Up to a page of rows, from `column`. The rest of the page must be readable.
 struct CachedRows {
   const uint8_t* data;
   ptrdiff_t stride;
   int count;
   int width;
+  int column = 0;
 };
 
 struct CacheKernels {
@@ -115,6 +119,18 @@ struct Attend {
   int value_width;  // a multiple of 64
   float* softmax;
   int window;  // a query sees only this many keys, its own included
+};
+
+// Scores a page of packed keys for each run of `heads` queries: the sum of their products, each
+// times its query's scale. A rank is a whole number above the lowest that sorts as its score does.
+struct ScoreKeys {
+  const float* queries;  // as in Attend
+  int query_count;
+  int heads;
+  const float* keys;
+  int key_width;
+  bool relu;       // of each product, before its scale
+  int32_t* ranks;  // [run][64]
 };
 
 // Value columns of a delta net's matrix that are stored together: [strip][key][column].
@@ -164,6 +180,17 @@ struct Kernels {
   void (*attend)(const Attend&, Prefetch&);
   // Adds the softmax of later keys into `total`.
   void (*merge_softmax)(const float* later, int value_width, float* total);
+
+  // Pack the first `count` of 64 kI16 rows for `attend`. The others must be readable.
+  void (*gather_keys)(const uint8_t* const* rows, int count, int width, float* keys);
+  void (*gather_values)(const uint8_t* const* rows, int count, int column, int width,
+                        float* values);
+  void (*score_keys)(const ScoreKeys&, Prefetch&);
+  int (*count_above)(const int32_t* ranks, int count, int32_t bound);
+  int32_t (*highest_rank)(const int32_t* ranks, int count);
+  // Adds a row to an online softmax in each of `width` channels, a multiple of 32. `pool` holds
+  // their weighted sums, then their sums of weights, then their largest logits.
+  void (*pool_row)(const float* values, const float* logits, int width, float* pool);
 
   // out = silu(the sum of `taps` rows, each times its own row of weights)
   void (*convolve)(const float* rows, ptrdiff_t stride, const float* weights, int taps, int width,

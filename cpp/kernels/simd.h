@@ -21,6 +21,7 @@ void add_block_matmuls(Kernels&);
 void add_plain_matmuls(Kernels&);
 void add_attention(Kernels&);
 void add_cache_kernels(Kernels&);
+void add_sparse_kernels(Kernels&);
 void add_vector_kernels(Kernels&);
 void add_recurrence(Kernels&);
 void add_probes(Kernels&);

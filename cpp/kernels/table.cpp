@@ -9,6 +9,7 @@ Kernels make_kernels() {
   add_plain_matmuls(kernels);
   add_attention(kernels);
   add_cache_kernels(kernels);
+  add_sparse_kernels(kernels);
   add_vector_kernels(kernels);
   add_recurrence(kernels);
   add_probes(kernels);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "ops/step.h"
@@ -24,6 +25,31 @@ class Op {
   // Every worker asks as the stage begins, and must get the same answer.
   virtual int tasks(int stage) const = 0;
   virtual void run(const Step& step, int stage, int task, uint8_t* scratch) = 0;
+};
+
+// Of jobs in the order of their `first_task`s, the one that has a stage's task.
+template <class Job>
+const Job& job_of(const std::vector<Job>& jobs, int stage, int task) {
+  const auto has_begun = [&](const Job& job) { return job.first_task[stage] <= task; };
+  return *(std::ranges::partition_point(jobs, has_begun) - 1);
+}
+
+// Cuts a worker's scratch at cache lines. Without any, it only counts the bytes.
+class ScratchLayout {
+ public:
+  explicit ScratchLayout(uint8_t* start) : start_(start) {}
+
+  size_t bytes() const { return bytes_; }
+  template <class T>
+  T* take(size_t count) {
+    T* piece = start_ == nullptr ? nullptr : reinterpret_cast<T*>(start_ + bytes_);
+    bytes_ += round_up(count * sizeof(T), size_t{64});
+    return piece;
+  }
+
+ private:
+  uint8_t* start_;
+  size_t bytes_ = 0;
 };
 
 // An op that treats each row alone.

@@ -9,6 +9,16 @@
 
 namespace runtime {
 
+Sequence Lengths::part_of(Sequence sequence) const {
+  const int end = sequence.past + sequence.length;
+  const int first = std::clamp(first_position, sequence.past, end);
+  const int length = std::clamp(end_position, first, end) - first;
+  sequence.first_row += first - sequence.past;
+  sequence.past = first;
+  sequence.length = min <= length && length <= max ? length : 0;
+  return sequence;
+}
+
 Step::Step(Batch batch, Logits logits) : batch_(std::move(batch)), logits_(logits) {
   const std::vector<int32_t>& offsets = batch_.offsets;
   const size_t count = batch_.past.size();
@@ -30,6 +40,10 @@ Step::Step(Batch batch, Logits logits) : batch_(std::move(batch)), logits_(logit
   for (const int32_t row : batch_.outputs)
     require(row >= 0 && row < rows(), "an output row is out of range");
   assign_states();
+}
+
+const int32_t* Step::table(int row, int pool) const {
+  return row_pages_[row] - positions_[row] / kPageTokens + table_offset(pool);
 }
 
 int Step::highest_page(int pool) const {

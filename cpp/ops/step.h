@@ -27,12 +27,14 @@ struct Sequence {
   int target_state = 0;
 };
 
-// The sequences that an op serves, by their number of new tokens.
+// The rows that an op serves: those within some positions, of sequences with so many of them.
 struct Lengths {
   int min = 1;
   int max = std::numeric_limits<int>::max();
+  int first_position = 0;
+  int end_position = std::numeric_limits<int>::max();
 
-  bool contains(int length) const { return min <= length && length <= max; }
+  Sequence part_of(Sequence sequence) const;  // of length 0 if none is served
 };
 
 // Where the logits go: a row for each output, padded to whole panels.
@@ -57,7 +59,8 @@ class Step {
     return sequence.pages + table_offset(pool);
   }
   int page(int row, int pool) const { return row_pages_[row][table_offset(pool)]; }
-  int highest_page(int pool) const;  // throws if the batch has no tables for the pool
+  const int32_t* table(int row, int pool) const;  // of the row's sequence
+  int highest_page(int pool) const;               // throws if the batch has no tables for the pool
   int highest_state() const { return highest_state_; }
   const Logits& logits() const { return logits_; }
 

@@ -152,7 +152,7 @@ def test_speculation_on_the_hybrid_back_end(eager_drafts):
         assert llm.generate(PROMPT[:60], greedy).tokens == expected
         engine = llm._responder.engine
         assert engine.stats().accepted_tokens > 5
-        assert max(engine.backend._buckets) > 1  # drafts take the recorded path
+        assert max(engine.backend._buckets)[0] > 1  # drafts take the recorded path
 
 
 def test_a_recurrent_model_is_repeatable_but_neither_drafts_nor_uses_the_disk(

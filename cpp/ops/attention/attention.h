@@ -4,20 +4,12 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/attention/head_writer.h"
 #include "ops/attention/key_source.h"
 #include "ops/attention/rope.h"
 #include "ops/op.h"
 
 namespace runtime {
-
-// What some families add to plain attention.
-struct AttentionExtras {
-  int window = 0;            // if set, a query sees only this many keys, its own included
-  std::vector<float> sinks;  // for each head, a score that has no value
-  // If set, the output is multiplied by the sigmoid of its columns from `gate_column`.
-  ActivationsPtr gate;
-  int gate_column = 0;
-};
 
 // Causal attention over a paged cache, for grouped queries and for both forms of latent attention.
 //
@@ -26,11 +18,6 @@ struct AttentionExtras {
 // workers; the result is the same to the bit.
 class Attention : public Op {
  public:
-  static constexpr int kSegmentTokens = 4 * kPageTokens;
-  static int softmax_width(int value_width) {
-    return round_up(value_width, kValueStrip) + kSoftmaxTail;
-  }
-
   // `partials` is room for the softmaxes of separate segments, in rows of `softmax_width`.
   Attention(std::vector<HeadPart> query, int heads, float scale, std::shared_ptr<KeySource> source,
             Lengths lengths, ActivationsPtr partials, ActivationsPtr output,
@@ -62,7 +49,7 @@ class Attention : public Op {
 
   struct Workspace;
 
-  int first_key(int position) const { return std::max(0, position + 1 - extras_.window); }
+  int first_key(int position) const { return std::max(0, position + 1 - writer_.window()); }
   void attend(const Job& job, int task, uint8_t* scratch) const;
   void attend_segment(const Tile& tile, int segment, const Workspace& work, float* softmax) const;
   void merge(const Job& job, int task, float* total) const;
@@ -73,8 +60,7 @@ class Attention : public Op {
   std::shared_ptr<KeySource> source_;
   Lengths lengths_;
   ActivationsPtr partials_;
-  ActivationsPtr output_;
-  AttentionExtras extras_;
+  HeadWriter writer_;
   float scale_;
   int group_;
   int softmax_width_;

@@ -11,25 +11,30 @@ namespace runtime {
 size_t Cache::bytes_for(CacheType type, int columns) {
   const size_t count = columns;
   if (type == CacheType::kFixed) return count * sizeof(int16_t) + 2 * sizeof(float);
+  if (type == CacheType::kI16) return count * sizeof(int16_t) + kI16Codes;
   if (type == CacheType::kQ8) return count / kBlockColumns * (kBlockColumns + sizeof(uint16_t));
   return count * (type == CacheType::kF32 ? sizeof(float) : sizeof(uint16_t));
 }
 
 Cache::Cache(std::shared_ptr<Arena> arena, CacheType type, int pages, int heads, int width,
-             int pool)
+             int pool, int period)
     : arena_(std::move(arena)),
       type_(type),
       pages_(pages),
       heads_(heads),
       width_(width),
       pool_(pool),
+      period_(period),
       row_bytes_(static_cast<ptrdiff_t>(bytes_for(type, width))) {
   require(arena_ != nullptr, "a cache needs an arena");
   require(pool >= 0, "a pool is out of range");
   require(pages > 0 && pages <= (1 << 24) && heads > 0 && heads <= (1 << 12) && width > 0 &&
               width <= (1 << 14) && width % kBlockColumns == 0,
           "the cache's shape is out of range");
-  data_ = arena_->allocate(row_bytes_ * kPageTokens * heads * pages);
+  require(period == 1 || (period > 1 && period <= (1 << 12) && type != CacheType::kFixed),
+          "the cache's period is out of range");
+  page_rows_ = ceil_div(kPageTokens, period);
+  data_ = arena_->allocate(page_bytes() * pages);
   scales_ = ChannelScales(heads, width);
 }
 
@@ -40,7 +45,7 @@ void Cache::check_pages(const Step& step) const {
 void Cache::copy_page(int source, int target) {
   require(source >= 0 && source < pages_ && target >= 0 && target < pages_,
           "a page is out of range");
-  std::memmove(rows(target, 0), rows(source, 0), row_bytes_ * kPageTokens * heads_);
+  std::memmove(rows(target, 0), rows(source, 0), page_bytes());
 }
 
 CacheWrite::CacheWrite(std::vector<HeadPart> parts, CachePtr cache)
@@ -63,6 +68,7 @@ void CacheWrite::run(const Step& step, int /*stage*/, int task, uint8_t* scratch
   const int first = task % tasks_per_head_ * kPageTokens;
   auto* values = reinterpret_cast<float*>(scratch);
   for (int row = first; row < std::min(first + kPageTokens, step.rows()); ++row) {
+    if ((step.position(row) + 1) % cache_->period() != 0) continue;
     const int token = step.position(row) % kPageTokens;
     uint8_t* page = cache_->rows(step.page(row, cache_->pool()), head);
     reader_.read(row, head, values);
@@ -71,7 +77,7 @@ void CacheWrite::run(const Step& step, int /*stage*/, int task, uint8_t* scratch
       write_fixed(values, token, page);
     } else {
       const CacheKernels& kernels = reader_.kernels().cache[static_cast<int>(cache_->type())];
-      kernels.write(values, reader_.width(), page + token * cache_->row_bytes());
+      kernels.write(values, reader_.width(), page + token / cache_->period() * cache_->row_bytes());
     }
   }
 }

@@ -8,6 +8,21 @@
 
 namespace runtime {
 
+Prefetch GatheredRows::memory() {
+  Prefetch* run = runs_.data();
+  *run = {rows_[0], rows_[0]};
+  for (int i = 0; i < count_; ++i) {
+    if (rows_[i] != run->end) {
+      run->later = run + 1;
+      *++run = {rows_[i], rows_[i]};
+    }
+    run->end += row_bytes_;
+  }
+  for (Prefetch* each = runs_.data(); each <= run; ++each)
+    each->next -= reinterpret_cast<uintptr_t>(each->next) % 64;
+  return runs_[0];
+}
+
 KeySource::KeySource(const Kernels& kernels, CachePtr cache)
     : kernels_(&kernels), cache_(std::move(cache)) {
   require(cache_ != nullptr, "attention needs a cache");
@@ -19,8 +34,7 @@ Prefetch KeySource::memory_of(int page, int head) const {
 }
 
 CachedRows KeySource::cached(const PageRows& rows, int column, int width) const {
-  return {memory_of(rows.page, rows.head).next + Cache::bytes_for(cache_->type(), column),
-          cache_->row_bytes(), rows.count, width};
+  return {memory_of(rows.page, rows.head).next, cache_->row_bytes(), rows.count, width, column};
 }
 
 CachedKeys::CachedKeys(const Kernels& kernels, CachePtr cache, int key_width, int value_column,
@@ -45,13 +59,45 @@ int CachedKeys::query_tile() const {
 
 PackedPage CachedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* /*scratch*/,
                             Prefetch& prefetch) const {
+  const uint8_t* first = cache_->rows(rows.page, rows.head);
+  if (cache_->type() != CacheType::kI16)
+    return pack_rows(first, rows.count, keys, values, prefetch);
+  GatheredRows page;
+  page.find(*cache_, &rows.page, rows.head, rows.count, [](int i) { return i; });
+  return gather(page, keys, values, nullptr);
+}
+
+PackedPage CachedKeys::gather(const GatheredRows& rows, float* keys, float* values,
+                              uint8_t* scratch) const {
+  if (cache_->type() == CacheType::kI16) {
+    kernels_->gather_keys(rows.rows(), rows.count(), key_width_, keys);
+    if (values != nullptr)
+      kernels_->gather_values(rows.rows(), rows.count(), value_column_, padded(value_width_),
+                              values);
+    return {keys, values};
+  }
+  const uint8_t* first = rows.rows()[0];
+  if (cache_->type() != CacheType::kFixed) {
+    for (int i = 0; i < rows.count(); ++i)
+      std::copy_n(rows.rows()[i], cache_->row_bytes(), scratch + i * cache_->row_bytes());
+    first = scratch;
+  }
+  Prefetch nothing{};
+  return pack_rows(first, rows.count(), keys, values, nothing);
+}
+
+PackedPage CachedKeys::pack_rows(const uint8_t* first, int count, float* keys, float* values,
+                                 Prefetch& prefetch) const {
   if (cache_->type() == CacheType::kFixed) {
-    const auto* page = reinterpret_cast<const float*>(cache_->rows(rows.page, rows.head));
+    const auto* page = reinterpret_cast<const float*>(first);
     return {page, page + ptrdiff_t{kPageTokens} * (key_width_ / 2 + 1)};
   }
   const CacheKernels& kernels = kernels_for(cache_->type());
-  kernels.pack_keys(cached(rows, 0, key_width_), keys, prefetch);
-  kernels.pack_values(cached(rows, value_column_, padded(value_width_)), values, prefetch);
+  const ptrdiff_t stride = cache_->row_bytes();
+  kernels.pack_keys({first, stride, count, key_width_}, keys, prefetch);
+  if (values != nullptr)
+    kernels.pack_values({first, stride, count, padded(value_width_), value_column_}, values,
+                        prefetch);
   kernels_->to_fixed_point_keys(keys, key_width_);
   return {keys, values};
 }
@@ -75,7 +121,7 @@ ExpandedKeys::ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr lat
               to_value_.weight().columns() == to_key_.weight().columns(),
           "the key and value projections differ in shape");
   require(cache_->type() != CacheType::kFixed && cache_->heads() == 1 &&
-              latent_width_ < cache_->width(),
+              latent_width_ <= cache_->width(),
           "the cache does not hold these latents");
   key_width_ = padded(to_key_.weight().rows()) + cache_->width() - latent_width_;
   value_width_ = to_value_.weight().rows();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,6 +22,30 @@ struct PageRows {
 struct PackedPage {
   const float* keys;
   const float* values;
+};
+
+// Up to a page's worth of one head's rows, from anywhere in a sequence.
+class GatheredRows {
+ public:
+  // `index_of(i)` numbers each among the sequence's rows.
+  template <class IndexOf>
+  void find(const Cache& cache, const int32_t* table, int head, int count, IndexOf index_of) {
+    for (int i = 0; i < count; ++i) rows_[i] = cache.row(table, index_of(i), head);
+    std::fill(rows_.begin() + count, rows_.end(), cache.rows(0, 0));
+    count_ = count;
+    row_bytes_ = cache.row_bytes();
+  }
+
+  int count() const { return count_; }
+  const uint8_t* const* rows() const { return rows_.data(); }
+  // Valid until the next call.
+  Prefetch memory();
+
+ private:
+  std::array<const uint8_t*, kPageTokens> rows_;
+  std::array<Prefetch, kPageTokens> runs_;
+  int count_ = 0;
+  ptrdiff_t row_bytes_ = 0;
 };
 
 // Where attention gets a page of keys and values from, packed for Kernels::attend.
@@ -70,7 +96,15 @@ class CachedKeys : public KeySource {
   void scale_query(int head, float* query) const override;
   void scale_result(int head, float* result) const override;
 
+  // As `pack`, with `gather_bytes` of scratch. `values` may be null. The rows of a kFixed cache
+  // must be the first of a page.
+  PackedPage gather(const GatheredRows& rows, float* keys, float* values, uint8_t* scratch) const;
+  size_t gather_bytes() const { return kPageTokens * cache_->row_bytes(); }
+
  private:
+  PackedPage pack_rows(const uint8_t* first, int count, float* keys, float* values,
+                       Prefetch& prefetch) const;
+
   int value_column_;
 };
 

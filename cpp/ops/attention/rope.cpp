@@ -9,11 +9,13 @@
 namespace runtime {
 
 RopeTable::RopeTable(std::vector<float> frequencies, Pairing pairing, float magnitude,
-                     ActivationsPtr output)
+                     ActivationsPtr output, int lag)
     : frequencies_(std::move(frequencies)),
       pairing_(pairing),
       magnitude_(magnitude),
-      output_(std::move(output)) {
+      output_(std::move(output)),
+      lag_(lag) {
+  require(lag >= 0, "a lag is out of range");
   require_rows(output_, 4 * static_cast<int>(frequencies_.size()));
   require(output_->row_set() == RowSet::kTokens, "every token has a position");
 }
@@ -23,13 +25,19 @@ void RopeTable::run_row(const Step& step, int row, float* /*scratch*/) {
   float* cosines = output_->floats(row);
   float* sines = cosines + 2 * pairs;
   for (size_t pair = 0; pair < pairs; ++pair) {
-    const float angle = static_cast<float>(step.position(row)) * frequencies_[pair];
+    const float angle = static_cast<float>(step.position(row) - lag_) * frequencies_[pair];
     const size_t first = pairing_ == Pairing::kAdjacent ? 2 * pair : pair;
     const size_t second = pairing_ == Pairing::kAdjacent ? first + 1 : first + pairs;
     cosines[first] = cosines[second] = std::cos(angle) * magnitude_;
     sines[second] = std::sin(angle) * magnitude_;
     sines[first] = -sines[second];
   }
+}
+
+void check_rope(const ActivationsPtr& cos_sin, int first, int width) {
+  require(!cos_sin || (cos_sin->has(Encoding::kF32) && cos_sin->width() % 4 == 0 && first >= 0 &&
+                       cos_sin->width() / 2 <= width - first),
+          "RoPE does not fit its head");
 }
 
 HeadReader::HeadReader(std::vector<HeadPart> parts, int heads) : parts_(std::move(parts)) {
@@ -40,9 +48,7 @@ HeadReader::HeadReader(std::vector<HeadPart> parts, int heads) : parts_(std::mov
         part.offset >= 0 && part.stride >= 0 && part.width > 0 &&
             int64_t{part.stride} * (heads - 1) + part.offset + part.width <= part.source->width(),
         "a head's part lies outside its row");
-    require(!part.cos_sin || (part.cos_sin->has(Encoding::kF32) && part.cos_sin->width() % 4 == 0 &&
-                              part.cos_sin->width() <= 2 * part.width),
-            "RoPE does not fit its head");
+    check_rope(part.cos_sin, part.turned_from, part.width);
     width_ += padded(part.width);
   }
 }
@@ -65,8 +71,10 @@ void HeadReader::read(int row, int head, float* out) const {
     for (int i = 0; i < part.width; i += kLineFloats) __builtin_prefetch(later + column + i);
     std::copy_n(part.source->floats(row) + column, part.width, out);
     std::fill(out + part.width, out + padded(part.width), 0.0F);
-    if (part.cos_sin)
-      kernels().rotate(out, part.cos_sin->floats(row), part.cos_sin->width() / 2, part.pairing);
+    if (part.cos_sin) {
+      kernels().rotate(out + part.turned_from, part.cos_sin->floats(row), part.cos_sin->width() / 2,
+                       part.pairing);
+    }
     out += padded(part.width);
   }
 }

@@ -10,8 +10,9 @@ namespace runtime {
 // Each row's cosines and sines, as Kernels::rotate takes them. All layers share one table.
 class RopeTable : public RowOp {
  public:
-  RopeTable(std::vector<float> frequencies, Pairing pairing, float magnitude,
-            ActivationsPtr output);
+  // `lag` is taken from each position.
+  RopeTable(std::vector<float> frequencies, Pairing pairing, float magnitude, ActivationsPtr output,
+            int lag = 0);
 
  protected:
   int checked_rows(const Step& step) const override { return output_->rows_in(step); }
@@ -22,9 +23,13 @@ class RopeTable : public RowOp {
   Pairing pairing_;
   float magnitude_;
   ActivationsPtr output_;
+  int lag_;
 };
 
-// Columns `offset + head * stride` onwards of `source`, the leading ones turned if `cos_sin` is
+// Throws if there is a table, and it turns more than the columns from `first` of a head.
+void check_rope(const ActivationsPtr& cos_sin, int first, int width);
+
+// Columns `offset + head * stride` onwards of `source`, turned from `turned_from` if `cos_sin` is
 // set.
 struct HeadPart {
   ActivationsPtr source;
@@ -33,6 +38,7 @@ struct HeadPart {
   int width;
   ActivationsPtr cos_sin;
   Pairing pairing;
+  int turned_from = 0;
 };
 
 // Joins parts of one head into a row, each padded with zeros to a multiple of 32.

@@ -36,8 +36,8 @@ void HeadLinear::prepare(const Step& step, int workers) {
   input_.check_rows(step);
   require(output_->rows_in(step) == step.rows(), "attention needs every token's row");
   rows_.clear();
-  for (const Sequence& sequence : step.sequences()) {
-    if (!lengths_.contains(sequence.length)) continue;
+  for (const Sequence& whole : step.sequences()) {
+    const Sequence sequence = lengths_.part_of(whole);
     for (int i = 0; i < sequence.length; ++i) rows_.push_back(sequence.first_row + i);
   }
   const Matrix& weight = projection_.weight();

@@ -45,6 +45,7 @@ _GGUF: Neutral = {
     # What the tensors' names and shapes say too.
     r"vocab_size|embedding_length(_out)?|(expert_(shared_)?)?feed_forward_length": None,
     r"attention\.(head_count(_kv)?|(key|value)_length(_mla)?|(q|kv)_lora_rank)": None,
+    r"attention\.(indexer\.(head_count|key_length)|output_lora_rank)|hash_layer_count": None,
     r"expert_(shared_|used_)?count|leading_dense_block_count|nextn_predict_layers": None,
     r"ssm\.(conv_kernel|inner_size|state_size|group_count|time_step_rank)": None,
     r"full_attention_interval|attention\.recurrent_layers|tensor_data_layout": None,

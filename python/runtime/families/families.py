@@ -16,7 +16,9 @@ from runtime.graph.passes.lora import with_lora
 _MODULES = (
     "deci",
     "deepseek2",
+    "deepseek32",
     "glm4moe",
+    "glm_dsa",
     "gpt_oss",
     "granite",
     "llama",

@@ -11,7 +11,7 @@ namespace {
 
 using Pages = std::vector<int32_t>;
 
-constexpr int kSegment = Attention::kSegmentTokens;
+constexpr int kSegment = kSegmentTokens;
 
 Pages in_order() { return {0, 1, 2, 3, 4, 5, 6, 7, 8, 9}; }
 
@@ -65,7 +65,8 @@ INSTANTIATE_TEST_SUITE_P(
 TEST_P(AttentionTest, MatchesTheReferenceInEveryCacheTypeAndFormat) {
   for (const LayerOptions& options :
        {LayerOptions{}, LayerOptions{.cache = CacheType::kF16, .format = "BF16"},
-        LayerOptions{.cache = CacheType::kQ8, .format = "Q8_0"}, LayerOptions{.format = "W8A8"}}) {
+        LayerOptions{.cache = CacheType::kQ8, .format = "Q8_0"},
+        LayerOptions{.cache = CacheType::kI16}, LayerOptions{.format = "W8A8"}}) {
     AttentionLayer layer = make(options);
     const Text text = layer.random_text(71);
     const Table prefill = layer.step({{&text, 0, 70, in_order()}});
@@ -197,7 +198,7 @@ TEST(AttentionScratchTest, DoesNotGrowWithTheContext) {
     std::fill_n(reinterpret_cast<float*>(cache->rows(0, 0)), kPageTokens * 32, 3.0F);
     return Attention({{rig.holding(Random().table(kTokens, 32)), 0, 0, 32, nullptr, {}}}, 1, 1,
                      std::make_shared<CachedKeys>(rig.tier(), cache, 32, 0, 32), {},
-                     rig.rows(1, Attention::softmax_width(32)), output);
+                     rig.rows(1, HeadWriter::softmax_width(32)), output);
   };
   const auto output = rig.rows(kTokens, 32);
   const size_t bytes = make(1, output).scratch_bytes();

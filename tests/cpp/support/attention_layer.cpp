@@ -86,7 +86,7 @@ HeadPart AttentionLayer::part(ActivationsPtr source, int offset, int stride, int
 
 void AttentionLayer::attend(const std::vector<HeadPart>& query, std::shared_ptr<KeySource> keys,
                             Lengths lengths, int partial_rows, ActivationsPtr output) {
-  const auto partials = rig_.rows(partial_rows, Attention::softmax_width(keys->value_width()));
+  const auto partials = rig_.rows(partial_rows, HeadWriter::softmax_width(keys->value_width()));
   ops_.emplace_back(
       new Attention(query, kHeads, kScale, std::move(keys), lengths, partials, std::move(output)));
 }

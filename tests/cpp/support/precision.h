@@ -44,7 +44,7 @@ inline double product_noise(const Kernels& tier, std::string_view format) {
 
 inline double cache_noise(CacheType type) {
   if (type == CacheType::kQ8) return kByteNoise;
-  return type == CacheType::kF16 ? kHalfNoise : 0;
+  return type == CacheType::kF16 || type == CacheType::kI16 ? kHalfNoise : 0;
 }
 
 }  // namespace runtime

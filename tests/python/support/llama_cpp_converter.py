@@ -20,10 +20,12 @@ def _main(tree, *arguments):
     import convert_hf_to_gguf
     from conversion.base import TextModel
     from conversion.deci import DeciModel
+    from conversion.deepseek import DeepseekV32Model
 
     # It knows pre-tokenizers by a checksum of published vocabularies; the tiny one is GPT-2's.
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     DeciModel.set_vocab = TextModel.set_vocab  # it tells the tokenizer by the vocabulary's size
+    DeepseekV32Model.set_vocab = TextModel._set_vocab_gpt2  # it insists on DeepSeek's first token
     for start in range(0, len(arguments), 3):
         folder, output, kind = arguments[start : start + 3]
         sys.argv[1:] = [folder, "--outfile", output, "--outtype", kind]

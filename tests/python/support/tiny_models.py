@@ -5,10 +5,12 @@
 
 import copy
 import json
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -83,7 +85,7 @@ def _randomise(model, gains):
 
 
 def steady_run(model):
-    """Random tokens at which no router nearly ties, and their logits.
+    """Random tokens at which no router or indexer nearly ties, and their logits.
 
     At a near tie rounding picks the expert, and no engine could be expected to match.
     """
@@ -97,6 +99,16 @@ def steady_run(model):
         shaken = chosen(router.forward(rows * (1 + 3e-3 * torch.randn_like(rows)), *inputs[1:]))
         tied[(shaken.view(32, TOKENS, -1) != chosen(outputs)).any(dim=(0, 2))] = True
 
+    def select_and_note_ties(scores, budget, **options):
+        ranked = scores.sort(descending=True).values
+        if budget < ranked.shape[-1]:
+            gaps = ranked[..., budget - 1] - ranked[..., budget]
+            close = gaps < 0.01 * scores[scores.isfinite()].std()
+            tied[close.reshape(-1, TOKENS).any(dim=0)] = True
+        return select(scores, budget, **options)
+
+    code = sys.modules[type(model).__module__]
+    select = getattr(code, "select_topk_indices", None)
     for module in model.modules():
         if "Router" in type(module).__name__:
             module.register_forward_hook(note_ties)
@@ -105,7 +117,8 @@ def steady_run(model):
     while tied.any():
         tokens[tied] = torch.randint(vocabulary, (TOKENS,))[tied]
         tied[:] = False
-        logits = model(tokens[None]).logits[0]
+        with mock.patch.object(code, "select_topk_indices", select_and_note_ties, create=True):
+            logits = model(tokens[None]).logits[0]
     return tokens.tolist(), logits.numpy()
 
 

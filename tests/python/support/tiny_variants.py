@@ -63,6 +63,8 @@ _LATENT = {
 _GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 _V2_YARN = _yarn(mscale=0.707, mscale_all_dim=0.707)
 _V3 = _LATENT | {"scoring_func": "sigmoid"} | _yarn(mscale=1.0, mscale_all_dim=1.0)
+# With fewer heads, ReLU leaves many keys tied at 0.
+_INDEXER = {"index_n_heads": 16, "index_head_dim": 64, "index_topk": 8}
 
 _DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -203,6 +205,11 @@ VARIANTS = {
         | {"routed_scaling_factor": 2.827}
         | _yarn(mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0, beta_slow=1.0),
         saved_as="deepseek_v3",
+    ),
+    "v3.2": Variant("deepseek_v32", _V3 | _GROUPS | _INDEXER | {"num_hidden_layers": 2}),
+    "glm-5": Variant(
+        "glm_moe_dsa",
+        _LATENT | _INDEXER | {"scoring_func": "sigmoid", "index_topk_pattern": "FFS"},
     ),
     # The large epsilon shows whether the latent norms keep their own.
     "glm-flash": Variant("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 96, "rms_norm_eps": 0.2}),

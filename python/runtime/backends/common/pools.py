@@ -16,6 +16,15 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // _native.PAGE_TOKENS)
 
 
+def rows_per_page(period: int) -> int:
+    """Of a cache that has a row for every `period` tokens."""
+    return -(-_native.PAGE_TOKENS // period)
+
+
+def per_token(row_bytes: int, period: int) -> int:
+    return -(-row_bytes * rows_per_page(period) // _native.PAGE_TOKENS)
+
+
 def plan_pools(windows: Iterable[int], capacity: int, chunk: int, sequences: int) -> list[Pool]:
     """A pool for all `capacity` tokens, even if no layer uses it, and then one for each window."""
     pools = [Pool(0, pages := pages_for(capacity))]

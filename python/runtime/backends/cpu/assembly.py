@@ -36,6 +36,7 @@ def assemble(
             cache.heads,
             cache.width,
             pool=number,
+            period=cache.period,
         )
         for cache, number in numbers.items()
     }

@@ -1,14 +1,21 @@
-"""Lowers caches, and the two kinds of attention that read them."""
+"""Lowers the two kinds of attention.
+
+Under an indexer, the first tokens of a text see every key and take the dense forms.
+"""
 
 from collections.abc import Callable
 
 from runtime import _native
-from runtime._native import Lengths, Pairing
-from runtime.backends.common.slices import Slice, padded
-from runtime.backends.cpu.spec import Buffer, CachePages, Call, Vector
+from runtime._native import Lengths
+from runtime.backends.common.slices import Slice
+from runtime.backends.cpu.caches import CacheLowering, choice_rule, is_gathered
+from runtime.backends.cpu.spec import Buffer, Call, Vector
 from runtime.backends.cpu.wiring import Located, Wiring, floats, head_part, heads_buffer
 from runtime.graph import ops
 from runtime.graph.passes.tensor_parallel import ShardedGraph
+
+_NO_LIMIT = 2**31 - 1
+_SPARSE_PARTIALS = 128  # segments that can be tasks of their own in one step
 
 
 def shortest_expanded_chunk(op: ops.AttendLatent) -> int:
@@ -22,87 +29,68 @@ def shortest_expanded_chunk(op: ops.AttendLatent) -> int:
     return max(2, op.latent_width * head // (3 * saved))
 
 
+def _dense_length(op: ops.Attend | ops.AttendLatent) -> int:
+    if isinstance(op, ops.Attend) and is_gathered(op):
+        return 0
+    return op.choice.dense_length if op.choice else _NO_LIMIT
+
+
 class AttentionLowering:
     def __init__(
         self, wiring: Wiring, sharded: ShardedGraph, located: Callable[[ops.Op], Located]
     ) -> None:
+        self.caches = CacheLowering(wiring, sharded, located)
         self._kernels, self._spec = wiring.kernels, wiring.spec
-        self._sharded, self._located = sharded, located
-        self._cos_sin: dict[tuple[ops.Rope, int], Buffer] = {}
-        self._caches: dict[ops.Cache, CachePages] = {}
+        self._teams, self._located = sharded.teams, located
 
-    def grouped(self, op: ops.Attend, gate: ops.Op | None = None) -> Buffer:
-        """The result is multiplied by the sigmoid of `gate`."""
-        query, cache = self._part(op.query, op.heads), self._cache(op.cache)
-        layout = (op.key_width, padded(op.key_width), op.value_width)
-        keys = Call(_native.CachedKeys, self._kernels, cache, *layout)
+    def grouped(
+        self, op: ops.Attend, gate: ops.Op | None = None, turn: ops.Rotate | None = None
+    ) -> Buffer:
+        """The result is turned, or multiplied by the sigmoid of `gate`."""
+        query, team = [self.caches.head_part(op.query, op.heads)], self._teams[op]
+        sources = [self.caches.keys(cache) for cache in (op.cache, op.compressed) if cache]
         gates = self._located(gate) if gate else (None, 0)
-        extras = Call(_native.AttentionExtras, op.cache.window, Vector(op.sinks), *gates)
-        output = heads_buffer(cache.team, op.heads, op.value_width)
-        self._attend(op, [query], keys, Lengths(), output, extras)
+        rope = (*self.caches.turn(turn.rope if turn else None, team), turn.start if turn else 0)
+        extras = Call(_native.AttentionExtras, op.cache.window, Vector(op.sinks), *gates, *rope)
+        output = heads_buffer(team, op.heads, op.value_width)
+        if dense := _dense_length(op):
+            self._dense(op, query, sources[0], Lengths(end_position=dense), output, extras)
+        if dense < _NO_LIMIT:
+            self._sparse(op, query, sources, output, extras)
         return output
 
     def latent(self, op: ops.AttendLatent) -> Buffer:
         if op.cache.window:
             raise ValueError("latent attention takes no window")
-        plain = self._part(op.query, op.heads, range(op.plain_width))
-        rotated = self._part(op.query, op.heads, range(op.plain_width, op.key_width))
-        cache, latent = self._cache(op.cache), op.latent_width
+        parts = (range(op.plain_width), range(op.plain_width, op.key_width))
+        plain, *rotated = (self.caches.head_part(op.query, op.heads, x) for x in parts if x)
+        cache, latent, dense = self.caches.pages(op.cache), op.latent_width, _dense_length(op)
         team = cache.team
         to_latent, to_key, to_value = (Slice.of(weight, team) for weight in op.weights)
-        output, short = heads_buffer(team, op.heads, op.value_width), Lengths()
+        output, short = heads_buffer(team, op.heads, op.value_width), Lengths(end_position=dense)
         if not self._spec.deterministic:  # the two forms round differently
             threshold = shortest_expanded_chunk(op)
-            short, long = Lengths(1, threshold - 1), Lengths(threshold)
+            short = Lengths(1, threshold - 1, end_position=dense)
             expanded = Call(_native.ExpandedKeys, self._kernels, cache, to_key, to_value)
-            self._attend(op, [plain, rotated], expanded, long, output)
+            long = Lengths(threshold, end_position=dense)
+            self._dense(op, [plain, *rotated], expanded, long, output)
 
+        absorbing = [short, Lengths(first_position=dense)] if op.choice else [short]
         absorbed, mixed = Buffer(team, op.heads * latent), Buffer(team, op.heads * latent)
-        call = Call(_native.HeadLinear, plain, to_latent, short, absorbed)
-        self._spec.add("absorb", team, call, absorbed)
+        for rows in absorbing:
+            call = Call(_native.HeadLinear, plain, to_latent, rows, absorbed)
+            self._spec.add("absorb", team, call, absorbed)
+        query = [head_part((absorbed, 0), latent), *rotated]
         latents = Call(_native.CachedKeys, self._kernels, cache, cache.width, 0, latent)
-        self._attend(op, [head_part((absorbed, 0), latent), rotated], latents, short, mixed)
-        call = Call(_native.HeadLinear, head_part((mixed, 0), latent), to_value, short, output)
-        self._spec.add("absorb", team, call, output)
+        self._dense(op, query, latents, short, mixed)
+        if op.choice:
+            self._sparse(op, query, [latents], mixed)
+        for rows in absorbing:
+            call = Call(_native.HeadLinear, head_part((mixed, 0), latent), to_value, rows, output)
+            self._spec.add("absorb", team, call, output)
         return output
 
-    def _part(self, op: ops.Op, heads: int, columns: range | None = None) -> Call:
-        """These columns of each head."""
-        stride = op.width // heads
-        columns = columns or range(stride)
-        source, rope, lead = ops.unrotated(op, heads, columns)
-        if lead:
-            raise ValueError("RoPE must turn the leading values of a part")
-        buffer, start = self._located(source)
-        cos_sin = rope and self._table(rope, buffer.team)
-        pairing = Pairing[rope.pairing.upper()] if rope else Pairing.HALF
-        layout = (start + columns.start, stride, len(columns))
-        return Call(_native.HeadPart, buffer, *layout, cos_sin, pairing)
-
-    def _table(self, rope: ops.Rope, team: int) -> Buffer:
-        if (rope, team) not in self._cos_sin:
-            table = self._cos_sin[rope, team] = floats(Buffer(team, 2 * rope.width))
-            pairing = Pairing[rope.pairing.upper()]
-            call = Call(_native.RopeTable, rope.frequencies, pairing, rope.magnitude, table)
-            self._spec.add("rope table", team, call, table)
-        return self._cos_sin[rope, team]
-
-    def _cache(self, op: ops.Cache) -> CachePages:
-        if op not in self._caches:
-            parts = [self._part(part, op.heads) for part in op.parts]
-            grouped = all(isinstance(user, ops.Attend) for user in self._sharded.graph.users[op])
-            cache = self._caches[op] = CachePages(
-                self._sharded.teams[op],
-                op.heads,
-                sum(map(padded, op.head_widths)),
-                can_be_fixed=grouped and op.head_widths[1] % _native.VALUE_STRIP == 0,
-                content=self._sharded.caches[op],
-                window=op.window,
-            )
-            self._spec.add("cache write", cache.team, Call(_native.CacheWrite, parts, cache), cache)
-        return self._caches[op]
-
-    def _attend(
+    def _dense(
         self,
         op: ops.Attend | ops.AttendLatent,
         query: list[Call],
@@ -111,8 +99,32 @@ class AttentionLowering:
         output: Buffer,
         *extras: Call,
     ) -> None:
-        width = _native.softmax_width(output.width // op.heads)
-        partials = floats(Buffer(output.team, width, rows_per_token=0, rows_per_segment=op.heads))
+        partials = _partials(output, op.heads, has_few_keys=op.choice is not None)
         arguments = (query, op.heads, op.scale, keys, lengths, partials, output, *extras)
         call = Call(_native.Attention, *arguments)
         self._spec.add("attention", output.team, call, partials, output)
+
+    def _sparse(
+        self,
+        op: ops.Attend | ops.AttendLatent,
+        query: list[Call],
+        sources: list[Call],
+        output: Buffer,
+        *extras: Call,
+    ) -> None:
+        partials = _partials(output, op.heads, has_few_keys=True)
+        choices = op.choice and self.caches.choices(op.choice)
+        seen = (sources, choices, choice_rule(op.choice), _dense_length(op))
+        arguments = (query, op.heads, op.scale, *seen, partials, output, *extras)
+        call = Call(_native.SparseAttention, *arguments)
+        self._spec.add("attention", output.team, call, partials, output)
+
+
+def _partials(output: Buffer, heads: int, *, has_few_keys: bool) -> Buffer:
+    """Room for the softmaxes of separate segments."""
+    room = Buffer(output.team, _native.softmax_width(output.width // heads), rows_per_token=0)
+    if has_few_keys:
+        room.fixed_rows = _SPARSE_PARTIALS * heads
+    else:
+        room.rows_per_segment = heads
+    return floats(room)

@@ -27,6 +27,7 @@ _ORDINARY = 1.5  # octaves from the median; within them, a difference may be the
 _MAX_OCTAVES = 40  # a channel of zeros is taken to be this small
 _ROW_OPS = (
     ops.RmsNorm
+    | ops.LayerNorm
     | ops.Scale
     | ops.Slice
     | ops.Concat
@@ -80,6 +81,8 @@ class Prober:
                 return np.asarray(updates.sum(axis=0) / len(updates) ** 0.5 + base)
             case ops.Rotate():
                 return self._rotated(op)
+            case ops.Compress():
+                return self.rows(op.raw.parts[0])[:, -op.width :]
             case _ if isinstance(op, _ROW_OPS):
                 return self._reference.evaluate(op, *map(self.rows, op.inputs))
         return _random_rows(op.width)

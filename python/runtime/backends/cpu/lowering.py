@@ -129,8 +129,14 @@ class _Lowering:
                 return self._elementwise(op)
             case ops.Attend():
                 return self._attention.grouped(op)
+            case ops.Rotate(x=ops.Attend() as heads) if op.heads == heads.heads:
+                return self._attention.grouped(heads, turn=op)
             case ops.AttendLatent():
                 return self._attention.latent(op)
+            case ops.Compress():
+                return self._attention.caches.compress(op)
+            case ops.LayerNorm():
+                return self._wiring.layer_norm(self.whole(op.x), op)
             case ops.DeltaNet():
                 return lower_delta_net(op, self._teams[op], self.spec, self.located)
             case ops.Route():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from runtime import _native
 from runtime._native import Encoding, RowSet
+from runtime.backends.common.pools import per_token
 from runtime.backends.common.slices import Slice, padded
 from runtime.graph import Weight
 from runtime.graph.passes.tensor_parallel import CacheShare
@@ -27,12 +28,15 @@ class Buffer:
     row_set: RowSet = RowSet.TOKENS
     rows_per_token: int = 1
     rows_per_segment: int = 0  # of the context, for attention's partial results
+    fixed_rows: int = 0
     can_encode: frozenset[Encoding] = frozenset()  # what its writer makes besides floats
     encodings: set[Encoding] = field(default_factory=set)
 
     def capacity(self, chunk: int, context: int) -> int:
         segments = -(-context // _native.SEGMENT_TOKENS)
-        return max(1, self.rows_per_token * chunk + self.rows_per_segment * segments)
+        return max(
+            1, self.rows_per_token * chunk + self.rows_per_segment * segments + self.fixed_rows
+        )
 
     @property
     def row_bytes(self) -> int:
@@ -52,16 +56,20 @@ class CachePages:
     team: int
     heads: int
     width: int
-    can_be_fixed: bool  # laid out as attention reads it, in 16-bit fixed point
+    sixteen_bits: _native.CacheType  # the form that its readers take fastest
     content: CacheShare
     window: int = 0
+    period: int = 1
+    can_quantize: bool = True
 
     def stored_as(self, asked: _native.CacheType) -> _native.CacheType:
-        fixed = self.can_be_fixed and asked is _native.CacheType.F16
-        return _native.CacheType.FIXED if fixed else asked
+        quantized = self.can_quantize and asked is _native.CacheType.Q8_0
+        return asked if quantized else self.sixteen_bits
 
     def bytes_per_token(self, asked: _native.CacheType) -> int:
-        return self.heads * _native.cache_bytes(self.stored_as(asked), self.width)
+        return per_token(
+            self.heads * _native.cache_bytes(self.stored_as(asked), self.width), self.period
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,7 +186,7 @@ class CpuProgramSpec:
         owners: dict[Buffer, Buffer] = {}
         busy_until: dict[object, dict[Buffer, int]] = {}
         for b, (first, last) in lives.items():
-            shape = (b.team, b.width, b.row_set, b.rows_per_token, b.rows_per_segment)
+            shape = (b.team, b.width, b.row_set, b.rows_per_token, b.rows_per_segment, b.fixed_rows)
             alike = busy_until.setdefault((shape, frozenset(b.encodings)), {})
             owners[b] = next((owner for owner, end in alike.items() if end < first), b)
             alike[owners[b]] = last

@@ -77,6 +77,14 @@ class Wiring:
         self.spec.add("add and norm", output.team, call, *written)
         return output
 
+    def layer_norm(self, x: Buffer, op: ops.LayerNorm) -> Buffer:
+        output = Buffer(x.team, x.width, x.row_set, can_encode=BY_ROW)
+        call = Call(
+            _native.LayerNorm, floats(x), Vector(op.weight), Vector(op.bias), op.eps, output
+        )
+        self.spec.add("add and norm", x.team, call, output)
+        return output
+
     def linear(self, label: str, x: Buffer, weight: Slice, bias: Vector) -> Buffer:
         output = floats(Buffer(weight.team, len(weight.rows), x.row_set))
         call = Call(_native.Linear, self.encoded(x, weight), weight, bias, output)

@@ -30,13 +30,17 @@ from runtime.graph.backend import Pool
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
+_SHORTEST_REACH = 2048  # tokens; where tables cost by their width, each doubling is recorded anew
+
 
 class _Bucket:
     """Decode steps of up to `rows` sequences, padded to that and replayed from one recording."""
 
-    def __init__(self, rows: int, pools: Sequence[Pool], state_count: int, device: Device) -> None:
+    def __init__(
+        self, rows: int, table: int, pools: Sequence[Pool], state_count: int, device: Device
+    ) -> None:
         self.rows = rows
-        self.layout = Layout(rows, rows, rows, pools[0].pages, len(pools))
+        self.layout = Layout(rows, rows, rows, table, len(pools))
         self.staged = device.shared(self.layout.size, dtype=torch.int32)
         self.block = self.staged.to(device.place, copy=True)
         self.replay: Callable[[], None] | None = None
@@ -76,7 +80,7 @@ class HybridBackend:
         )
         self._result_width = plan.spec.head.width
         self._interpreter: Interpreter | None = None
-        self._buckets: dict[int, _Bucket] = {}
+        self._buckets: dict[tuple[int, int], _Bucket] = {}  # by rows, and by reach if that counts
         self._in_use = threading.RLock()  # `read_page` waits for a step
         try:
             plan.check()
@@ -207,7 +211,7 @@ class HybridBackend:
 
     def _run(self, batch: Batch, places: Integers, logits: Floats) -> None:
         rows, piece = len(batch.tokens), self.plan.logit_rows
-        table, pools = batch.pages.shape[-1], len(self.pools)
+        table, pools = pages_for(int(places[0].max()) + 1), len(self.pools)
         layout = Layout(rows, len(batch.past), len(batch.outputs), table, pools)
         block = np.zeros(layout.size, np.int32)
         layout.write(batch, places, block)
@@ -223,9 +227,11 @@ class HybridBackend:
     def _decode(self, batch: Batch, places: Integers, logits: Floats) -> None:
         rows = len(batch.tokens)
         size = min(1 << (rows - 1).bit_length(), self.plan.logit_rows)
-        if size not in self._buckets:
-            self._buckets[size] = _Bucket(size, self.pools, self.state_count, self.device)
-        bucket = self._buckets[size]
+        reach = max(_SHORTEST_REACH, 1 << int(places[0].max()).bit_length())
+        if (key := (size, reach * self.plan.spec.reads_whole_tables)) not in self._buckets:
+            table = min(self.pools[0].pages, pages_for(key[1]) or self.pools[0].pages)
+            self._buckets[key] = _Bucket(size, table, self.pools, self.state_count, self.device)
+        bucket = self._buckets[key]
         bucket.stage(batch, places)
         self.interpreter.ports.write(batch, size)
         if bucket.replay:

@@ -99,6 +99,7 @@ class Cuda(Device):
         self.can_record = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
         self._cuda: Any = torch.cuda
         self._pinned: list[int] = []
+        self._recordings: list[torch.cuda.CUDAGraph] = []
         try:
             self._stream, self._uploads = (self._cuda.Stream(index) for _ in range(2))
         except RuntimeError as error:
@@ -143,11 +144,14 @@ class Cuda(Device):
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")
+        # One runs at a time and leaves nothing in its temporaries, so all share the first one's.
+        pool = self._recordings[0].pool() if self._recordings else None
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             work()
         finally:
             graph.capture_end()
+        self._recordings.append(graph)
         return graph.replay
 
     def is_idle(self) -> bool:
@@ -160,6 +164,7 @@ class Cuda(Device):
     def close(self) -> None:
         with suppress(RuntimeError):  # a GPU that has failed has nothing more to give back
             self.synchronize()
+            self._recordings.clear()
             while self._pinned:
                 self._cuda.cudart().cudaHostUnregister(self._pinned.pop())
             torch.cuda.empty_cache()

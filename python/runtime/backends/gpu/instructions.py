@@ -94,6 +94,63 @@ class Attend(Instruction):
 
 
 @dataclass(frozen=True)
+class LayerNorm(Instruction):
+    x: Rows
+    weight: Vector
+    bias: Vector
+    eps: float
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Rotate(Instruction):
+    step: Shared
+    op: ops.Rotate
+    x: Rows
+    frequencies: Vector
+    out: Rows
+
+
+@dataclass(frozen=True)
+class WriteCache(Instruction):
+    step: Shared
+    parts: list[Rows]
+    cache: CachePages
+
+
+@dataclass(frozen=True)
+class Compress(Instruction):
+    step: Shared
+    op: ops.Compress
+    raw: CachePages
+    bias: Vector | None
+    out: Rows
+
+
+@dataclass(frozen=True)
+class Select(Instruction):
+    step: Shared
+    op: ops.Select
+    query: Rows
+    weights: Rows | None
+    keys: CachePages
+    out: Rows
+
+
+@dataclass(frozen=True)
+class AttendSparsely(Instruction):
+    step: Shared
+    whole_step: Shared
+    op: ops.Attend | ops.AttendLatent
+    queries: list[Rows]
+    caches: list[CachePages]
+    choices: Rows | None
+    scratch: Shared
+    sinks: Vector | None
+    out: Rows
+
+
+@dataclass(frozen=True)
 class DeltaNet(Instruction):
     step: Shared
     op: ops.DeltaNet

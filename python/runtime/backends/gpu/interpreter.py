@@ -1,13 +1,13 @@
 """Gives a spec its memory, and runs its instructions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime import _native
-from runtime.backends.common.pools import pool_number
+from runtime.backends.common.pools import pool_number, rows_per_page
 from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.common.store import WeightStore
 from runtime.backends.gpu import instructions as do
@@ -30,6 +30,7 @@ from runtime.backends.gpu.spec import (
     Store,
     Vector,
 )
+from runtime.backends.gpu.torch_ops import caches, sparse
 from runtime.backends.gpu.torch_ops.delta_net import delta_net
 from runtime.backends.gpu.torch_ops.gates import elementwise
 from runtime.backends.gpu.torch_ops.streams import convolve, evaluate
@@ -68,6 +69,12 @@ class Interpreter:
             do.AdapterLinear: self._products.picked,
             do.PlaceHeads: device.kernels.place_heads,
             do.Attend: device.kernels.attend,
+            do.LayerNorm: caches.layer_norm,
+            do.Rotate: caches.rotate,
+            do.WriteCache: caches.write_cache,
+            do.Compress: caches.compress,
+            do.Select: sparse.select,
+            do.AttendSparsely: partial(sparse.attend_sparsely, device.kernels.attend),
             do.DeltaNet: delta_net,
             do.Convolve: convolve,
             do.Evaluate: evaluate,
@@ -88,6 +95,7 @@ class Interpreter:
     def run_body(self, steps: list[Inputs], live: int | None) -> None:
         """With `live`, the rows before any padding, the CPU's experts are run on the way."""
         counts = (len(steps[0].tokens), len(steps[0].outputs))
+        self._real[Shared.WHOLE_STEP] = steps[0]
         body = zip(self._plan.spec.body, self._only_for_outputs, self._pool_numbers, strict=True)
         for instruction, late, pool in body:
             step = steps[pool]
@@ -117,13 +125,13 @@ class Interpreter:
         """Every part of a pool's layers, as `[page, byte]`."""
         window, count = self._pools[pool]
         planned = (pages for pages in self._real if isinstance(pages, CachePages))
-        caches = (self._real[pages] for pages in planned if pages.window == window)
-        parts = (part for c in caches for part in (c.values, c.scales) if part is not None)
+        layers = (self._real[pages] for pages in planned if pages.window == window)
+        parts = (part for c in layers for part in (c.values, c.scales) if part is not None)
         return [part.view(count + 1, -1).view(torch.uint8) for part in parts]
 
     def _pool_of(self, instruction: Instruction) -> int:
         windows = (leaf.window for leaf in instruction.leaves() if isinstance(leaf, CachePages))
-        return pool_number(self._pools, next(windows, 0))
+        return pool_number(self._pools, max(windows, default=0))
 
     def _resolve(self, argument: Any, step: Inputs, counts: tuple[int, int]) -> Any:
         kind = type(argument)
@@ -144,12 +152,12 @@ class Interpreter:
 
     def _cache(self, pages: CachePages) -> Cache:
         pool = self._pools[pool_number(self._pools, pages.window)]
-        heads = ((pool.pages + 1) * _native.PAGE_TOKENS, pages.heads)
-        take = self._arena.take
-        if not self._plan.quantized_cache:
-            return Cache(take(*heads, pages.width, dtype=torch.float16), None, pages.widths)
+        heads = ((pool.pages + 1) * rows_per_page(pages.period), pages.heads)
+        take, layout = self._arena.take, (pages.widths, pages.period)
+        if not (self._plan.quantized_cache and pages.can_quantize):
+            return Cache(take(*heads, pages.width, dtype=torch.float16), None, *layout)
         scales = take(*heads, pages.width // BLOCK, dtype=torch.float16)
-        return Cache(take(*heads, pages.width, dtype=torch.int8), scales, pages.widths)
+        return Cache(take(*heads, pages.width, dtype=torch.int8), scales, *layout)
 
     def _states(self, slots: StateSlots) -> States:
         count, take = self._plan.state_count + 1, self._arena.take

@@ -1,20 +1,19 @@
 """Turns a graph into a spec with few instructions, since each costs a kernel launch.
 
 Sums stay lists of terms until a norm needs them. Linear layers of one input and type become one
-product. Head norms, RoPE and the cache write are one instruction. Experts are started where the
-graph has them and finished at the first use of their result, so what lies between overlaps them.
+product. Experts are started where the graph has them and finished at the first use of their result,
+so what lies between overlaps them.
 """
 
 from runtime.backends.gpu import instructions as do
+from runtime.backends.gpu.attention import AttentionLowering
 from runtime.backends.gpu.spec import (
     DELTA_ROWS,
     FEW_ROWS,
     Buffer,
-    CachePages,
     Element,
     GpuProgramSpec,
     Head,
-    HeadPart,
     Instruction,
     Rows,
     Shared,
@@ -43,7 +42,7 @@ class _Lowering:
         self.spec = spec = GpuProgramSpec(embedding_width=graph.embedding_width)
         self._graph = graph
         self._terms: dict[ops.Op, _Terms] = {}
-        self._caches: dict[ops.Cache, CachePages] = {}
+        self._attention = AttentionLowering(graph, spec, self._whole, self._emit)
         self._unfinished: do.FinishExperts | None = None
         (_, first), *others = graph.outputs.items()
         first, spec.result_scale = without_scale(first)
@@ -112,10 +111,13 @@ class _Lowering:
                 return self._gated(*products, self._rows(op, "float16"))
             case ops.Multiply() | ops.Activation() | ops.Concat() | ops.Gated(glu=ops.SWIGLU):
                 return self._elementwise(op)
-            case ops.Attend():
-                return self._attend(op)
-            case ops.AttendLatent():
-                return self._attend_latent(op)
+            case ops.Attend() | ops.AttendLatent() | ops.Compress() | ops.Rotate():
+                return self._attention.lower(op)
+            case ops.LayerNorm():
+                x, out = self._whole(op.x), self._rows(op)
+                self._emit(do.LayerNorm(x, Vector(op.weight), Vector(op.bias), op.eps, out))
+                self.spec.allow_temporaries(row_floats=2 * op.width)
+                return out
             case ops.GroupedLinear():
                 x, out, groups = self._whole(op.x), self._rows(op, "float16"), op.stack.shape[0]
                 self._emit(
@@ -130,12 +132,12 @@ class _Lowering:
                 x, out = self._whole(op.x), self._rows(op)
                 self._emit(do.Convolve(Shared.STEP, op, x, Vector(op.weight), StateSlots(op), out))
                 history = 2 * FEW_ROWS * op.remembered * op.width
-                self._allow_temporaries(history, row_floats=(op.weight.columns + 3) * op.width)
+                self.spec.allow_temporaries(history, row_floats=(op.weight.columns + 3) * op.width)
                 return out
             case _ if isinstance(op, _IN_TORCH):
                 inputs, out = list(map(self._whole, op.inputs)), self._rows(op)
                 self._emit(do.Evaluate(op, inputs, list(map(Vector, op.weights)), out))
-                self._allow_temporaries(row_floats=3 * sum(x.width for x in inputs))
+                self.spec.allow_temporaries(row_floats=3 * sum(x.width for x in inputs))
                 return out
             case ops.DeltaNet():
                 return self._delta_net(op)
@@ -220,65 +222,7 @@ class _Lowering:
         by_function, by = (by.function, by.x) if isinstance(by, ops.Activation) else (None, by)
         rows, factors = self._whole(x), self._whole(by) if by else None
         self._emit(do.Elementwise(rows, function, factors, by_function, out))
-        self._allow_temporaries(row_floats=2 * op.width)
-        return out
-
-    def _head_part(
-        self, op: ops.Op, heads: int, columns: range | None = None
-    ) -> tuple[HeadPart, ops.Rope | None]:
-        width = op.width // heads
-        columns = columns or range(width)
-        op, rope, lead = ops.unrotated(op, heads, columns)
-        if lead:
-            raise ValueError("RoPE must turn the leading values of a part")
-        norm, eps = None, 0.0
-        if isinstance(op, ops.RmsNorm) and op.weight.shape == (width,) == (len(columns),):
-            norm, eps, op = Vector(op.weight), op.eps, op.x
-        source = self._whole(op).by_head(heads).columns(columns.start, len(columns))
-        return HeadPart(source, norm, eps, rope is not None), rope
-
-    def _place_heads(
-        self, op: ops.Attend | ops.AttendLatent, columns: range
-    ) -> tuple[Rows, CachePages]:
-        """Gives these columns of the queries, rotated. The first reader of a cache writes it."""
-        query, rope = self._head_part(op.query, op.heads, columns)
-        first = second = None
-        if op.cache not in self._caches:
-            self._caches[op.cache] = CachePages(
-                op.cache.heads, op.cache.head_widths, op.cache.window
-            )
-            placed = [self._head_part(part, op.cache.heads) for part in op.cache.parts]
-            if any(other not in (rope, None) for _, other in placed):
-                raise ValueError("keys must have the RoPE of their queries")
-            first, second = (part for part, _ in placed)
-        out = self._rows(op, "float16", op.heads * len(columns)).by_head(op.heads)
-        cache, parts = self._caches[op.cache], (query, first, second)
-        self._emit(do.PlaceHeads(Shared.STEP, *parts, rope, _vector(rope), out, cache))
-        return out, cache
-
-    def _attend(self, op: ops.Attend) -> Rows:
-        query, cache = self._place_heads(op, range(op.key_width))
-        out = self._rows(op, "float16")
-        extras = (out.by_head(op.heads), op.cache.window, _vector(op.sinks))
-        self._emit(do.Attend(Shared.STEP, query, None, cache, op.scale, Shared.SCRATCH, *extras))
-        return out
-
-    def _attend_latent(self, op: ops.AttendLatent) -> Rows:
-        rotated, cache = self._place_heads(op, range(op.plain_width, op.key_width))
-        source, rope, _ = ops.unrotated(op.query, op.heads, range(op.plain_width))
-        if rope or op.cache.window:
-            raise ValueError("latent attention takes no window, and no RoPE on its plain part")
-        plain = self._whole(source).by_head(op.heads).columns(0, op.plain_width)
-        absorbed, mixed = (
-            self._rows(op, "float16", op.heads * op.latent_width).by_head(op.heads)
-            for _ in range(2)
-        )
-        out = self._rows(op, "float16")
-        self._emit(do.Linear(plain, Stack((op.query_to_latent,)), None, absorbed))
-        self._emit(
-            do.Attend(Shared.STEP, absorbed, rotated, cache, op.scale, Shared.SCRATCH, mixed)
-        )
-        self._emit(do.Linear(mixed, Stack((op.latent_to_value,)), None, out.by_head(op.heads)))
+        self.spec.allow_temporaries(row_floats=2 * op.width)
         return out
 
     def _delta_net(self, op: ops.DeltaNet) -> Rows:
@@ -288,13 +232,8 @@ class _Lowering:
         # Pieces of a prefill make some two dozen copies of their heads, and decode two of a state.
         head = op.key_width + op.value_width
         prefill, decode = 24 * DELTA_ROWS * head, 2 * FEW_ROWS * op.key_width * op.value_width
-        self._allow_temporaries(floats=op.heads * (prefill + decode))
+        self.spec.allow_temporaries(floats=op.heads * (prefill + decode))
         return out
-
-    def _allow_temporaries(self, floats: int = 0, row_floats: int = 0) -> None:
-        spec = self.spec
-        spec.temporary_bytes = max(spec.temporary_bytes, 4 * floats)
-        spec.temporary_row_bytes = max(spec.temporary_row_bytes, 4 * row_floats)
 
     def _experts(self, op: ops.Experts) -> Rows:
         x, logits = self._whole(op.x), self._whole(op.route.logits)
@@ -312,7 +251,7 @@ class _Lowering:
         if op.glu != ops.SWIGLU or op.gate_bias or op.up_bias or op.down_bias:
             ups = self._rows(op, "float16", top_k * op.down.columns).by_head(top_k)
             apart = [ups, _vector(op.gate_bias), _vector(op.up_bias)]
-            self._allow_temporaries(row_floats=top_k * max(op.width, op.down.columns))
+            self.spec.allow_temporaries(row_floats=top_k * max(op.width, op.down.columns))
         self._emit(do.StartExperts(layer, x, *choices, lists, hidden, products, apart))
         out = self._rows(op)
         self._unfinished = do.FinishExperts(layer, *choices, products, _vector(op.down_bias), out)

@@ -83,6 +83,7 @@ class Cache:
     values: Tensor
     scales: Tensor | None
     widths: tuple[int, int]  # each part is padded to a multiple of 32
+    period: int = 1
 
 
 class States(NamedTuple):

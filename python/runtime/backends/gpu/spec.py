@@ -13,6 +13,7 @@ from enum import Enum, IntEnum, auto
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+from runtime.backends.common.pools import per_token
 from runtime.backends.common.slices import BLOCK, Slice, padded
 from runtime.graph import Weight, ops
 
@@ -20,6 +21,7 @@ PANEL = 16  # rows that a packed matrix interleaves
 FEW_ROWS = 64  # the largest captured step; no experts are streamed for so few
 LARGEST_HALF = 65504.0  # at which activations saturate
 DELTA_ROWS = 512  # tokens that a delta net takes at once
+SPARSE_FLOATS = 64 << 20  # that an indexer, or attention to its choice, may allocate
 
 Element = Literal["float16", "float32", "int32"]
 
@@ -37,7 +39,8 @@ class Store(IntEnum):
 
 
 class Shared(Enum):
-    STEP = auto()  # the step's `Inputs`
+    STEP = auto()  # the step's `Inputs`, for the pool of the instruction's widest window
+    WHOLE_STEP = auto()  # and for the pool without one
     SCRATCH = auto()  # bytes that last for one instruction
 
 
@@ -109,18 +112,25 @@ class Vector:
 
 @dataclass(frozen=True, eq=False)
 class CachePages:
-    """Each head of a token is two parts: key and value, or latent and rotated key."""
+    """Each head of a token is two parts, as in `ops.Cache`. The second may be empty."""
 
     heads: int
     widths: tuple[int, int]
     window: int = 0
+    period: int = 1
+    can_quantize: bool = True
 
     @property
     def width(self) -> int:
         return sum(map(padded, self.widths))
 
     def bytes_per_token(self, quantized: bool) -> int:
-        return self.heads * (self.width + 2 * self.width // BLOCK if quantized else 2 * self.width)
+        head = (
+            self.width + 2 * self.width // BLOCK
+            if quantized and self.can_quantize
+            else 2 * self.width
+        )
+        return per_token(self.heads * head, self.period)
 
 
 @dataclass(frozen=True)
@@ -197,6 +207,11 @@ class GpuProgramSpec:
     # The most that a step in plain torch allocates for itself: for each row, and besides.
     temporary_row_bytes: int = 0
     temporary_bytes: int = 0
+    reads_whole_tables: bool = False  # so that a step costs by the width of its page tables
+
+    def allow_temporaries(self, floats: int = 0, row_floats: int = 0) -> None:
+        self.temporary_bytes = max(self.temporary_bytes, 4 * floats)
+        self.temporary_row_bytes = max(self.temporary_row_bytes, 4 * row_floats)
 
     @property
     def _steps(self) -> list[Instruction]:

@@ -64,19 +64,19 @@ def optional_window_keys(config: Settings, slides: Callable[[int], bool]) -> Key
 
 
 def each_layer(config: Settings, key: str) -> list[Settings]:
-    return config.each_layer(key, _layer_count(config))
+    return config.each_layer(key, layer_count(config))
 
 
 def layers_of_type(config: Settings, kind: str, usual: Callable[[int], bool]) -> list[bool]:
     if "layer_types" not in config:
-        return [usual(layer) for layer in range(_layer_count(config))]
+        return [usual(layer) for layer in range(layer_count(config))]
     types = [layer.text("layer_types") for layer in each_layer(config, "layer_types")]
     if unknown := set(types) - {kind, "full_attention"}:
         raise ModelError(f"the layer type {min(unknown)!r} is not supported")
     return [name == kind for name in types]
 
 
-def _layer_count(config: Settings) -> int:
+def layer_count(config: Settings) -> int:
     if (count := config.integer("num_hidden_layers", least=1)) > _MAX_LAYERS:
         raise ModelError(f"{count} layers are past the limit of {_MAX_LAYERS}")
     return count

@@ -20,6 +20,7 @@ from runtime.graph.ops import (
     Rope,
     Rotate,
     Route,
+    Select,
     sigmoid,
 )
 
@@ -90,6 +91,7 @@ def attention(
     sinks: bool = False,
     gated: bool = False,
     window_period: int = 0,
+    choice: Select | None = None,
 ) -> Op:
     """Grouped-query attention. `norms` are those of queries and keys, before RoPE."""
     heads = layer.settings.integer("attention.head_count", least=1)
@@ -108,7 +110,8 @@ def attention(
     if rope:
         query, key = Rotate(query, heads, rope), Rotate(key, kv_heads, rope)
     cache = Cache((key, value), kv_heads, _window(layer, window_period))
-    mixed = Attend(query, cache, heads, scale, layer.weight("attn_sinks") if sinks else None)
+    sink_scores = layer.weight("attn_sinks") if sinks else None
+    mixed = Attend(query, cache, heads, scale, sink_scores, choice=choice)
     return layer.linear("attn_output", mixed * sigmoid(gate) if gate else mixed)
 
 

@@ -11,7 +11,7 @@ from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.views import split
 from runtime.errors import ModelError
 from runtime.graph import Weight
-from runtime.graph.ops import Embed, Linear, Op, RmsNorm
+from runtime.graph.ops import Embed, LayerNorm, Linear, Op, RmsNorm
 from runtime.graph.passes.lora import LowRank, Updates
 
 
@@ -88,6 +88,13 @@ class ModelReader:
         ones = np.ones((1, x.width // heads), np.float32).view(np.uint8)
         weight = Weight("ones", (x.width // heads,), "F32", lambda start, stop: ones[start:stop])
         return RmsNorm(x, weight, self.norm_eps)
+
+    def layer_norm(self, name: str, x: Op, eps: float) -> Op:
+        return LayerNorm(x, self.weight(name), self.weight(name, ".bias"), eps)
+
+    def skip(self, prefix: str) -> None:
+        """For tensors that some files hold, and that the model does not use."""
+        self.used.update(name for name in self.tensors if name.startswith(self.prefix + prefix))
 
     def _update(self, name: str) -> LowRank | None:
         down, up = self._take(f"{name}.lora_down"), self._take(f"{name}.lora_up")

@@ -83,18 +83,18 @@ class Select(Op):
     query: Op
     keys: Cache  # of one part and one head
     top_k: int
-    weights: Op | None = None  # one for each head
+    head_weights: Op | None = None
     relu: bool = True
     block: int = 1
     local: int = 0
     groups: int = 1  # of neighbouring heads, each of which chooses for one key head
 
     def __post_init__(self) -> None:
-        keys = self.keys
+        keys, weights = self.keys, self.head_weights
         expect(len(keys.parts) == keys.heads == 1 and not keys.window, "index keys are one row")
         expect(self.query.width % keys.width == 0, "index queries and keys differ in width")
         expect(self.groups > 0 and self.heads % self.groups == 0, f"{self.heads} index heads")
-        expect(not self.weights or self.weights.width == self.heads, "an index head lacks a weight")
+        expect(not weights or weights.width == self.heads, "an index head lacks a weight")
         expect(0 < self.span <= _MAX_SPAN, f"an indexer's blocks of {self.span} tokens")
         expect(0 < self.top_k * self.span <= _MAX_CHOSEN, f"an indexer's top {self.top_k}")
         expect(0 <= self.local <= self.top_k, f"{self.local} local blocks of {self.top_k}")

@@ -240,7 +240,7 @@ class _Sharder:
             op,
             query=self._split(op.query, team, scaled(heads, op.keys.width)),
             keys=self._cache(op.keys, team, range(1)),
-            weights=op.weights and self._split(op.weights, team, heads),
+            head_weights=op.head_weights and self._split(op.head_weights, team, heads),
             groups=len(groups),
         )
         self.choices.setdefault((op, groups), []).append(share)

@@ -76,11 +76,11 @@ def test_recorded_steps_equal_plain_ones(device, name):
     tokens = tiny_model(name).tokens[:8]
     with hybrid(tiny_graph(name), device, resident_share=0.3) as backend:
         recorded = logits_of(backend, tokens, 1)
-        assert backend._buckets[1].replay
+        assert backend._buckets[1, 0].replay
         backend._buckets.clear()
         backend.device.can_record = False
         np.testing.assert_array_equal(logits_of(backend, tokens, 1), recorded)
-        assert not backend._buckets[1].replay
+        assert not backend._buckets[1, 0].replay
 
 
 @pytest.mark.parametrize("name", MOE)

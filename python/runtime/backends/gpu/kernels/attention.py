@@ -206,7 +206,8 @@ def attend(
     first, second = (max(16, power_of_two(size)) for size in cache.widths)
     tile, keys, warps = _tiles(queries, len(step.past) * kv_heads, (first, second), chip)
     parts = (cache.widths, (first, second), cached, padded(cache.widths[0]))
-    shape = _Shape(heads, kv_heads, *parts, int(second_query is None), tile, keys, window)
+    value_part = int(second_query is None and cache.widths[1] > 0)
+    shape = _Shape(heads, kv_heads, *parts, value_part, tile, keys, window)
 
     tiles, sequences = ceil_div(queries, shape.queries), len(step.past)
     room = len(scratch) // (4 * rows * heads * (width + 4))

@@ -11,10 +11,11 @@ from torch import Tensor
 from runtime import _native
 from runtime.backends.common.formats import FORMATS, codebook_of
 from runtime.backends.common.hardware import select_kernels
-from runtime.backends.common.slices import BLOCK, padded
+from runtime.backends.common.slices import BLOCK
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.memory import Cache, Lists, Mailbox, Packed, Partials
 from runtime.backends.gpu.spec import LARGEST_HALF, HeadPart, Store
+from runtime.backends.gpu.torch_ops.caches import cached_parts, turned, write_cache
 from runtime.backends.gpu.torch_ops.gates import expert_scores, write_routes
 from runtime.graph import ops
 
@@ -160,16 +161,6 @@ def gemm(
     _multiply(x.half(), unpacked.transpose(1, 2), None, _picks_of(lists, x), bias, out, store)
 
 
-def _turned(x: Tensor, rope: ops.Rope, angles: Tensor) -> Tensor:
-    pairs = len(rope.frequencies)
-    adjacent = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
-    a, b = adjacent if rope.pairing == "adjacent" else (slice(pairs), slice(pairs, 2 * pairs))
-    cosines, sines, out = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude, x.clone()
-    out[..., a] = x[..., a] * cosines - x[..., b] * sines
-    out[..., b] = x[..., b] * cosines + x[..., a] * sines
-    return out
-
-
 def place_heads(
     step: Inputs,
     query: HeadPart,
@@ -186,19 +177,11 @@ def place_heads(
         x = _normalized(part.source.float(), part.norm, part.eps)
         if not (part.turned and rope and frequencies is not None):
             return x
-        return _turned(x, rope, step.positions[:, None, None] * frequencies)
+        return turned(x, rope, step.positions[:, None, None] * frequencies)
 
     _write(out, ready(query))
-    if not (first and second):
-        return
-    parts = [ready(first), ready(second)]
-    row = torch.cat([torch.nn.functional.pad(x, (0, -x.shape[2] % BLOCK)) for x in parts], 2)
-    if cache.scales is not None:
-        blocks = torch.unflatten(row, 2, (-1, BLOCK))
-        scales = blocks.abs().amax(3, keepdim=True) / 127
-        cache.scales[step.slots] = scales[..., 0].half()
-        row = (blocks / scales.clamp(min=1e-30)).round().flatten(2)
-    cache.values[step.slots] = row.clamp(-LARGEST_HALF, LARGEST_HALF).to(cache.values.dtype)
+    if first and second:
+        write_cache(step, [ready(first), ready(second)], cache)
 
 
 def attend(
@@ -212,7 +195,7 @@ def attend(
     window: int = 0,
     sinks: Tensor | None = None,
 ) -> None:
-    """With `second_query` both cached parts are keys and the first is the value too."""
+    """With `second_query`, or with no second part, all parts are keys and the first the value."""
     offsets, page = step.offsets.tolist(), _native.PAGE_TOKENS
     for sequence, past in enumerate(step.past.tolist()):
         rows = slice(offsets[sequence], offsets[sequence + 1])
@@ -224,8 +207,7 @@ def attend(
         if window:  # the pages behind it may now be anyone's, or never have been written
             cached[: max(0, past - window + 1)] = 0
         cached = cached.repeat_interleave(query.shape[1] // cached.shape[1], 1)
-        first = cached[:, :, : cache.widths[0]]
-        second = cached[:, :, padded(cache.widths[0]) :][:, :, : cache.widths[1]]
+        first, second = cached_parts(cache, cached)
         scores = torch.einsum("qhd,khd->hqk", query[rows].float(), first)
         if second_query is not None:
             scores += torch.einsum("qhd,khd->hqk", second_query[rows].float(), second)
@@ -236,7 +218,7 @@ def attend(
         weights = scores.softmax(2)
         if sinks is not None:
             weights *= (scores.logsumexp(2, keepdim=True) - sinks[:, None, None]).sigmoid()
-        values = second if second_query is None else first
+        values = second if second_query is None and cache.widths[1] else first
         out[rows] = torch.einsum("hqk,khd->qhd", weights, values)
 
 

@@ -1,0 +1,37 @@
+// The fixed-point product with 64 keys or value columns, which attention and indexers share.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace runtime::RUNTIME_ISA {
+
+static_assert(kValueStrip == kPageTokens);
+inline constexpr ptrdiff_t kStrip = kValueStrip;  // words in a row of packed keys or values
+inline constexpr int kStripVectors = kStrip / kLanes;
+
+// Calls `take(row, column, sums)` for each vector of rows[r][0:pairs] · strip[0:pairs][0:64].
+template <int Rows, class Take>
+RUNTIME_INLINE inline void multiply_strip(const float* rows, ptrdiff_t stride, const float* strip,
+                                          int pairs, Prefetch& prefetch, Take&& take) {
+  // Fewer rows leave room for more vectors, which hide the multiply-add's latency.
+  constexpr int kVectors =
+      lesser(kStripVectors, kAttentionTile.vectors * (2 * Rows <= kAttentionTile.rows ? 2 : 1));
+
+  for (ptrdiff_t column = 0; column < kStrip; column += ptrdiff_t{kVectors} * kLanes) {
+    if (prefetch.later != nullptr && prefetch.next >= prefetch.end) prefetch = *prefetch.later;
+    PairDot sums[Rows][kVectors];
+    ptrdiff_t k = 0;
+    do {
+      prefetch_line<ceil_div(kVectors * kLanes, 16)>(prefetch);  // as much as this step reads
+      for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+        sums[r][v].add(splat(load_unaligned<int32_t>(rows + r * stride + k)),
+                       load_words(strip + k * kStrip + column + v * kLanes));
+      });
+    } while (++k < pairs);
+    for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      take(r, column + v * kLanes, to_float(sums[r][v].finish()));
+    });
+  }
+}
+
+}  // namespace runtime::RUNTIME_ISA

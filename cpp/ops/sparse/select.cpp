@@ -1,0 +1,242 @@
+#include "ops/sparse/select.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+
+namespace runtime {
+namespace {
+
+constexpr int kQueriesPerTile = 512;  // which stay in the second-level cache
+constexpr int kChoicesPerTile = 64;
+
+}  // namespace
+
+// Makes one group's choice for one token, from the ranks of its keys in order.
+class Select::Chooser {
+ public:
+  Chooser() = default;
+  // `choice` counts the groups of the job's tokens.
+  Chooser(const Select& op, const Job& job, int choice, int32_t* room)
+      : op_(&op), best_(op.query_.kernels(), op.rule_.top_k, room) {
+    const ChoiceRule& rule = op.rule_;
+    const int token = choice / rule.groups;
+    const int position = job.sequence.past + token;
+    spans_ = rule.spans(position);
+    end_ = std::min(rule.keys(position), (spans_ - rule.local) * rule.block);
+    target_ = rule.in(*op.output_, job.sequence.first_row + token, choice % rule.groups);
+  }
+
+  void take(const int32_t* ranks, int first, int count) {
+    const int block = op_->rule_.block;
+    const int end = std::min(first + count, end_);
+    if (block == 1) {
+      best_.offer(ranks, end - first, first);
+      return;
+    }
+    for (int key = first; key < end;) {
+      const int span = key / block;
+      const int stop = std::min(end, (span + 1) * block);
+      const int32_t rank = op_->query_.kernels().highest_rank(ranks + key - first, stop - key);
+      open_rank_ = key % block == 0 ? rank : std::max(open_rank_, rank);
+      if (stop % block == 0 || stop == end_) best_.offer(&open_rank_, 1, span);
+      key = stop;
+    }
+  }
+
+  void finish() {
+    const int32_t highest = INT32_MAX;
+    const int local = op_->share_.index + 1 == op_->share_.count ? op_->rule_.local : 0;
+    for (int span = spans_ - local; span < spans_; ++span) best_.offer(&highest, 1, span);
+    best_.write(target_);
+  }
+
+ private:
+  const Select* op_ = nullptr;
+  TopK best_;
+  int spans_ = 0;
+  int end_ = 0;            // of the keys whose scores matter
+  int32_t open_rank_ = 0;  // of the span whose keys are coming
+  int32_t* target_ = nullptr;
+};
+
+struct Select::Workspace : ScratchLayout {
+  float *queries, *keys;
+  uint8_t* copies;
+  int32_t *ranks, *best;
+
+  Workspace(const Select& op, uint8_t* scratch) : ScratchLayout(scratch) {
+    const size_t width = op.query_.width();
+    const size_t choices = op.max_tile_ * op.rule_.groups;
+    queries = take<float>(width * op.max_tile_ * op.heads_);
+    keys = take<float>(width * kPageTokens);
+    copies = take<uint8_t>(op.keys_->gather_bytes());
+    ranks = take<int32_t>(choices * kPageTokens);
+    best = take<int32_t>(choices * TopK::room(op.rule_.top_k));
+  }
+};
+
+Select::Select(const HeadPart& query, int heads, std::optional<Columns> weights, bool relu,
+               std::shared_ptr<CachedKeys> keys, ChoiceRule rule, KeyShare share,
+               ActivationsPtr ranks, ActivationsPtr output)
+    : query_({query}, heads),
+      heads_(heads),
+      weights_(std::move(weights)),
+      relu_(relu),
+      keys_(std::move(keys)),
+      rule_(rule),
+      share_(share),
+      ranks_(std::move(ranks)),
+      output_(std::move(output)) {
+  rule_.check(output_);
+  require_rows(ranks_, kSegmentTokens);
+  require(keys_ && keys_->heads() == 1 && keys_->key_width() == query_.width() &&
+              keys_->cache().period() == rule_.period && keys_->cache().type() != CacheType::kFixed,
+          "the cache does not hold this indexer's keys");
+  require(heads % rule_.groups == 0, "an indexer's heads do not divide into its groups");
+  require(share.index >= 0 && share.index < share.count, "a share of the keys is out of range");
+  if (weights_) {
+    const auto& [rows, start, width] = *weights_;
+    require(rows && rows->has(Encoding::kF32) && rows->row_set() == RowSet::kTokens &&
+                width == heads && start >= 0 && start <= rows->width() - width,
+            "an indexer needs a weight for each head");
+  }
+  max_tile_ = std::clamp(kQueriesPerTile / heads, 1, kChoicesPerTile / rule_.groups);
+}
+
+size_t Select::scratch_bytes() const { return Workspace(*this, nullptr).bytes(); }
+
+void Select::prepare(const Step& step, int workers) {
+  query_.check_rows(step);
+  keys_->cache().check_pages(step);
+  output_->rows_in(step);
+  if (weights_) weights_->rows->rows_in(step);
+
+  jobs_.clear();
+  int tokens = 0;
+  for (const Sequence& whole : step.sequences()) {
+    Sequence part = Lengths{.first_position = rule_.dense_length()}.part_of(whole);
+    if (part.length == 0) continue;
+    part.pages = step.pages(whole, keys_->cache().pool());
+    const int keys = rule_.keys(part.past + part.length - 1);
+    const int unit = std::lcm(rule_.block, kPageTokens);
+    const auto edge = [&](int64_t share) {
+      return static_cast<int>(ceil_div(keys, unit) * share / share_.count * unit);
+    };
+    jobs_.push_back(
+        {part, edge(share_.index), std::min(keys, edge(share_.index + 1)), 0, 0, 0, {}});
+    tokens += part.length;
+  }
+
+  const int wanted = kTasksPerWorker * workers;
+  int64_t used = 0;
+  tasks_[0] = tasks_[1] = 0;
+  for (Job& job : jobs_) {
+    const int choices = job.sequence.length * rule_.groups;
+    const int segments = ceil_div(job.end_key - job.first_key, kSegmentTokens);
+    const int64_t needed = int64_t{choices} * segments;
+    job.tile = std::clamp(tokens / wanted, 1, max_tile_);
+    if (tokens < wanted && segments > 1 && used + needed <= ranks_->capacity()) {
+      job.tile = max_tile_;
+      job.segments = segments;
+      job.first_rank = static_cast<int>(std::exchange(used, used + needed));
+    }
+    std::ranges::copy(tasks_, job.first_task);
+    tasks_[0] += ceil_div(job.sequence.length, job.tile) * std::max(1, job.segments);
+    if (job.segments > 0) tasks_[1] += choices;
+  }
+}
+
+void Select::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
+  const Job& job = job_of(jobs_, stage, task);
+  const Workspace work(*this, scratch);
+  task -= job.first_task[stage];
+  if (stage == 1) {
+    choose(job, task, work);
+    return;
+  }
+  const int token = task / std::max(1, job.segments) * job.tile;
+  const int tokens = std::min(job.tile, job.sequence.length - token);
+  if (job.segments > 0) {
+    score_segment(job, token, tokens, task % job.segments, work);
+  } else {
+    score_and_choose(job, token, tokens, work);
+  }
+}
+
+// Calls `take(choice, ranks, first key, count)` for each group of each token, a page at a time.
+template <class Take>
+void Select::score(const Job& job, int token, int tokens, int first_key, int end_key,
+                   const Workspace& work, Take take) const {
+  const Kernels& kernels = query_.kernels();
+  float* query = work.queries;
+  for (int i = 0; i < tokens * heads_; ++i, query += query_.width()) {
+    const int row = job.sequence.first_row + token + i / heads_;
+    const float weight = weights_ ? weights_->rows->floats(row)[weights_->start + i % heads_] : 1;
+    query_.read(row, i % heads_, query);
+    keys_->scale_query(0, query);
+    kernels.to_fixed_point_row(query, query_.width(), weight);
+  }
+
+  const auto find = [&](int first, GatheredRows& rows) {
+    const int count = std::clamp(job.end_key - first, 0, kPageTokens);
+    rows.find(keys_->cache(), job.sequence.pages, 0, count, [first](int i) { return first + i; });
+  };
+  end_key = std::min(end_key, rule_.keys(job.sequence.past + token + tokens - 1));
+  GatheredRows rows;
+  find(first_key, rows);
+  for (int first = first_key; first < end_key; first += kPageTokens) {
+    const int count = rows.count();
+    keys_->gather(rows, work.keys, nullptr, work.copies);
+    find(first + kPageTokens, rows);
+    Prefetch prefetch = rows.memory();
+    kernels.score_keys({work.queries, tokens * heads_, heads_ / rule_.groups, work.keys,
+                        query_.width(), relu_, work.ranks},
+                       prefetch);
+    for (int i = 0; i < tokens * rule_.groups; ++i)
+      take(i, work.ranks + i * kPageTokens, first, count);
+  }
+}
+
+void Select::score_and_choose(const Job& job, int token, int tokens, const Workspace& work) const {
+  std::array<Chooser, kChoicesPerTile> choosers;
+  const int count = tokens * rule_.groups;
+  for (int i = 0; i < count; ++i) {
+    choosers[i] =
+        Chooser(*this, job, token * rule_.groups + i, work.best + i * TopK::room(rule_.top_k));
+  }
+  score(
+      job, token, tokens, job.first_key, job.end_key, work,
+      [&](int i, const int32_t* ranks, int key, int keys) { choosers[i].take(ranks, key, keys); });
+  for (int i = 0; i < count; ++i) choosers[i].finish();
+}
+
+void Select::score_segment(const Job& job, int token, int tokens, int segment,
+                           const Workspace& work) const {
+  const int first = job.first_key + segment * kSegmentTokens;
+  score(job, token, tokens, first, std::min(first + kSegmentTokens, job.end_key), work,
+        [&](int i, const int32_t* ranks, int key, int keys) {
+          std::copy_n(ranks, keys,
+                      segment_ranks(job, token * rule_.groups + i, segment) + key - first);
+        });
+}
+
+void Select::choose(const Job& job, int choice, const Workspace& work) const {
+  Chooser chooser(*this, job, choice, work.best);
+  for (int key = job.first_key; key < job.end_key; key += kPageTokens) {
+    const int index = key - job.first_key;
+    chooser.take(segment_ranks(job, choice, index / kSegmentTokens) + index % kSegmentTokens, key,
+                 std::min(kPageTokens, job.end_key - key));
+  }
+  chooser.finish();
+}
+
+int32_t* Select::segment_ranks(const Job& job, int choice, int segment) const {
+  return reinterpret_cast<int32_t*>(
+      ranks_->floats(job.first_rank + choice * job.segments + segment));
+}
+
+}  // namespace runtime

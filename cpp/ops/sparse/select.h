@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ops/attention/key_source.h"
+#include "ops/elementwise.h"
+#include "ops/sparse/choice.h"
+
+namespace runtime {
+
+// Which of `count` equal runs of the keys to score, where several teams share the work.
+struct KeyShare {
+  int index = 0;
+  int count = 1;
+};
+
+// An indexer: scores every cached key for each token, and chooses the best spans.
+//
+// A task takes some tokens through all the keys, and keeps only their best. When there are too few
+// tokens to occupy the workers, tasks score a segment of keys each and a second stage chooses.
+class Select : public Op {
+ public:
+  // A key scores the sum over a group's heads of weight * (query · key), or of its ReLU.
+  // `ranks` is room for the scores of separate segments, in rows of kSegmentTokens.
+  Select(const HeadPart& query, int heads, std::optional<Columns> weights, bool relu,
+         std::shared_ptr<CachedKeys> keys, ChoiceRule rule, KeyShare share, ActivationsPtr ranks,
+         ActivationsPtr output);
+
+  int stages() const override { return 2; }
+  size_t scratch_bytes() const override;
+  void prepare(const Step& step, int workers) override;
+  int tasks(int stage) const override { return tasks_[stage]; }
+  void run(const Step& step, int stage, int task, uint8_t* scratch) override;
+
+ private:
+  struct Job {
+    Sequence sequence;  // the rows that have a choice to make
+    int first_key;
+    int end_key;
+    int tile;        // tokens in a task
+    int segments;    // 0 unless the keys are split
+    int first_rank;  // its rows of `ranks_` are [token][group][segment]
+    int first_task[2];
+  };
+
+  class Chooser;
+  struct Workspace;
+
+  template <class Take>
+  void score(const Job& job, int token, int tokens, int first_key, int end_key,
+             const Workspace& work, Take take) const;
+  void score_and_choose(const Job& job, int token, int tokens, const Workspace& work) const;
+  void score_segment(const Job& job, int token, int tokens, int segment,
+                     const Workspace& work) const;
+  void choose(const Job& job, int choice, const Workspace& work) const;
+  int32_t* segment_ranks(const Job& job, int choice, int segment) const;
+
+  HeadReader query_;
+  int heads_;
+  std::optional<Columns> weights_;
+  bool relu_;
+  std::shared_ptr<CachedKeys> keys_;
+  ChoiceRule rule_;
+  KeyShare share_;
+  ActivationsPtr ranks_;
+  ActivationsPtr output_;
+  int max_tile_;
+  std::vector<Job> jobs_;
+  int tasks_[2] = {};
+};
+
+}  // namespace runtime
