@@ -42,6 +42,9 @@ class Shape:
     sigmoid_router: bool = False
     tied: bool = False
     head: int = 128
+    nope: int = 128
+    index_heads: int = 0
+    context: int = 32768
 
 
 SHAPES = {
@@ -49,6 +52,21 @@ SHAPES = {
     "v2-lite": Shape("deepseek2", 27, 2048, 16, 102400, 64, 6, 1408, 10944, 1, 2),
     # DeepSeek-V3/R1, 3 of its 61 layers and 32 of its 256 experts.
     "v3": Shape("deepseek2", 3, 7168, 128, 129280, 32, 8, 2048, 18432, 1, 1, 1, 1536, True),
+    # GLM-5, 3 of its 78 layers and 32 of its 256 experts.
+    "glm-5": replace(
+        Shape("glm-dsa", 3, 6144, 64, 154880, 32, 8, 2048, 12288, 1, 1, 1, 2048, True),
+        head=256,
+        nope=192,
+        index_heads=32,
+        context=202752,
+    ),
+    # DeepSeek-V4-Flash, 4 of its 43 layers and 32 of its 256 experts. The first routes by table.
+    "v4-flash": replace(
+        Shape("deepseek4", 4, 4096, 64, 129280, 32, 6, 2048, 2048, 0, 1, 1, 1024),
+        head=512,
+        index_heads=64,
+        context=1 << 20,
+    ),
     # Qwen3-30B-A3B, 8 of its 48 layers.
     "qwen3-moe": Shape("qwen3moe", 8, 2048, 32, 151936, 128, 8, 768, 6144, kv_heads=4),
     # gpt-oss-20b, 4 of its 24 layers.
@@ -58,7 +76,9 @@ SHAPES = {
     # SmolLM2-1.7B, whole.
     "smollm2": Shape("llama", 24, 2048, 32, 49152, 0, 0, 0, 8192, kv_heads=32, tied=True),
 }
-KV_LORA, NOPE, ROPE, HEAD = 512, 128, 64, 128
+KV_LORA, ROPE, HEAD = 512, 64, 128
+LATENT = ("deepseek2", "glm-dsa")
+STREAMS, OUTPUT_GROUPS, OUTPUT_RANK, PERIODS = 4, 8, 1024, (4, 128)  # DeepSeek V4's
 DELTA_KEY_HEADS, DELTA_HEADS, DELTA_TAPS, ATTENTION_PERIOD = 16, 32, 4, 4
 BLOCKS_TO_DRAW_FROM = 256
 TYPES = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
@@ -76,11 +96,39 @@ def delta_net_tensors(s: Shape) -> Iterator[Tensor]:
     yield "ssm_out", (s.hidden, DELTA_HEADS * HEAD)
 
 
+def index_query_tensors(s: Shape) -> Iterator[Tensor]:
+    yield "indexer.attn_q_b", (s.index_heads * HEAD, s.q_lora)
+    yield "indexer.proj", (s.index_heads, s.hidden)
+
+
+def stream_tensors(s: Shape, name: str, weights: int, scales: int) -> Iterator[Tensor]:
+    yield f"{name}_fn", (weights, STREAMS * s.hidden)
+    yield from ((f"{name}_base", (weights,)), (f"{name}_scale", (scales,)))
+
+
+def compressed_attention_tensors(s: Shape, period: int) -> Iterator[Tensor]:
+    yield from (("attn_q_a", (s.q_lora, s.hidden)), ("attn_q_a_norm", (s.q_lora,)))
+    yield from (("attn_q_b", (s.heads * s.head, s.q_lora)), ("attn_sinks", (s.heads,)))
+    yield from (("attn_kv", (s.head, s.hidden)), ("attn_kv_a_norm", (s.head,)))
+    yield "attn_output_a", (OUTPUT_GROUPS * OUTPUT_RANK, s.heads * s.head // OUTPUT_GROUPS)
+    yield "attn_output_b", (s.hidden, OUTPUT_GROUPS * OUTPUT_RANK)
+    widths, runs = ({"attn": s.head, "indexer": HEAD}, 2) if period == 4 else ({"attn": s.head}, 1)
+    for owner, width in widths.items():
+        for part in ("kv", "gate"):
+            yield f"{owner}_compressor_{part}", (runs * width, s.hidden)
+        yield f"{owner}_compressor_ape", (period, runs * width)
+        yield f"{owner}_compressor_norm", (width,)
+    if "indexer" in widths:
+        yield from index_query_tensors(s)
+    for branch in ("attn", "ffn"):
+        yield from stream_tensors(s, f"hc_{branch}", (2 + STREAMS) * STREAMS, 3)
+
+
 def attention_tensors(s: Shape) -> Iterator[Tensor]:
     if s.arch == "llama":
         yield from ((f"attn_{part}", (s.hidden, s.hidden)) for part in ("q", "k", "v", "output"))
         return
-    if s.arch != "deepseek2":
+    if s.arch not in LATENT:
         yield "attn_q", (s.heads * s.head * (2 if s.arch == "qwen3next" else 1), s.hidden)
         yield "attn_k", (s.kv_heads * s.head, s.hidden)
         yield "attn_v", (s.kv_heads * s.head, s.hidden)
@@ -92,13 +140,16 @@ def attention_tensors(s: Shape) -> Iterator[Tensor]:
         if s.q_lora:
             yield "attn_q_a", (s.q_lora, s.hidden)
             yield "attn_q_a_norm", (s.q_lora,)
-            yield "attn_q_b", (s.heads * (NOPE + ROPE), s.q_lora)
+            yield "attn_q_b", (s.heads * (s.nope + ROPE), s.q_lora)
         else:
-            yield "attn_q", (s.heads * (NOPE + ROPE), s.hidden)
+            yield "attn_q", (s.heads * (s.nope + ROPE), s.hidden)
         yield "attn_kv_a_mqa", (KV_LORA + ROPE, s.hidden)
         yield "attn_kv_a_norm", (KV_LORA,)
-        yield "attn_k_b", (s.heads, KV_LORA, NOPE)
-        yield "attn_v_b", (s.heads, HEAD, KV_LORA)
+        yield "attn_k_b", (s.heads, KV_LORA, s.nope)
+        yield "attn_v_b", (s.heads, s.head, KV_LORA)
+    if s.index_heads:
+        yield from (*index_query_tensors(s), ("indexer.attn_k", (HEAD, s.hidden)))
+        yield "indexer.k_norm", (HEAD,)
     yield "attn_output", (s.hidden, s.heads * s.head)
 
 
@@ -113,9 +164,15 @@ def tensors(s: Shape) -> Iterator[Tensor]:
     yield "output_norm.weight", (s.hidden,)
     if not s.tied:
         yield "output.weight", (s.vocab, s.hidden)
+    if is_v4 := s.arch == "deepseek4":
+        yield from (
+            (f"{name}.weight", dims) for name, dims in stream_tensors(s, "output_hc", STREAMS, 1)
+        )
     for i in range(s.layers):
         recurrent = s.arch == "qwen3next" and (i + 1) % ATTENTION_PERIOD > 0
         mixer = delta_net_tensors(s) if recurrent else attention_tensors(s)
+        if is_v4:
+            mixer = compressed_attention_tensors(s, PERIODS[i % 2])
         norm = "post_attention_norm" if s.arch in ("gpt-oss", "qwen3next") else "ffn_norm"
         layer = [("attn_norm", (s.hidden,)), *mixer, (norm, (s.hidden,))]
         if i < s.dense_layers or not s.experts:
@@ -127,9 +184,13 @@ def tensors(s: Shape) -> Iterator[Tensor]:
                 layer += mlp_tensors(s, s.expert_ff * s.shared_experts, "_shexp")
             if s.arch == "qwen3next":
                 layer += [("ffn_gate_inp_shexp", (s.hidden,))]
-            if s.sigmoid_router:
+            if is_v4 and i == 0:
+                layer += [("ffn_gate_tid2eid", (s.vocab, s.experts_used))]
+            elif s.sigmoid_router or is_v4:
                 yield f"blk.{i}.exp_probs_b.bias", (s.experts,)
         yield from ((f"blk.{i}.{name}.weight", dims) for name, dims in layer)
+        if s.arch == "glm-dsa":
+            yield f"blk.{i}.indexer.k_norm.bias", (HEAD,)
         if recurrent:
             yield from ((f"blk.{i}.{name}", (DELTA_HEADS,)) for name in ("ssm_a", "ssm_dt.bias"))
         if s.arch == "gpt-oss":
@@ -138,7 +199,9 @@ def tensors(s: Shape) -> Iterator[Tensor]:
 
 def storage_type(name: str, dims: tuple[int, ...], mix: str, s: Shape) -> Quant:
     """Follow the usual Q4_K_M recipe, with its fallbacks for rows that 256 does not divide."""
-    if len(dims) == 1 or any(part in name for part in ("ffn_gate_inp", "conv1d", ".bias")):
+    if "tid2eid" in name:
+        return Quant.I32
+    if len(dims) == 1 or any(x in name for x in ("ffn_gate_inp", "conv1d", ".bias", "hc_", "_ape")):
         return Quant.F32
     if mix == "mxfp4_moe":
         return Quant.MXFP4 if "_exps" in name else Quant.Q8_0
@@ -161,8 +224,10 @@ def weight_deviation(name: str, dims: tuple[int, ...]) -> float:
     return (0.3 if ends_branch else 1.0) / math.sqrt(dims[-1])
 
 
-def random_tensor(name: str, dims: tuple[int, ...], kind: Quant, seed: int) -> np.ndarray:
+def random_tensor(name: str, dims: tuple[int, ...], kind: Quant, seed: int, s: Shape) -> np.ndarray:
     rng = np.random.default_rng(seed)
+    if kind == Quant.I32:  # each token's experts
+        return rng.random((s.vocab, s.experts)).argsort()[:, : s.experts_used].astype(np.int32)
     if len(dims) == 1 or name.endswith(".bias"):
         centre = -0.2 if name.endswith("ssm_a") else float(name.endswith("norm.weight"))
         return rng.normal(centre, 0.02, dims).astype(np.float32)
@@ -195,9 +260,35 @@ def random_blocks(kind: Quant, deviation: float) -> np.ndarray:
     return kept
 
 
+def write_v4_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
+    keys = {
+        "rope.dimension_count": ROPE,
+        "attention.q_lora_rank": s.q_lora,
+        "attention.sliding_window": 128,
+        "attention.output_group_count": OUTPUT_GROUPS,
+        "attention.output_lora_rank": OUTPUT_RANK,
+        "attention.compress_ratios": [PERIODS[i % 2] for i in range(s.layers)],
+        "attention.compress_rope_freq_base": 160000.0,
+        "hyper_connection.count": STREAMS,
+        "hyper_connection.sinkhorn_iterations": 20,
+        "hyper_connection.epsilon": 1e-6,
+        "hash_layer_count": 1,
+        "expert_shared_count": s.shared_experts,
+        "expert_gating_func": 4,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 1.5,
+        "swiglu_clamp_exp": [10.0] * s.layers,
+    }
+    for key, value in keys.items():
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        w.add_key_value(f"{s.arch}.{key}", value, kind)
+
+
 def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
     w.add_block_count(s.layers)
-    w.add_context_length(32768)
+    w.add_context_length(s.context)
     w.add_vocab_size(s.vocab)
     w.add_embedding_length(s.hidden)
     w.add_feed_forward_length(s.dense_ff)
@@ -209,11 +300,17 @@ def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
         w.add_expert_count(s.experts)
         w.add_expert_used_count(s.experts_used)
         w.add_expert_feed_forward_length(s.expert_ff)
-    if s.arch in ("qwen3moe", "gpt-oss", "qwen3next"):
+    if s.arch in ("qwen3moe", "gpt-oss", "qwen3next", "deepseek4"):
         w.add_key_length(s.head)
         w.add_value_length(s.head)
+    if s.index_heads:
+        w.add_indexer_head_count(s.index_heads)
+        w.add_indexer_key_length(HEAD)
+        w.add_indexer_top_k(512 if s.arch == "deepseek4" else 2048)
     if s.arch == "gpt-oss":
         w.add_sliding_window(128)
+    elif s.arch == "deepseek4":
+        write_v4_metadata(w, s)
     elif s.arch == "qwen3next":
         w.add_rope_dimension_count(ROPE)
         w.add_expert_shared_feed_forward_length(s.expert_ff)
@@ -222,13 +319,13 @@ def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
         w.add_ssm_group_count(DELTA_KEY_HEADS)
         w.add_ssm_time_step_rank(DELTA_HEADS)
         w.add_ssm_inner_size(DELTA_HEADS * HEAD)
-    elif s.arch == "deepseek2":
+    elif s.arch in LATENT:
         w.add_q_lora_rank(s.q_lora)
         w.add_kv_lora_rank(KV_LORA)
         w.add_key_length(KV_LORA + ROPE)
         w.add_value_length(KV_LORA)
-        w.add_key_length_mla(NOPE + ROPE)
-        w.add_value_length_mla(HEAD)
+        w.add_key_length_mla(s.nope + ROPE)
+        w.add_value_length_mla(s.head)
         w.add_rope_dimension_count(ROPE)
         w.add_leading_dense_block_count(s.dense_layers)
         w.add_expert_shared_count(s.shared_experts)
@@ -262,7 +359,7 @@ def write_model(path: str, s: Shape, mix: str) -> None:
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
     for seed, (name, dims, kind) in enumerate(plan):
-        w.write_tensor_data(random_tensor(name, dims, kind, seed))
+        w.write_tensor_data(random_tensor(name, dims, kind, seed, s))
     w.close()
 
 

@@ -23,6 +23,8 @@ class ModelType:
     # `partial_rotary_factor` may turn part of a head.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, str] = field(default_factory=dict)  # the usual key -> the publisher's
+    # Settings to read in place of the file's own, where those have a form that no other type has.
+    restated: Callable[[Settings], Mapping[str, Any]] = lambda config: {}
     activations: tuple[str, ...] = ("silu", "swish")  # as `hidden_act` may name the family's
 
 

@@ -26,6 +26,7 @@ _SMALL_MATRICES = re.compile(
 # In either naming: vision, audio and drafting modules, rotary tables, scales for FP8 caches.
 HARMLESS_EXTRA = re.compile(
     r"(model\.)?(v|a|mm|mtp|visual|vision_tower|mm_projector|multi_modal_projector)\..*"
+    r"|(vision|aligner|patch_merge_mlp)\..*|image_[\w.]+"
     r"|.*\.(attn_rot_embd(\.weight)?|inv_freq|cos_cached|sin_cached|(k|v|kv)_scale)"
 )
 

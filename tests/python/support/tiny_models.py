@@ -12,11 +12,13 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import gguf
 import numpy as np
 
 from support.tiny_variants import COMMON, VARIANTS, VISION
 
 TOKENS = 70
+MXFP4 = gguf.GGMLQuantizationType.MXFP4
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -72,8 +74,14 @@ def tiny_model(name):
 
 def _randomise(model, gains):
     """Every tensor matters: norms and biases are far from neutral, and attention is sharp."""
+    import torch
+
     for name, tensor in model.state_dict().items():
-        if "norm" in name:
+        if "tid2eid" in name:
+            tensor.copy_(
+                torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1])[1]
+            )
+        elif "norm" in name:
             tensor.normal_(1.0, 0.3)
         elif tensor.ndim == 1 or name.endswith("bias"):
             tensor.normal_(0.0, 0.2)
@@ -82,6 +90,10 @@ def _randomise(model, gains):
         else:
             tensor.normal_(0.0, tensor.shape[-1] ** -0.5)
         tensor *= gains.get(name.rpartition(".")[2], 1)
+        if model.config.model_type == "deepseek_v4" and ".experts." in name:  # published in MXFP4
+            tensor.copy_(
+                torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.numpy(), MXFP4), MXFP4))
+            )
 
 
 def steady_run(model):
@@ -110,7 +122,7 @@ def steady_run(model):
     code = sys.modules[type(model).__module__]
     select = getattr(code, "select_topk_indices", None)
     for module in model.modules():
-        if "Router" in type(module).__name__:
+        if "Router" in type(module).__name__ and not hasattr(module, "tid2eid"):
             module.register_forward_hook(note_ties)
     vocabulary = getattr(model.config, "text_config", model.config).vocab_size
     tokens, tied = torch.zeros(TOKENS, dtype=torch.long), torch.ones(TOKENS, dtype=torch.bool)

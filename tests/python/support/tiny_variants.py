@@ -36,6 +36,7 @@ COMMON = {
 }
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
 VISION |= {"out_hidden_size": 128, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+VISION |= {"num_hidden_layers": 1, "num_attention_heads": 1}  # as other towers spell them
 _GRANITE = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.1,
@@ -65,6 +66,38 @@ _V2_YARN = _yarn(mscale=0.707, mscale_all_dim=0.707)
 _V3 = _LATENT | {"scoring_func": "sigmoid"} | _yarn(mscale=1.0, mscale_all_dim=1.0)
 # With fewer heads, ReLU leaves many keys tied at 0.
 _INDEXER = {"index_n_heads": 16, "index_head_dim": 64, "index_topk": 8}
+_V4 = _INDEXER | {
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "compressed_sparse", "heavily_compressed")
+    ],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+    "index_topk": 4,
+    "sliding_window": 9,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 96,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "num_hash_layers": 1,
+    "swiglu_limit": 1.5,
+    "compress_rope_theta": 500.0,
+}
+_M3 = _EXPERTS | {
+    "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "dense_intermediate_size": 160,
+    "shared_intermediate_size": 96,
+    "head_dim": 64,
+    "rotary_dim": 32,
+    "index_n_heads": 2,
+    "index_head_dim": 64,
+    "index_block_size": 4,
+    "index_topk_blocks": 3,
+}
 
 _DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -210,6 +243,14 @@ VARIANTS = {
     "glm-5": Variant(
         "glm_moe_dsa",
         _LATENT | _INDEXER | {"scoring_func": "sigmoid", "index_topk_pattern": "FFS"},
+    ),
+    # llama.cpp's converter takes these two only as they are published: see `published_folders`.
+    "v4": Variant("deepseek_v4", _V4 | _yarn(), in_llama_cpp=False, gains={"sinks": 10}),
+    "minimax-m3": Variant(
+        "minimax_m3_vl",
+        _M3 | _rope("default", partial_rotary_factor=0.5),
+        in_llama_cpp=False,
+        with_vision=True,
     ),
     # The large epsilon shows whether the latent norms keep their own.
     "glm-flash": Variant("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 96, "rms_norm_eps": 0.2}),

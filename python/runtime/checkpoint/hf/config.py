@@ -22,7 +22,9 @@ def text_settings(config: Settings) -> Settings:
 def model_keys(config: Settings, kind: ModelType) -> Keys:
     unstated = {key: value for key, value in kind.defaults.items() if key not in config}
     respelled = {key: config.values[own] for key, own in kind.spellings.items() if own in config}
-    config = replace(config, values={**config.values, **unstated, **respelled})
+    config = replace(
+        config, values={**config.values, **unstated, **respelled, **kind.restated(config)}
+    )
     config.expect("hidden_act", *kind.activations)
     keys = _common_keys(config, kind) | kind.keys(config)
     refuse_unread_config(config, rope_settings(config), has_experts="expert_count" in keys)

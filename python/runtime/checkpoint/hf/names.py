@@ -39,14 +39,14 @@ _EXPERT_PARTS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _EXPERT_PARTS |= {"w1": "gate", "w3": "up", "w2": "down"}
 
 IN_LAYER = re.compile(r"(?:model\.)?(?:language_model\.(?:model\.)?)?layers\.(\d{1,9})\.(.*)")
-_OTHER_MLP = re.compile(r"^(block_sparse_moe|feed_forward)\.")
+_OTHER_MLP = re.compile(r"^(block_sparse_moe|feed_forward|ffn)\.")
 _ONE_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)")
 
 
 def gguf_name(name: str, own_names: Mapping[str, str]) -> str:
     """An unknown name is returned as it is. `own_names` are the family's, which come first.
 
-    In both tables `mlp` also stands for `block_sparse_moe` and `feed_forward`.
+    In both tables `mlp` also stands for `block_sparse_moe`, `feed_forward` and `ffn`.
     """
     if name.endswith(SMOOTHING):
         return gguf_name(name.partition(SMOOTHING)[0], own_names) + SMOOTHING

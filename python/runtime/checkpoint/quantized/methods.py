@@ -126,7 +126,19 @@ def _gptq(settings: Settings) -> Joiner:
 def _fp8(settings: Settings) -> Joiner:
     if (kind := settings.text("fmt", "e4m3")) != "e4m3":
         raise _unsupported(f"FP8 in {kind}")
-    return partial(_join_bytes, tile=_tile(settings, "weight_block_size"))
+    tile = _tile(settings, "weight_block_size")
+
+    def join(tensors: Tensors) -> Tensors:
+        """DeepSeek V4 has its own name for the scales, and its experts are bytes of MXFP4."""
+        for name, weight in list(tensors.items()):
+            own, usual = name.removesuffix("weight") + "scale", f"{name}_scale_inv"
+            if weight.type in ROW_FORMAT_OF and own in tensors:
+                tensors[usual] = tensors.pop(own)
+            if weight.type == "I8" and usual in tensors:
+                tensors[name] = packed_mxfp4(weight, take(tensors, usual, ("F8_E8M0", "U8")))
+        return _join_bytes(tensors, tile)
+
+    return join
 
 
 def _compressed_tensors(settings: Settings) -> Joiner:
