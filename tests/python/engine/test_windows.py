@@ -17,7 +17,7 @@ from support.scripted_backend import ScriptedBackend, checksum_script, continuat
 
 def like_gpt_oss():
     """Its pools at 131,072 tokens, with pages and windows an eighth as long."""
-    _, window = plan_pools([128], 131072, 2048, 16)
+    _, window = plan_pools({128: 1}, 131072, 2048, 16)
     return ScriptedBackend(context=131072 // 8, chunk=256, windows=[(16, window.pages)])
 
 

@@ -1,7 +1,7 @@
 """The sizes of the cache, which both plans work out alike."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from runtime import _native
 from runtime.graph.backend import Pool
@@ -25,13 +25,19 @@ def per_token(row_bytes: int, period: int) -> int:
     return -(-row_bytes * rows_per_page(period) // _native.PAGE_TOKENS)
 
 
-def plan_pools(windows: Iterable[int], capacity: int, chunk: int, sequences: int) -> list[Pool]:
-    """A pool for all `capacity` tokens, even if no layer uses it, and then one for each window."""
+def plan_pools(sizes: Mapping[int, int], capacity: int, chunk: int, sequences: int) -> list[Pool]:
+    """A pool for all `capacity` tokens, even if no layer uses it, and then one for each window.
+
+    `sizes` has each window's bytes for a token. Where the windows outweigh the rest, as beside
+    compressed rows, fewer of them are kept.
+    """
     pools = [Pool(0, pages := pages_for(capacity))]
-    for window in sorted(set(windows) - {0}):
+    whole, windowed = sizes.get(0, 0), sum(size for window, size in sizes.items() if window)
+    kept = (pages * whole // windowed if 0 < whole < windowed else pages) // _PAGES_PER_KEPT
+    for window in sorted(set(sizes) - {0}):
         each = Pool(window, 0).pages_per_sequence(_native.PAGE_TOKENS)
         running = pages_for(chunk) + max(sequences, _MIN_SEQUENCES) * each
-        pools.append(Pool(window, min(pages, running + pages // _PAGES_PER_KEPT)))
+        pools.append(Pool(window, min(pages, running + kept)))
     return pools
 
 

@@ -146,8 +146,9 @@ class MemoryPlan:
         ]
 
     def _pools(self, capacity: int) -> list[Pool]:
-        windows = (window for team in self._per_token for window in team)
-        return plan_pools(windows, capacity, self.chunk, self._sequences)
+        return plan_pools(
+            sum(self._per_token, Counter[int]()), capacity, self.chunk, self._sequences
+        )
 
     def _places(self, capacity: int) -> list[tuple[str, Usage, int]]:
         places = [("in all", self.total(capacity), self.machine.available_memory)]
