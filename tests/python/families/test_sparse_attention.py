@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from runtime import ModelError
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.cpu.plan import MemoryPlan
+from runtime.backends.gpu.plan import Card, HybridPlan
 from runtime.conversion import quantized
 from runtime.families import build_graph
 from runtime.locate import open_checkpoint
@@ -15,6 +18,7 @@ from support.llama_cpp_converter import convert_with_llama_cpp
 from support.logits import row_errors
 from support.published_folders import publish_minimax_m3, publish_v4
 from support.quantized_folders import fp8_blocks, write_twins
+from support.synthetic import write_header
 from support.tiny_models import TOKENS, tiny_model
 
 NAMES = ["v3.2", "glm-5", "v4", "minimax-m3"]
@@ -31,7 +35,8 @@ def published(tmp_path_factory):
 def converted(published, llama_cpp_dir, tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     files = {name: root / f"{name}.gguf" for name in NAMES}
-    convert_with_llama_cpp(llama_cpp_dir, [(published[n], files[n], "f32") for n in NAMES])
+    folders = published | {"v4": publish_v4(root / "v4", layer_types=True)}
+    convert_with_llama_cpp(llama_cpp_dir, [(folders[n], files[n], "f32") for n in NAMES])
     return files
 
 
@@ -96,6 +101,19 @@ def assert_runs_as_its_floats(checkpoint, name):
     assert np.median(row_errors(*runs)) < 0.06
 
 
+@pytest.mark.parametrize(
+    ("shape", "layers", "values"),
+    [("glm-5", 78, 78 * (576 + 128)), ("v4-flash", 42, 21 * (640 / 4 + 512 / 128))],
+)
+def test_a_token_takes_little_more_cache_than_its_design_needs(shape, layers, values, tmp_path):
+    graph = build_graph(open_checkpoint(write_header(tmp_path / "m.gguf", shape, layers=layers)))
+    options = [BackendOptions(context=tokens, chunk=512) for tokens in (1 << 20, 2 << 20)]
+    cpu = [MemoryPlan(graph, each).total().cache for each in options]
+    gpu = [HybridPlan(graph, Card("card", 1 << 40, 0), each).usage["cache"] for each in options]
+    for shorter, longer in cpu, gpu:
+        assert 1 <= (longer - shorter) / (1 << 20) / (2 * values) < 1.1
+
+
 def choices_of(checkpoint):
     """For each layer, the one whose choice it reads."""
     choices = [op.choice for op in build_graph(checkpoint).ops if hasattr(op, "choice")]
@@ -122,9 +140,9 @@ def test_glm_files_that_do_not_say_which_layers_choose():
         ("v3.2", {"attention.indexer.top_k": 0}, "top_k is 0"),
         ("v3.2", {"attention.indexer.top_k": 1 << 30}, "an indexer's top"),
         ("v4", {"attention.compress_ratios": [0, 4]}, "compress_ratios"),
-        ("v4", {"attention.compress_ratios": [0, 8, 16]}, "compressor_ape.weight has shape"),
-        ("v4", {"attention.compress_ratios": [0, 0, 16]}, "blk.1"),
-        ("v4", {"attention.output_group_count": 3}, "attn_output_a"),
+        ("v4", {"attention.compress_ratios": [0, 8, 16]}, "compressor.ape has shape"),
+        ("v4", {"attention.compress_ratios": [0, 0, 16]}, "has no place"),
+        ("v4", {"attention.output_group_count": 3}, "wo_a.weight has shape"),
         ("minimax-m3", {"attention.indexer.local_blocks": 4}, "4 local blocks of 3"),
         ("minimax-m3", {"attention.indexer.types": [True] * 3}, "blk.0.indexer.q_proj"),
     ],

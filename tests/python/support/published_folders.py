@@ -47,8 +47,11 @@ def _fp8(matrix):
     return codes, scales.to(torch.float8_e8m0fnu)
 
 
-def publish_v4(folder, fp8=False):
-    """The experts lose nothing. With `fp8`, other matrices are rounded to that."""
+def publish_v4(folder, fp8=False, layer_types=False):
+    """The experts lose nothing. With `fp8`, other matrices are rounded to that.
+
+    transformers, which llama.cpp's converter calls, needs `layer_types` to take a ratio of 16.
+    """
     config, tensors = _copy("v4", folder), {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         for pattern, published in _V4_NAMES.items():
@@ -60,7 +63,8 @@ def publish_v4(folder, fp8=False):
     save_file(tensors | {"mtp.0.enorm.weight": torch.ones(128)}, folder / "model.safetensors")
 
     scaling = config["rope_parameters"]["compress"]
-    saved_only = ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters")
+    saved_only = ["mlp_layer_types", "compress_rates", "rope_parameters"]
+    saved_only += [] if layer_types else ["layer_types"]
     config = _without(config, *saved_only, "partial_rotary_factor") | {
         "compress_ratios": [0, 4, 16, 0],  # the last is the drafting layer's
         "num_hash_layers": 1,
