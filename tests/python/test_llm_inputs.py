@@ -151,7 +151,7 @@ def test_a_scope_is_forgotten_with_its_last_page():
         pool.release(table)
     gc.collect()
     assert sorted(pool._roots) == ["48", "49"]
-    assert pool.match([1, 2, 3, 4], "48").pages
+    assert pool.match([1, 2, 3, 4], "48").path
 
 
 @pytest.mark.parametrize(
