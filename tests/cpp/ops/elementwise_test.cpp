@@ -30,12 +30,13 @@ TEST_P(ElementwiseTest, JoinsSlicesAndGatesOfAnyWidth) {
   for (const Row& row : values) {
     Row& result = expected.emplace_back();
     for (const auto& [x, activation, by, glu] : products) {
+      const Columns factor = by.value_or(x);
       for (int i = 0; i < x.width; ++i) {
         double value = row[x.start + i];
         const double sigmoid = 1 / (1 + std::exp(-value));
         if (activation == Activation::kSilu) value *= sigmoid;
         if (activation == Activation::kSigmoid) value = sigmoid;
-        result.push_back(by ? value * row[by->start + i * by->width / x.width] : value);
+        result.push_back(by ? value * row[factor.start + i * factor.width / x.width] : value);
       }
     }
   }
