@@ -15,6 +15,7 @@ RESPELLINGS = {
     r"( +@classmethod\n)? +def __\w+__\([\w, ]+\):\n +\.\.\.\n": "",
     r"typing\.SupportsInt \| typing\.SupportsIndex": "int",
     r"typing\.SupportsFloat \| typing\.SupportsIndex": "float",
+    r": (\w+) = None": r": \1 | None = None",  # a null pointer
 }
 
 
