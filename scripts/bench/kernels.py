@@ -25,7 +25,7 @@ from runtime.backends.cpu.limits import measure_limits
 from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.graph import Graph, Weight, ops
 from runtime.graph.row_formats import ROW_FORMATS
-from synthetic.make_gguf import random_tensor
+from synthetic.make_gguf import SHAPES, random_tensor
 
 TOTAL_BYTES = 200 << 20
 LEAST_SECONDS = 0.1
@@ -39,7 +39,7 @@ def random_weight(type_name: str, *shape: int) -> Weight:
         scales = np.full((rows, 1), 2**-7, np.float32 if row_format.scale_type == "F32" else "f2")
         data = row_format.join(codes, scales, np.ones((rows, 1), np.uint8))
     else:
-        data = random_tensor("", shape, gguf.GGMLQuantizationType[type_name], 0)
+        data = random_tensor("", shape, gguf.GGMLQuantizationType[type_name], 0, SHAPES["smollm2"])
     data = data.view(np.uint8).reshape(-1, data.nbytes // int(np.prod(shape[:-1])))
     return Weight(type_name, shape, type_name, lambda start, stop: data[start:stop])
 
