@@ -127,7 +127,7 @@ void Select::prepare(const Step& step, int workers) {
       return static_cast<int>(ceil_div(keys, unit) * share / share_.count * unit);
     };
     jobs_.push_back(
-        {part, edge(share_.index), std::min(keys, edge(share_.index + 1)), 0, 0, 0, {}});
+        {part, edge(share_.index), std::min(keys, edge(share_.index + 1)), 0, 0, 1, 0, {}});
     tokens += part.length;
   }
 
@@ -142,10 +142,11 @@ void Select::prepare(const Step& step, int workers) {
     if (tokens < wanted && segments > 1 && used + needed <= ranks_->capacity()) {
       job.tile = max_tile_;
       job.segments = segments;
+      job.runs = std::min(segments, wanted);
       job.first_rank = static_cast<int>(std::exchange(used, used + needed));
     }
     std::ranges::copy(tasks_, job.first_task);
-    tasks_[0] += ceil_div(job.sequence.length, job.tile) * std::max(1, job.segments);
+    tasks_[0] += ceil_div(job.sequence.length, job.tile) * job.runs;
     if (job.segments > 0) tasks_[1] += choices;
   }
 }
@@ -158,10 +159,10 @@ void Select::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
     choose(job, task, work);
     return;
   }
-  const int token = task / std::max(1, job.segments) * job.tile;
+  const int token = task / job.runs * job.tile;
   const int tokens = std::min(job.tile, job.sequence.length - token);
   if (job.segments > 0) {
-    score_segment(job, token, tokens, task % job.segments, work);
+    score_run(job, token, tokens, task % job.runs, work);
   } else {
     score_and_choose(job, token, tokens, work);
   }
@@ -214,29 +215,30 @@ void Select::score_and_choose(const Job& job, int token, int tokens, const Works
   for (int i = 0; i < count; ++i) choosers[i].finish();
 }
 
-void Select::score_segment(const Job& job, int token, int tokens, int segment,
-                           const Workspace& work) const {
-  const int first = job.first_key + segment * kSegmentTokens;
-  score(job, token, tokens, first, std::min(first + kSegmentTokens, job.end_key), work,
+void Select::score_run(const Job& job, int token, int tokens, int run,
+                       const Workspace& work) const {
+  const auto edge = [&](int64_t number) {
+    const auto segment = static_cast<int>(job.segments * number / job.runs);
+    return std::min(job.end_key, job.first_key + segment * kSegmentTokens);
+  };
+  score(job, token, tokens, edge(run), edge(run + 1), work,
         [&](int i, const int32_t* ranks, int key, int keys) {
-          std::copy_n(ranks, keys,
-                      segment_ranks(job, token * rule_.groups + i, segment) + key - first);
+          std::copy_n(ranks, keys, ranks_from(job, token * rule_.groups + i, key));
         });
 }
 
 void Select::choose(const Job& job, int choice, const Workspace& work) const {
   Chooser chooser(*this, job, choice, work.best);
   for (int key = job.first_key; key < job.end_key; key += kPageTokens) {
-    const int index = key - job.first_key;
-    chooser.take(segment_ranks(job, choice, index / kSegmentTokens) + index % kSegmentTokens, key,
-                 std::min(kPageTokens, job.end_key - key));
+    chooser.take(ranks_from(job, choice, key), key, std::min(kPageTokens, job.end_key - key));
   }
   chooser.finish();
 }
 
-int32_t* Select::segment_ranks(const Job& job, int choice, int segment) const {
-  return reinterpret_cast<int32_t*>(
-      ranks_->floats(job.first_rank + choice * job.segments + segment));
+int32_t* Select::ranks_from(const Job& job, int choice, int key) const {
+  const int index = key - job.first_key;
+  float* row = ranks_->floats(job.first_rank + choice * job.segments + index / kSegmentTokens);
+  return reinterpret_cast<int32_t*>(row) + index % kSegmentTokens;
 }
 
 }  // namespace runtime

@@ -19,7 +19,7 @@ struct KeyShare {
 // An indexer: scores every cached key for each token, and chooses the best spans.
 //
 // A task takes some tokens through all the keys, and keeps only their best. When there are too few
-// tokens to occupy the workers, tasks score a segment of keys each and a second stage chooses.
+// tokens to occupy the workers, tasks score a run of keys each and a second stage chooses.
 class Select : public Op {
  public:
   // A key scores the sum over a group's heads of weight * (query · key), or of its ReLU.
@@ -41,6 +41,7 @@ class Select : public Op {
     int end_key;
     int tile;        // tokens in a task
     int segments;    // 0 unless the keys are split
+    int runs;        // of whole segments, each a task
     int first_rank;  // its rows of `ranks_` are [token][group][segment]
     int first_task[2];
   };
@@ -52,10 +53,9 @@ class Select : public Op {
   void score(const Job& job, int token, int tokens, int first_key, int end_key,
              const Workspace& work, Take take) const;
   void score_and_choose(const Job& job, int token, int tokens, const Workspace& work) const;
-  void score_segment(const Job& job, int token, int tokens, int segment,
-                     const Workspace& work) const;
+  void score_run(const Job& job, int token, int tokens, int run, const Workspace& work) const;
   void choose(const Job& job, int choice, const Workspace& work) const;
-  int32_t* segment_ranks(const Job& job, int choice, int segment) const;
+  int32_t* ranks_from(const Job& job, int choice, int key) const;
 
   HeadReader query_;
   int heads_;

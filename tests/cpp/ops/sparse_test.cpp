@@ -109,8 +109,9 @@ TEST_P(SparseTest, SelectsTheBestSpansHoweverTheWorkIsCut) {
 
     const int heads = kHeads / rule.groups;
     for (int choice = 0; choice < kLast * rule.groups; ++choice) {
-      const auto [row, group] = std::div(choice, rule.groups);
-      const auto chosen = [&, row = row, group = group](int way) {
+      const int row = choice / rule.groups;
+      const int group = choice % rule.groups;
+      const auto chosen = [&](int way) {
         const int32_t* spans = rule.in(*rows[way], row, group) + 1;
         return Spans(spans, spans + spans[-1]);
       };
