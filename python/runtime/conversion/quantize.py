@@ -61,6 +61,8 @@ def _is_sensitive(checkpoint: Checkpoint, name: str) -> bool:
 
 def _type_for(recipe: Recipe, checkpoint: Checkpoint, name: str) -> str:
     weight = checkpoint.tensors[name]
+    if name.endswith("tid2eid.weight"):
+        return "I32"  # the numbers of experts, which llama.cpp takes in no other type
     if stays_float32(name, weight):
         return "F32"
     if weight.type == "MXFP4" and recipe.usual not in FLOAT_TYPES:
@@ -85,6 +87,8 @@ def encoded(source: Weight, type_name: str) -> Weight:
         floats = source.read_floats(start, stop).reshape(1, -1)
         if type_name in K_QUANTS:
             blocks = K_QUANTS[type_name](floats)
+        elif type_name == "I32":
+            blocks = floats.astype(np.int32).view(np.uint8)
         else:
             blocks = gguf.quantize(floats, gguf.GGMLQuantizationType[type_name])
         return blocks.view(np.uint8).reshape(stop - start, -1)
