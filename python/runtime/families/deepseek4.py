@@ -20,6 +20,8 @@ from runtime.families.common.routing import biased_route
 from runtime.families.common.streams import HyperConnections
 from runtime.graph.ops import Attend, Cache, Compress, GroupedLinear, Op, Rope, Rotate, Select
 
+_INDEXED_PERIOD = 4  # a layer with this one may not lack its indexer
+
 
 def deepseek4(model: ModelReader) -> Op:
     """Layers that compress have a RoPE of their own, and only that is scaled."""
@@ -27,7 +29,8 @@ def deepseek4(model: ModelReader) -> Op:
     magnitude = model.settings.number("rope.scaling.yarn_attn_factor", 1.0, above=0)
     near = _rope(model, {"rope.scaling.type": "none"})
     far = _rope(model, {"rope.freq_base": base, "rope.scaling.yarn_attn_factor": magnitude})
-    attend = partial(_attention, near=near, far=far)
+    top_k = model.settings.integer("attention.indexer.top_k", least=1)
+    attend = partial(_attention, near=near, far=far, top_k=top_k)
     return decoder(model, attend, _experts, residual=HyperConnections)
 
 
@@ -37,13 +40,14 @@ def _rope(model: ModelReader, keys: Keys) -> Rope:
     return read_rope(replace(model, settings=replace(settings, values=values)), "adjacent")
 
 
-def _attention(layer: ModelReader, x: Op, near: Rope, far: Rope) -> Op:
+def _attention(layer: ModelReader, x: Op, near: Rope, far: Rope, top_k: int) -> Op:
     settings = layer.settings
     heads, period = settings.integer("attention.head_count", least=1), _period(layer)
     rope = far if period else near
     query_latent = layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x))
     query = layer.bare_norm(layer.linear("attn_q_b", query_latent), heads)
     row = layer.norm("attn_kv_a_norm", layer.linear("attn_kv", x))
+    is_indexed = period == _INDEXED_PERIOD or (period > 0 and "indexer.proj" in layer)
     mixed = Attend(
         _turned(query, heads, rope),
         Cache((_turned(row, 1, rope),), 1, settings.integer("attention.sliding_window", least=1)),
@@ -51,9 +55,7 @@ def _attention(layer: ModelReader, x: Op, near: Rope, far: Rope) -> Op:
         scale=row.width**-0.5,
         sinks=layer.weight("attn_sinks"),
         compressed=_compressed(layer, "attn", x, rope) if period else None,
-        choice=_choice(layer, x, query_latent, rope)
-        if period and "indexer.proj" in layer
-        else None,
+        choice=_choice(layer, x, query_latent, rope, top_k) if is_indexed else None,
     )
     groups = settings.integer("attention.output_group_count", least=1)
     down = layer.weight("attn_output_a")
@@ -84,10 +86,9 @@ def _compressed(layer: ModelReader, owner: str, x: Op, rope: Rope) -> Cache:
     return Cache((entries,), 1, period=period)
 
 
-def _choice(layer: ModelReader, x: Op, query_latent: Op, rope: Rope) -> Select:
+def _choice(layer: ModelReader, x: Op, query_latent: Op, rope: Rope, top_k: int) -> Select:
     weights = layer.linear("indexer.proj", x)
     query = _turned(layer.linear("indexer.attn_q_b", query_latent), weights.width, rope)
-    top_k = layer.settings.integer("attention.indexer.top_k", least=1)
     return Select(query, _compressed(layer, "indexer", x, rope), top_k, weights)
 
 
@@ -163,7 +164,7 @@ def _keys(config: Settings) -> Keys:
 
 def _names() -> dict[str, str]:
     """The publisher's, and then transformers', which may save a mixture of the two."""
-    attention = {
+    attention: dict[str, tuple[str, ...]] = {
         "attn_sinks.weight": ("attn_sink", "sinks"),
         "attn_q_a": ("wq_a", "q_a_proj"),
         "attn_q_a_norm": ("q_norm", "q_a_norm"),

@@ -5,7 +5,6 @@ from functools import partial
 from runtime.checkpoint import views
 from runtime.checkpoint.conventions import Keys, ModelType
 from runtime.checkpoint.hf.keys import each_layer, expert_keys, layer_count, layers_of_type
-from runtime.checkpoint.hf.rope import rope_settings
 from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.families.common.blocks import attention, decoder, mlp_or_experts
@@ -27,31 +26,27 @@ _INDEXER_KEYS = {
 
 
 def minimax_m3(model: ModelReader) -> Op:
-    attend = partial(_attention, rope=read_rope(model, "half"))
+    select = partial(
+        Select,
+        top_k=model.settings.integer("attention.indexer.top_k", least=1),
+        relu=False,
+        block=model.settings.integer("attention.indexer.block_size", least=1),
+        local=model.settings.integer("attention.indexer.local_blocks"),
+    )
+    attend = partial(_attention, rope=read_rope(model, "half"), select=select)
     route = partial(biased_route, normalize=True)
     return decoder(model, attend, partial(mlp_or_experts, route=route, glu=_GLU))
 
 
-def _attention(layer: ModelReader, x: Op, rope: Rope) -> Op:
-    is_indexed = layer.settings.flag("attention.indexer.types", "indexer.q_proj" in layer)
-    choice = _choice(layer, x, rope) if is_indexed else None
+def _attention(layer: ModelReader, x: Op, rope: Rope, select: partial[Select]) -> Op:
+    """In a file that does not say, the layers with experts have indexers."""
+    choice = None
+    if layer.settings.flag("attention.indexer.types", "ffn_gate_inp" in layer):
+        heads = layer.settings.integer("attention.indexer.head_count", least=1)
+        query = layer.norm("indexer.q_norm", layer.linear("indexer.q_proj", x), heads=heads)
+        key = layer.norm("indexer.k_norm", layer.linear("indexer.k_proj", x))
+        choice = select(Rotate(query, heads, rope), Cache((Rotate(key, 1, rope),), 1), groups=heads)
     return attention(layer, x, rope, norms="each head", choice=choice)
-
-
-def _choice(layer: ModelReader, x: Op, rope: Rope) -> Select:
-    settings = layer.settings
-    heads = settings.integer("attention.indexer.head_count", least=1)
-    query = layer.norm("indexer.q_norm", layer.linear("indexer.q_proj", x), heads=heads)
-    key = layer.norm("indexer.k_norm", layer.linear("indexer.k_proj", x))
-    return Select(
-        Rotate(query, heads, rope),
-        Cache((Rotate(key, 1, rope),), heads=1),
-        top_k=settings.integer("attention.indexer.top_k", least=1),
-        relu=False,
-        block=settings.integer("attention.indexer.block_size", least=1),
-        local=settings.integer("attention.indexer.local_blocks"),
-        groups=heads,
-    )
 
 
 def _indexer_keys(config: Settings) -> Keys:
@@ -83,7 +78,8 @@ def _keys(config: Settings) -> Keys:
     config.expect("use_gemma_norm", True)
     config.expect("attention_output_gate", False)
     keys = expert_keys(config) | _indexer_keys(config)
-    if "partial_rotary_factor" not in rope_settings(config):
+    # transformers saves a `rotary_dim` that it does not use.
+    if "rope_parameters" not in config and "partial_rotary_factor" not in config:
         keys["rope.dimension_count"] = config.integer("rotary_dim", 64)
     return keys | {
         "feed_forward_length": config.integer("dense_intermediate_size", 12288),

@@ -102,6 +102,14 @@ def expanded_rows(layer, factor, index):
     trade([up[:, mla.qk_nope_head_dim + index]], [outputs], factor)
 
 
+def index_keys(layer, factor, index):
+    """And the latents, whose rows are gathered in fixed point."""
+    indexer, channel = layer.self_attn.indexer, -index
+    queries = indexer.wq_b.weight.unflatten(0, (indexer.n_heads, -1))[:, channel]
+    trade([indexer.k_norm.weight[channel], indexer.k_norm.bias[channel]], [queries], factor)
+    latent_gains(layer, factor, index)
+
+
 # Values 64 wide are cached in fixed point, and the others as halves.
 EXACT_TRADES = [
     ("qwen3", norm_gains),
@@ -115,6 +123,7 @@ EXACT_TRADES = [
     ("v3", latent_gains),
     ("v3", rotary_key),
     ("v3", expanded_rows),
+    ("v3.2", index_keys),
 ]
 CASES = [*EXACT_TRADES, ("qwen3", one_gain), ("llama", massive_activation)]
 

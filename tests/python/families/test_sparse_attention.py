@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from runtime import ModelError
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.gpu.plan import Card, HybridPlan
-from runtime.conversion import quantized
+from runtime.conversion import quantized, save_gguf
 from runtime.families import build_graph
 from runtime.locate import open_checkpoint
 from support.backend_runs import feed, opened
@@ -66,6 +67,24 @@ def test_matches_transformers(name, source, place, request):
     checkpoint = quantized(open_checkpoint(request.getfixturevalue(source)[name]), "f32")
     errors = errors_of(checkpoint, name, (TOKENS, 11, 1), device=device, tensor_parallel=shards)
     assert errors.max() < 0.01
+
+
+@pytest.mark.parametrize("name", ["v4", "minimax-m3"])
+def test_our_gguf_has_what_llama_cpp_writes(name, published, converted, tmp_path):
+    save_gguf(quantized(open_checkpoint(published[name]), "f32"), tmp_path / "m.gguf")
+    ours, theirs = (gguf.GGUFReader(path) for path in (tmp_path / "m.gguf", converted[name]))
+    forms = [
+        {(t.name, *t.shape, t.tensor_type.name == "I32") for t in file.tensors}
+        for file in (ours, theirs)
+    ]
+    assert forms[0] == forms[1]
+    architecture = theirs.fields["general.architecture"].contents()
+    blocks = theirs.fields[f"{architecture}.block_count"].contents()
+    for key, field in theirs.fields.items():
+        if key.startswith(architecture):
+            value = field.contents()
+            expected = value[:blocks] if isinstance(value, list) else value
+            assert ours.fields[key].contents() == pytest.approx(expected), key
 
 
 @pytest.mark.parametrize("name", NAMES)

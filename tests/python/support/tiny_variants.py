@@ -252,6 +252,13 @@ VARIANTS = {
         in_llama_cpp=False,
         with_vision=True,
     ),
+    "minimax-m3-unusual": Variant(
+        "minimax_m3_vl_text",
+        _M3
+        | {"num_hidden_layers": 2, "index_local_blocks": 0, "index_block_size": 5}
+        | {"layer_types": _M3["layer_types"][1:], "mlp_layer_types": ["dense", "sparse"]},
+        in_llama_cpp=False,
+    ),
     # The large epsilon shows whether the latent norms keep their own.
     "glm-flash": Variant("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 96, "rms_norm_eps": 0.2}),
 }

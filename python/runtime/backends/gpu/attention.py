@@ -116,25 +116,19 @@ class AttentionLowering:
         return out
 
     def _attend(self, op: _Attention, queries: list[Rows], width: int) -> Rows:
-        compressed, sinks = (
-            (op.compressed, op.sinks) if isinstance(op, ops.Attend) else (None, None)
-        )
-        caches = [self._cache(each) for each in (op.cache, compressed) if each]
-        result, sink_scores = _rows(op.heads * width), Vector(sinks) if sinks else None
-        out = result.by_head(op.heads)
-        if op.choice or compressed:
-            steps, choices = (
-                (Shared.STEP, Shared.WHOLE_STEP),
-                op.choice and self._choices(op.choice),
-            )
-            inputs = (queries, caches, choices, Shared.SCRATCH, sink_scores)
-            self._emit(do.AttendSparsely(*steps, op, *inputs, out))
+        caches, sinks, result = [self._cache(op.cache)], None, _rows(op.heads * width)
+        if isinstance(op, ops.Attend):
+            caches += [self._cache(op.compressed)] if op.compressed else []
+            sinks = Vector(op.sinks) if op.sinks else None
+        step, scratch, out = Shared.STEP, Shared.SCRATCH, result.by_head(op.heads)
+        if op.choice or len(caches) > 1:
+            seen = (queries, caches, self._choices(op.choice) if op.choice else None)
+            self._emit(do.AttendSparsely(step, Shared.WHOLE_STEP, op, *seen, scratch, sinks, out))
             self._spec.allow_temporaries(2 * SPARSE_FLOATS)  # recordings keep their own
             self._spec.reads_whole_tables = True
         else:
-            query = (queries[0], queries[1] if len(queries) > 1 else None)
-            extras = (Shared.SCRATCH, out, op.cache.window, sink_scores)
-            self._emit(do.Attend(Shared.STEP, *query, caches[0], op.scale, *extras))
+            parts = (queries[0], queries[1] if len(queries) > 1 else None, caches[0])
+            self._emit(do.Attend(step, *parts, op.scale, scratch, out, op.cache.window, sinks))
         return result
 
     def _attend_latent(self, op: ops.AttendLatent) -> Rows:
@@ -151,10 +145,8 @@ class AttentionLowering:
         return out
 
     def _select(self, op: ops.Select) -> Rows:
-        query, weights = (
-            self._whole(op.query).by_head(op.heads),
-            op.head_weights and self._whole(op.head_weights),
-        )
+        query = self._whole(op.query).by_head(op.heads)
+        weights = self._whole(op.head_weights) if op.head_weights else None
         keys, out = self._cache(op.keys), _rows(op.width, "int32")
         self._emit(do.Select(Shared.STEP, op, query, weights, keys, out))
         return out
