@@ -46,6 +46,7 @@ _GGUF: Neutral = {
     r"vocab_size|embedding_length(_out)?|(expert_(shared_)?)?feed_forward_length": None,
     r"attention\.(head_count(_kv)?|(key|value)_length(_mla)?|(q|kv)_lora_rank)": None,
     r"attention\.(indexer\.(head_count|key_length)|output_lora_rank)|hash_layer_count": None,
+    r"expert_latent_length|hyper_connection\.low_rank": None,
     r"expert_(shared_|used_)?count|leading_dense_block_count|nextn_predict_layers": None,
     r"ssm\.(conv_kernel|inner_size|state_size|group_count|time_step_rank)": None,
     r"full_attention_interval|attention\.recurrent_layers|tensor_data_layout": None,
@@ -55,7 +56,7 @@ _GGUF: Neutral = {
     r"rope\.scaling\.yarn_(attn_factor|beta_fast|beta_slow|truncate)": None,
     r"expert_group_used_count|attention\.(sliding_window_pattern|layer_norm_epsilon)": None,
     # For images, sound, and heads other than the one that predicts tokens.
-    r"(vision|audio|classifier|decision)\..*|\w+_token_id|pooling_type|\w*deepstack\w*": None,
+    r"(vision|audio|classifier|decision)\..*|[\w.]+_token_id|pooling_type|\w*deepstack\w*": None,
     r"rope\.(dimension_sections|section_order)|(rope\.)?mrope_\w+": None,
     # Features that are switched off.
     r".*_softcapping|swiglu_clamp\w*|use_parallel_residual|swin_norm": (0,),

@@ -19,9 +19,12 @@ _MODULES = (
     "deepseek32",
     "deepseek4",
     "glm4moe",
+    "glm5_next",
     "glm_dsa",
     "gpt_oss",
     "granite",
+    "kimi_k3",
+    "kimi_linear",
     "llama",
     "minimax_m2",
     "minimax_m3",
@@ -30,6 +33,7 @@ _MODULES = (
     "qwen35",
     "qwen3next",
     "qwen3vl",
+    "qwen4exp",
 )
 # By GGUF's architecture.
 FAMILIES: dict[str, Family] = {

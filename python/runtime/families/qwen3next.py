@@ -1,5 +1,7 @@
 """Qwen3-Next: most layers have a gated delta net, and the rest gated attention."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from runtime.checkpoint import views
@@ -19,13 +21,13 @@ def qwen3next(model: ModelReader, tiled: bool = False) -> Op:
 
     def attend(layer: ModelReader, x: Op) -> Op:
         if "ssm_conv1d" in layer:
-            return layer.linear("ssm_out", _delta_net(layer, x, tiled))
+            return layer.linear("ssm_out", delta_net(layer, x, tiled))
         return attention(layer, x, rope, norms="each head", gated=True)
 
     return decoder(model, attend, mlp_or_experts)
 
 
-def _delta_net(layer: ModelReader, x: Op, tiled: bool) -> Op:
+def delta_net(layer: ModelReader, x: Op, tiled: bool) -> DeltaNet:
     settings = layer.settings
     key_heads = settings.integer("ssm.group_count", least=1)
     keys = key_heads * settings.integer("ssm.state_size")
@@ -46,19 +48,19 @@ def _delta_net(layer: ModelReader, x: Op, tiled: bool) -> Op:
         decay_scale=layer.weight("ssm_a", suffix=""),
         decay_bias=layer.weight("ssm_dt", suffix=".bias"),
         norm=layer.weight("ssm_norm"),
-        eps=settings.number("attention.layer_norm_rms_epsilon", above=0),
+        eps=layer.norm_eps,
         key_heads=key_heads,
         tiled=tiled,
     )
 
 
-def delta_net_keys(config: Settings) -> Keys:
+def delta_net_keys(config: Settings, others: Sequence[str] = ()) -> Keys:
     period = config.integer("full_attention_interval", 4, least=1)
     heads = config.integer("linear_num_value_heads", least=1)
     return {
         "full_attention_interval": period,
         "attention.recurrent_layers": layers_of_type(
-            config, "linear_attention", lambda layer: (layer + 1) % period > 0
+            config, "linear_attention", lambda layer: (layer + 1) % period > 0, others
         ),
         "ssm.conv_kernel": config.integer("linear_conv_kernel_dim"),
         "ssm.state_size": config.integer("linear_key_head_dim"),

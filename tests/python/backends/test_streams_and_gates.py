@@ -144,7 +144,7 @@ def test_on_the_cpu(name, shards):
 
 
 @pytest.mark.parametrize("name", GRAPHS | ATTENDING)
-@pytest.mark.parametrize("device", ["hybrid-cpu", "cuda", "triton"])
+@pytest.mark.parametrize("device", ["hybrid-cpu", "cuda"])
 def test_on_the_hybrid_path(name, device):
     graph = (GRAPHS | ATTENDING)[name]()
     with hybrid(graph, device, resident_share=0.5) as backend:

@@ -30,7 +30,9 @@ def _main(tree, *arguments):
         folder, output, kind = arguments[start : start + 3]
         sys.argv[1:] = [folder, "--outfile", output, "--outtype", kind]
         # It would insist on their drafting layers, which transformers does not make.
-        if re.search('qwen3_next|qwen3_5|glm4_moe"', Path(folder, "config.json").read_text()):
+        if re.search(
+            'qwen3_next|qwen4_exp|qwen3_5|glm4_moe"', Path(folder, "config.json").read_text()
+        ):
             sys.argv.append("--no-mtp")
         convert_hf_to_gguf.main()
 

@@ -5,6 +5,7 @@ AWQ and GPTQ tensors are its words, laid the way those formats lay them.
 """
 
 import json
+import re
 import shutil
 from dataclasses import dataclass, field
 
@@ -117,7 +118,8 @@ def write_twins(model, form, root):
     for path in sorted(source.glob("*.safetensors")):
         for name, tensor in load_file(path).items():
             module = name.removesuffix(".weight")
-            if tensor.ndim == 2 and ".layers." in name and not module.endswith(".gate"):
+            is_linear = module != name and not re.search(r"\.gate$|ngram_embedding", module)
+            if tensor.ndim == 2 and ".layers." in name and is_linear:
                 parts, plain[name] = form.quantize(tensor)
                 packed |= {f"{module}.{last}": part for last, part in parts.items()}
             else:

@@ -64,9 +64,11 @@ def tiny_model(name):
         _randomise(model, variant.gains)
         model.save_pretrained(folder, **variant.saving)
         tokens, logits = steady_run(model)
-    _save_tokenizer(folder)
+    save_tokenizer(folder)
     if variant.transposed:
         transpose_stacks(folder / "model.safetensors", variant.transposed)
+    for spellings in variant.renamed:
+        _rename_tensors(folder / "model.safetensors", *spellings)
     if variant.saved_as:
         _respell_config(folder / "config.json", variant.saved_as)
     return TinyModel(folder, tokens, logits)
@@ -81,6 +83,8 @@ def _randomise(model, gains):
             tensor.copy_(
                 torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1])[1]
             )
+        elif not tensor.is_floating_point():  # the constants of a hash
+            continue
         elif "norm" in name:
             tensor.normal_(1.0, 0.3)
         elif tensor.ndim == 1 or name.endswith("bias"):
@@ -134,7 +138,7 @@ def steady_run(model):
     return tokens.tolist(), logits.numpy()
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     merges = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n")]
@@ -159,6 +163,13 @@ def transpose_stacks(path, endings):
     tensors = load_file(path)
     for name in [name for name in tensors if name.endswith(endings)]:
         tensors[name] = tensors[name].swapaxes(1, 2).copy()
+    save_file(tensors, path, {"format": "pt"})
+
+
+def _rename_tensors(path, old, new):
+    from safetensors.numpy import load_file, save_file
+
+    tensors = {name.replace(old, new): values for name, values in load_file(path).items()}
     save_file(tensors, path, {"format": "pt"})
 
 

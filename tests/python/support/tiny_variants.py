@@ -13,6 +13,7 @@ class Variant:
     gains: dict = field(default_factory=dict)  # for the random tensors whose names end so
     with_vision: bool = False  # the configuration is then that of the language model inside
     transposed: tuple = ()  # the publisher stores the stacks whose names end so as [in, out]
+    renamed: tuple = ()  # (transformers' spelling, the publisher's) in tensors' names
 
 
 def _rope(kind, **options):
@@ -112,6 +113,49 @@ _DELTA_NET = {
 }
 _DELTA_MOE = _DELTA_NET | _QWEN_MOE | {"shared_expert_intermediate_size": 64}
 _LONG_MEMORY = {"A_log": 10}  # some heads then forget at once, and some hardly at all
+_KDA = {key: _LATENT[key] for key in _LATENT.keys() - {"n_routed_experts", "num_experts_per_tok"}}
+_KDA |= {"rms_norm_eps": 1e-4, "mla_use_nope": True, "pad_token_id": 1}
+_KDA["linear_attn_config"] = {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 4}
+_KDA["linear_attn_config"] |= {"head_dim": 32, "short_conv_kernel_size": 4}
+_KDA_GAINS = {"A_log": 2, "dt_bias": 10, "scale": 5, "base": 8}
+_KIMI = _KDA | {"num_experts": 16, "num_experts_per_token": 4, "num_shared_experts": 1}
+_KIMI |= {"moe_router_activation_func": "sigmoid"}
+_GLM5_NEXT = (
+    _LATENT
+    | _KDA
+    | {
+        "layer_types": ["linear_attention", "full_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "indexer_types": ["full", "full", "shared"],
+        "linear_attn_config": _KDA["linear_attn_config"] | {"gate_lower_bound": -5.0},
+        "qk_rope_head_dim": 0,
+        "index_n_heads": 16,
+        "index_head_dim": 64,
+        "index_topk": 12,
+        "index_kpool": 4,
+        "swiglu_limit": 1.5,
+    }
+)
+_QWEN4 = (
+    _DELTA_MOE
+    | _rope("default", partial_rotary_factor=0.25)
+    | {
+        "output_gate_type": "sigmoid",
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,  # whole blocks of FP8
+        "hc_lowrank": 32,
+        "indexer_n_heads": 16,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 12,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [3],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 4,
+    }
+)
 
 
 def _blocks(*pairs):
@@ -239,6 +283,24 @@ VARIANTS = {
         | _yarn(mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0, beta_slow=1.0),
         saved_as="deepseek_v3",
     ),
+    "kimi-linear": Variant(
+        "kimi_linear",
+        _KIMI | {"q_lora_rank": None},
+        gains=_KDA_GAINS,
+        renamed=(("layers.0.block_sparse_moe", "layers.0.mlp"),),
+    ),
+    "kimi-linear-unusual": Variant(
+        "kimi_linear",
+        _KIMI
+        | {"linear_attn_config": {}, "linear_head_dim": 24, "linear_num_heads": 3}
+        | {"layer_types": ["full_attention", "linear_attention", "linear_attention"]}
+        | {"num_expert_group": 4, "topk_group": 2, "moe_renormalize": False},
+        saving={"save_original_format": False},
+        in_llama_cpp=False,
+        gains=_KDA_GAINS,
+    ),
+    "glm5-next": Variant("glm5_next", _GLM5_NEXT, gains=_KDA_GAINS, with_vision=True),
+    "qwen4exp": Variant("qwen4_exp_text", _QWEN4, gains=_LONG_MEMORY),
     "v3.2": Variant("deepseek_v32", _V3 | _GROUPS | _INDEXER | {"num_hidden_layers": 2}),
     "glm-5": Variant(
         "glm_moe_dsa",

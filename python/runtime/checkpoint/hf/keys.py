@@ -1,6 +1,6 @@
 """The groups of settings in config.json that several families have, as GGUF's keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from runtime.checkpoint.conventions import Keys
 from runtime.checkpoint.settings import Settings
@@ -67,11 +67,14 @@ def each_layer(config: Settings, key: str) -> list[Settings]:
     return config.each_layer(key, layer_count(config))
 
 
-def layers_of_type(config: Settings, kind: str, usual: Callable[[int], bool]) -> list[bool]:
+def layers_of_type(
+    config: Settings, kind: str, usual: Callable[[int], bool], others: Sequence[str] = ()
+) -> list[bool]:
+    """`others` are the types that the family has besides this one and full attention."""
     if "layer_types" not in config:
         return [usual(layer) for layer in range(layer_count(config))]
     types = [layer.text("layer_types") for layer in each_layer(config, "layer_types")]
-    if unknown := set(types) - {kind, "full_attention"}:
+    if unknown := set(types) - {kind, "full_attention", *others}:
         raise ModelError(f"the layer type {min(unknown)!r} is not supported")
     return [name == kind for name in types]
 
