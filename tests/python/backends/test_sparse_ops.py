@@ -153,6 +153,17 @@ def test_q8_0_cache(run_on, kind):
     assert np.median(errors) < 0.02  # eight-bit rounding flips a few close choices
 
 
+@pytest.mark.parametrize("device", ["hybrid-cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["tokens", "blocks", "overlapping"])
+def test_the_gpu_works_in_pieces_and_records_each_doubling_of_depth(kind, device, monkeypatch):
+    open_device(device).close()
+    monkeypatch.setattr("runtime.backends.gpu.torch_ops.sparse.SPARSE_FLOATS", 12_000)
+    monkeypatch.setattr("runtime.backends.gpu.backend._SHORTEST_REACH", 64)
+    with opened(case(kind)[0], device) as backend:
+        assert_matches(feed(backend, TOKENS, (*CUTS, 257, 258)), kind)
+        assert set(backend._buckets) >= {(1, reach) for reach in (64, 128, 256, 512)}
+
+
 @pytest.mark.parametrize("kind", CHOOSING)
 def test_no_bit_depends_on_steps_or_threads(kind):
     graph, options = case(kind)[0], {"chunk": 512, "deterministic": True}
