@@ -82,14 +82,14 @@ def _from_folder(layer: Layer, config: Settings) -> None:
     for part in ("key", "query", "conv"):
         layer.change(f"ple_norm_{part}.weight", lambda w: views.mapped(w, lambda gains: gains + 1))
     layer.change("ple_conv1d.weight", lambda weight: views.reshaped(weight, weight.rows))
-    if fused := layer.tensors.get(name := "indexer.qk_proj.weight"):
-        key = layer.settings.integer("attention.indexer.key_length")
-        layer.split(name, {"indexer.q_proj.weight": fused.rows - key, "indexer.k_proj.weight": key})
 
 
 def _arrange(layer: Layer) -> None:
-    """llama.cpp's converter joins the two projections that read the normalised streams."""
+    """A folder joins the indexer's projections, and GGUF those that read the normalised streams."""
     QWEN35.arrange(layer)
+    if fused := layer.tensors.get(name := "indexer.qk_proj.weight"):
+        key = layer.settings.integer("attention.indexer.key_length")
+        layer.split(name, {"indexer.q_proj.weight": fused.rows - key, "indexer.k_proj.weight": key})
     for stem in ("hc_attn", "hc_ffn"):
         if fused := layer.tensors.get(name := f"{stem}_down_inject.weight"):
             count = layer.settings.integer("hyper_connection.count")

@@ -168,6 +168,13 @@ def test_grouped_blocks_are_read_as_attention_wrote_them():
     assert "elementwise" not in tasks  # no shard gathers another's heads
 
 
+def test_a_low_rank_product_takes_two_phases():
+    blocks = Blocks("Q8_0")
+    graph = ending_in(blocks.linear(blocks.linear(blocks.norm(blocks.embed(64)), 32), 64))
+    assert worst_error(logits_of(graph, TOKENS), reference_logits(graph, TOKENS)) < BYTE_NOISE
+    assert [phase[0].label for phase in plan_of(graph).spec.phases[2:4]] == ["linear", "linear"]
+
+
 def plan_of(graph, shards=1):
     return MemoryPlan(graph, BackendOptions(threads=1, context=64, tensor_parallel=shards))
 

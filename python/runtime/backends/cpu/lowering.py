@@ -106,15 +106,14 @@ class _Lowering:
             case ops.RmsNorm():
                 return self._norm(op)
             case ops.Linear():
-                weight = Slice.of(op.weight, self._teams[op])
-                return self._wiring.linear(_label(op), self.whole(op.x), weight, Vector(op.bias))
+                return self._linear(op)
             case ops.AdapterLinear():
                 x, stack = self.whole(op.x), Slice.of(op.stack, self._teams[op])
                 base = self.whole(op.base) if op.base else None
                 return self._wiring.adapter_linear(x, stack, base)
             case ops.GroupedLinear():
                 stack = Slice.of(op.stack, self._teams[op])
-                return self._wiring.grouped_linear(self.whole(op.x), stack)
+                return self._wiring.grouped_linear("grouped linear", self.whole(op.x), stack)
             case ops.MatchGate():
                 return self._streams.match_gate(op)
             case ops.Convolve():
@@ -168,6 +167,14 @@ class _Lowering:
             buffer, start = self.located(op.x)
             return buffer, start + op.columns.start
         return floats(self.whole(op)), 0
+
+    def _linear(self, op: ops.Linear) -> Buffer:
+        x, weight = self.whole(op.x), Slice.of(op.weight, self._teams[op])
+        # The first of two factors would otherwise need a phase to be encoded.
+        is_factor = all(isinstance(user, ops.Linear) for user in self._graph.users[op])
+        if is_factor and not op.bias and self._wiring.reads_blocks(weight):
+            return self._wiring.grouped_linear(_label(op), x, weight)
+        return self._wiring.linear(_label(op), x, weight, Vector(op.bias))
 
     def _norm(self, op: ops.RmsNorm) -> Buffer:
         keeps_sum = not self.is_whole(op.x) and not self._is_private(op.x)

@@ -91,16 +91,22 @@ class Wiring:
         self.spec.add(label, weight.team, call, output)
         return output
 
-    def grouped_linear(self, x: Buffer, stack: Slice) -> Buffer:
+    def reads_blocks(self, stack: Slice) -> bool:
+        """Whether a product can start at any block of its encoded input."""
+        is_by_row = self.kernels.input_of(stack.format) is Encoding.Q8_ROW
+        return not is_by_row and len(stack.columns) % BLOCK == 0
+
+    def grouped_linear(self, label: str, x: Buffer, stack: Slice) -> Buffer:
+        """Unlike `linear`, it encodes its result."""
         output = heads_buffer(stack.team, len(stack.matrices), len(stack.rows))
         output.row_set, inner = x.row_set, len(stack.columns)
-        if inner % BLOCK or self.kernels.input_of(stack.format) is Encoding.Q8_ROW:
+        if not self.reads_blocks(stack):
             call = Call(
                 _native.HeadLinear, head_part((x, 0), inner), stack, _native.Lengths(), output
             )
         else:
             call = Call(_native.GroupedLinear, self.encoded(x, stack), stack, output)
-        self.spec.add("grouped linear", stack.team, call, output)
+        self.spec.add(label, stack.team, call, output)
         return output
 
     def adapter_linear(self, x: Buffer, stack: Slice, base: Buffer | None) -> Buffer:
