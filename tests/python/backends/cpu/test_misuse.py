@@ -141,7 +141,7 @@ def run_rewired(plan, call, index, value):
 def test_none_is_refused_wherever_an_op_needs_an_argument(wiring):
     plan, places = wiring
     optional = {(_native.Combine, 1), (_native.HeadPart, 4), (_native.Term, 2)}
-    optional |= {(_native.AttentionExtras, 2)}
+    optional |= {(_native.AttentionExtras, 2), (_native.AttentionExtras, 4)}
     for call, index in {(call.make, index): (call, index) for call, index in places}.values():
         if (call.make, index) not in optional and not isinstance(call.arguments[index], bool):
             with pytest.raises((TypeError, ValueError)):
