@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from runtime import LLM, ModelError, Sampling
@@ -15,10 +16,11 @@ from runtime.families import build_graph
 from runtime.locate import open_checkpoint
 from support.backend_runs import batch_of, feed, opened
 from support.logits import row_errors
-from support.quantized_folders import fp8_blocks, write_twins
+from support.quantized_folders import fp8_blocks, grouped, write_twins
 from support.tiny_models import TOKENS, tiny_model
 
 NAMES = ["kimi-linear", "glm5-next", "qwen4exp"]
+FORMS = {"FP8_128": fp8_blocks("fp8"), "S4_32_F16": grouped("pack-quantized", symmetric=True)}
 TABLE = "per_layer_token_embd.weight"
 
 
@@ -84,13 +86,24 @@ def test_glm_under_its_other_architecture_name(tmp_path):
     assert errors_of(open_checkpoint(tmp_path / "m.gguf"), "glm5-next").max() < 0.01
 
 
+@pytest.mark.parametrize("name", ["glm5-next", "qwen4exp"])
+def test_under_transformers_own_names(name, tmp_path):
+    source = tiny_model(name).folder
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
+    shutil.copytree(source, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    kind.from_pretrained(source).save_pretrained(tmp_path / "m", save_original_format=False)
+    assert errors_of(open_checkpoint(tmp_path / "m"), name).max() < 0.01
+
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", NAMES)
-def test_fp8_folders_keep_their_precision(name, tmp_path):
-    packed, floats = map(open_checkpoint, write_twins(name, fp8_blocks("fp8"), tmp_path))
-    assert packed.tensors["blk.1.ffn_up_exps.weight"].type == "FP8_128"
+def test_quantized_folders_keep_their_precision(name, form, tmp_path):
+    packed, floats = map(open_checkpoint, write_twins(name, FORMS[form], tmp_path))
+    assert packed.tensors["blk.1.ffn_up_exps.weight"].type == form
+    # INT4 meets inputs of eight bits, which flip a few close choices.
     with opened(build_graph(packed)) as ours, opened(build_graph(floats)) as twin:
         logits = [feed(backend, tiny_model(name).tokens) for backend in (ours, twin)]
-    assert np.median(row_errors(*logits)) < 0.01
+    assert np.median(row_errors(*logits)) < (0.01 if form == "FP8_128" else 0.06)
 
 
 def test_an_fp8_table_has_one_scale_for_all_shards(tmp_path):
