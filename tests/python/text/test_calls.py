@@ -1,6 +1,7 @@
 """Tool calls as models really write them."""
 
 import json
+import re
 
 import pytest
 
@@ -177,6 +178,10 @@ def test_harmony_recipients(header):
         ('<|channel|>analysis to=browser.open<|message|>{"id": 1}', '{"id": 1}'),
         ("<|channel|>final Go {on}.", "Go {on}."),
         ("<|channel|>final to=user<|message|>Hi.", "Hi."),
+        (
+            "<|channel|>final<|message|>A <|channel|> or <|end|> tag.",
+            "A <|channel|> or <|end|> tag.",
+        ),
     ],
 )
 def test_harmony_messages_that_are_no_calls_do_not_vanish(text, answer):
@@ -199,6 +204,10 @@ def test_harmony_messages_that_are_no_calls_do_not_vanish(text, answer):
         ('{"line": "a"}}', {"line": "a"}),
         (json.dumps('{"line": "a\nb"}'), {"line": "a\nb"}),
         ("null", {}),
+        (r'{"line": "C:\temp\new\Users"}', {"line": r"C:\temp\new\Users"}),
+        (r'{"line": "\bword\s\b\n"}', {"line": "\\bword\\s\\b\n"}),
+        (r'{"line": "A:\n\b\\d"}', {"line": "A:\n\b\\d"}),
+        ('{"line": """a "b"\n"""}', {"line": 'a "b"\n'}),
     ],
 )
 def test_json_with_one_plain_meaning_is_repaired(style, written, arguments):
@@ -215,6 +224,7 @@ def test_json_with_one_plain_meaning_is_repaired(style, written, arguments):
         '{"line": two words}',
         '{"line": "a}',
         "[1, 2]",
+        '{"line": "a"}}, "path": "b"}',
         '{"line": ' + "[" * 70 + "]" * 70 + "}",
     ],
 )
@@ -227,6 +237,8 @@ def test_json_with_none_stays_text(style, written):
     "body",
     [
         '{"name": "grep", "line": "a b"}',
+        '{{"name": "grep", "params": {"line": "a b"}}}',
+        "<function=grep\n<parameter=line>\na b\n</parameter>\n</function>",
         '{"name": "grep", "arguments": {}, "line": "a b"}',
         '{"type": "function", "function": {"name": "grep", "arguments": {"line": "a b"}}}',
         '[{"name": "grep", "args": {"line": "a b"}, "id": "1"}]',
@@ -268,3 +280,61 @@ def test_a_call_that_broke_off_is_known_as_such():
         parser = ReplyParser(model.tokenizer, model.template, [], FILE_TOOLS)
         parse(parser, model.tokenizer.encode(written))
         assert parser.unfinished == (written != text)
+
+
+@styles(lambda style: style.name not in ("llama3", "kimi-k3", "minimax-m3", "mistral-ids"))
+def test_a_call_that_lacks_any_one_marker_is_right_or_text(style):
+    """In the other styles, a marker's loss would join words, or it is only part of a tag."""
+    text = style.write([WRITE])
+    for found in re.finditer(r"<[^<>=]*>\n?|\[[A-Z_]+\]", text):
+        damaged = text[: found.start()] + text[found.end() :]
+        assert read(style, damaged)[2] in ([WRITE], []), damaged
+
+
+@tagged
+def test_a_text_may_open_a_key_that_the_call_does_not_need(style):
+    tag = style.write_arguments({"count": 2}).partition("2")[0]
+    call = ("write", {"path": "a.md", "text": f"# Calls\nWrite:\n{tag}2"})
+    assert read(style, style.write([call])) == ("", "", [call])
+    call = ("write", {"path": "a.md", "text": f"Write:\n{tag}2"})
+    assert read(style, style.write([call]), tools=[FILE_TOOLS[0] | {"strict": True}])[2] == [call]
+
+
+@pytest.mark.parametrize(
+    ("written", "line"),
+    [
+        ("<parameter>a</parameter>\n</function>\n</tool_call>", "<parameter>a</parameter>"),
+        ("a\n</line>\n</function>\n</tool_call>", "a"),
+        ("<line>\n</line>\n</function>\n</tool_call>", "<line>\n</line>"),
+        ("a\n</parameter>\n</function>\n</tool_call>\nNot </parameter>", "a"),
+        ("<job>\n<parameter>a</parameter>", None),
+        ("<function>\na\n</function>", None),
+        ("a\n</parameter>\n</invoke>\n</tool_call>", None),
+        ("a\n</parameter>\n<path>b</path>\n</function>\n</tool_call>", None),
+    ],
+)
+def test_a_value_is_neither_cut_nor_padded_where_its_end_is_damaged(written, line):
+    text = f"<tool_call>\n<function=grep>\n<parameter=line>\n{written}"
+    _, answer, calls = read(QWEN, text)
+    assert calls == [("grep", {"line": line})] if line else (answer, calls) == (text, [])
+
+
+@tagged
+def test_a_text_may_open_a_key_that_comes_after_others(style):
+    tag = style.write_arguments({"path": "\0"}).partition("\0")[0]
+    call = ("write", {"text": f"Write:\n{tag}b", "count": 2, "path": "a.md"})
+    assert read(style, style.write([call])) == ("", "", [call])
+
+
+@tagged
+def test_json_in_place_of_tags(style):
+    assert read(style, with_arguments(style, '{"line": "a b"}')) == ("", "", [GREP])
+
+
+def test_a_stray_backtick_hides_no_call_on_a_later_line():
+    text = QWEN.write([GREP]).replace("<tool_call>", "It`s time.")
+    assert read(QWEN, text) == ("", "It`s time.", [GREP])
+
+
+def test_a_constant_in_capitals():
+    assert read(QWEN, QWEN.write([("write", {"count": "NULL"})]))[2] == [("write", {"count": None})]

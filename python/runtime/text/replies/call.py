@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runtime.text import schemas
+from runtime.text.markers import words
 from runtime.text.messages import TOOL_NAME
 from runtime.text.replies.elements import ElementReader
 from runtime.text.replies.loose_json import JsonReader, quoted, repaired
@@ -19,7 +20,7 @@ from runtime.text.tools import Tools
 HELD_CHARACTERS = 256
 
 _NAME = re.compile(TOOL_NAME)
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 _LABEL_KEYS = ("id", "type")
 
 
@@ -63,13 +64,16 @@ class CallReader:
         if style.arguments_key:
             yield from self._object_call(call)
         elif (yield from self._head(call)):
-            if style.tags:
-                kind = ElementReader if isinstance(style.tags, Elements) else TagReader
-                reader = kind(scanner, style, self._sees_call, call.stop)
-                schema = self._tools.schemas.get(call.name, {})
-                call.complete = yield from reader.read(schema, call.write)
-            else:
+            schema = self._tools.schemas.get(call.name, {})
+            if not style.tags or (yield from scanner.sees("{")):
                 yield from self.read_arguments(call)
+            elif isinstance(style.tags, Elements):
+                elements = ElementReader(scanner, style, self._sees_call, call.stop)
+                call.complete = yield from elements.read(schema, call.write)
+            else:
+                tags = TagReader(scanner, style, self._sees_call, call.stop)
+                strict = call.name in self._tools.strict
+                call.complete = yield from tags.read(schema, call.write, strict)
             if call.complete:
                 yield from self._tail()
 
@@ -118,6 +122,8 @@ class CallReader:
         yield from scanner.skip_space()
         yield from scanner.accept_each('"')
         written = (yield from scanner.run(_NAME)).strip("'")
+        if not labelled and not self._tools.find(written):  # half of the label may be there
+            written = written.removeprefix(words(style.before_name)[0])
         if style.before_id == ":":  # which a name may hold too
             written = re.sub(r":\d+$", "", written)
         elif style.before_id and (yield from scanner.accept(style.before_id)):
@@ -128,7 +134,13 @@ class CallReader:
             call.on_name(style.open + style.around_arguments(name, 0)[0].rstrip())
         if style.tags:
             follows = (style.tags.before_key.rstrip('"'), *style.ends[: 2 if call.marked else 1])
-            return parted and (yield from scanner.sees(*follows)) and self._name(call, written)
+            if parted and (yield from scanner.sees(*follows)):
+                return self._name(call, written)
+            call.offered_only = True  # and no constraint has taken hold
+            loose = call.marked and self._tools.find(written) not in self._tools.strict
+            return (
+                loose and (yield from scanner.sees(follows[0], "{")) and self._name(call, written)
+            )
         if parted:
             return self._name(call, written)
         if not call.marked or (scanner.starved and scanner.cut_off):
@@ -161,7 +173,7 @@ class CallReader:
         yield from self._opening(call)
         fenced = call.marked and (yield from scanner.accept_each(["```", "json"]))
         yield from scanner.accept("[")
-        if not (yield from scanner.accept("{")):
+        if not (yield from scanner.accept_each("{{" if call.marked else "{")):
             return
         call.marked |= call.follows and bool(style.close or style is LLAMA)
         doubtful = not call.marked and style is not LLAMA
@@ -192,8 +204,8 @@ class CallReader:
                     return False
             elif not (call.name or key in _LABEL_KEYS or call.marked):
                 return False
-            elif key in _ARGUMENT_KEYS and not call.size:
-                if not (yield from self._open_arguments(reader, call)):
+            elif key == "arguments" or (key in _ARGUMENT_KEYS and not call.size):
+                if call.size or not (yield from self._open_arguments(reader, call)):
                     return False
             else:
                 pieces: list[str] = []

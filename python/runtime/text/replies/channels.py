@@ -18,6 +18,7 @@ _RECIPIENT = re.compile(
     rf"(?:to\s*=\s*\"?(?:functions\s+)?|\b(?=functions\.))(?!(?:assistant|user|all)\b)({TOOL_NAME})"
 )
 _REASONING = re.compile(r"<\|channel\|>\s*analysis")
+_HEADER_WORDS = ("<|", "assistant", "analysis", "comment", "final", "to=", "functions.")
 _LABELS = re.compile(r"(?:\s|<\|\w+\|>|assistant|analysis|commentary|final)*")
 
 
@@ -39,10 +40,24 @@ def read_channels(
             sink(_LABELS.sub("", header, count=1))
         elif not has_header:
             sink = begin(False)
-        if not (marker := (yield from scanner.until([_END, _START, _CHANNEL], sink))):
+        if not (marker := (yield from _body(scanner, sink))):
             return
         scanner.take(len(_END) if marker == _END else 0)
         has_header = True
+
+
+def _body(scanner: Scanner, sink: Sink) -> Step[str]:
+    """Reads up to the marker that ends a message. One that leads to no header is text."""
+    while marker := (yield from scanner.until([_END, _START, _CHANNEL], sink)):
+        start = scanner.mark()
+        scanner.take(len(marker))
+        scanner.starved = False
+        leads_on = (yield from scanner.sees(*_HEADER_WORDS)) or scanner.starved
+        scanner.rewind(start)
+        if leads_on:
+            break
+        sink(scanner.take(len(marker)))
+    return marker
 
 
 def _header(scanner: Scanner, finder: CallFinder | None) -> Step[str]:

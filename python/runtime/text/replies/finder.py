@@ -16,7 +16,7 @@ OnOpen = Callable[[str, str, bool], None]
 def _inner_openers(style: CallStyle, tools: Tools) -> list[str]:
     """What a call starts with when its opening marker is missing."""
     if style.arguments_key:
-        return ['{"name"'] if style.ends else []
+        return [f'{{{space}"name"' for space in ("", " ", "\n  ", "\n    ") if style.ends]
     openers = [style.before_call.strip().rstrip('"'), style.inner_opener]
     if style.before_name or style.before_call.endswith('"'):
         return openers

@@ -20,8 +20,10 @@ MAX_NESTING = MAX_DEPTH - 8  # the next request holds the arguments inside a mes
 _QUOTES = ('"', "'")
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _WORD = re.compile(r"[\w.+-]*")
-_REST_OF_LINE = re.compile(r"[^\n<\[{]*")
+_PROSE = re.compile(r"[^<\[{]*")
 _STRING_END = re.compile(r'"\s*(?:[}\]]|,\s*")')
+_CALL_END = re.compile(r'"\s*}[}\s]*\Z')
+_DRIVE = re.compile(r"[A-Za-z]:\\")
 
 
 def quoted(text: str) -> str:
@@ -109,27 +111,56 @@ class JsonReader:
     def _string(self, sink: Sink) -> Step[bool]:
         """A quote closes only where what follows continues the JSON. Stray ones come in pairs."""
         scanner = self._scanner
-        quote, in_pair, has_key = scanner.take(1), False, False
+        quote = '"""' if (yield from scanner.exactly('"""')) else scanner.take(1)
+        in_pair = has_key = could_end = False
         start = scanner.mark()
-        while (yield from self._to_quote(quote, sink)):
+        literal = yield from scanner.ahead(self._is_raw_path(quote))
+        while (yield from self._to_quote(quote, sink, literal)):
             if (yield from scanner.ahead(self._continues(in_pair))):
-                return not (in_pair and has_key)  # a quote is missing, and keys were swallowed
+                return not (has_key and (in_pair or could_end))  # or keys were swallowed
+            could_end |= not in_pair and (yield from scanner.sees("}"))
             in_pair = not in_pair and not scanner.since(start)[-2:-1].isdigit()  # but for inches
             has_key |= yield from scanner.sees(":")
             start = scanner.mark()
             sink(quote)
         return False
 
-    def _to_quote(self, quote: str, sink: Sink) -> Step[bool]:
+    def _is_raw_path(self, quote: str) -> Step[bool]:
+        r"""In `C:\Users\new`, the second backslash is no escape either."""
+        scanner, head = self._scanner, ""
+        while len(head) < len("C:\\") and (yield from scanner.peek()) not in ("", quote):
+            head += scanner.take(1)
+        if not _DRIVE.fullmatch(head) or (yield from scanner.peek()) == "\\":
+            return False
+        return not (yield from self._escape()) or (yield from self._has_bad_escape(quote))
+
+    def _has_bad_escape(self, quote: str) -> Step[bool]:
+        """Before the next quote. It shows that the model did not escape its backslashes."""
         scanner = self._scanner
+        while (yield from scanner.until([quote, "\\"])) == "\\":
+            scanner.take(1)
+            if not (yield from self._escape()):
+                return True
+        return False
+
+    def _to_quote(self, quote: str, sink: Sink, literal: bool = False) -> Step[bool]:
+        r"""Beside a bad escape, `\b` and `\f` are a regex's or LaTeX's, and no control codes."""
+        scanner = self._scanner
+        raw: bool | None = None  # until one of those asks
         while (
             marker := scanner.take(len((yield from scanner.until([quote, "\\"], sink))))
         ) == "\\":
-            sink((yield from self._escape()))
+            following = yield from scanner.peek()
+            if following in ("b", "f") and raw is None:
+                raw = yield from scanner.ahead(self._has_bad_escape(quote))
+            stays = literal or (raw and following in ("b", "f"))
+            text = "" if stays else (yield from self._escape())
+            raw = raw if text else True
+            sink(text or "\\")
         return bool(marker)
 
     def _escape(self) -> Step[str]:
-        """A backslash that starts no escape, or half of a surrogate pair, stands for itself."""
+        """Nothing for a backslash that starts no escape, or only half of a surrogate pair."""
         scanner, start = self._scanner, self._scanner.mark()
         if (yield from scanner.peek()) in _ESCAPES:
             return _ESCAPES[scanner.take(1)]
@@ -141,9 +172,9 @@ class JsonReader:
                 yield from scanner.peek()
                 digits += scanner.take(1)
             with suppress(ValueError):
-                return bytes.fromhex(digits).decode("utf-16-be") or "\\"
+                return bytes.fromhex(digits).decode("utf-16-be")
         scanner.rewind(start)
-        return "\\"
+        return ""
 
     def _continues(self, in_pair: bool) -> Step[bool]:
         """Whether a value can end here. Inside a pair of quotes, only the whole call can."""
@@ -161,7 +192,10 @@ class JsonReader:
             if in_pair or not (comma or (following == '"' and closer == "}")):
                 return False
             return closer == "]" or (yield from self.key()) is not None or not scanner.text
-        return not _STRING_END.search((yield from scanner.run(_REST_OF_LINE)))
+        rest = yield from scanner.run(_PROSE)
+        if self._ends and _CALL_END.search(rest) and (yield from scanner.sees(*self._ends)):
+            return False
+        return not _STRING_END.search(rest.partition("\n")[0])
 
     def _sees_end(self) -> Step[bool]:
         if self._ends is None:

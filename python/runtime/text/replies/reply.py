@@ -66,7 +66,7 @@ class ReplyParser:
             CallFinder(self._scanner, style, offered, self._report, on_open) if style else None
         )
         self._reported: list[Call] = []
-        self._in_code = False
+        self._said = ""  # the answer so far
         read = self._channels if self._thinking is CHANNELS else self._reply
         self._steps = read(template.opening(prompt_tokens))
 
@@ -177,8 +177,14 @@ class ReplyParser:
         if (text := self._trimmer.push(text)) and not self.stopped:
             self._events.append(Reasoning(text))
 
+    @property
+    def _in_code(self) -> bool:
+        """Inside a fence, or inside a span that this line has opened."""
+        *fences, rest = self._said.split("```")
+        return bool(len(fences) % 2 or rest.rpartition("\n")[2].count("`") % 2)
+
     def _answer(self, text: str) -> None:
-        self._in_code ^= text.count("`") % 2 == 1  # a span has one on each side, a fence three
+        self._said += text
         self._add_answer(self._stops.push(self._trimmer.push(text)))
 
     def _add_answer(self, text: str) -> None:

@@ -1,12 +1,13 @@
 """Reads arguments that are written as tags around bare values, and passes them on as JSON.
 
 These styles have no escapes, so a value may hold any of their tags. A closing tag closes only where
-what follows continues the call, and no later tag shows that the value went on.
+what follows continues the call, and no later tag shows that the value went on. A tag is taken for
+missing only where the value's own tags leave no other reading.
 """
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 
 from runtime.text import schemas
@@ -29,7 +30,16 @@ def typed_json(text: str, variants: list[Json]) -> str:
             if not isinstance(value, str) and any(schemas.admits(v, value) for v in variants):
                 return repaired(literal) or quoted(text)
         return quoted(text)
+    if literal.lower() in PYTHON_WORDS.values():
+        return literal.lower()
     return repaired(literal) or quoted(text)
+
+
+def _left_open(text: str, closer: str) -> int:
+    """How many more times a text opens the element that `closer` closes than it closes it."""
+    if not closer.startswith("</"):
+        return 0
+    return len(re.findall(rf"<{re.escape(closer[2:-1])}\b", text)) - text.count(closer)
 
 
 class TagReader:
@@ -47,20 +57,28 @@ class TagReader:
         self._opener = style.tags.before_key.rstrip('"')
         self._closer = style.tags.after_value.strip()
         self._call_openers = (*style.triggers, style.inner_opener)
+        self._absent: set[str] = set()  # the tool's keys that are yet to come
+        self._required: set[str] = set()
+        self._lenient = True
+        self._text = ""  # of the value so far
+        self._only_text: set[str] = set()  # keys whose tags are known to start nothing in it
         self._stated = ""  # the word for the type, in the last key's tag
         self._value_goes_to = 0  # a position up to which no tag can end the value
 
-    def read(self, schema: Json, sink: Sink) -> Step[bool]:
+    def read(self, schema: Json, sink: Sink, strict: bool) -> Step[bool]:
+        """A constraint lets a `strict` call leave out no tag, so none is taken for missing."""
         shapes = schemas.variants(schema, schema)
-        expected = {key for shape in shapes for key in schemas.properties(shape)}
+        self._absent = {key for shape in shapes for key in schemas.properties(shape)}
+        self._required = {key for shape in shapes for key in schemas.required(shape)}
+        self._lenient = not strict
         given: dict[str, str] = {}
         sink("{")
         while (key := (yield from self._key())) is not None:
-            expected.discard(key)
+            self._absent.discard(key)
             variants = self._as_stated(schemas.member(shapes, key, schema))
             out = len if key in given else sink
             out(f"{', ' * bool(given)}{quoted(key)}: ")
-            text = yield from self._typed_value(variants, out, expected)
+            text = yield from self._typed_value(key, variants, out)
             if text is None or given.setdefault(key, text) != text:  # which of two is meant?
                 return False
         if whole := (yield from self._call_ends()):
@@ -70,11 +88,16 @@ class TagReader:
     def _key(self) -> Step[str | None]:
         """Reads all that comes before a value, or nothing."""
         scanner, start = self._scanner, self._scanner.mark()
-        if (yield from scanner.accept(self._opener)):
-            key = yield from scanner.run(KEY)
-            if (yield from scanner.accept_each(words(self._tags.before_value.lstrip('"')))):
-                key, self._stated = (*_KIND.split(key, maxsplit=1), "")[:2]
-                return key.strip().strip("\"'")
+        closing = words(self._tags.before_value.lstrip('"'))
+        opened = yield from scanner.accept(self._opener)
+        if opened or (self._lenient and len(closing) > 1):  # two tags can vouch for a known key
+            yield from scanner.skip_space()
+            key, self._stated = (*_KIND.split((yield from scanner.run(KEY)), maxsplit=1), "")[:2]
+            key, found = key.strip().strip("\"'"), (yield from scanner.accept_each(closing))
+            if found and found[-1] != closing[-1] and "\n" in self._tags.before_value:
+                yield from scanner.exactly("\n")
+            if found and (opened or (len(found) > 1 and key in self._absent)):
+                return key
         scanner.rewind(start)
         return None
 
@@ -84,60 +107,82 @@ class TagReader:
         narrowed = [{**v, "type": sorted(schemas.types(v) & stated)} for v in variants]
         return [variant for variant in narrowed if variant["type"]] or variants
 
-    def _typed_value(
-        self, variants: list[Json], sink: Sink, expected: set[str]
-    ) -> Step[str | None]:
+    def _typed_value(self, key: str, variants: list[Json], sink: Sink) -> Step[str | None]:
         """A string streams. Any other value is read whole, since its type depends on all of it."""
         streams = {name for variant in variants for name in schemas.types(variant)} == {"string"}
-        pieces: list[str] = []
+        self._text, self._only_text = "", set()
 
         def add(text: str) -> None:
-            pieces.append(text)
+            self._text += text
             sink(quoted(text)[1:-1] if streams else "")
 
         sink('"' if streams else "")
-        if not (yield from self._value(add, expected)):
+        if not (yield from self._value(key, add)):
             return None
-        text = "".join(pieces)
-        sink('"' if streams else typed_json(text, variants))
-        return text
+        sink('"' if streams else typed_json(self._text, variants))
+        return self._text
 
-    def _value(self, sink: Sink, expected: Collection[str]) -> Step[bool]:
-        """`expected` are the tool's keys that are yet to come."""
+    def _value(self, key: str, sink: Sink) -> Step[bool]:
         scanner, after = self._scanner, self._tags.after_value
-        if self._tags.before_value.endswith("\n"):
+        has_lines = after.startswith("\n")
+        if has_lines:
             yield from scanner.exactly("\n")
-        others = (self._opener, *self._ends)
+        misnamed = f"</{key}>"
+        others = (self._opener, misnamed, *self._ends)
         lines = ("\n" + tag for tag in others if after.endswith("\n"))
         markers = (after.rstrip(), self._closer, *others, *lines)
-        depth = 0  # how many tags the value itself has opened
+        depth = 0  # how many keys the value itself has opened
         while marker := (yield from scanner.until(markers, sink)):
             tag, inside = marker.lstrip("\n"), scanner.position + 1 < self._value_goes_to
+            start = scanner.mark()
             if tag == self._closer:
                 scanner.take(len(marker))
-                if not inside and (yield from scanner.ahead(self._closes(depth > 0, expected))):
+                inside |= has_lines and tag == marker and _left_open(self._text, tag) > 0
+                if not inside and (yield from scanner.ahead(self._closes(depth > 0))):
                     return True
                 depth = max(depth - 1, 0)
                 sink(marker)
                 continue
             if tag == self._opener:
-                key = yield from scanner.ahead(self._key())
-                ends = key in expected and not inside and (tag != marker or after[-1] != "\n")
-                ends = ends and not (yield from self._goes_on(True, key))
-                depth += key is not None
+                following = yield from scanner.ahead(self._key())
+                ends = not inside and (tag != marker or not has_lines)
+                ends = ends and (yield from self._starts_argument(following))
+                depth += following is not None
+            elif tag in self._ends or (_left_open(self._text, tag) <= 0 and self._lenient):
+                scanner.take(0 if tag in self._ends else len(marker))
+                ends = not inside and (yield from scanner.sees(*self._ends))
+                ends = ends and (yield from scanner.ahead(self._ends_unclosed(depth > 0)))
             else:
-                ends = not inside and (yield from scanner.ahead(self._ends_unclosed(depth > 0)))
-            if ends:  # the model left out the closing tag
-                return True
+                ends = False
+            if ends:  # the model left out the closing tag, unless a spare one was meant as that
+                return _left_open(self._text, self._closer) >= 0
+            scanner.rewind(start)
             sink(scanner.take(len(marker)))
         return False
 
-    def _closes(self, nested: bool, expected: Collection[str]) -> Step[bool]:
+    def _starts_argument(self, key: str | None) -> Step[bool]:
+        """Whether a key's tag inside a value shows that the value's closing tag is missing. A text
+        of several lines may well hold such a tag, so it ends only for a key that the call needs."""
+        if not self._lenient or key is None or key not in self._absent - self._only_text:
+            return False
+        if key not in self._required and "\n" in self._text:
+            return False
+        known = self._value_goes_to  # other keys may lie before the one that comes again
+        if (yield from self._goes_on(True, key)):
+            self._only_text.add(key)
+        self._value_goes_to = known
+        return key not in self._only_text
+
+    def _closes(self, nested: bool) -> Step[bool]:
         """Whether the closing tag just read is the value's own."""
         scanner = self._scanner
         scanner.starved = False
         if (key := (yield from scanner.ahead(self._key()))) is not None:
-            return not nested or (key in expected and not (yield from self._goes_on(True, key)))
+            if not (yield from scanner.sees(self._opener)):
+                return not (yield from self._goes_on(True, key, unclosed=1))
+            return not nested or (key in self._absent and not (yield from self._goes_on(True, key)))
+        if (yield from scanner.finished()):
+            return _left_open(self._text, self._closer) <= 0
         if (yield from self._call_ends()):
             return not (yield from self._goes_on(nested, None))
         return scanner.starved and scanner.cut_off
@@ -146,6 +191,8 @@ class TagReader:
         """Whether the markers that come next end the call, though the value is still open."""
         scanner = self._scanner
         found = yield from scanner.accept_each(self._ends)
+        if len(found) == 1 < len(self._ends) and _left_open(self._text, found[0]) > 0:
+            return False
         if (yield from scanner.finished()) or (not nested and (yield from self._sees_call())):
             return True
         if found[-1] != self._ends[-1]:
@@ -160,12 +207,12 @@ class TagReader:
             or (yield from self._sees_call())
         )
 
-    def _goes_on(self, nested: bool, key: str | None) -> Step[bool]:
+    def _goes_on(self, nested: bool, key: str | None, unclosed: int = 0) -> Step[bool]:
         """Whether the rest of the turn shows that the value does not end here, before `key` or,
         with None, at the end of the call: a closing tag is left over, or `key` comes again."""
         scanner, start = self._scanner, self._scanner.mark()
         markers = (self._opener, self._closer, *self._call_openers, *self._stops)
-        between_calls, unclosed, result = key is None, 0, False
+        between_calls, result = key is None, False
         while not result and (marker := (yield from scanner.until(markers))):
             opens_call = between_calls and marker in self._call_openers
             if marker in self._stops or (opens_call and not nested):
@@ -178,7 +225,8 @@ class TagReader:
             scanner.take(len(marker))
             if marker == self._closer:
                 following = yield from scanner.ahead(self._key())
-                if following is not None or (yield from self._call_ends()):
+                trails = between_calls and not nested and (yield from scanner.finished())
+                if following is not None or (not trails and (yield from self._call_ends())):
                     result = not unclosed or (following is not None and following == key)
                     between_calls, unclosed = following is None, unclosed - 1
                     self._value_goes_to = position if result else self._value_goes_to
