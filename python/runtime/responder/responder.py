@@ -1,6 +1,6 @@
 """From a task to prompt tokens, and into the engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +17,7 @@ from runtime.responder.generation import Generation, PlainParser
 from runtime.responder.reply import Reply
 from runtime.responder.task import Chat, Prompt, Task
 from runtime.text import ChatTemplate, ReplyParser, Tokenizer, constrain
+from runtime.text.tools import Tools
 
 _SLOW_CHARACTERS = 1 << 20  # about a second of tokenizing
 _SLICE = 1 << 16
@@ -44,6 +45,10 @@ class Responder:
         if isinstance(prompt, str):
             self._refuse_if_hopeless(prompt)
             return self.tokenizer.encode(prompt, parse_special=True)
+        if isinstance(prompt.messages, Sized) and (count := len(prompt.messages)) > self.context:
+            raise ContextError(
+                f"the prompt has {count} messages, but the context holds {self.context} tokens"
+            )
         return self.template.encode(
             prompt.messages,
             tools=prompt.offered_tools,
@@ -148,9 +153,10 @@ class Responder:
 
     def _constraint(self, task: Task, chat: Chat | None, tokens: list[int]) -> Constraint | None:
         if task.ignore_eos:
-            if task.answer_format or (chat and chat.tool_use.force):
+            strict = chat and Tools(chat.offered_tools).strict
+            if task.answer_format or strict or (chat and chat.tool_use.force):
                 raise ValueError(
-                    "ignore_eos cannot be combined with a format or a required tool call"
+                    "ignore_eos cannot be combined with a format, a strict tool or a required call"
                 )
             return None
         if chat is None:

@@ -8,6 +8,7 @@ from runtime.server.bodies import Fields
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange
 from runtime.server.json_text import to_json
+from runtime.server.stored import StoredItems
 from runtime.text import CallStart
 from runtime.text.messages import Json
 
@@ -91,6 +92,9 @@ class GenerationBody(Fields):
     @property
     def choices_per_prompt(self) -> int:
         return 1
+
+    def use(self, stored: StoredItems) -> None:
+        """Called first, for an API in which a request may refer to earlier replies."""
 
     @abstractmethod
     def tasks(self) -> list[Task]:

@@ -13,10 +13,12 @@ from runtime.server.errors import ApiError
 from runtime.text.tokenizers.tokenizer import require_unicode
 
 MAX_BODY_BYTES = 32 << 20
+MAX_MESSAGES = 100_000  # pydantic holds the GIL while it checks them
 MAX_SILENT_SECONDS = 60.0  # or half a body would hold its memory, and a shutdown, for ever
 
 # In an error's location, pydantic names the member of a union that it tried.
 _UNION_MEMBER = re.compile(r"(constrained-)?str|int|_?[A-Z]\w*|.*\[.*")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Fields(BaseModel):
@@ -30,6 +32,7 @@ Body = TypeVar("Body", bound=Fields)
 _Item = TypeVar("_Item")
 # A list that is checked up to its first fault: a report on each of millions would take gigabytes.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
+Turns = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
 async def read_body(request: Request) -> bytearray:
@@ -60,13 +63,30 @@ def parse_body(data: bytearray, kind: type[Body]) -> Body:
         raise ValueError("the body is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"the body is not JSON: {error}") from None
-    require_unicode(text)
     if not isinstance(value, dict):
         raise ValueError("the body must be a JSON object")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        require_unicode(json.dumps(_just_written(value), ensure_ascii=False))
+        value = json.loads(_SURROGATE.sub("\ufffd", text))
     try:
         return kind.model_validate({k: _whole(v) for k, v in value.items() if v is not None})
     except ValidationError as error:
         raise ValueError(_describe(error)) from None
+
+
+def _just_written(body: dict[str, object]) -> object:
+    """The part in which a lone surrogate is refused. Agents in JavaScript leave one wherever they
+    shorten a text, and then send it with every request, so elsewhere it becomes U+FFFD."""
+    match body.get("messages", body.get("input")):
+        case [*_, {"role": "user", "content": [{"type": "tool_result"}, *_]}]:
+            return None
+        case [*_, {"role": "user"} as newest]:
+            return newest
+        case list():
+            return None
+    return body
 
 
 def _finite(text: str) -> float:

@@ -8,6 +8,7 @@ from runtime.server.api import GenerationBody
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange
 from runtime.server.guard import cache_partition
+from runtime.server.stored import StoredItems
 
 MAX_CHOICES = 128
 
@@ -17,6 +18,7 @@ class Service:
 
     def __init__(self) -> None:
         self._responder: Responder | None = None
+        self._stored = StoredItems()
 
     def open(self, responder: Responder) -> None:
         self._responder = responder
@@ -37,12 +39,13 @@ class Service:
 
     def start(self, body: GenerationBody, key: str | None) -> Exchange:
         """Queues every choice, or none. The caller must read them out, or cancel them."""
+        partition = cache_partition(key, body.cache_salt)
+        body.use(replace(self._stored, partition=partition))
         tasks, choices_per_prompt, model = body.tasks(), body.choices_per_prompt, body.model
         if (count := len(tasks) * choices_per_prompt) > MAX_CHOICES:
             raise ValueError(f"the request asks for {count} choices; the limit is {MAX_CHOICES}")
         responder = self.responder
         adapter = model in responder.inputs.adapters and model
-        partition = cache_partition(key, body.cache_salt)
         tasks = [replace(task, adapter=adapter, partition=partition) for task in tasks]
         return self.exchange(body, responder.start_all(tasks, choices_per_prompt))
 

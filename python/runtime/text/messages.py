@@ -10,9 +10,13 @@ Json = dict[str, Any]
 
 MAX_DEPTH = 64
 TOOL_NAME = r"[^\s<>\[\]{}`\"\\]*"
+# In a function: a schema that holds its calls as `strict` would, but is not shown to the model.
+BINDING = "binding_parameters"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = re.compile("image|audio|video|^(input_)?file$|^(document|media|resource)$|screenshot")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def plain_data(value: Any, what: str, depth: int = 0) -> Any:
@@ -87,18 +91,24 @@ def _read_message(given: Any, where: str, only_text: bool) -> Json:
     fields = {key: value for key, value in given.items() if value is not None}
     # Calls are read apart, so that their arguments may be as deep as those that are handed out.
     older = fields.pop("function_call", None)
-    calls = fields.pop("tool_calls", [older] if older else [])
+    calls = fields.pop("tool_calls", None) or ([older] if older else [])
     message: Json = plain_data(fields, where)
     if message.get("role") == "function":
         message["role"] = "tool"
     if message.get("role") not in _ROLES:
         raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}")
     content = message.get("content", message.get("refusal", ""))
-    message["content"] = read_content(content, f"{where}.content", only_text)
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if isinstance(reasoning := message.get(key), str):  # templates differ in which they read
-            message |= {"reasoning_content": reasoning, "thinking": reasoning}
-            break
+    thoughts = [message.get(key) for key in _REASONING_KEYS]
+    if message["role"] == "assistant" and isinstance(content, list):
+        thoughts.append(joined(*map(_thought, content)) or None)
+        content = [part for part in content if _thought(part) is None]
+    if message["role"] == "tool":
+        message["content"] = read_result(content)
+    else:
+        message["content"] = read_content(content, f"{where}.content", only_text)
+    if texts := [text for text in thoughts if isinstance(text, str)]:
+        reasoning = next(filter(None, texts), "")  # templates differ in which key they read
+        message |= {"reasoning_content": reasoning, "thinking": reasoning}
     if not isinstance(calls, list | tuple) or (calls and message["role"] != "assistant"):
         raise ValueError(f"{where}.tool_calls must be a list, in an assistant message")
     if calls:
@@ -106,6 +116,37 @@ def _read_message(given: Any, where: str, only_text: bool) -> Json:
             _read_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)
         ]
     return message
+
+
+def _thought(part: Any) -> str | None:
+    """The text of a part that is reasoning, as Mistral's and other clients send it back."""
+    match part:
+        case {"type": "thinking" | "reasoning" | "redacted_thinking" as kind}:
+            return read_result(part.get(kind, part.get("text")))
+    return None
+
+
+def read_result(content: Any) -> str:
+    """A tool may return any JSON, and its client sends that on. What is no part is read as JSON."""
+    if isinstance(content, str | None):
+        return content or ""
+    parts = content if isinstance(content, list) else [content]
+    if all(map(_is_part, parts)):
+        return read_content(parts, "a result")
+    if isinstance(content, list) and any(isinstance(p, dict) and _is_part(p) for p in parts):
+        return "\n".join(map(read_result, parts))
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _is_part(part: Any) -> bool:
+    match part:
+        case {"type": str(kind)} if kind in _TEXT_PARTS:
+            return isinstance(part.get("text"), str)
+        case {"type": "resource", "resource": {"text": str()}}:
+            return False
+        case {"type": str(kind)}:
+            return bool(_MEDIA.search(kind))
+    return isinstance(part, str)
 
 
 def read_content(content: Any, where: str, only_text: bool = False) -> str:
@@ -136,7 +177,9 @@ def read_content(content: Any, where: str, only_text: bool = False) -> str:
 
 def _read_call(given: Any, where: str) -> Json:
     match given:
-        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
+        case {"function": {"name": str() | None as name} as function} | (
+            {"name": str(name)} as function
+        ):
             arguments = read_arguments(function.get("arguments"))
             return {
                 "id": plain_data(given.get("id"), where),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime.text.messages import Json, read_tools
+from runtime.text.messages import BINDING, Json, read_tools
 
 _NAMESPACE = re.compile(r"^(?:(?:functions?|tools?|default_api)[.:/]+)+")
 # A call's number, or the word that follows a recipient in Harmony, run into the name.
@@ -16,6 +16,10 @@ class Tools:
         functions = [tool["function"] for tool in read_tools(tools)]
         self.schemas: dict[str, Json] = {f["name"]: f.get("parameters", {}) for f in functions}
         self.strict = {f["name"] for f in functions if f.get("strict") is True}
+        bindings = {f["name"]: f[BINDING] for f in functions if isinstance(f.get(BINDING), dict)}
+        self.schemas |= bindings
+        self.bound = set(bindings)
+        self.strict |= self.bound
 
     def find(self, written: str) -> str:
         """The one tool that a model means by this name; nothing if there is none."""

@@ -167,11 +167,11 @@ def test_what_is_left_out_is_logged_once(serving, caplog):
     client = serving("Fine.")
     hosted = {CHAT: "web_search", RESPONSES: "file_search", MESSAGES: "web_fetch_20250910"}
     for _ in range(2):
-        answer(client, COMPLETIONS, mirostat=2, dry_multiplier=0.8, user="me")
+        answer(client, COMPLETIONS, mirostat=0, typical_p=1, n_keep=4, user="me")
         for route, kind in hosted.items():
             assert answer(client, route, tools=[{"type": kind}]) == "Fine."
     named = re.findall(r"'(\w+)'", caplog.text)
-    assert named == ["dry_multiplier", "mirostat", *hosted.values()]
+    assert named == ["n_keep", *hosted.values()]
 
 
 def test_a_final_message_is_continued_on_request(serving):
@@ -199,3 +199,55 @@ def test_custom_tools_in_chat_completions(serving, stream):
     call = {"id": "a", "type": "custom", "custom": {"name": "run", "input": "pwd"}}
     answer(serving("Fine."), CHAT, messages=[*ASK, {"role": "assistant", "tool_calls": [call]}])
     assert '{"input": "pwd"}' in client.prompts[0]
+
+
+@pytest.mark.parametrize("route", CHAT_ROUTES)
+def test_every_spelling_of_the_switch_for_thinking(serving, route):
+    client = serving("Fine.", template="{{ enable_thinking }} {{ reasoning_effort }}" + THINKING)
+    for fields, start in [
+        ({"thinking": {"type": "disabled"}}, "False <"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "True <"),
+        ({"enable_thinking": False}, "False <"),
+        ({"think": True, "reasoning": {"effort": "low", "summary": "auto"}}, "True low<"),
+        ({"reasoning": {"enabled": False}, "reasoning_effort": "high"}, "False high<"),
+    ]:
+        answer(client, route, **fields)
+        assert client.prompts[-1].startswith(start), fields
+
+
+def with_result(route, result):
+    if route == RESPONSES:
+        call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+        output = {"type": "function_call_output", "call_id": "a", "output": result}
+        return {"input": [*ASK, call, output]}
+    if route == CHAT:
+        call, output = calling([("f", {})])
+        return {"messages": [*ASK, call, {**output, "content": result}]}
+    use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+    output = {"type": "tool_result", "tool_use_id": "a", "content": result}
+    turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [output]}]
+    return {"messages": [*ASK, *turns]}
+
+
+@pytest.mark.parametrize("route", CHAT_ROUTES)
+def test_whatever_a_tool_returned_reaches_the_model(serving, route):
+    client = serving("Fine.")
+    data = [{"ok": True}, 0, [1, 2], [{"text": "a"}], [{"type": "json", "json": {"a": 1}}]]
+    data += [[{"type": "resource", "resource": {"text": "a"}}]]
+    mixed = [{"type": "text", "text": "a"}, {"b": 1}, {"type": "image", "data": "OPAQUE"}]
+    for result, read in [
+        *((one, json.dumps(one)) for one in data),
+        (mixed, 'a\n{"b": 1}\n[image omitted: the model reads only text]'),
+        ("half of \ud83d", "half of \ufffd"),
+    ]:
+        assert client.fetch(route, with_result(route, result)).status == 200
+        assert f"tool\n{read}<" in client.prompts[-1]
+
+
+def test_reasoning_that_comes_back_as_a_part(serving):
+    template = THINKING.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
+    client = serving("Fine.", template=template)
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, "Yes."]
+    reply = {"role": "assistant", "content": parts, "reasoning_content": ""}
+    answer(client, CHAT, messages=[*ASK, reply, *ASK])
+    assert "assistant\nHm.|Yes.<" in client.prompts[0]

@@ -5,6 +5,7 @@ from typing import Literal
 import pydantic
 import pytest
 
+from runtime.server.stored import StoredItems
 from support.scripted_model import THINKING
 from support.serving import ASK, RESPONSES, hermes
 from support.text_models import CALLS
@@ -223,3 +224,38 @@ def test_a_failure_ends_the_stream(serving):
     client.engine.backend.before_step = lambda batch: 1 / 0
     *_, last = client.openai.responses.create(model="any", input="Hi", stream=True)
     assert (last.type, last.response.error.code) == ("response.failed", "server_error")
+
+
+def test_items_may_come_back_as_their_ids(serving, create):
+    template = THINKING.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
+    client = serving("<think>Hm.</think>On it." + hermes(CALLS[:1]), template=template)
+
+    def prompt_after(items, call, **fields):
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Booked."}
+        create([*ASK, *items, result], tools=TOOLS, **fields)
+        return client.prompts[-1]
+
+    for store, salt, known in [(True, "", True), (False, "", False), (True, "other", False)]:
+        items = create(tools=TOOLS, store=store).output
+        ids = [{"type": "item_reference", "id": item.id} for item in items]
+        prompt = prompt_after(ids, items[-1], extra_body={"cache_salt": salt})
+        assert (prompt == prompt_after(items, items[-1])) == known
+        assert ("[no longer stored]" in prompt) != known == ("On it." in prompt)
+
+
+def test_the_items_longest_unused_make_room(monkeypatch):
+    monkeypatch.setattr("runtime.server.stored.MAX_CHARACTERS", 4)
+    stored = StoredItems()
+    for name in "aab":
+        stored.put(name, name * 2)
+    stored.get("a")
+    stored.put("c", "cc")
+    assert list(map(stored.get, "abc")) == ["aa", None, "cc"]
+
+
+def test_a_call_that_broke_off_is_incomplete_though_text_follows(serving, create):
+    said = hermes([("book", {"code": "word " * 80, "seats": 1})]).replace("1}", "1 + 1}")
+    serving(said)
+    reply = create(tools=TOOLS)
+    assert (reply.status, reply.output[0].status) == ("incomplete", "incomplete")
+    assert reply.output_text == said

@@ -17,7 +17,7 @@ _HINTS = ("disable_fallback",)
 
 class FormatFields(Fields):
     response_format: Json | None = None
-    json_schema: Json | str | None = None
+    json_schema: Json | str | bool | None = None
     regex: str | None = None
     grammar: str | None = None
     ebnf: str | None = None
@@ -69,7 +69,7 @@ def _read_typed(given: Any, where: str) -> AnswerFormat | None:
     match given:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema) | bool(schema)}}:
             return AnswerFormat(schema=schema)
         case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
             return AnswerFormat(schema=schema)

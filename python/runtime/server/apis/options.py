@@ -16,9 +16,22 @@ from runtime.text.messages import Json
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 
-# Anthropic's, llama.cpp's two and vLLM's.
+# Clients send each API's spelling to the others too, and those of OpenRouter, Qwen and Ollama.
+_EFFORTS = (
+    "reasoning_effort",
+    AliasPath("reasoning", "effort"),
+    AliasPath("output_config", "effort"),
+)
+_SWITCHES = (
+    AliasPath("thinking", "type"),
+    AliasPath("reasoning", "enabled"),
+    "enable_thinking",
+    "think",
+)
+# Anthropic's, OpenRouter's, llama.cpp's two and vLLM's.
 _BUDGETS = (
     AliasPath("thinking", "budget_tokens"),
+    AliasPath("reasoning", "max_tokens"),
     "reasoning_budget_tokens",
     "thinking_budget_tokens",
     "thinking_token_budget",
@@ -99,17 +112,18 @@ class SampledBody(GenerationBody, FormatFields):
 
 class TemplateFields(Fields):
     chat_template_kwargs: Json = Field(default_factory=dict)
+    effort: str | None = Field(None, validation_alias=AliasChoices(*_EFFORTS))
+    switch: bool | str | None = Field(None, validation_alias=AliasChoices(*_SWITCHES))
 
-    def variables(self, thinking: bool | None = None, effort: str | None = None) -> Json:
+    def variables(self, effort_switches: bool = True) -> Json:
         """Under each of the names that templates know them by."""
         variables: Json = {}
-        if effort is not None:
-            variables |= {"reasoning_effort": effort, "thinking_effort": effort}
+        thinking = None if self.switch is None else self.switch not in (False, "disabled")
+        if self.effort is not None:
+            variables |= {"reasoning_effort": self.effort, "thinking_effort": self.effort}
+            if thinking is None and effort_switches:
+                thinking = self.effort != "none"
         if thinking is not None:
             mode = "enabled" if thinking else "disabled"
             variables |= {"enable_thinking": thinking, "thinking": thinking, "thinking_mode": mode}
         return variables | self.chat_template_kwargs
-
-    def effort_variables(self, effort: str | None) -> Json:
-        """In OpenAI's APIs the effort is also the switch."""
-        return self.variables(None if effort is None else effort != "none", effort)

@@ -11,7 +11,7 @@ from runtime.text.styles import bare
 
 _log = logging.getLogger(__name__)
 
-_SEND_ALL = "nothing is stored, so send all input"
+_SEND_ALL = "nothing is stored under that name, so send all input"
 # For the bodies that do not read the field themselves: why not, or what to do.
 _REFUSED = {
     **dict.fromkeys(("previous_response_id", "conversation", "prompt", "background"), _SEND_ALL),
@@ -25,6 +25,8 @@ _REFUSED = {
     **dict.fromkeys(("grammar_lazy", "structural_tag"), "use strict tools or a whole grammar"),
     **dict.fromkeys(("return_token_ids", "return_tokens"), "use /tokenize"),
     "guided_whitespace_pattern": "use a grammar",
+    "min_new_tokens": "ignore_eos goes on to the limit",
+    "logits_processors": "use logit_bias or a grammar",
     "suffix": "write the model's infill markers in prompt",
     "min_tokens": "ignore_eos goes on to the limit",
     "include_stop_str_in_output": "a stop string is always left out",
@@ -33,6 +35,13 @@ _REFUSED = {
     "chat_template": "start the server with --chat-template-file",
     "documents": "put them in a message, or in chat_template_kwargs",
     "lora": "give the adapter's name as the model",
+}
+# Samplers that we lack, with the values that turn each off.
+_SAMPLERS = {
+    **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability"), (0,)),
+    **dict.fromkeys(("dynatemp_range", "top_a", "no_repeat_ngram_size", "smoothing_factor"), (0,)),
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "tfs"), (0, 1)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target"), (0, -1)),
 }
 _NEUTRAL: tuple[object, ...] = (False, "", [], {}, "none", "auto")
 # Labels, and hints for a cache that needs none.
@@ -49,9 +58,12 @@ def check_unread(fields: Mapping[str, Any]) -> None:
     for name, advice in _REFUSED.items():
         if name in fields and fields[name] not in _NEUTRAL:
             raise ValueError(f"{name} is not supported; {advice}")
+    for name, off in _SAMPLERS.items():
+        if fields.get(name, 0) not in off:
+            raise ValueError(f"the sampler {name} is not supported; leave it out")
     if fields.get("n", 1) != 1:
         raise ValueError("n is not supported; this API has one choice")
-    if names := sorted(fields.keys() - _HARMLESS - _REFUSED.keys() - {"n"}):
+    if names := sorted(fields.keys() - _HARMLESS - _REFUSED.keys() - _SAMPLERS.keys() - {"n"}):
         log_once("ignoring " + ", ".join(f"{name!a:.60}" for name in names[:_MAX_LISTED]))
 
 

@@ -62,8 +62,10 @@ def constrain(
     grammar = Grammar(tokenizer._vocabulary.controls)
     style = template.call_style if template and offered.schemas else None
     schemas = _held_schemas(offered, force, everything=bool(answer or force))
-    if not style and (force or offered.strict):
+    if not style and (force or offered.strict - offered.bound):
         raise ValueError("this model writes tool calls in a style that cannot be forced or strict")
+    if not (style or answer):
+        return None
     try:
         options = [_answer(grammar, answer)] if answer and not force else []
         options = [_framed(grammar, template, prompt_tokens, text) for text in options]
@@ -202,10 +204,10 @@ def _answer(grammar: Grammar, answer: AnswerFormat) -> str:
 
 def _held_schemas(tools: Tools, force: bool | str, everything: bool) -> dict[str, Json]:
     """The tools that may be called, each with the schema that its arguments are held to."""
-    if force and not tools.schemas:
-        raise ValueError("a tool call is required, but there are no tools")
     if isinstance(force, str) and force not in tools.schemas:
         raise ValueError(f"the required tool {force!r} is not among the tools")
+    if force and not tools.schemas:
+        raise ValueError("a tool call is required, but there are no tools")
     names = [force] if isinstance(force, str) else tools.schemas
     held = {
         n: tools.schemas[n] if everything or n in tools.strict else ANY_ARGUMENTS for n in names

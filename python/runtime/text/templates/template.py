@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from runtime.errors import ModelError
-from runtime.text.messages import Json, plain_data, read_messages, read_tools
+from runtime.text.messages import BINDING, Json, plain_data, read_messages, read_tools
 from runtime.text.styles import CHANNELS, CallStyle, Thinking, bare
 from runtime.text.templates import sandbox
 from runtime.text.templates.dialect import Dialect
@@ -138,6 +138,8 @@ class ChatTemplate:
         if not isinstance(variables, Mapping | None):
             raise ValueError("the template's variables must be a JSON object")
         given = [read_messages(messages), read_tools(tools), plain_data(variables, "variables")]
+        for tool in given[1]:
+            tool["function"].pop(BINDING, None)
         check_length("".join(self._kept_texts(*given[:2])))
         everything = json.dumps(given, ensure_ascii=False)
         if len(everything) > sandbox.MAX_CHARACTERS:

@@ -12,7 +12,7 @@ from runtime.responder import Block
 from runtime.server.apis.anthropic.tools import Toolbox
 from runtime.server.apis.unsupported import readable
 from runtime.server.bodies import Fields, Items
-from runtime.text.messages import Json, read_content
+from runtime.text.messages import Json, read_content, read_result
 
 # Claude Code starts its system prompt with this line. A hash in it changes with every request,
 # and would leave nothing to reuse.
@@ -100,10 +100,10 @@ def _is_result(block: Json) -> bool:
 
 
 def _read_result(block: Json, toolbox: Toolbox, where: str) -> Json:
-    content = block.get("content") or ""
+    content = block.get("content")
     if block["type"] not in ("tool_result", "mcp_tool_result"):
-        content = readable(content)
-    text = read_content(_parts(content, toolbox, where), where)
+        content = readable(content or "")
+    text = read_result(_parts(content, toolbox, where) if isinstance(content, list) else content)
     if block.get("is_error") or block.get("status") == "failed":  # templates have no flag
         text = f"Error: {text}"
     return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}

@@ -16,7 +16,7 @@ from runtime.server.apis.anthropic.blocks import (
 )
 from runtime.server.apis.anthropic.tools import Toolbox
 from runtime.server.apis.options import SampledBody, TemplateFields
-from runtime.server.bodies import Fields, Items
+from runtime.server.bodies import Fields, Items, Turns
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange, new_id
 from runtime.server.service import Service
@@ -50,11 +50,10 @@ class _Thinking(Fields):
 
 class _OutputConfig(Fields):
     format: Json | None = None
-    effort: str | None = None
 
 
 class CountBody(TemplateFields):
-    messages: Items[Turn] = Field(min_length=1)
+    messages: Turns[Turn] = Field(min_length=1)
     system: str | Items[Json] = ""
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
@@ -65,13 +64,12 @@ class CountBody(TemplateFields):
         toolbox = Toolbox(self.tools)
         messages = read_system(self.system) + read_turns(self.messages, toolbox)
         toolbox.load(self.tool_choice.name)
-        thinks = self.thinking.type != "disabled" if self.thinking else None
         last = messages[-1] if messages else {}
         return Chat(
             messages,
             toolbox.offered,
             self.tool_choice.tool_use(),
-            self.variables(thinks, self.output_config.effort),
+            self.variables(effort_switches=False),
             continue_last=last.get("role") == "assistant" and not last["tool_calls"],
         )
 

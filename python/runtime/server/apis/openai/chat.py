@@ -20,18 +20,17 @@ from runtime.server.apis.openai.tools import (
     tool_use,
 )
 from runtime.server.apis.options import TemplateFields
-from runtime.server.bodies import Items
+from runtime.server.bodies import Items, Turns
 from runtime.server.exchange import Choice, Exchange
 from runtime.text import Answer, CallArguments, CallStart, Event, Reasoning
 from runtime.text.messages import Json
 
 
 class ChatBody(ChoicesBody, TemplateFields):
-    messages: Items[Json]
+    messages: Turns[Json]
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolMode | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     modalities: Items[Literal["text"]] = Field(default_factory=list)
@@ -51,7 +50,7 @@ class ChatBody(ChoicesBody, TemplateFields):
             [_with_function_calls(message) for message in self.messages],
             [tool.function for tool in self.offered.values()],
             tool_use(self.tool_choice, self.parallel_tool_calls),
-            self.effort_variables(self.reasoning_effort),
+            self.variables(),
             self.continue_final_message,
             self.add_generation_prompt,
         )

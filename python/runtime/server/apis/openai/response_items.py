@@ -1,15 +1,18 @@
 """The items of OpenAI's /v1/responses: read as chat messages, and written from blocks."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from runtime.responder import Block
 from runtime.server.apis.openai.tools import Tool, custom_arguments, custom_input, full_name
-from runtime.server.apis.unsupported import readable
-from runtime.text.messages import Json, joined, read_content
+from runtime.server.apis.unsupported import log_once, readable
+from runtime.server.stored import StoredItems
+from runtime.text.messages import Json, joined, read_content, read_result
 
 _NEED_STORAGE = ("item_reference", "compaction_trigger")
+_OWN_ID = re.compile(r"(?:rs|msg|fc)_[0-9a-f]{24}_\d+")
 _NEED_FIELDS = ("message", "function_call", "custom_tool_call")
 _ARGUMENT_KEYS = ("arguments", "action", "operation")
 
@@ -17,13 +20,16 @@ _ARGUMENT_KEYS = ("arguments", "action", "operation")
 class History:
     """The assistant's reasoning, text and calls are separate items, but make one message."""
 
-    def __init__(self, items: str | list[Json]) -> None:
+    def __init__(self, items: str | list[Json], stored: StoredItems) -> None:
         self.messages: list[Json] = []
         self.tools: list[Any] = []  # those that items add to the request's own
         listed = [{"role": "user", "content": items}] if isinstance(items, str) else items
         for index, item in enumerate(listed):
             kind = item.get("type") or ("item_reference" if item.keys() == {"id"} else "message")
-            self._read({**item, "type": kind}, f"input[{index}]")
+            if kind == "item_reference" and _OWN_ID.fullmatch(str(item.get("id"))):
+                self._read(_recalled(item["id"], stored), f"input[{index}]")
+            else:
+                self._read({**item, "type": kind}, f"input[{index}]")
 
     def _read(self, item: Json, where: str) -> None:
         match item:
@@ -43,7 +49,7 @@ class History:
             case {"type": "custom_tool_call", "name": str(name), "input": given}:
                 self._call(item, full_name(item.get("namespace"), name), custom_arguments(given))
             case {"type": "function_call_output" | "custom_tool_call_output"}:
-                self._result(item, read_content(item.get("output") or "", f"{where}.output"))
+                self._result(item, read_result(item.get("output")))
             case {"type": "additional_tools", "tools": list(tools)}:
                 self.tools += tools
             case {"type": "tool_search_output", "tools": list(tools)}:
@@ -52,7 +58,7 @@ class History:
                 self._result(item, found if tools else "Nothing was found.")
             case {"type": kind} if kind in _NEED_STORAGE:
                 raise ValueError(
-                    f"{where}: {kind} is not supported; nothing is stored, so set store to false "
+                    f"{where}: this server has stored nothing for the {kind}; set store to false "
                     "and send all input"
                 )
             case {"type": str(kind)} if kind not in _NEED_FIELDS:
@@ -88,6 +94,17 @@ class History:
         self.messages.append({"role": "tool", "tool_call_id": _call_id(item), "content": text})
 
 
+def _recalled(item_id: str, stored: StoredItems) -> Json:
+    """A refusal would end every conversation that is older than the server's last start."""
+    if text := stored.get(item_id):
+        item: Json = json.loads(text)
+        return item
+    log_once("a request refers to a reply that is no longer stored; the model reads a note")
+    if item_id.startswith("rs_"):
+        return {"type": "reasoning"}
+    return {"type": "message", "role": "assistant", "content": "[no longer stored]"}
+
+
 def _call_id(item: Json) -> object:
     return item.get("call_id") or item.get("id")
 
@@ -95,6 +112,14 @@ def _call_id(item: Json) -> object:
 def _reasoning_text(parts: Any) -> str:
     texts = [p.get("text") for p in parts if isinstance(p, dict)] if isinstance(parts, list) else []
     return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def is_broken(block: Block) -> bool:
+    """Whether it is a call whose arguments break off. Text may follow one."""
+    try:
+        return block.kind == "call" and json.loads(block.text) is None
+    except ValueError:
+        return True
 
 
 def write_part(block: Block) -> Json:

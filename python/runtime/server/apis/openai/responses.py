@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses. Nothing is stored, so each request carries its whole history."""
+"""OpenAI's /v1/responses. Each request carries its whole history, as items or as their ids."""
 
 import time
 from collections.abc import Iterator
@@ -6,16 +6,18 @@ from functools import cached_property
 from itertools import count
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from runtime.responder import Block, Chat, Task
 from runtime.server.api import BlockWriter, Writer
-from runtime.server.apis.openai.response_items import History, write_item, write_part
+from runtime.server.apis.openai.response_items import History, is_broken, write_item, write_part
 from runtime.server.apis.openai.tools import Tool, ToolMode, read_response_tools, tool_use
 from runtime.server.apis.options import SampledBody, TemplateFields
-from runtime.server.bodies import Fields, Items
+from runtime.server.bodies import Fields, Items, Turns
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Exchange, new_id
+from runtime.server.json_text import to_json
+from runtime.server.stored import StoredItems
 from runtime.text.messages import Json
 
 _ID_PREFIXES = {"reasoning": "rs", "answer": "msg", "call": "fc"}
@@ -30,25 +32,30 @@ class _Text(Fields):
     format: Json | None = None
 
 
-class _Reasoning(Fields):
-    effort: str | None = None
-
-
 class ResponsesBody(SampledBody, TemplateFields):
-    input: str | Items[Json]
+    input: str | Turns[Json]
     instructions: str | None = None
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolMode | Json = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
-    reasoning: _Reasoning = _Reasoning()
     metadata: Json = Field(default_factory=dict)
     include: Items[str] = Field(default_factory=list)
     truncation: Literal["auto", "disabled"] = "disabled"
+    store: bool = True
+    _stored: StoredItems = PrivateAttr()
+
+    def use(self, stored: StoredItems) -> None:
+        self._stored = stored
+
+    def keep(self, item: Json) -> Json:
+        if self.store:
+            self._stored.put(item["id"], to_json(item))
+        return item
 
     @cached_property
     def history(self) -> History:
-        return History(self.input)
+        return History(self.input, self._stored)
 
     @cached_property
     def offered(self) -> dict[str, Tool]:
@@ -62,7 +69,7 @@ class ResponsesBody(SampledBody, TemplateFields):
             [*messages, *self.history.messages],
             [tool.function for tool in self.offered.values()],
             tool_use(self.tool_choice, self.parallel_tool_calls),
-            self.effort_variables(self.reasoning.effort),
+            self.variables(),
         )
         return [self.task_for(chat, **{"text.format": self.text.format})]
 
@@ -172,7 +179,7 @@ class _ResponseWriter(BlockWriter):
             "metadata": body.metadata,
             "parallel_tool_calls": body.parallel_tool_calls,
             "previous_response_id": None,
-            "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "reasoning": {"effort": body.effort, "summary": None},
             "text": {"format": body.text.format or {"type": "text"}},
             "truncation": "disabled",
             "temperature": body.temperature,
@@ -200,7 +207,8 @@ class _ResponseWriter(BlockWriter):
         return self.event(f"response.output_item.{stage}", output_index=index, item=item)
 
     def _finished_item(self, index: int, block: Block, cut_off: bool) -> Json:
-        return self._item(index, block, "incomplete" if cut_off else "completed")
+        status = "incomplete" if cut_off or is_broken(block) else "completed"
+        return self._body.keep(self._item(index, block, status))
 
     def _part_event(self, kind: str, index: int, block: Block) -> str:
         return self.event(kind, **self._place(index, block), part=write_part(block))

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from runtime.responder import NO_TOOLS, ToolUse
 from runtime.server.apis.functions import field, function, list_of, one_of
+from runtime.server.apis.openai.lark import to_regex
 from runtime.server.apis.unsupported import leave_out_hosted, log_once
-from runtime.text.messages import Json, joined, read_tool
+from runtime.text.messages import BINDING, Json, joined, read_tool
 from runtime.text.styles import bare
 
 ToolMode = Literal["auto", "none", "required"]
@@ -132,7 +133,7 @@ def _function(name: str, tool: Json) -> Json:
 
 def _custom(name: str, tool: Json) -> Json:
     """Its free text is the function's one argument."""
-    text, rule = field("string", "The whole input, as plain text."), ""
+    rule = regex = ""
     match tool.get("format"):
         case None | {"type": "text"}:
             pass
@@ -140,18 +141,20 @@ def _custom(name: str, tool: Json) -> Json:
             "syntax": syntax,
             "definition": str(source),
         } if syntax in ("lark", "regex"):
-            if syntax == "regex":
-                text["pattern"] = f"^(?:{source})$"
-            else:
-                rule = f"The input must follow this Lark grammar:\n{source}"
-                log_once(
-                    f"the grammar of the tool {name!a:.60} is shown to the model, not enforced"
-                )
+            kind = "regex" if syntax == "regex" else "Lark grammar"
+            rule = f"The input must follow this {kind}:\n{source}"
+            try:
+                regex = source if syntax == "regex" else to_regex(source)
+            except ValueError as error:
+                log_once(f"the grammar of the tool {name!a:.60} is not enforced: {error}")
         case _:
             raise ValueError(f"the format of the tool {name:.60} must be text, lark or regex")
     usage = "Give its input as the argument named input."
     about = joined(bare(tool.get("description") or ""), usage, rule)
-    return {**function(name, about, ["input"], input=text), "strict": "pattern" in text or None}
+    text = field("string", "The whole input, as plain text.")
+    bound = function(name, about, ["input"], input={**text, "pattern": f"^(?:{regex})$"})
+    shown = function(name, about, ["input"], input=text)
+    return {**shown, BINDING: bound["parameters"] if regex else None}
 
 
 def custom_arguments(text: object) -> Json:
