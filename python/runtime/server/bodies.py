@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from runtime.engine import ContextError
 from runtime.server.errors import ApiError
 from runtime.text.tokenizers.tokenizer import require_unicode
 
@@ -32,7 +33,6 @@ Body = TypeVar("Body", bound=Fields)
 _Item = TypeVar("_Item")
 # A list that is checked up to its first fault: a report on each of millions would take gigabytes.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
-Turns = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
 async def read_body(request: Request) -> bytearray:
@@ -65,6 +65,8 @@ def parse_body(data: bytearray, kind: type[Body]) -> Body:
         raise ValueError(f"the body is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError("the body must be a JSON object")
+    if isinstance(turns := _history(value), list) and len(turns) > MAX_MESSAGES:
+        raise ContextError(f"the prompt has {len(turns)} messages; the limit is {MAX_MESSAGES}")
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -76,10 +78,14 @@ def parse_body(data: bytearray, kind: type[Body]) -> Body:
         raise ValueError(_describe(error)) from None
 
 
+def _history(body: dict[str, object]) -> object:
+    return body.get("messages", body.get("input"))
+
+
 def _just_written(body: dict[str, object]) -> object:
     """The part in which a lone surrogate is refused. Agents in JavaScript leave one wherever they
     shorten a text, and then send it with every request, so elsewhere it becomes U+FFFD."""
-    match body.get("messages", body.get("input")):
+    match _history(body):
         case [*_, {"role": "user", "content": [{"type": "tool_result"}, *_]}]:
             return None
         case [*_, {"role": "user"} as newest]:

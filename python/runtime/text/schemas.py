@@ -20,6 +20,7 @@ TYPES = {
     dict: "object",
 }
 _COMBINATIONS = ("$ref", "allOf", "anyOf", "oneOf")
+_MORE_PATTERNS = "x-patterns"  # of the other parts of an `allOf`
 _MAX_VARIANTS = 2048  # unions inside intersections multiply
 
 
@@ -68,6 +69,12 @@ def allows_null(options: list[Json]) -> bool:
     return any(admits(v, None) and v.keys() & {"type", "enum", "const"} for v in options)
 
 
+def patterns(variant: Json) -> list[str]:
+    """A string must match them all."""
+    listed = [variant.get("pattern"), *_listed(variant.get(_MORE_PATTERNS))]
+    return [pattern for pattern in listed if isinstance(pattern, str)]
+
+
 def properties(variant: Json) -> Json:
     listed = variant.get("properties")
     return listed if isinstance(listed, dict) else {}
@@ -79,8 +86,8 @@ def required(variant: Json) -> list[str]:
 
 def other_properties(variant: Json) -> list[Any]:
     """The schemas that an object states for the keys that it does not list."""
-    patterns = variant.get("patternProperties")
-    stated = list(patterns.values()) if isinstance(patterns, dict) else []
+    keyed = variant.get("patternProperties")
+    stated = list(keyed.values()) if isinstance(keyed, dict) else []
     additional = variant.get("additionalProperties", False)
     return stated if additional is False else [*stated, additional]
 
@@ -134,6 +141,8 @@ def _both(first: Json, second: Json) -> Json:
         shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
         merged["properties"] = ours | theirs | shared
         merged["required"] = required(first) + required(second)
+    if "pattern" in first and "pattern" in second:
+        merged[_MORE_PATTERNS] = patterns(first) + patterns(second)[1:]
     if "type" in first and "type" in second:
         merged["type"] = sorted(types(first) & types(second))
     return merged

@@ -71,7 +71,7 @@ def test_on_every_route(serving, route, body, cause):
         (CHAT, {"logit_bias": {"word": 1}}, "token ids"),
         (CHAT, {"logit_bias": {"1": "much"}}, "a bias must be"),
         (CHAT, {"messages": ASK * 4097}, "4097 messages, but the context holds 4096"),
-        (MESSAGES, {"messages": ASK * 100_001}, "at most 100000 items"),
+        (MESSAGES, {"messages": ASK * 100_001}, "the limit is 100000"),
         (CHAT, {"tools": [{"name": "a", "strict": True}], "ignore_eos": True}, "a strict tool"),
         (CHAT, {"n": 129}, "limit is 128"),
         (CHAT, {"stop": ["x"] * 65}, "at most 64 items"),

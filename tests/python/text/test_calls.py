@@ -327,6 +327,18 @@ def test_a_text_may_open_a_key_that_comes_after_others(style):
 
 
 @tagged
+def test_a_closing_tag_may_be_named_after_its_key(style):
+    text = style.write([WRITE]).replace(style.tags.after_value.strip(), "</text>", 1)
+    assert read(style, text) == ("", "", [WRITE])
+
+
+def test_an_element_that_ends_a_strict_value_keeps_its_tag():
+    call = ("write", {"text": "<job>\n<parameter>a</parameter>", "count": 2})
+    text = QWEN.write([call]).replace("\n</parameter>", "", 1)
+    assert read(QWEN, text, tools=[FILE_TOOLS[0] | {"strict": True}])[2] == [call]
+
+
+@tagged
 def test_json_in_place_of_tags(style):
     assert read(style, with_arguments(style, '{"line": "a b"}')) == ("", "", [GREP])
 

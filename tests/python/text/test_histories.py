@@ -74,6 +74,11 @@ def test_results_that_are_missing_repeated_late_or_without_an_id():
     assert results(*apart, REPLY, second, first) == [one, two]
 
 
+def test_a_history_cut_down_to_a_result_in_the_users_words(llama_cpp_dir):
+    result = {"role": "user", "content": "<tool_response>\nnoon\n</tool_response>"}
+    assert result["content"] in rendered(real_template(llama_cpp_dir, "Qwen3.5-4B"), [result])
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
 

@@ -40,7 +40,7 @@ def _string(grammar: Grammar, variant: Json) -> str:
             grammar.relaxed.add("minLength")
             low = _MAX_MIN_LENGTH
         limits.append(patterns.regex(f"(?s:.{{{low},{high}}})"))
-    if isinstance(pattern := variant.get("pattern"), str):
+    for pattern in schemas.patterns(variant):
         if patterns.compiles(search := patterns.search(pattern)):
             limits.append(search)
         else:

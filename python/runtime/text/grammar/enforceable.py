@@ -1,6 +1,7 @@
 """Rewrites any JSON Schema as one that llguidance compiles, relaxing as little as it can."""
 
 import json
+import math
 from typing import Any
 
 from runtime.text import schemas
@@ -96,6 +97,15 @@ class _Rewriter:
                 result[key] = schema[key]
             elif key in schema:
                 self._relaxed.add(key)
+        low: Any = result.get("exclusiveMinimum", result.get("minimum"))
+        high: Any = result.get("exclusiveMaximum", result.get("maximum"))
+        # In a range narrower than 1, llguidance admits an exclusive bound that is a whole number.
+        if kind == "number" and {type(low), type(high)} <= {int, float} and 0 < high - low < 1:
+            step = 10.0 ** (math.floor(math.log10(high - low)) - 6)
+            if result.pop("exclusiveMinimum", None) is not None:
+                result["minimum"] = low + step
+            if result.pop("exclusiveMaximum", None) is not None:
+                result["maximum"] = high - step
 
     def _limit_keys(self, names: Any, result: Json) -> None:
         """`propertyNames` becomes the list or the pattern of the keys, if nothing else is."""

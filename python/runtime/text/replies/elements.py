@@ -3,6 +3,7 @@
 Only the schema tells a list from an object with the key `item`, or an empty one from a string.
 """
 
+import json
 from collections.abc import Callable
 
 from runtime.text import schemas
@@ -12,7 +13,7 @@ from runtime.text.replies.scanner import Scanner, Sink, Step
 from runtime.text.replies.tagged import KEY, typed_json
 from runtime.text.styles import CallStyle, Elements
 
-_EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
+_EMPTY: tuple[object, ...] = ("", [], {}, None)
 
 
 class ElementReader:
@@ -106,7 +107,8 @@ class ElementReader:
             if not (yield from self._text(pieces.append)):
                 return False
             text = "".join(pieces)
-            empty = next((value for name, value in _EMPTY.items() if name in types), "")
+            fitting = (value for value in _EMPTY if any(schemas.admits(v, value) for v in variants))
+            empty = next(map(json.dumps, fitting), "")
             is_empty = not (text if "string" in types else text.strip())
             last = empty if is_empty and empty else typed_json(text, variants)
         name = yield from scanner.ahead(self._tag())

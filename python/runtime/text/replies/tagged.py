@@ -148,10 +148,11 @@ class TagReader:
                 ends = not inside and (tag != marker or not has_lines)
                 ends = ends and (yield from self._starts_argument(following))
                 depth += following is not None
-            elif tag in self._ends or (_left_open(self._text, tag) <= 0 and self._lenient):
-                scanner.take(0 if tag in self._ends else len(marker))
-                ends = not inside and (yield from scanner.sees(*self._ends))
-                ends = ends and (yield from scanner.ahead(self._ends_unclosed(depth > 0)))
+            elif tag in self._ends:
+                ends = not inside and (yield from scanner.ahead(self._ends_unclosed(depth > 0)))
+            elif self._lenient and not inside and _left_open(self._text, tag) <= 0:
+                scanner.take(len(marker))
+                ends = yield from scanner.ahead(self._follows_value(depth > 0))
             else:
                 ends = False
             if ends:  # the model left out the closing tag, unless a spare one was meant as that
@@ -160,12 +161,20 @@ class TagReader:
             sink(scanner.take(len(marker)))
         return False
 
+    def _follows_value(self, nested: bool) -> Step[bool]:
+        """Whether what comes next shows that a tag named after the key has closed the value."""
+        if (yield from self._scanner.sees(*self._ends)):
+            return (yield from self._ends_unclosed(nested))
+        yield from self._scanner.skip_space()
+        return (yield from self._starts_argument((yield from self._scanner.ahead(self._key()))))
+
     def _starts_argument(self, key: str | None) -> Step[bool]:
         """Whether a key's tag inside a value shows that the value's closing tag is missing. A text
         of several lines may well hold such a tag, so it ends only for a key that the call needs."""
-        if not self._lenient or key is None or key not in self._absent - self._only_text:
+        if key is None or key not in self._absent - self._only_text:
             return False
-        if key not in self._required and "\n" in self._text:
+        plain = self._lenient and (key in self._required or "\n" not in self._text)
+        if not (plain or self._text.endswith(self._closer)):  # which a constraint takes for its own
             return False
         known = self._value_goes_to  # other keys may lie before the one that comes again
         if (yield from self._goes_on(True, key)):

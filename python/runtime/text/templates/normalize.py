@@ -182,6 +182,8 @@ def _alternate(messages: list[Json], dialect: Dialect) -> list[Json]:
     """
     result = _Turns()
     opening = next((message for message in messages if message["role"] != "system"), None)
+    if opening and not dialect.has_system_role and opening["content"].startswith("<tool_response>"):
+        opening["content"] = f"From an earlier call:\n{opening['content']}"  # Qwen needs a question
     for message in messages:
         leads = message is opening and message["role"] == "assistant"
         if leads and ("tool_calls" in message or not dialect.takes_turns_in_any_order):

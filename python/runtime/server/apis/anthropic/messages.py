@@ -16,7 +16,7 @@ from runtime.server.apis.anthropic.blocks import (
 )
 from runtime.server.apis.anthropic.tools import Toolbox
 from runtime.server.apis.options import SampledBody, TemplateFields
-from runtime.server.bodies import Fields, Items, Turns
+from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Choice, Exchange, new_id
 from runtime.server.service import Service
@@ -53,7 +53,7 @@ class _OutputConfig(Fields):
 
 
 class CountBody(TemplateFields):
-    messages: Turns[Turn] = Field(min_length=1)
+    messages: Items[Turn] = Field(min_length=1)
     system: str | Items[Json] = ""
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")

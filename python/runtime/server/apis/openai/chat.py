@@ -20,14 +20,14 @@ from runtime.server.apis.openai.tools import (
     tool_use,
 )
 from runtime.server.apis.options import TemplateFields
-from runtime.server.bodies import Items, Turns
+from runtime.server.bodies import Items
 from runtime.server.exchange import Choice, Exchange
 from runtime.text import Answer, CallArguments, CallStart, Event, Reasoning
 from runtime.text.messages import Json
 
 
 class ChatBody(ChoicesBody, TemplateFields):
-    messages: Turns[Json]
+    messages: Items[Json]
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolMode | Json = "auto"
     parallel_tool_calls: bool = True

@@ -5,8 +5,10 @@ import re
 
 MAX_CHARACTERS = 1 << 16
 
+# A string or a regex that is not closed takes the rest of its line, so nothing is scanned twice.
 _TOKEN = re.compile(
-    r'"(?:\\.|[^"\\\n])*"i?|//.*|#.*|/(?:\\.|[^/\\\n])+/[ims]*|\{[\d, ]*\}|->|\.\.|[%\w-]+|\S'
+    r'"(?:\\.|[^"\\\n])*(?:"i?)?|//.*|#.*|/(?:\\.|[^/\\\n])+(?:/[ims]*)?'
+    r"|\{[\d, ]*\}|->|\.\.|[%\w-]+|\S"
 )
 _HEAD = re.compile(r"\s*[?!]?([\w-]+)(?:\.-?\d+)?\s*:")
 _COMMON = """
@@ -36,6 +38,8 @@ _BRACKETS = {"(": (")", ""), "[": ("]", "?")}
 
 def to_regex(grammar: str) -> str:
     """Raises ValueError for one that is recursive, too large or not plain Lark."""
+    if len(grammar) > MAX_CHARACTERS:
+        raise ValueError("it is too large")
     rules, ignored = _statements(_COMMON + grammar)
     try:
         spaces = [_Rules(rules, "").choice(tokens[::-1], terminal=True) for tokens in ignored]
@@ -111,6 +115,8 @@ class _Rules:
             return f"(?:{inner}){repeats}"
         if token[0] == "/":
             body, _, flags = token[1:].rpartition("/")
+            if not body:
+                raise SyntaxError
         elif token[0] == '"':
             body, flags = _escaped(ast.literal_eval(token.rstrip("i"))), token.rpartition('"')[2]
             if tokens[-1:] == [".."]:

@@ -13,7 +13,7 @@ from runtime.server.api import BlockWriter, Writer
 from runtime.server.apis.openai.response_items import History, is_broken, write_item, write_part
 from runtime.server.apis.openai.tools import Tool, ToolMode, read_response_tools, tool_use
 from runtime.server.apis.options import SampledBody, TemplateFields
-from runtime.server.bodies import Fields, Items, Turns
+from runtime.server.bodies import Fields, Items
 from runtime.server.errors import ApiError
 from runtime.server.exchange import Exchange, new_id
 from runtime.server.json_text import to_json
@@ -33,7 +33,7 @@ class _Text(Fields):
 
 
 class ResponsesBody(SampledBody, TemplateFields):
-    input: str | Turns[Json]
+    input: str | Items[Json]
     instructions: str | None = None
     tools: Items[Json] = Field(default_factory=list)
     tool_choice: ToolMode | Json = "auto"
