@@ -9,7 +9,7 @@ from runtime.backends.common import loading
 from runtime.backends.common.hardware import isa_name
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
-from runtime.backends.cpu.attention import shortest_expanded_chunk
+from runtime.backends.cpu.lowering.attention import shortest_expanded_chunk
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.graph import ops
 from support.backend_runs import (

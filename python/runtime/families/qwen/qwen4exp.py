@@ -14,8 +14,8 @@ from runtime.families.common.blocks import Branch, attention, decoder, mlp_or_ex
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.rope import read_rope
 from runtime.families.common.streams import GatedStreams
-from runtime.families.qwen3next import delta_net, delta_net_keys
-from runtime.families.qwen35 import FAMILY as QWEN35
+from runtime.families.qwen.qwen3next import delta_net, delta_net_keys
+from runtime.families.qwen.qwen35 import FAMILY as QWEN35
 from runtime.graph.ops import Cache, Compress, Op, Rope, Rotate, Select
 
 # The published model's. Under transformers 5.27 llama.cpp's converter writes 0 for every layer.

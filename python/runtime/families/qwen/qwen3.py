@@ -9,7 +9,7 @@ from runtime.families.common.blocks import attention, decoder, mlp_or_experts
 from runtime.families.common.family import Family
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.rope import read_rope
-from runtime.families.qwen2 import dense_keys
+from runtime.families.qwen.qwen2 import dense_keys
 from runtime.graph.ops import Op
 
 

@@ -8,11 +8,11 @@ from runtime import _native
 from runtime._native import RowSet
 from runtime.backends.common.experts import expert_extras, native_glu
 from runtime.backends.common.slices import BLOCK, Slice
-from runtime.backends.cpu.attention import AttentionLowering
-from runtime.backends.cpu.recurrent import lower_convolution, lower_delta_net
+from runtime.backends.cpu.lowering.attention import AttentionLowering
+from runtime.backends.cpu.lowering.recurrent import lower_convolution, lower_delta_net
+from runtime.backends.cpu.lowering.streams import StreamLowering
+from runtime.backends.cpu.lowering.wiring import BY_BLOCK, BY_ROW, Located, Term, Wiring, floats
 from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, ExpertShard, Output, Vector
-from runtime.backends.cpu.streams import StreamLowering
-from runtime.backends.cpu.wiring import BY_BLOCK, BY_ROW, Located, Term, Wiring, floats
 from runtime.graph import ops
 from runtime.graph.passes.tensor_parallel import ShardedGraph
 from runtime.graph.patterns import (

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from runtime import _native
 from runtime._native import Lengths
 from runtime.backends.common.slices import Slice
-from runtime.backends.cpu.caches import CacheLowering, choice_rule, is_gathered
+from runtime.backends.cpu.lowering.caches import CacheLowering, choice_rule, is_gathered
+from runtime.backends.cpu.lowering.wiring import Located, Wiring, floats, head_part, heads_buffer
 from runtime.backends.cpu.spec import Buffer, Call, Vector
-from runtime.backends.cpu.wiring import Located, Wiring, floats, head_part, heads_buffer
 from runtime.graph import ops
 from runtime.graph.passes.tensor_parallel import ShardedGraph
 

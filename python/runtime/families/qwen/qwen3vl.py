@@ -9,7 +9,7 @@ from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.transpose import transposed
 from runtime.families.common.family import Family
-from runtime.families.qwen3 import qwen3
+from runtime.families.qwen.qwen3 import qwen3
 
 
 def _keys(config: Settings) -> Keys:

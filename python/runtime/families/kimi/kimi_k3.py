@@ -8,12 +8,12 @@ from runtime.checkpoint.conventions import Keys, ModelType
 from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.quantized.parts import take
 from runtime.checkpoint.settings import Settings
-from runtime.families import kimi_linear
 from runtime.families.common import kda, latent
 from runtime.families.common.blocks import decoder, mlp_or_experts
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.routing import biased_route
 from runtime.families.common.streams import BankedResiduals
+from runtime.families.kimi import kimi_linear
 from runtime.graph.ops import Glu, Op
 from runtime.graph.weight import FLOAT_TYPES
 

@@ -7,13 +7,13 @@ from runtime.checkpoint.conventions import Keys, ModelType
 from runtime.checkpoint.hf.keys import grouped_expert_keys
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.families import kimi_linear
 from runtime.families.common import kda, latent
 from runtime.families.common.blocks import clamped_mlp_or_experts, decoder
 from runtime.families.common.indexer import INDEXER_NAMES, indexer_keys, own_indexers
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.routing import biased_route
 from runtime.families.common.streams import HyperConnections
+from runtime.families.kimi import kimi_linear
 from runtime.graph.ops import Cache, Compress, Op, Select
 
 _INDEX_EPS = 1e-6  # fixed in the authors' code

@@ -9,8 +9,15 @@ import numpy as np
 
 from runtime import _native
 from runtime.backends.common.slices import Slice
+from runtime.backends.cpu.lowering.wiring import (
+    BY_ROW,
+    Located,
+    Term,
+    floats,
+    native_norm,
+    native_terms,
+)
 from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec
-from runtime.backends.cpu.wiring import BY_ROW, Located, Term, floats, native_norm, native_terms
 from runtime.graph import Graph, Weight, ops
 from runtime.graph.weight import Bytes
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from runtime import _native
 from runtime.backends.common.slices import BLOCK
+from runtime.backends.cpu.lowering.wiring import BY_BLOCK, Located, floats, head_part, heads_buffer
 from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, States
-from runtime.backends.cpu.wiring import BY_BLOCK, Located, floats, head_part, heads_buffer
 from runtime.graph import ops
 
 

@@ -16,8 +16,8 @@ from runtime.checkpoint.hf.rope import rope_settings, section_keys
 from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.families.qwen3next import DEFAULTS, delta_net_keys, qwen3next
-from runtime.families.qwen3next import FAMILY as QWEN3NEXT
+from runtime.families.qwen.qwen3next import DEFAULTS, delta_net_keys, qwen3next
+from runtime.families.qwen.qwen3next import FAMILY as QWEN3NEXT
 from runtime.graph import Weight
 
 _MAX_HEADS = 1 << 12

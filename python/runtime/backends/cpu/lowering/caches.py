@@ -6,8 +6,8 @@ from functools import cache
 from runtime import _native
 from runtime._native import CacheType, Pairing
 from runtime.backends.common.slices import padded
+from runtime.backends.cpu.lowering.wiring import BY_ROW, Located, Wiring, floats
 from runtime.backends.cpu.spec import Buffer, CachePages, Call
-from runtime.backends.cpu.wiring import BY_ROW, Located, Wiring, floats
 from runtime.graph import Weight, ops
 from runtime.graph.passes.tensor_parallel import ShardedGraph
 

@@ -1,0 +1,1 @@
+"""The Kimi families that are not DeepSeek's."""
