@@ -25,7 +25,7 @@ _CONFIG: Neutral = {
     "attention_multiplier|query_pre_attn_scalar|rope_local_base_freq": (0,),
     "(embedding|residual|lm_head)_multiplier|logits?_scal(e|ing)": (1,),
     "is_causal|no_rope_layers|(rope|rotary)_pct": (1,),
-    "layer_types": ("full_attention", "attention"),
+    "layer_types": ("full_attention",),
     "position_embedding_type": ("rope", "rotary"),
     "hidden_activation|output_gate_type": ("silu", "swish"),
     ".*": None,

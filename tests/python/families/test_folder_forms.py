@@ -165,3 +165,20 @@ def test_bad_layer_settings_are_named(name, changes, cause, tmp_path):
     config, tensors = parts_of(name)
     with pytest.raises(ModelError, match=cause):
         build_graph(saved(tmp_path, name, config | changes, tensors))
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("glm-5", "deepseek_sparse_attention"),
+        ("glm5-next", "deepseek_sparse_attention"),
+        ("qwen4exp", "qwen_sparse_attention"),
+        ("minimax-m3", "minimax_m3_sparse"),
+    ],
+)
+def test_older_names_of_layer_types(name, older, tmp_path):
+    source = tiny_model(name).folder
+    config = shutil.copytree(source, tmp_path / name) / "config.json"
+    assert "indexed_attention" in config.read_text()
+    config.write_text(config.read_text().replace("indexed_attention", older))
+    assert open_checkpoint(config.parent).metadata == open_checkpoint(source).metadata

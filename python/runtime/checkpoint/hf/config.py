@@ -9,6 +9,15 @@ from runtime.checkpoint.settings import Settings
 from runtime.checkpoint.unread import refuse_unread_config
 from runtime.errors import ModelError
 
+# Published folders keep the names that transformers had when they were written.
+_LAYER_TYPES = {
+    "attention": "full_attention",
+    "mamba": "linear_attention",
+    "deepseek_sparse_attention": "indexed_attention",
+    "qwen_sparse_attention": "indexed_attention",
+    "minimax_m3_sparse": "indexed_attention",
+}
+
 
 def text_settings(config: Settings) -> Settings:
     """A model that also reads images nests the settings of its language model."""
@@ -22,6 +31,8 @@ def text_settings(config: Settings) -> Settings:
 def model_keys(config: Settings, kind: ModelType) -> Keys:
     unstated = {key: value for key, value in kind.defaults.items() if key not in config}
     respelled = {key: config.values[own] for key, own in kind.spellings.items() if own in config}
+    if isinstance(types := config.values.get("layer_types"), list):
+        respelled["layer_types"] = [_LAYER_TYPES.get(str(name), name) for name in types]
     config = replace(
         config, values={**config.values, **unstated, **respelled, **kind.restated(config)}
     )

@@ -36,7 +36,7 @@ def indexer_keys(config: Settings, *, heads: int, top_k: int = 2048) -> Keys:
 
 def expect_indexed_layers(config: Settings) -> None:
     for layer in each_layer(config, "layer_types") if "layer_types" in config else ():
-        layer.expect("layer_types", "indexed_attention", "deepseek_sparse_attention")
+        layer.expect("layer_types", "indexed_attention")
 
 
 def own_indexers(config: Settings) -> list[bool]:

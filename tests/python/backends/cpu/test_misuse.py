@@ -1,6 +1,5 @@
 """Whatever reaches the native module raises or runs; a crash here ends the test run."""
 
-import os
 import subprocess
 import sys
 from contextlib import nullcontext, suppress
@@ -261,7 +260,7 @@ assert feed(inherited, [1, 2]).tolist() == expected
 def test_a_forked_child_must_load_its_own_model(in_the_child):
     result = subprocess.run(
         [sys.executable, "-c", FORK.format(in_the_child=in_the_child)],
-        env=os.environ | {"PYTHONPATH": str(Path(support.__file__).parents[1])},
+        cwd=Path(support.__file__).parents[1],
         capture_output=True,
         text=True,
         timeout=60,
