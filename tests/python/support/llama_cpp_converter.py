@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 
 def convert_with_llama_cpp(tree, jobs):
@@ -21,6 +22,7 @@ def _main(tree, *arguments):
     from conversion.base import TextModel
     from conversion.deci import DeciModel
     from conversion.deepseek import DeepseekV32Model
+    from gguf import TensorNameMap
 
     # It knows pre-tokenizers by a checksum of published vocabularies; the tiny one is GPT-2's.
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
@@ -34,7 +36,9 @@ def _main(tree, *arguments):
             'qwen3_next|qwen4_exp|qwen3_5|glm4_moe"', Path(folder, "config.json").read_text()
         ):
             sys.argv.append("--no-mtp")
-        convert_hf_to_gguf.main()
+        # One architecture's own tensor names would stay in this table for the next.
+        with patch.dict(TensorNameMap.block_mappings_cfg):
+            convert_hf_to_gguf.main()
 
 
 if __name__ == "__main__":
