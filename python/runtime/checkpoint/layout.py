@@ -70,11 +70,19 @@ def unfused(model: Checkpoint, name: str, weight: Weight) -> Tensors:
 
 
 def _without_extras(tensors: Tensors, settings: Settings, metadata: dict[str, Any]) -> Tensors:
-    """The last `nextn_predict_layers` blocks only draft tokens, and may be absent."""
+    """The last `nextn_predict_layers` blocks only draft tokens, and may be absent.
+
+    Early files of DeepSeek V4 have the key, but neither hold nor count those blocks. Their last
+    blocks are the model's own, and so have no `nextn` tensors.
+    """
     drafting = range(0)
     if extra := settings.integer("nextn_predict_layers", 0):
         blocks = settings.integer("block_count", least=extra + 1)
         drafting = range(blocks - extra, blocks)
+        parts = map(layer_and_name, tensors)
+        held = [name for layer, name in parts if layer is not None and layer in drafting]
+        if held and not any(name.startswith("nextn.") for name in held):
+            drafting = range(blocks, blocks)
         metadata[settings.prefix + "block_count"] = drafting.start
         del metadata[settings.prefix + "nextn_predict_layers"]
 

@@ -58,6 +58,7 @@ _GGUF: Neutral = {
     # For images, sound, and heads other than the one that predicts tokens.
     r"(vision|audio|classifier|decision)\..*|[\w.]+_token_id|pooling_type|\w*deepstack\w*": None,
     r"rope\.(dimension_sections|section_order)|(rope\.)?mrope_\w+": None,
+    r"attention\.indexer\.index_share_mtp": None,
     # Features that are switched off.
     r".*_softcapping|swiglu_clamp\w*|use_parallel_residual|swin_norm": (0,),
     r"attention\.(max_alibi_bias|clamp_kqv|shared_kv_layers|sliding_window)": (0,),

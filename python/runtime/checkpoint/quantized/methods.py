@@ -124,7 +124,7 @@ def _gptq(settings: Settings) -> Joiner:
 
 
 def _fp8(settings: Settings) -> Joiner:
-    if (kind := settings.text("fmt", "e4m3")) != "e4m3":
+    if (kind := settings.text("fmt", "e4m3")) not in ("e4m3", "float8_e4m3fn"):
         raise _unsupported(f"FP8 in {kind}")
     tile = _tile(settings, "weight_block_size")
 

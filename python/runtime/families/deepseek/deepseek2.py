@@ -85,6 +85,7 @@ FAMILY = latent_family(
         "deepseek_v2": ModelType("deepseek2", _v2_keys),
         "deepseek_v3": _V3,
         "kimi_k2": _V3,
+        "kimi_k25": _V3,
         "glm4_moe_lite": _GLM_FLASH,
     },
     from_folder=_from_folder,

@@ -26,6 +26,11 @@ _INDEXER_KEYS = {
 
 
 def minimax_m3(model: ModelReader) -> Op:
+    """Early files have no indexer, and attend to every token."""
+    rope, route = read_rope(model, "half"), partial(biased_route, normalize=True)
+    feed_forward = partial(mlp_or_experts, route=route, glu=_GLU)
+    if "attention.indexer.top_k" not in model.settings:
+        return decoder(model, partial(attention, rope=rope, norms="each head"), feed_forward)
     select = partial(
         Select,
         top_k=model.settings.integer("attention.indexer.top_k", least=1),
@@ -33,9 +38,7 @@ def minimax_m3(model: ModelReader) -> Op:
         block=model.settings.integer("attention.indexer.block_size", least=1),
         local=model.settings.integer("attention.indexer.local_blocks"),
     )
-    attend = partial(_attention, rope=read_rope(model, "half"), select=select)
-    route = partial(biased_route, normalize=True)
-    return decoder(model, attend, partial(mlp_or_experts, route=route, glu=_GLU))
+    return decoder(model, partial(_attention, rope=rope, select=select), feed_forward)
 
 
 def _attention(layer: ModelReader, x: Op, rope: Rope, select: partial[Select]) -> Op:
