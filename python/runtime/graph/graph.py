@@ -50,6 +50,10 @@ class Graph:
             users[op].append(name)
         return users
 
+    def has_one_user(self, op: Op) -> bool:
+        """If so, that user may be fused with it."""
+        return len(self.users[op]) == 1
+
     @cached_property
     def on_outputs(self) -> set[Op]:
         """The ops that have a row for each of the batch's outputs, and not for each token."""

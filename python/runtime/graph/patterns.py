@@ -21,7 +21,7 @@ def as_product(graph: Graph, op: ops.Op) -> Product:
         return Product(op.gate, "silu", op.up)
     if not isinstance(op, ops.Multiply):
         return Product(op)
-    if isinstance(op.x, ops.Activation) and _is_private(graph, op.x):
+    if isinstance(op.x, ops.Activation) and graph.has_one_user(op.x):
         return Product(op.x.x, op.x.function, op.by)
     return Product(op.x, None, op.by)
 
@@ -30,7 +30,7 @@ def gate_and_up(graph: Graph, op: ops.Op) -> tuple[ops.Linear, ops.Linear] | Non
     """The two products, if the op is glu(gate · x, up · x) and nothing else reads them."""
     match op:
         case ops.Gated(gate=ops.Linear() as gate, up=ops.Linear() as up) if gate.x is up.x:
-            return (gate, up) if _is_private(graph, gate, up) else None
+            return (gate, up) if graph.has_one_user(gate) and graph.has_one_user(up) else None
     return None
 
 
@@ -54,7 +54,3 @@ def without_scale(op: ops.Op) -> tuple[ops.Op, float]:
     while isinstance(op, ops.Scale):
         factor, op = factor * op.factor, op.x
     return op, factor
-
-
-def _is_private(graph: Graph, *values: ops.Op) -> bool:
-    return all(len(graph.users[op]) == 1 for op in values)

@@ -133,9 +133,7 @@ class Reference:
         angles = np.outer(np.arange(self._tokens.shape[1]) - rope.lag, rope.frequencies)
         cos, sin = ((rope.magnitude * f(angles)).astype(self._dtype) for f in (np.cos, np.sin))
         turned = x.copy()
-        part = self._heads(turned, op.heads)[..., op.start : op.start + rope.width]
-        is_half = rope.pairing == "half"
-        a, b = np.split(part, 2, -1) if is_half else (part[..., ::2], part[..., 1::2])
+        a, b = rotated_pairs(op, self._heads(turned, op.heads))
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
         return turned
 
@@ -211,6 +209,14 @@ class Reference:
             reads[now] = query[now] @ matrix * op.key_width**-0.5
         normed = _normalized(reads, op.norm, op.eps).swapaxes(1, 2).reshape(gate.shape)
         return np.asarray(normed * (_silu(gate) if op.gate_function == "silu" else sigmoid(gate)))
+
+
+def rotated_pairs(op: ops.Rotate, heads: Rows) -> tuple[Rows, Rows]:
+    """Views of each pair's first and second values, along the last axis."""
+    part = heads[..., op.start : op.start + op.rope.width]
+    if op.rope.pairing == "adjacent":
+        return part[..., ::2], part[..., 1::2]
+    return part[..., : op.rope.width // 2], part[..., op.rope.width // 2 :]
 
 
 def _product(x: Rows, weight: Weight, matrix: int | None = None) -> Rows:

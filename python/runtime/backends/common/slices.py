@@ -10,6 +10,12 @@ from runtime.graph import Weight
 from runtime.graph.weight import BLOCK as BLOCK
 from runtime.graph.weight_parts import WeightPart
 
+PANEL = 16  # rows that a packed matrix interleaves
+
+
+def whole_panels(rows: int) -> int:
+    return -(-rows // PANEL) * PANEL
+
 
 def padded(columns: int) -> int:
     return -(-columns // BLOCK) * BLOCK

@@ -19,7 +19,7 @@ from runtime import _native
 from runtime.backends.common.slices import BLOCK, Slice
 from runtime.backends.cpu.spec import CachePages
 from runtime.graph import Weight, ops
-from runtime.graph.reference import Reference, Rows
+from runtime.graph.reference import Reference, Rows, rotated_pairs
 from runtime.graph.weight import Floats
 
 _PROBES = 16  # with more, AMX would round them to BF16
@@ -104,9 +104,7 @@ class Prober:
     def _rotated(self, op: ops.Rotate) -> Rows:
         """To places all over the context: a pair that turns slowly keeps its two sizes apart."""
         x = self.rows(op.x).reshape(_PROBES, op.heads, -1).copy()
-        part = x[..., op.start : op.start + op.rope.width]
-        is_half = op.rope.pairing == "half"
-        a, b = np.split(part, 2, -1) if is_half else (part[..., ::2], part[..., 1::2])
+        a, b = rotated_pairs(op, x)
         pairs = (a + 1j * b) * np.exp(1j * self._positions * op.rope.frequencies)
         a[:], b[:] = pairs.real, pairs.imag
         return x.reshape(_PROBES, -1)
@@ -125,6 +123,7 @@ def set_channel_scales(
         parts = (_scales(prober.rows(x).reshape(_PROBES, op.heads, -1)) for x in op.parts)
         return np.hstack([np.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK)), "edge") for x in parts])
 
+    latents_of = cache(prober.rows)  # every shard of a layer expands the same ones
     digest = xxhash.xxh3_64()
     with np.errstate(all="ignore"):  # a damaged model is reported when it gives its first NaN
         for pages, native in caches.items():
@@ -132,7 +131,7 @@ def set_channel_scales(
             native.set_scales(scales := scales_of(whole)[heads.start : heads.stop])
             digest.update(scales.tobytes())
         for source, (pages, *projections) in expansions.items():
-            latents = prober.rows(pages.content.whole.parts[0])
+            latents = latents_of(pages.content.whole.parts[0])
             by_head = (prober.product(part, latents).swapaxes(0, 1) for part in projections)
             source.set_scales(*map(_scales, by_head))
     return digest.hexdigest()

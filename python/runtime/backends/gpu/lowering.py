@@ -63,7 +63,7 @@ class _Lowering:
 
     def _output_head(self, op: ops.Op) -> ops.Linear | None:
         head = op.base if isinstance(op, ops.AdapterLinear) else op
-        is_private = all(x and len(self._graph.users[x]) == 1 for x in (op, head))
+        is_private = all(x and self._graph.has_one_user(x) for x in (op, head))
         on_outputs = op in self._graph.on_outputs
         return head if isinstance(head, ops.Linear) and is_private and on_outputs else None
 
@@ -167,7 +167,7 @@ class _Lowering:
         self, op: ops.Op, out: Rows, norm: ops.RmsNorm | None = None, picks: Shared | None = None
     ) -> Rows:
         terms, factors = zip(*self.terms(op), strict=True)
-        keeps_sum = norm and len(self._graph.users[op]) > 1 and not self._is_whole(op)
+        keeps_sum = norm and not self._graph.has_one_user(op) and not self._is_whole(op)
         total = self._rows(op) if keeps_sum else None
         weight, eps = (Vector(norm.weight), norm.eps) if norm else (None, 0.0)
         self._emit(do.Combine(list(terms), factors, picks, total, weight, eps, out))

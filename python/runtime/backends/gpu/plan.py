@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, plan_pools
-from runtime.backends.common.slices import Slice, padded
+from runtime.backends.common.slices import Slice, padded, whole_panels
 from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
 from runtime.backends.gpu.lowering import lower
-from runtime.backends.gpu.spec import FEW_ROWS, CachePages, Stack, StateSlots, Vector, whole_panels
+from runtime.backends.gpu.spec import FEW_ROWS, CachePages, Stack, StateSlots, Vector
 from runtime.errors import ModelError
 from runtime.graph import Graph, ops
 from runtime.graph.backend import Pool

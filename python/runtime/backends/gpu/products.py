@@ -6,10 +6,11 @@ With a `gate`, the result is silu(x by gate) * (x by weight), and there is no bi
 import torch
 from torch import Tensor
 
+from runtime.backends.common.slices import PANEL
 from runtime.backends.gpu.kernel_set import KernelSet
 from runtime.backends.gpu.memory import Lists, Packed, Partials
 from runtime.backends.gpu.plan import unpacked_bytes
-from runtime.backends.gpu.spec import PANEL, Store
+from runtime.backends.gpu.spec import Store
 
 _MAX_GEMV_ROWS = 2
 _FEW_OUTPUTS = 2048  # gemv is faster for so few, however many rows they are

@@ -14,20 +14,15 @@ from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from runtime.backends.common.pools import per_token
-from runtime.backends.common.slices import BLOCK, Slice, padded
+from runtime.backends.common.slices import BLOCK, Slice, padded, whole_panels
 from runtime.graph import Weight, ops
 
-PANEL = 16  # rows that a packed matrix interleaves
 FEW_ROWS = 64  # the largest captured step; no experts are streamed for so few
 LARGEST_HALF = 65504.0  # at which activations saturate
 DELTA_ROWS = 512  # tokens that a delta net takes at once
 SPARSE_FLOATS = 64 << 20  # that an indexer, or attention to its choice, may allocate
 
 Element = Literal["float16", "float32", "int32"]
-
-
-def whole_panels(rows: int) -> int:
-    return -(-rows // PANEL) * PANEL
 
 
 class Store(IntEnum):

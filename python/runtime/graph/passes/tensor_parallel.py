@@ -73,7 +73,7 @@ class _Sharder:
         self.teams: dict[ops.Op, int] = {}
         self.caches: dict[ops.Cache, CacheShare] = {}
         self.choices: dict[tuple[ops.Select, range], list[ops.Select]] = {}
-        self._users, self._shards = graph.users, shards
+        self._graph, self._shards = graph, shards
         # Asking twice for a value gives the same op.
         self.replica = cache(self._replica)
         self._split = cache(self._columns)
@@ -162,13 +162,15 @@ class _Sharder:
 
     def _is_hidden(self, op: ops.Op) -> bool:
         """Whether a product is an MLP's first, as opposed to one of a chain of products."""
-        activated = all(isinstance(user, ops.Activation | ops.Gated) for user in self._users[op])
+        activated = all(
+            isinstance(user, ops.Activation | ops.Gated) for user in self._graph.users[op]
+        )
         return activated and not self._partial(op)
 
     def _unit(self, op: ops.Op) -> int:
         """The columns that no cut may divide, for the sake of the products that follow."""
         units = [1]
-        for user in self._users[op]:
+        for user in self._graph.users[op]:
             if isinstance(user, ops.Linear):
                 units.append(min(BLOCK, block_size(user.weight.type)[0]))
             elif isinstance(user, ops.GroupedLinear):
@@ -190,7 +192,7 @@ class _Sharder:
         return self._on(team, narrow or ops.Slice(self.replica(op, team), cut))
 
     def _is_private(self, op: ops.Op) -> bool:
-        return len(self._users[op]) == 1 and not self._partial(op)
+        return self._graph.has_one_user(op) and not self._partial(op)
 
     def _narrowed(self, op: ops.Op, team: int, cut: range) -> ops.Op | None:
         def fits(unit: int) -> bool:

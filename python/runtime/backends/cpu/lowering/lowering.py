@@ -59,7 +59,11 @@ class _Lowering:
     def output(self, name: str, op: ops.Op) -> None:
         op, scale = without_scale(op)
         parts = op.parts if isinstance(op, ops.Concat) else (op,)
-        heads = [part for part in parts if isinstance(part, ops.Linear) and self._is_private(part)]
+        heads = [
+            part
+            for part in parts
+            if isinstance(part, ops.Linear) and self._graph.has_one_user(part)
+        ]
         in_place = len(heads) == len(parts) and not any(part.width % BLOCK for part in parts[:-1])
         if not (in_place and not self.spec.ports.outputs and op in self._graph.on_outputs):
             self.spec.ports.outputs[name] = Output([floats(self.whole(p)) for p in parts], scale)
@@ -120,7 +124,7 @@ class _Lowering:
                 return lower_convolution(op, self.whole(op.x), self.spec)
             case ops.Gated() if products := gate_and_up(self._graph, op):
                 return self._gated(op, *products)
-            case ops.Multiply(x=ops.Attend() as heads) if self._is_private(heads) and (
+            case ops.Multiply(x=ops.Attend() as heads) if self._graph.has_one_user(heads) and (
                 (logits := sigmoid_logits(op)) and logits.width == op.width
             ):
                 return self._attention.grouped(heads, logits)
@@ -143,9 +147,6 @@ class _Lowering:
             case ops.Experts():
                 return self._experts(op)
         raise ValueError(f"only attention can read a {type(op).__name__}")
-
-    def _is_private(self, op: ops.Op) -> bool:
-        return len(self._graph.users[op]) == 1
 
     def buffer(self, op: ops.Op, width: int = 0) -> Buffer:
         rows = RowSet.OUTPUTS if op in self._graph.on_outputs else RowSet.TOKENS
@@ -177,7 +178,7 @@ class _Lowering:
         return self._wiring.linear(_label(op), x, weight, Vector(op.bias))
 
     def _norm(self, op: ops.RmsNorm) -> Buffer:
-        keeps_sum = not self.is_whole(op.x) and not self._is_private(op.x)
+        keeps_sum = not self.is_whole(op.x) and not self._graph.has_one_user(op.x)
         total = self.buffer(op.x) if keeps_sum else None
         output = self._wiring.combine(self.terms(op.x), self.buffer(op), op, total)
         if total:

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from runtime import _native
-from runtime.backends.common.slices import Slice
+from runtime.backends.common.slices import PANEL, Slice, whole_panels
 from runtime.backends.cpu.lowering.wiring import (
     BY_ROW,
     Located,
@@ -22,7 +22,6 @@ from runtime.graph import Graph, Weight, ops
 from runtime.graph.weight import Bytes
 
 Weigher = ops.HyperWeights | ops.StreamScores
-_PANEL = 16
 
 
 class Values(Protocol):
@@ -46,7 +45,7 @@ class StreamLowering:
         if not isinstance(op, ops.RmsNorm):
             return isinstance(op, ops.WriteStreams | ops.ReadStreams | Weigher)
         if isinstance(op.x, ops.ReadStreams):
-            return len(self._graph.users[op.x]) == 1
+            return self._graph.has_one_user(op.x)
         return isinstance(op.x, ops.WriteStreams) and op.x not in self._values.lowered
 
     def lower(self, op: ops.Op) -> Buffer:
@@ -108,9 +107,9 @@ class StreamLowering:
 
     def _weigh(self, op: Weigher, written: list[Buffer]) -> Call:
         if isinstance(op, ops.StreamScores):
-            strip, sums = _native.SOFTMAX_STRIP, _whole_panels(2 * op.width)
+            strip, sums = _native.SOFTMAX_STRIP, whole_panels(2 * op.width)
         else:
-            strip, sums = _native.HYPER_STRIP, _whole_panels(op.width) + _PANEL
+            strip, sums = _native.HYPER_STRIP, whole_panels(op.width) + PANEL
         written.append(
             partials := floats(self._values.buffer(op, -(-op.stream_width // strip) * sums))
         )
@@ -129,10 +128,6 @@ class StreamLowering:
 
     def _columns(self, op: ops.Op) -> Call:
         return Call(_native.Columns, *self._values.located(op), op.width)
-
-
-def _whole_panels(count: int) -> int:
-    return count + -count % _PANEL
 
 
 def _values(weight: Weight, repeats: Sequence[int] | int = 1) -> list[float]:

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from runtime.backends.common.slices import padded
+from runtime.backends.common.slices import PANEL, padded, whole_panels
 from runtime.backends.gpu.kernels.common import ceil_div, chip_of, write_product
 from runtime.backends.gpu.kernels.reader import layout_of, read_block
 from runtime.backends.gpu.memory import Lists, Packed, form_of
-from runtime.backends.gpu.spec import PANEL, Store, whole_panels
+from runtime.backends.gpu.spec import Store
 
 _UNPACKED_AT_ONCE = 32  # blocks of a panel
 _TILE_DEPTH = 64

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from runtime.backends.common.slices import PANEL
 from runtime.backends.gpu.kernels.common import (
     ON_A_GPU,
     Chip,
@@ -18,7 +19,7 @@ from runtime.backends.gpu.kernels.common import (
 )
 from runtime.backends.gpu.kernels.reader import dot_block, layout_of
 from runtime.backends.gpu.memory import Packed, form_of
-from runtime.backends.gpu.spec import PANEL, Store
+from runtime.backends.gpu.spec import Store
 
 _MAX_BLOCKS = 128  # that a program reads at once
 _BLOCKS_IN_FLIGHT = 256  # on one processor
