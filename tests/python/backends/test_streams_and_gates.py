@@ -7,7 +7,7 @@ import pytest
 
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.backends.gpu.lowering import lower
+from runtime.backends.gpu.lowering.program import lower
 from runtime.graph import ops
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from runtime.graph.reference import Reference

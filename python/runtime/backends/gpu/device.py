@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.backends.gpu.kernel_set import KernelSet
+from runtime.backends.gpu.dispatch.kernel_set import KernelSet
 from runtime.backends.gpu.plan import Card
 from runtime.backends.gpu.torch_ops import reference
 from runtime.errors import ModelError

@@ -12,16 +12,16 @@ from runtime.backends.common.pools import pool_number, rows_per_page
 from runtime.backends.common.slices import BLOCK, padded
 from runtime.backends.common.store import WeightStore
 from runtime.backends.gpu import instructions as do
-from runtime.backends.gpu import sparse
 from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.dispatch import sparse
+from runtime.backends.gpu.dispatch.latent import attend_latent
+from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.experts.layers import Experts
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.latent import attend_latent
 from runtime.backends.gpu.loading import Packer
 from runtime.backends.gpu.memory import Arena, Cache, States
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.ports import Ports
-from runtime.backends.gpu.products import Products
 from runtime.backends.gpu.spec import (
     CachePages,
     HeadPart,

@@ -14,7 +14,7 @@ from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, plan_pools
 from runtime.backends.common.slices import Slice, padded, whole_panels
 from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
-from runtime.backends.gpu.lowering import lower
+from runtime.backends.gpu.lowering.program import lower
 from runtime.backends.gpu.spec import (
     FEW_ROWS,
     MAX_RECORDINGS,

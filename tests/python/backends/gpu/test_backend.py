@@ -130,7 +130,7 @@ def test_long_sequences_expand_their_latents_beside_short_ones(device, kv_type, 
         step(backend, (model.tokens[:40], 0, [5]), (model.tokens[:9], 0, [1]))
         expand = Mock(wraps=backend.device.kernels.attend_expanded)
         monkeypatch.setattr(backend.device.kernels, "attend_expanded", expand)
-        monkeypatch.setattr("runtime.backends.gpu.latent._MIN_EXPANDED_ROWS", 20)
+        monkeypatch.setattr("runtime.backends.gpu.dispatch.latent._MIN_EXPANDED_ROWS", 20)
         logits = step(backend, *((model.tokens[a:b], a, table) for a, b, table in spans))
     assert {len(call.args[0]) for call in expand.call_args_list} == {30, 20}
     errors = row_errors(logits, np.vstack([model.logits[a:b] for a, b, _ in spans]))

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.memory import Lists
-from runtime.backends.gpu.products import Products
 from runtime.backends.gpu.spec import Store
 from runtime.backends.gpu.torch_ops import reference
 from support.hybrid import open_device, stack_of

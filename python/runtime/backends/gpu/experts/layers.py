@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.experts.balance import PROBE_ROWS, Balance
 from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.experts.residency import Residency
@@ -23,7 +24,6 @@ from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.loading import Packer
 from runtime.backends.gpu.memory import Arena, Fetch, Lists, Packed
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.backends.gpu.products import Products
 from runtime.backends.gpu.spec import FEW_ROWS, Store
 from runtime.backends.gpu.torch_ops.gates import (
     activate,

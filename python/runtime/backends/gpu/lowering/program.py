@@ -8,7 +8,7 @@ so what lies between overlaps them.
 from functools import cache
 
 from runtime.backends.gpu import instructions as do
-from runtime.backends.gpu.attention import AttentionLowering
+from runtime.backends.gpu.lowering.attention import AttentionLowering
 from runtime.backends.gpu.spec import (
     DELTA_ROWS,
     FEW_ROWS,

@@ -6,8 +6,8 @@ Shapes depend on the width of the page tables alone, so a step of single tokens 
 import torch
 from torch import Tensor
 
+from runtime.backends.gpu.dispatch.kernel_set import KernelSet
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.kernel_set import KernelSet
 from runtime.backends.gpu.memory import Cache
 from runtime.backends.gpu.spec import SPARSE_FLOATS
 from runtime.graph import ops

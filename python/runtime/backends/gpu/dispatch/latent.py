@@ -9,11 +9,11 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from runtime.backends.gpu.dispatch.kernel_set import KernelSet
+from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.kernel_set import KernelSet
 from runtime.backends.gpu.memory import Arena, Cache, Packed
 from runtime.backends.gpu.plan import ALIGNMENT, unpacked_bytes
-from runtime.backends.gpu.products import Products
 
 _MIN_EXPANDED_ROWS = 512
 _MIN_EXPANDED_HEADS = 4  # at once; fewer would leave most of the chip idle

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.backends.common.slices import PANEL
-from runtime.backends.gpu.kernel_set import KernelSet
+from runtime.backends.gpu.dispatch.kernel_set import KernelSet
 from runtime.backends.gpu.memory import Lists, Packed, Partials
 from runtime.backends.gpu.plan import unpacked_bytes
 from runtime.backends.gpu.spec import Store

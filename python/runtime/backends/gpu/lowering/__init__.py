@@ -1,0 +1,1 @@
+"""Turns a graph into the instructions of a GPU program."""
