@@ -37,6 +37,7 @@ _SEEDS: dict[str, Callable[[Graph], Op]] = {
     "deepseek4": _streams,
     "glm-dsa": _normed,
     "glm4moe": _normed,
+    "llama": _normed,
     "mimo2": _residual,
     "qwen35": _normed,
     "qwen35moe": _normed,
