@@ -38,6 +38,43 @@ class Rates:
         return ", ".join(f"{name} {value:.3g}" for name, value in asdict(self).items())
 
 
+class Product:
+    """A linear layer that can be timed again and again, on any one team."""
+
+    def __init__(
+        self, kernels: _native.Kernels, node: int, type_name: str, outputs: int, rows: int
+    ) -> None:
+        self._arena = arena = _native.Arena(node)
+        wanted = sorted({Encoding.F32, kernels.input_of(FORMATS[type_name])})
+        x = _native.Activations(kernels, arena, rows, _COLUMNS, RowSet.TOKENS, wanted)
+        y = _native.Activations(kernels, arena, rows, outputs, RowSet.TOKENS, [Encoding.F32])
+        weight = filled_matrix(arena, type_name, 1, outputs, _COLUMNS)
+        self._phase, self._rows = _native.Phase([[_native.Linear(x, weight, [], y)]]), rows
+
+    def seconds(self, pool: _native.Pool, repeats: int = 5) -> float:
+        program, zeros = _native.Program(pool, [self._arena], [self._phase]), [0] * self._rows
+        tokens, offsets, past, pages, none = (
+            np.array(numbers, np.int32) for numbers in (zeros, [0, self._rows], [0], [zeros], [])
+        )
+        times = []
+        for _ in range(repeats):
+            program.run(tokens, offsets, past, pages, none, 0)
+            times += program.take_phase_seconds()
+        return median(times)
+
+
+class Stream(Product):
+    """One row by so many bytes of weights that reading them is the work."""
+
+    def __init__(self, kernels: _native.Kernels, node: int, type_name: str, nbytes: int) -> None:
+        panel = FORMATS[type_name].packed_bytes(1, PANEL, _COLUMNS, 0)
+        super().__init__(kernels, node, type_name, nbytes // panel * PANEL, 1)
+        self._nbytes = nbytes
+
+    def bandwidth(self, pool: _native.Pool, repeats: int = 5) -> float:
+        return self._nbytes / self.seconds(pool, repeats)
+
+
 def commonest_type(graph: Graph) -> str:
     """By the bytes that a token reads."""
     read = Counter[str]()
@@ -63,13 +100,12 @@ def measure_rates(
     # Cores may slow down when all of them multiply, so arithmetic is timed on a whole team.
     def macs(name: str) -> float:
         outputs = 1024 * len(teams[0].workers)
-        seconds = _product_seconds(machine, teams[0], kernels, name, outputs, _MULTIPLIED_ROWS)
-        return 1024 * _COLUMNS * _MULTIPLIED_ROWS / seconds
+        product = Product(kernels, node_of(teams[0]), name, outputs, _MULTIPLIED_ROWS)
+        return 1024 * _COLUMNS * _MULTIPLIED_ROWS / product.seconds(start_pool(machine, teams[:1]))
 
     def bandwidth(team: Team, nbytes: int) -> float:
-        panel = FORMATS[type_name].packed_bytes(1, PANEL, _COLUMNS, 0)
-        outputs = nbytes // panel * PANEL
-        return nbytes / _product_seconds(machine, team, kernels, type_name, outputs, 1)
+        stream = Stream(kernels, node_of(team), type_name, nbytes)
+        return stream.bandwidth(start_pool(machine, [team]))
 
     core = bandwidth(replace(teams[0], workers=teams[0].workers[:1]), size // 2)
     local = bandwidth(teams[0], size)
@@ -108,22 +144,3 @@ def _remote_bandwidth(
     turned = (nodes[step:] + nodes[:step] for step in range(1, len(nodes)))
     rates = (_native.measure_read_rate(pool, kernels, order, nbytes) for order in turned)
     return harmonic_mean(rates) / len(teams)
-
-
-def _product_seconds(
-    machine: Machine, team: Team, kernels: _native.Kernels, type_name: str, outputs: int, rows: int
-) -> float:
-    arena = _native.Arena(node_of(team))
-    wanted = sorted({Encoding.F32, kernels.input_of(FORMATS[type_name])})
-    x = _native.Activations(kernels, arena, rows, _COLUMNS, RowSet.TOKENS, wanted)
-    y = _native.Activations(kernels, arena, rows, outputs, RowSet.TOKENS, [Encoding.F32])
-    linear = _native.Linear(x, filled_matrix(arena, type_name, 1, outputs, _COLUMNS), [], y)
-    program = _native.Program(start_pool(machine, [team]), [arena], [_native.Phase([[linear]])])
-    tokens, offsets, past, pages, none = (
-        np.array(numbers, np.int32) for numbers in ([0] * rows, [0, rows], [0], [[0] * rows], [])
-    )
-    times = []
-    for _ in range(5):
-        program.run(tokens, offsets, past, pages, none, 0)
-        times += program.take_phase_seconds()
-    return median(times)
