@@ -6,7 +6,7 @@
 #include "bindings/module.h"
 #include "onednn/matmul.h"
 #include "ops/attention/attention.h"
-#include "ops/attention/cache.h"
+#include "ops/cache/cache.h"
 #include "ops/combine.h"
 #include "ops/elementwise.h"
 #include "ops/embed.h"

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "ops/attention/head_writer.h"
-#include "ops/attention/key_source.h"
 #include "ops/attention/key_split.h"
+#include "ops/cache/key_source.h"
 #include "ops/op.h"
 
 namespace runtime {

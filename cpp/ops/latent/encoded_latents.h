@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ops/activations.h"
-#include "ops/attention/cache.h"
+#include "ops/cache/cache.h"
 #include "ops/op.h"
 
 namespace runtime {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/attention/key_source.h"
+#include "ops/cache/key_source.h"
 #include "ops/latent/encoded_latents.h"
 #include "ops/linear/projection.h"
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "ops/attention/cache.h"
+#include "ops/cache/cache.h"
 
 namespace runtime {
 

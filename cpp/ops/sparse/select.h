@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/attention/key_source.h"
+#include "ops/cache/key_source.h"
 #include "ops/elementwise.h"
 #include "ops/sparse/choice.h"
 

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "base/half.h"
-#include "ops/attention/cache.h"
+#include "ops/cache/cache.h"
 #include "support/encoded.h"
 #include "support/tiers.h"
 #include "support/weights.h"

@@ -1,4 +1,4 @@
-#include "ops/attention/key_source.h"
+#include "ops/cache/key_source.h"
 
 #include <algorithm>
 #include <array>

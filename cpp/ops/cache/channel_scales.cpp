@@ -1,4 +1,4 @@
-#include "ops/attention/channel_scales.h"
+#include "ops/cache/channel_scales.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "ops/attention/cache.h"
+#include "ops/cache/cache.h"
 
 #include <algorithm>
 #include <cstring>

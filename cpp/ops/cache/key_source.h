@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "ops/attention/cache.h"
+#include "ops/cache/cache.h"
 
 namespace runtime {
 

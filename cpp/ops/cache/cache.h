@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "ops/attention/channel_scales.h"
 #include "ops/attention/rope.h"
+#include "ops/cache/channel_scales.h"
 #include "ops/op.h"
 #include "threads/arena.h"
 
