@@ -1,20 +1,24 @@
 """Child processes for work on untrusted text, which may loop or allocate without bound.
 
-A worker is a script that answers each line of JSON with one. It arms its own `ITIMER_PROF`.
+A worker runs this file as a script, and calls the `answer` of another with each line of JSON.
+Neither imports anything of ours, so a worker starts quickly.
 """
 
 import atexit
 import json
 import os
 import queue
+import resource
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+MAX_BYTES = 1 << 30  # that a worker may allocate
 _MAX_WORKERS = 8
 _WAIT_SECONDS = 0.1  # for a busy worker, before another is started; about what a start takes
 
@@ -70,14 +74,14 @@ class _Worker:
 class WorkerPool:
     """One worker, and more only for as long as a slow request would hold another up."""
 
-    def __init__(self, script: Path, *arguments: str) -> None:
-        self._command = [sys.executable, "-P", str(script), *arguments]
+    def __init__(self, script: Path) -> None:
+        self._command = [sys.executable, "-P", __file__, str(script)]
         self._forget()
         atexit.register(self.stop)
         os.register_at_fork(after_in_child=self._forget)
 
-    def ask(self, *request: Any) -> Any:
-        line = json.dumps(request).encode()
+    def ask(self, max_cpu_seconds: float, *arguments: Any) -> Any:
+        line = json.dumps([max_cpu_seconds, *arguments]).encode()
         with self._room:
             try:
                 worker = self._idle.get(timeout=_WAIT_SECONDS)
@@ -99,3 +103,29 @@ class WorkerPool:
         self._idle: queue.Queue[_Worker] = queue.Queue(1)
         self._idle.put(_Worker(self._command))
         self._room = threading.Semaphore(_MAX_WORKERS)
+
+
+def _limit_memory() -> None:
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if soft == resource.RLIM_INFINITY or soft > in_use + MAX_BYTES:
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + MAX_BYTES, hard))
+
+
+def _serve(script: str) -> None:
+    spec = spec_from_file_location("worker", script)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := module_from_spec(spec))
+    _limit_memory()
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for line in sys.stdin.buffer:
+        seconds, *arguments = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends this process
+        reply = module.answer(*arguments)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

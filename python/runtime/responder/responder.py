@@ -21,7 +21,7 @@ from runtime.responder.reply import Reply
 from runtime.responder.special import SpecialTokens
 from runtime.responder.task import Chat, Prompt, Task
 from runtime.responder.thinking import overlay_variables
-from runtime.responder.turns import find_turns
+from runtime.responder.turns import TurnFinder
 from runtime.text import AnswerFormat, ChatTemplate, ReplyParser, Tokenizer, constrain
 from runtime.text.templates.template import Opening
 from runtime.text.tools import Tools
@@ -45,6 +45,7 @@ class Responder:
     pooling: str | None = None  # None if the model was not loaded for embeddings
     reasoning_format: str = "auto"
     file_name: str = ""
+    turns: TurnFinder = field(default_factory=TurnFinder)
 
     @property
     def context(self) -> int:
@@ -159,7 +160,7 @@ class Responder:
         tokens, embeddings = self._read(task.prompt)
         fields = self.inputs.request_fields(task.adapter, embeddings)
         if self.engine.backend.state_count and isinstance(task.prompt, Chat):
-            fields["turns"] = tuple(find_turns(task.prompt, tokens, self.encode))
+            fields["turns"] = tuple(self.turns.find(task.prompt, tokens, self.encode))
         if task.partition:
             fields["scope"] += f" partition {task.partition}"
         sampling = overlay(self.defaults, task.sampling)

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from runtime.server.page import routes
-from runtime.server.page.markdown_worker import _latex, to_html
+from runtime.server.page.markdown_worker import _latex
+from runtime.server.page.markdown_worker import answer as to_html
 
 
 def tags(html):

@@ -290,7 +290,7 @@ def test_an_interrupted_rendering_does_not_answer_the_next():
 
 def test_a_slow_rendering_holds_up_no_other(monkeypatch):
     """The slow one is a stopped process, so it lasts for as long as the test needs."""
-    pool = WorkerPool(*sandbox._pool._command[2:])
+    pool = WorkerPool(sandbox._pool._command[-1])
     monkeypatch.setattr(sandbox, "_pool", pool)
     expected = rendered(MODEL, [USER])
     busy = pool._idle.queue[0]._process

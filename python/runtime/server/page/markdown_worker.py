@@ -1,12 +1,9 @@
-"""The process that turns Markdown into inert HTML. It runs as a script and imports nothing of ours.
+"""Turns Markdown into inert HTML in a worker process, and so imports nothing of ours.
 
 The HTML runs nothing and fetches nothing: tags in the text stay text, and an image is only a link.
 """
 
-import json
 import re
-import signal
-import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from html import escape
@@ -150,18 +147,5 @@ _markdown.add_render_rule("math", _render_math)
 _markdown.add_render_rule("image", _render_image)
 
 
-def to_html(text: str) -> str:
+def answer(text: str) -> str:
     return _sanitizer.clean(_markdown.render(text))
-
-
-def _serve() -> None:
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for line in sys.stdin.buffer:
-        text, seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends this process
-        print(json.dumps(to_html(text)), flush=True)
-
-
-if __name__ == "__main__":
-    _serve()

@@ -48,6 +48,6 @@ class MarkdownBody(Fields):
 
     def answer(self, service: Service) -> Json:
         try:
-            return {"html": _pool.ask(self.text, MAX_CPU_SECONDS)}
+            return {"html": _pool.ask(MAX_CPU_SECONDS, self.text)}
         except WorkerDied as death:
             raise ValueError(f"the Markdown failed: {death.reason(MAX_CPU_SECONDS)}") from None

@@ -4,16 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from runtime.workers import WorkerDied, WorkerPool
+from runtime.workers import MAX_BYTES, WorkerDied, WorkerPool
 
 MAX_CPU_SECONDS = 5.0
-MAX_BYTES = 1 << 30
 MAX_CHARACTERS = 1 << 24
 MAX_SOURCE_CHARACTERS = 1 << 20
 
 _FAILED = "the chat template failed:"
 
-_pool = WorkerPool(Path(__file__).with_name("template_worker.py"), str(MAX_BYTES))
+_pool = WorkerPool(Path(__file__).with_name("template_worker.py"))
 
 
 class TemplateRefusal(ValueError):
@@ -25,7 +24,9 @@ def render(source: str, variables: Mapping[str, Any] | None) -> str:
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise ValueError(f"{_FAILED} it is past the limit of {MAX_SOURCE_CHARACTERS} characters")
     try:
-        reply: dict[str, str] = _pool.ask(source, variables, MAX_CPU_SECONDS, MAX_CHARACTERS)
+        reply: dict[str, str] = _pool.ask(
+            MAX_CPU_SECONDS, source, variables, MAX_CHARACTERS, MAX_BYTES
+        )
     except WorkerDied as death:
         raise ValueError(f"{_FAILED} {death.reason(MAX_CPU_SECONDS)}") from None
     if "error" in reply:

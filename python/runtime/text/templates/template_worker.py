@@ -1,16 +1,12 @@
-"""The process that renders chat templates. It runs as a script and imports nothing of ours.
+"""Renders chat templates in a worker process, and so imports nothing of ours.
 
 Jinja's sandbox keeps a template from reaching Python, but not from looping or allocating without
-bound. Here the kernel does that. Requests and replies are one line of JSON each.
+bound. In a worker the kernel does that.
 """
 
 import json
-import resource
-import signal
-import sys
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from types import GeneratorType
 from typing import Any, NoReturn
 
@@ -71,31 +67,14 @@ def _render(source: str, variables: dict[str, Any] | None, max_characters: int) 
     return "".join(pieces)
 
 
-def _limit_memory(extra: int) -> None:
-    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    if soft == resource.RLIM_INFINITY or soft > in_use + extra:
-        resource.setrlimit(resource.RLIMIT_AS, (in_use + extra, hard))
-
-
-def _serve(max_bytes: int) -> None:
-    _limit_memory(max_bytes)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for line in sys.stdin.buffer:
-        source, variables, seconds, max_characters = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends this process
-        try:
-            reply = {"text": _render(source, variables, max_characters)}
-        except MemoryError:
-            reply = {"error": f"it needs more than the limit of {max_bytes >> 20} MiB"}
-        except jinja2.TemplateSyntaxError as error:
-            reply = {"error": f"line {error.lineno}: {error.message}"}
-        except Exception as error:  # a template can raise anything
-            reply = {"error": str(error)[:500]}
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(reply), flush=True)
-
-
-if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+def answer(
+    source: str, variables: dict[str, Any] | None, max_characters: int, max_bytes: int
+) -> dict[str, str]:
+    try:
+        return {"text": _render(source, variables, max_characters)}
+    except MemoryError:
+        return {"error": f"it needs more than the limit of {max_bytes >> 20} MiB"}
+    except jinja2.TemplateSyntaxError as error:
+        return {"error": f"line {error.lineno}: {error.message}"}
+    except Exception as error:  # a template can raise anything
+        return {"error": str(error)[:500]}
