@@ -199,9 +199,8 @@ class HybridBackend:
             self.step(Batch(tokens, offsets, offsets[:1], pages, offsets[:1], inputs=inputs))
             return time.perf_counter() - start
 
-        def prefill(most: int) -> int:
-            step(rows := min(most, self.plan.short_chunk))
-            return rows
+        def prefill(most: int) -> None:
+            step(min(most, self.plan.short_chunk))
 
         def decode() -> float:
             self._buckets.clear()

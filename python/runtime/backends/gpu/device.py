@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +22,23 @@ Copies = list[tuple[Tensor, Tensor]]  # target and source
 
 _DRIVER_BYTES = 768 << 20
 _OLDEST_CAPABILITY = (8, 0)
+
+
+class Upload:
+    """Copies that run beside the kernels. The stand-in's are done at once."""
+
+    def seconds(self) -> float | None:
+        """That they took, or None until they are done."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class _CudaUpload(Upload):
+    start: Any
+    end: Any
+
+    def seconds(self) -> float | None:
+        return self.start.elapsed_time(self.end) / 1e3 if self.end.query() else None
 
 
 class Device:
@@ -66,15 +84,16 @@ class Device:
         """Lets the device read this host memory in place, until `close`. Says whether it can."""
         return True
 
-    def upload(self, copies: Copies, after: Any) -> Any:
-        """Copies beside the kernels, once the mark `after` is reached. Returns a mark."""
+    def upload(self, copies: Copies, after: Any) -> Upload:
+        """Starts once the mark `after` is reached."""
         for target, source in copies:
             target.copy_(source)
+        return Upload()
 
     def mark(self) -> Any:
         """Stands for the end of all kernels launched so far."""
 
-    def wait_for(self, mark: Any) -> None:
+    def wait_for(self, upload: Upload) -> None:
         """Holds back later kernels."""
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -154,19 +173,23 @@ class Cuda(Device):
             self._pinned.append(start)
         return True
 
-    def upload(self, copies: Copies, after: Any) -> Any:
+    def upload(self, copies: Copies, after: Any) -> Upload:
         if after:
             self._uploads.wait_event(after)
+        start, end = (self._cuda.Event(enable_timing=True) for _ in range(2))
         with torch.cuda.stream(self._uploads):
+            start.record(self._uploads)
             for target, source in copies:
                 target.copy_(source, non_blocking=True)
-        return self._uploads.record_event()
+            end.record(self._uploads)
+        return _CudaUpload(start, end)
 
     def mark(self) -> Any:
         return self._stream.record_event()
 
-    def wait_for(self, mark: Any) -> None:
-        self._stream.wait_event(mark)
+    def wait_for(self, upload: Upload) -> None:
+        assert isinstance(upload, _CudaUpload)
+        self._stream.wait_event(upload.end)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

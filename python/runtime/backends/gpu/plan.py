@@ -35,6 +35,7 @@ _DEFAULT_CHUNK, _LONGEST_CHUNK = 4096, 32768
 _OPERATIONS_PER_STREAMED_BYTE = 6000  # that a card does while its link brings one
 _CONTEXT_BEFORE_WHOLE = 8192  # a default context is cut this far if the whole model then fits
 _CONTEXT_BEFORE_EXPERTS = 32768  # and only this far for the experts' sake: agents need as much
+_STREAMING_SHARE = 1 / 16  # of the absent experts: the most that its room may add to them
 _MAX_SCRATCH = 512 << 20
 _RECORDED_BYTES = 5 << 10  # for an instruction of two kernels, in the driver's memory
 
@@ -312,9 +313,12 @@ class HybridPlan:
 
     def _place_experts(self, room: int, most_share: float) -> None:
         layer_slots, fitting = self._slots_in_layer(), room // self.slot_bytes
-        self.ring_slots = max(2, min(layer_slots, fitting), min(2 * layer_slots, fitting // 2))
+        wanted = max(min(layer_slots, fitting), min(2 * layer_slots, fitting // 2))
+        experts = self._bytes_of(self.counts)
+        affordable = max(room - most_share * experts, _STREAMING_SHARE * (experts - room))
+        self.ring_slots = max(2, min(wanted, int(affordable // self.slot_bytes)))
         room = max(0, room - self.ring_slots * self.slot_bytes)
-        share = min(most_share, room / self._bytes_of(self.counts))
+        share = min(most_share, room / experts)
         self.resident = [int(share * count) for count in self.counts]
         room -= self._bytes_of(self.resident)
         for layer, size in enumerate(self.expert_bytes):

@@ -3,7 +3,6 @@
 `indices` holds the residency index of each `[row, choice]`.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.dispatch.products import Products
-from runtime.backends.gpu.experts.balance import PROBE_ROWS, Balance
+from runtime.backends.gpu.experts.balance import PROBE_ROWS
 from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.experts.streaming import Streamer
@@ -32,7 +31,6 @@ from runtime.backends.gpu.torch_ops.gates import (
     write_routes,
 )
 
-_PROBE_SHARE = 0.5
 _LEAST_GAIN = 1.03  # that is not taken for noise
 
 
@@ -55,27 +53,20 @@ class Experts:
         self._streamer = host and Streamer(plan, device, room, host, self.residency)
         self._lengths = arena.take(max(plan.counts), dtype=torch.int32)
         self._on_device = plan.resident  # in this step, the residency indices below these
-        self.balance: Balance | None = None
         self.streamed_share: float | None = None  # overrules the balance
         # Of every `top_k` absent experts that a lone token picks, the device reads so many from
         # host memory itself. A recording keeps the number that it was made with.
         self.fetched = 0
         self._is_alone = False
+        self._streamed_rows = 0
 
-    def calibrate(self, prefill: Callable[[int], int], decode: Callable[[], float]) -> None:
+    def calibrate(self, prefill: Callable[[int], None], decode: Callable[[], float]) -> None:
         """Measures the link and the CPU.
 
-        `prefill` runs up to so many rows, and says how many. `decode` records a token's step
+        `prefill` runs up to so many rows. `decode` records a token's step
         anew, and gives its seconds.
         """
-        self.streamed_share = _PROBE_SHARE
-        rows = prefill(PROBE_ROWS)
-        self.streamed_share = None
-        if self.host and self._streamer and rows > FEW_ROWS:
-            absent = self._absent_bytes(self._plan.spec.experts_on_outputs)
-            cpu = self.host.take_busy_seconds() / (1 - _PROBE_SHARE)
-            link = max(1, absent) / self._streamer.measure_rate()
-            self.balance = Balance(link, cpu, len(self._plan.spec.body))
+        prefill(PROBE_ROWS)
         if self.host and self.host.is_pinned and self._device.has_link:
             self._choose_fetched(decode)
 
@@ -88,17 +79,14 @@ class Experts:
         lent = self._plan.lent_bytes(max(rows, outputs))
         self.residency.lend(lent)
         self._on_device, self._is_alone = self.residency.present, rows == outputs == 1
-        start, balance = time.perf_counter(), None
+        self._streamed_rows = rows if rows > FEW_ROWS else 0
         if max(rows, outputs) > self._plan.short_chunk:  # which is all that the CPU has room for
-            self._stream(1, outputs, lent)
+            self._on_device = self._streamer.begin(rows, outputs, 1, lent)
         elif rows > FEW_ROWS:
-            balance = self.balance if self.streamed_share is None else None
-            self._stream(balance.share(rows) if balance else self.streamed_share or 0, outputs, 0)
+            self._on_device = self._streamer.begin(rows, outputs, self.streamed_share, 0)
         self.host.take_busy_seconds()
         with self.host.step():
             yield
-        if balance:
-            balance.observe(rows, time.perf_counter() - start, self.host.take_busy_seconds())
         self.residency.note_rows(rows)
 
     def answer_all(self, live: tuple[int, int]) -> None:
@@ -198,6 +186,9 @@ class Experts:
         """The CPU's part of one layer."""
         if self.host and self._needs_cpu(layer):
             self.host.answer(layer, layer + 1, rows)
+            if self._streamer and rows == self._streamed_rows:
+                left = self._plan.counts[layer] - self._on_device[layer]
+                self._streamer.note_answer(left * self._plan.expert_bytes[layer])
 
     def finish(
         self,
@@ -227,18 +218,3 @@ class Experts:
 
     def _needs_cpu(self, layer: int) -> bool:
         return self._on_device[layer] < self._plan.counts[layer]
-
-    def _absent_bytes(self, left_out: list[bool]) -> int:
-        plan = self._plan
-        layers = zip(plan.counts, plan.resident, plan.expert_bytes, left_out, strict=True)
-        return sum((count - resident) * size for count, resident, size, out in layers if not out)
-
-    def _stream(self, share: float, outputs: int, lent: int) -> None:
-        assert self._streamer
-        plan = self._plan
-        layers = zip(plan.counts, self._on_device, plan.spec.experts_on_outputs, strict=True)
-        self._on_device = [
-            resident + (0 if late and outputs <= FEW_ROWS else round(share * (count - resident)))
-            for count, resident, late in layers
-        ]
-        self._streamer.begin(self._on_device, lent)

@@ -1,17 +1,18 @@
 """Copies absent experts to the device ahead of their layer, through a ring of slots."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.device import Device, Upload
+from runtime.backends.gpu.experts.balance import Balance
 from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.memory import Arena, Packed
 from runtime.backends.gpu.plan import HybridPlan
-
-_PROBE_BYTES = 256 << 20
+from runtime.backends.gpu.spec import FEW_ROWS
 
 
 class Group(NamedTuple):
@@ -34,56 +35,73 @@ class Streamer:
         self._plan, self._device, self._host, self._residency = plan, device, host, residency
         self._start = room.used
         self._slots = [room.take(plan.slot_bytes) for _ in range(plan.ring_slots)]
-        self._waiting: deque[Group] = deque()
-        self._coming: deque[tuple[Group, int, list[Packed], Any]] = deque()
+        self._balance = Balance()
+        self._waiting: Iterator[Group] = iter(())
+        self._coming: deque[tuple[Group, int, list[Packed], Upload]] = deque()
+        self._awaited: deque[tuple[int, Upload]] = deque()  # by kernels, with their bytes
+        self._paused_at: float | None = None  # when the CPU last answered
+        self._was_late = False  # whether that layer's copies were still under way then
 
-    def begin(self, on_device: list[int], lent: int) -> None:
-        """Starts on the absent experts of each layer whose indices are below its entry.
+    def begin(self, rows: int, outputs: int, share: float | None, lent: int) -> list[int]:
+        """Starts on this share of each layer's absent experts, or else on a balanced one.
 
-        The first `lent` bytes of the room are not to be used.
+        Returns the residency indices below which each layer will be on the device. An entry is
+        final before its layer starts. The first `lent` bytes of the room are not to be used.
         """
-        size, present = self._plan.group_size, self._residency.present
+        on_device = self._residency.present
         self._coming.clear()
-        self._waiting = deque(
-            Group(layer, shard, range(first, min(stop, first + size)))
-            for layer, stop in enumerate(on_device)
-            for shard in range(len(self._plan.slices[layer]))
-            for first in range(present[layer], stop, size)
-        )
-        for slot in range(
-            max(0, -((self._start - lent) // self._plan.slot_bytes)), len(self._slots)
-        ):
+        self._awaited.clear()
+        self._paused_at, self._was_late = None, False
+        self._balance.begin(rows)
+        self._waiting = self._groups(on_device, outputs, share)
+        first_slot = max(0, -((self._start - lent) // self._plan.slot_bytes))
+        for slot in range(first_slot, len(self._slots)):
             self._fill(slot, None)
+        return on_device
 
     def arrivals(self, layer: int) -> Iterator[tuple[Group, list[Packed]]]:
         """Each group is there for the kernels launched before the next is asked for."""
         while self._coming and self._coming[0][0].layer == layer:
-            group, slot, weights, arrived = self._coming.popleft()
-            self._device.wait_for(arrived)
+            group, slot, weights, upload = self._coming.popleft()
+            self._device.wait_for(upload)
+            self._awaited.append((sum(weight.data.numel() for weight in weights), upload))
             yield group, weights
             self._fill(slot, self._device.mark())
+
+    def note_answer(self, nbytes: int) -> None:
+        """Called when the CPU has just run so many bytes of experts on all of the step's rows."""
+        now, busy = time.perf_counter(), self._host.take_busy_seconds()
+        self._balance.note_answer(nbytes, busy)
+        if self._paused_at:
+            self._balance.note_pause(None if self._was_late else now - busy - self._paused_at)
+        while self._awaited and (seconds := self._awaited[0][1].seconds()) is not None:
+            self._balance.note_copy(self._awaited.popleft()[0], seconds)
+        self._paused_at, self._was_late = now, bool(self._awaited)
 
     def places(self, layer: int, shard: int, count: int, slot: int = 0) -> list[Packed]:
         """For so many experts' gate, up and down. Between long steps, anyone may use them."""
         room, likes = Arena(self._slots[slot]), self._residency.weights[layer][shard]
         return [like.holding(room.take(count, like.data.shape[1])) for like in likes]
 
-    def measure_rate(self) -> float:
-        """Bytes a second."""
-        source = self._host.weights[0][0][0].view(-1)[: self._plan.slot_bytes]
-        copies = [(self._slots[0][: len(source)], source)] * min(8, -(-_PROBE_BYTES // len(source)))
-        seconds = []
-        for _ in range(2):
-            start = time.perf_counter()
-            self._device.upload(copies, None)
-            self._device.synchronize()
-            seconds.append(time.perf_counter() - start)
-        return len(copies) * len(source) / min(seconds)
+    def _groups(self, on_device: list[int], outputs: int, share: float | None) -> Iterator[Group]:
+        """A layer's share is fixed only when its first group is wanted, on the latest times."""
+        plan = self._plan
+        for layer, late in enumerate(plan.spec.experts_on_outputs):
+            present = on_device[layer]
+            absent = plan.counts[layer] - present
+            if not absent or (late and outputs <= FEW_ROWS):
+                continue
+            nbytes = absent * plan.expert_bytes[layer]
+            part = self._balance.share(nbytes) if share is None else share
+            on_device[layer] = stop = present + math.ceil(part * absent)
+            for shard in range(len(plan.slices[layer])):
+                for first in range(present, stop, plan.group_size):
+                    yield Group(layer, shard, range(first, min(stop, first + plan.group_size)))
 
     def _fill(self, slot: int, free: Any) -> None:
-        if not self._waiting:
+        if not (group := next(self._waiting, None)):
             return
-        group = layer, shard, indices = self._waiting.popleft()
+        layer, shard, indices = group
         experts = self._residency.order[layer][indices.start : indices.stop]
         weights = self.places(layer, shard, len(experts), slot)
         copies = self._host.copies(layer, shard, experts, [weight.data for weight in weights])
