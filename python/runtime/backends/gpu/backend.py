@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -234,6 +235,8 @@ class HybridBackend:
         bucket.stage(batch, places)
         interpreter.ports.write(batch, shape.rows)
         live = (len(batch.tokens), len(batch.past))
+        if bucket.streams:
+            return self._run_pieces(bucket, live, results)
         padded = shape.sequences if self.plan.spec.head.x.buffer.on_outputs else shape.rows
         has_head = padded <= self.plan.logit_rows
 
@@ -257,6 +260,18 @@ class HybridBackend:
         if not bucket.replay and self.device.can_record:
             bucket.replay = self.device.record(work)
         return out.numpy() if has_head else self._read_results(results)
+
+    def _run_pieces(self, bucket: Bucket, live: tuple[int, int], results: int) -> Floats:
+        """Replays all that lies between the experts, whose streamed share changes."""
+        run, pieces = partial(self.interpreter.run_body, bucket.steps), self.plan.spec.pieces
+        bucket.send()
+        for piece in pieces:
+            bucket.pieces.get(piece, partial(run, live, piece))()
+        out = self._read_results(results)
+        if not bucket.pieces and self.device.can_record:
+            fixed = (piece for piece, is_fixed in pieces.items() if is_fixed)
+            bucket.pieces = {p: self.device.record_piece(partial(run, None, p)) for p in fixed}
+        return out
 
     def _read_results(self, count: int) -> Floats:
         """Runs the head. A few rows are handed over in the pinned memory that they came to."""

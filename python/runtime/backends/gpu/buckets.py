@@ -38,8 +38,7 @@ def shape_for(batch: Batch, length: int, plan: HybridPlan) -> Shape | None:
             reach = _SHALLOW if length <= _SHALLOW else plan.capacity
         return Shape(size, size, min(pages, pages_for(reach)))
 
-    # Streaming differs from step to step, and a long step at depth gains nothing.
-    most = min(RECORDED_PROMPTS[-1] if plan.is_whole else FEW_ROWS, plan.short_chunk)
+    most = min(RECORDED_PROMPTS[-1], plan.short_chunk)  # a long step at depth gains nothing
     is_short = rows <= most and (rows <= _ALWAYS_LAUNCH_BOUND or length <= _SHALLOW // 2)
     if is_short and plan.spec.records_prompts and len(batch.past) == 1 >= len(batch.outputs):
         return Shape(min(most, next(size for size in RECORDED_PROMPTS if size >= rows)), 1, pages)
@@ -51,6 +50,8 @@ class Bucket:
         (rows, sequences, table), pools = shape, plan.pools
         self.shape = shape
         self.replay: Callable[[], None] | None = None
+        self.streams = rows > FEW_ROWS and not plan.is_whole
+        self.pieces: dict[range, Callable[[], None]] = {}  # in place of `replay`, if it streams
         self._layout = Layout(rows, sequences, sequences, table, len(pools))
         self._staged = device.shared(self._layout.size, dtype=torch.int32)
         self._block = self._staged.to(device.place, copy=True)

@@ -104,6 +104,10 @@ class Device:
 
         return replay
 
+    def record_piece(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Likewise, of work that never waits for the host, and that other work will follow."""
+        return work
+
     def is_idle(self) -> bool:
         return self._replay is None or self._replay.done()
 
@@ -202,6 +206,8 @@ class Cuda(Device):
             graph.capture_end()
         self._first_recording = self._first_recording or graph
         return graph.replay
+
+    record_piece = record
 
     def is_idle(self) -> bool:
         return bool(self._stream.query())

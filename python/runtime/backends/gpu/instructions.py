@@ -256,6 +256,8 @@ class ScaleRoutes(Instruction):
 
 @dataclass(frozen=True)
 class StartExperts(Instruction):
+    follows_streaming = True
+
     layer: int
     x: Rows
     routes: Rows
@@ -268,6 +270,8 @@ class StartExperts(Instruction):
 
 @dataclass(frozen=True)
 class FinishExperts(Instruction):
+    follows_streaming = True
+
     layer: int
     routes: Rows
     residency_indices: Rows

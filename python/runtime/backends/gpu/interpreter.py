@@ -116,13 +116,15 @@ class Interpreter:
             self._real = self._layouts[rows]
             self.ports.lay_out(self._real)
 
-    def run_body(self, steps: list[Inputs], live: tuple[int, int] | None) -> None:
+    def run_body(
+        self, steps: list[Inputs], live: tuple[int, int] | None, piece: range | None = None
+    ) -> None:
         """With `live`, the rows and outputs before any padding, the CPU works on the way."""
         counts = (len(steps[0].tokens), len(steps[0].outputs))
         self._real[Shared.WHOLE_STEP] = steps[0]
-        body = zip(self._plan.spec.body, self._only_for_outputs, self._pool_numbers, strict=True)
-        for instruction, late, pool in body:
-            step = steps[pool]
+        for index in piece or range(len(self._plan.spec.body)):
+            instruction, late = self._plan.spec.body[index], self._only_for_outputs[index]
+            step = steps[self._pool_numbers[index]]
             if late and not counts[1]:
                 continue
             if isinstance(instruction, do.FinishExperts) and self.experts and live:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from runtime.backends.common.pools import per_token
@@ -167,6 +167,7 @@ class HeadPart(NamedTuple):
 class Instruction:
     # Whether a recording can run it on a padded prompt: it reads none of the step on the host.
     records_prompts: ClassVar[bool] = True
+    follows_streaming: ClassVar[bool] = False  # so that it differs from one long step to the next
 
     @property
     def arguments(self) -> list[Any]:
@@ -218,6 +219,13 @@ class GpuProgramSpec:
     @cached_property
     def records_prompts(self) -> bool:
         return all(instruction.records_prompts for instruction in self.body)
+
+    @cached_property
+    def pieces(self) -> dict[range, bool]:
+        """Runs of the body, and whether a step that streams experts can replay each."""
+        runs = groupby(range(len(self.body)), lambda index: not self.body[index].follows_streaming)
+        listed = ((list(run), is_fixed) for is_fixed, run in runs)
+        return {range(run[0], run[-1] + 1): is_fixed for run, is_fixed in listed}
 
     def allow_temporaries(self, floats: int = 0, row_floats: int = 0) -> None:
         self.temporary_bytes = max(self.temporary_bytes, 4 * floats)

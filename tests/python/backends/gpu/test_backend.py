@@ -106,7 +106,7 @@ def test_a_batch_gives_what_its_sequences_do(device, name):
 @pytest.mark.parametrize(("name", "resident"), [("v3", 1), ("qwen3moe", 0.3)])
 def test_prompts_are_padded_and_replayed(device, name, resident):
     model, pages = tiny_model(name), np.int32([3, 1])
-    with hybrid(tiny_graph(name), device, resident_share=resident) as backend:
+    with hybrid(tiny_graph(name), device, resident_share=resident, streamed=0.5) as backend:
         for ends in ([13, 29, 30, 39], [16, 18, 20, 37], [70], [66]):
             for past, end in pairwise([0, *ends]):
                 chunk = SequenceChunk(model.tokens[past:end], past, pages, int(end != 18))
@@ -114,6 +114,8 @@ def test_prompts_are_padded_and_replayed(device, name, resident):
                 assert (row_errors(logits, model.logits[end - chunk.outputs : end]) < 0.01).all()
         recorded = {shape.rows for shape, bucket in backend._buckets.items() if bucket.replay}
         assert recorded == {1, 16, 32} | ({128} if resident == 1 else set())
+        in_pieces = {shape.rows for shape, bucket in backend._buckets.items() if bucket.pieces}
+        assert in_pieces == (set() if resident == 1 else {128})
 
 
 def test_a_result_outlasts_later_steps(device):
