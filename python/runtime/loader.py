@@ -29,7 +29,6 @@ from runtime.engine.speculation.draft_model import DraftModel, check_vocabularie
 from runtime.engine.speculation.lookup import Lookup
 from runtime.engine.speculation.speculator import Drafter, Speculator
 from runtime.engine.speculation.step_costs import StepCosts
-from runtime.errors import ModelError
 from runtime.families import build_graph
 from runtime.families.chat_templates import (
     TEMPLATE_NAMES,
@@ -290,9 +289,7 @@ class Loader:
         self, graph: Graph | None, target: Backend, progress: Progress | None
     ) -> Drafter | None:
         if graph is None:
-            return None if self.speculate in ("off", "mtp") or not max_draft(target) else Lookup()
-        if not max_draft(target):
-            raise ModelError("recurrent layers take back a draft only on one host's CPU; drop -md")
+            return None if self.speculate in ("off", "mtp") else Lookup()
         context = min(target.context, graph.context_length)
         options = BackendOptions(
             device="cpu",

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -18,13 +19,13 @@ from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.buckets import Bucket, Shape, shape_for
 from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.drafting.journals import Journals
 from runtime.backends.gpu.inputs import (
     Integers,
     Layout,
     drafts_as_decodes,
     locate,
     spans_of,
-    with_states,
 )
 from runtime.backends.gpu.interpreter import Interpreter
 from runtime.backends.gpu.plan import HybridPlan
@@ -40,6 +41,8 @@ _TIMED_STEPS = 7
 
 class HybridBackend:
     """Implements `Backend` and `PortablePages`, and owns the device."""
+
+    max_drafted = _native.MAX_DRAFTED
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class HybridBackend:
         self.page_size = _native.PAGE_TOKENS
         self.pools: Sequence[Pool] = plan.pools
         self.state_count = plan.state_count
+        self._journals = Journals(plan.state_count)
         self.numerics = (
             f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
             f"{plan.host.shards}, {plan.host.cache_type.name}"
@@ -92,20 +96,22 @@ class HybridBackend:
 
     def step(self, batch: Batch) -> Floats:
         with self._ngrams.added_to(batch) as whole:
-            return self._step(whole)
+            places = locate(whole, self.vocab_size, self.pools)
+            if not self.state_count:
+                stateless = whole if whole.states is None else replace(whole, states=None)
+                return self._step(stateless, places)
+            results = self._step(with_runs := self._journals.with_runs(whole), places)
+            self._journals.note(with_runs)
+            return results
 
-    def _step(self, batch: Batch) -> Floats:
+    def _step(self, batch: Batch, places: Integers) -> Floats:
         experts = self.interpreter.experts
-        places = locate(batch, self.vocab_size, self.pools)
         rows, outputs = len(batch.tokens), len(batch.outputs)
         if max(rows, outputs) > self.chunk:
             raise ValueError("the batch has more rows than the chunk size")
         if int(places[0].max()) >= self.pools[0].pages * self.page_size:
             raise ValueError("a sequence is longer than the context")
-        if self.state_count:  # its rows must be taken in turn
-            batch = with_states(batch, self.state_count)
-        else:
-            batch = drafts_as_decodes(batch, places)
+        batch = drafts_as_decodes(batch, places)
         results = outputs if self.plan.spec.head.x.buffer.on_outputs else rows
         with self._on_device(), experts.step(rows, outputs) if experts else nullcontext():
             self.interpreter.lay_out(max(rows, outputs))
@@ -158,7 +164,7 @@ class HybridBackend:
     def _pages(self, pool: int) -> list[torch.Tensor]:
         """Every part of a pool, as `[page, byte]`."""
         if pool == len(self.pools):
-            return self.interpreter.state_slots()
+            return [*self.interpreter.state_slots(), torch.from_numpy(self._journals.slots)]
         tokens = () if pool else map(torch.from_numpy, self._ngrams.pages)
         return [*self.interpreter.cache_pages(pool), *tokens]
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,24 @@ Span = tuple[slice, int]  # a sequence's rows, and its length with them
 _LONGEST_DRAFT = 32  # rows, with the token before it
 
 
+class Run(NamedTuple):
+    """The rows that a recurrent layer takes in turn.
+
+    They are one sequence's, or else each is a sequence of its own and has a copy of this.
+    """
+
+    source: int
+    target: int
+    right: int  # of the guesses that the source holds, or -1 at the start of the text
+    first: int
+    guesses: int  # the first row that the next step may take back, or else `stop`
+    stop: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first, self.stop)
+
+
 @dataclass(frozen=True)
 class Inputs:
     """`slots` and `pages` are those of one pool."""
@@ -30,7 +49,7 @@ class Inputs:
     past: Tensor
     outputs: Tensor
     live: Tensor  # one number: the rows before any padding
-    states: Tensor  # each sequence's two slots
+    runs: Tensor  # each sequence's `Run`
     pages: Tensor
     longest: int  # most rows of one sequence
     spans: Sequence[Span] = ()  # of each sequence, unless the step is recorded
@@ -57,7 +76,16 @@ class Layout:
     """Where each array of `Inputs` lies in the block."""
 
     def __init__(self, rows: int, sequences: int, outputs: int, table: int, pools: int) -> None:
-        sizes = [rows, rows, rows, sequences + 1, sequences, outputs, 1, 2 * sequences]
+        sizes = [
+            rows,
+            rows,
+            rows,
+            sequences + 1,
+            sequences,
+            outputs,
+            1,
+            len(Run._fields) * sequences,
+        ]
         self._shared = len(sizes)
         sizes += [rows, sequences * table] * pools
         # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
@@ -69,7 +97,7 @@ class Layout:
     def inputs(self, block: Tensor, longest: int, spans: Sequence[Span] = ()) -> list[Inputs]:
         """For each pool."""
         shared = (block[part] for part in self._parts[: self._shared])
-        tokens, positions, owners, offsets, past, outputs, live, states = shared
+        tokens, positions, owners, offsets, past, outputs, live, runs = shared
         return [
             Inputs(
                 tokens,
@@ -80,7 +108,7 @@ class Layout:
                 past,
                 outputs,
                 live,
-                states,
+                runs,
                 block[pages].view(-1, self._table),
                 longest,
                 spans,
@@ -93,8 +121,8 @@ class Layout:
         live = np.array([len(batch.tokens)])
         owners = np.arange(len(batch.past)).repeat(batch.offsets[1:] - batch.offsets[:-1])
         arrays = (batch.tokens, places[0], owners, batch.offsets, batch.past, batch.outputs, live)
-        states = () if batch.states is None else (batch.states.ravel(),)
-        for part, array in zip(self._parts, (*arrays, *states), strict=False):
+        runs = () if batch.states is None else (batch.states.ravel(),)
+        for part, array in zip(self._parts, (*arrays, *runs), strict=False):
             block[part][: len(array)] = array
         for pool, (slots, pages) in enumerate(self._pools):
             tables = batch.tables(pool)[:, : self._table]
@@ -128,29 +156,20 @@ def drafts_as_decodes(batch: Batch, places: Integers) -> Batch:
     rows = len(batch.tokens)
     if not len(batch.past) < rows == len(batch.outputs) <= _LONGEST_DRAFT or not batch.past.all():
         return batch
+    lengths = np.diff(batch.offsets)
     return replace(
         batch,
         offsets=np.arange(rows + 1, dtype=np.int32),
         past=places[0],
-        pages=batch.pages.repeat(np.diff(batch.offsets), axis=-2),
+        pages=batch.pages.repeat(lengths, axis=-2),
+        states=None if batch.states is None else batch.states.repeat(lengths, axis=0),
         adapters=batch.row_adapters(),
     )
-
-
-def with_states(batch: Batch, count: int) -> Batch:
-    """The batch with its states spelled out. Raises ValueError for ones that it may not name."""
-    sequences, states = len(batch.past), batch.states
-    if states is None:
-        states = np.arange(sequences, dtype=np.int32).repeat(2).reshape(-1, 2)
-    if states.shape != (sequences, 2) or states.min() < 0 or states.max() >= count:
-        raise ValueError("a state is out of range")
-    if (states[:, None] == states[:, 1:]).any(axis=2).sum() > sequences:
-        raise ValueError("a state that one sequence writes is used by another")
-    return replace(batch, states=states)
 
 
 def padding_batch(rows: int, pages: Sequence[int], state: int = 0) -> Batch:
     """Sequences of one token each, all in one page of each pool and in one state."""
     zeros, steps = np.zeros(rows, np.int32), np.arange(rows + 1, dtype=np.int32)
     tables = np.array(pages, np.int32).repeat(rows).reshape(-1, rows, 1)
-    return Batch(zeros, steps, zeros, tables, steps[:-1], np.full((rows, 2), state, np.int32))
+    runs = [Run(state, state, -1, row, row + 1, row + 1) for row in range(rows)]
+    return Batch(zeros, steps, zeros, tables, steps[:-1], np.array(runs, np.int32))

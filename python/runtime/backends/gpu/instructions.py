@@ -180,8 +180,6 @@ class DeltaNet(Instruction):
 
 @dataclass(frozen=True)
 class StateSpace(Instruction):
-    records_prompts = False
-
     step: Shared
     op: ops.StateSpace
     inputs: list[Rows]
@@ -201,8 +199,6 @@ class Temperature(Instruction):
 
 @dataclass(frozen=True)
 class Convolve(Instruction):
-    records_prompts = False
-
     step: Shared
     op: ops.Convolve
     x: Rows

@@ -35,8 +35,7 @@ from runtime.backends.gpu.spec import (
 )
 from runtime.backends.gpu.torch_ops import caches
 from runtime.backends.gpu.torch_ops.gates import elementwise, scale_routes
-from runtime.backends.gpu.torch_ops.state_space import state_space
-from runtime.backends.gpu.torch_ops.streams import convolve, evaluate
+from runtime.backends.gpu.torch_ops.streams import evaluate
 from runtime.graph import Weight
 from runtime.progress import Progress
 
@@ -84,10 +83,10 @@ class Interpreter:
             do.Select: partial(sparse.select, device.kernels),
             do.AttendSparsely: partial(sparse.attend_sparsely, device.kernels),
             do.DeltaNet: device.kernels.delta_net,
-            do.StateSpace: state_space,
+            do.StateSpace: device.kernels.state_space,
             do.Temperature: caches.temperature,
             do.ScaleRoutes: scale_routes,
-            do.Convolve: convolve,
+            do.Convolve: device.kernels.convolve,
             do.Evaluate: evaluate,
             do.MixStreams: device.kernels.mix_streams,
             do.HyperWeights: device.kernels.hyper_weights,

@@ -94,6 +94,7 @@ class States(NamedTuple):
 
     histories: Tensor
     matrices: Tensor
+    journal: Tensor
 
 
 class Lists(NamedTuple):

@@ -106,7 +106,7 @@ class HybridPlan:
         slots = spec.every(StateSlots)
         slot_bytes = sum(states.slot_bytes for states in slots)
         self.state_count = states_that_fit(slot_bytes, spare - self._working)
-        self._states = (self.state_count + 1) * slot_bytes + 2 * ALIGNMENT * len(slots)
+        self._states = (self.state_count + 1) * slot_bytes + 3 * ALIGNMENT * len(slots)
         spare -= self._working + self._states
 
         self._cut_experts(Shards(1, 1))

@@ -14,6 +14,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from runtime._native import MAX_DRAFTED
 from runtime.backends.common.pools import per_token
 from runtime.backends.common.slices import BLOCK, Slice, padded, whole_panels
 from runtime.graph import Weight, ops
@@ -23,8 +24,6 @@ RECORDED_PROMPTS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)  # rows, wit
 MAX_RECORDINGS = 24  # all of those, and every size of decode at two depths
 NOWHERE = 1 << 30  # the residency index of a padding row's choices
 LARGEST_HALF = 65504.0  # at which activations saturate
-DELTA_ROWS = 512  # tokens that a state space takes at once
-SCAN_CHUNK = 64  # and those of them between which it keeps no matrix
 SPARSE_FLOATS = 64 << 20  # that an indexer may allocate
 
 Element = Literal["float16", "float32", "int32"]
@@ -141,13 +140,22 @@ class StateSlots:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of one slot's convolution inputs, and of its matrices."""
+        """Of one slot's convolution inputs, its matrices, and its guesses' inputs to those.
+
+        The convolution's are those of the last known tokens, and then of the guesses.
+        """
         op = self.op
         if isinstance(op, ops.Convolve):
-            return [(op.remembered, op.width), (0,)]
+            return [(op.remembered + MAX_DRAFTED, op.width), (0,), (0,)]
+        kept = op.key.width + op.width + op.heads
         if isinstance(op, ops.StateSpace):
-            return [(0,), (op.groups, op.heads // op.groups, op.key_width, op.value_width)]
-        return [(op.taps - 1, op.convolution.rows), (op.heads, op.key_width, op.value_width)]
+            matrices = (op.groups, op.heads // op.groups, op.key_width, op.value_width)
+            return [(0,), matrices, (MAX_DRAFTED, kept)]
+        return [
+            (op.taps - 1 + MAX_DRAFTED, op.convolution.rows),
+            (op.heads, op.key_width, op.value_width),
+            (MAX_DRAFTED, kept + op.decay.width),
+        ]
 
     @property
     def slot_bytes(self) -> int:

@@ -62,6 +62,8 @@ class StagedPlan:
 class StagedBackend:
     """Implements `Backend` and `PortablePages`, and owns the devices."""
 
+    max_drafted = HybridBackend.max_drafted
+
     def __init__(
         self,
         plan: StagedPlan,

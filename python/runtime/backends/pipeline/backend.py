@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from runtime._native import MAX_DRAFTED
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import pool_number, shared_pools
 from runtime.backends.cpu import CpuBackend
@@ -74,6 +75,7 @@ class PipelineBackend:
         self.context, self.pools = least["context"], shared_pools(s["pools"] for s in stages)
         self.chunk, self.state_count = least["chunk"], least["state_count"]
         self._piece_rows = min(self.chunk, max(stage["piece"] for stage in stages))
+        self.max_drafted = min(MAX_DRAFTED, self._piece_rows)  # guesses go in one piece
         self._max_under_way = len(stages)
         self._under_way = 0  # pieces that have been sent and have not come back
         self._last = last

@@ -1,7 +1,6 @@
 """Cuts a batch into pieces that follow each other through the stages."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
@@ -9,14 +8,24 @@ from runtime.graph import Batch
 
 
 def in_pieces(batch: Batch, max_rows: int) -> Iterator[Batch]:
-    """Runs of rows of even length. Their outputs, joined, are the batch's if those rise."""
-    rows = len(batch.tokens)
-    count = -(-rows // max_rows)
-    if count <= 1:
+    """Runs of rows of about even length. Their outputs, joined, are the batch's if those rise.
+
+    A recurrent layer takes back only its last step's guesses, so no cut goes between two.
+    """
+    rows, start = len(batch.tokens), 0
+    if rows <= max_rows:
         yield batch
         return
-    for start, stop in pairwise(rows * piece // count for piece in range(count + 1)):
+    ends = batch.offsets[1:]
+    guesses = ends if batch.drafted is None else ends - batch.drafted
+    if (ends - guesses).max() > max_rows:
+        raise ValueError("a draft is too long to take back")
+    while start < rows:
+        stop = start + (rows - start) // -(-(rows - start) // max_rows)
+        for cut in np.flatnonzero((guesses < stop) & (stop < ends)):
+            stop = int(guesses[cut] if guesses[cut] > start else ends[cut])
         yield _piece(batch, start, stop)
+        start = stop
 
 
 def _piece(batch: Batch, start: int, stop: int) -> Batch:
@@ -30,6 +39,7 @@ def _piece(batch: Batch, start: int, stop: int) -> Batch:
         else batch.states[present]
     )
     states[done > 0, 0] = states[done > 0, 1]
+    ends_here = batch.offsets[present + 1] <= stop
     embedded, embeddings = batch.embedded, batch.embeddings
     if embedded is not None and embeddings is not None:
         inside = (start <= embedded) & (embedded < stop)
@@ -42,6 +52,7 @@ def _piece(batch: Batch, start: int, stop: int) -> Batch:
         outputs=batch.outputs[(start <= batch.outputs) & (batch.outputs < stop)] - start,
         states=states,
         adapters=None if batch.adapters is None else batch.adapters[present],
+        drafted=None if batch.drafted is None else batch.drafted[present] * ends_here,
         embedded=embedded,
         embeddings=embeddings,
         inputs=batch.inputs and {name: rows[start:stop] for name, rows in batch.inputs.items()},

@@ -104,6 +104,19 @@ def test_pieces_give_the_batchs_logits(most_rows, states):
         np.testing.assert_array_equal(joined, backend.step(batch))
 
 
+@pytest.mark.parametrize("most_rows", [5, 6, 9])
+def test_pieces_keep_a_draft_whole(most_rows):
+    drafts = batch_of(([1, 2, 0, 0, 0, 0], 0, [0]), ([3, 4, 5, 6, 0, 0], 0, [1]))
+    after = batch_of(([8], 2, [0]), ([9], 4, [1]))
+    with opened(adapted(tiny_model("qwen3next").folder)) as backend:
+        backend.step(batch_of(([1, 2], 0, [0]), ([3, 4, 5, 6], 0, [1])))
+        expected = backend.step(after)
+        for piece in in_pieces(replace(drafts, drafted=integers([5, 4])), most_rows):
+            assert len(piece.tokens) <= most_rows
+            backend.step(piece)
+        np.testing.assert_array_equal(backend.step(after), expected)
+
+
 @pytest.fixture(scope="module")
 def deep_graph(tmp_path_factory):
     contents = small_llama().update({"block_count": 40})

@@ -32,6 +32,27 @@ class KernelSet(Protocol):
         self, op: ops.WriteStreams | ops.ReadStreams, xs: list[Tensor], out: Tensor
     ) -> None: ...
 
+    def convolve(
+        self,
+        step: Inputs,
+        op: ops.Convolve,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        states: States,
+        out: Tensor,
+    ) -> None: ...
+
+    def state_space(
+        self,
+        step: Inputs,
+        op: ops.StateSpace,
+        inputs: list[Tensor],
+        weights: list[Tensor],
+        states: States,
+        out: Tensor,
+    ) -> None: ...
+
     def delta_net(
         self,
         step: Inputs,

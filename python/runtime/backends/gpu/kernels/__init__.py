@@ -5,11 +5,13 @@ from runtime.backends.gpu.kernels.attention.dense import attend
 from runtime.backends.gpu.kernels.attention.heads import place_heads
 from runtime.backends.gpu.kernels.attention.latent import attend_expanded, expand_latents
 from runtime.backends.gpu.kernels.attention.sparse import attend_listed, index_scores
-from runtime.backends.gpu.kernels.delta_net import delta_net
 from runtime.backends.gpu.kernels.gemm import gemm, unpack
 from runtime.backends.gpu.kernels.gemv import gemv
 from runtime.backends.gpu.kernels.mailbox import collect, fetch_experts, post
 from runtime.backends.gpu.kernels.packed_gemm import packed_gemm
+from runtime.backends.gpu.kernels.recurrent.convolution import convolve
+from runtime.backends.gpu.kernels.recurrent.delta_net import delta_net
+from runtime.backends.gpu.kernels.recurrent.state_space import state_space
 from runtime.backends.gpu.kernels.routing import list_choices, route
 from runtime.backends.gpu.kernels.rows import combine, embed
 from runtime.backends.gpu.kernels.streams import hyper_weights, mix_streams
@@ -21,6 +23,7 @@ __all__ = [
     "collect",
     "combine",
     "compress",
+    "convolve",
     "delta_net",
     "embed",
     "expand_latents",
@@ -36,6 +39,7 @@ __all__ = [
     "post",
     "rotate",
     "route",
+    "state_space",
     "unpack",
     "write_cache",
 ]

@@ -10,9 +10,6 @@ from functools import cache
 from runtime.backends.gpu import instructions as do
 from runtime.backends.gpu.lowering.attention import AttentionLowering
 from runtime.backends.gpu.spec import (
-    DELTA_ROWS,
-    FEW_ROWS,
-    SCAN_CHUNK,
     Buffer,
     Element,
     GpuProgramSpec,
@@ -144,8 +141,6 @@ class _Lowering:
                 x, out = self._whole(op.x), self._rows(op)
                 weights = Vector(op.weight), _vector(op.bias)
                 self._emit(do.Convolve(Shared.STEP, op, x, *weights, StateSlots(op), out))
-                history = 2 * FEW_ROWS * op.remembered * op.width
-                self.spec.allow_temporaries(history, row_floats=(op.weight.columns + 3) * op.width)
                 return out
             case _ if isinstance(op, _IN_TORCH):
                 inputs, out = list(map(self._whole, op.inputs)), self._rows(op)
@@ -245,7 +240,7 @@ class _Lowering:
     def _delta_net(self, op: ops.DeltaNet) -> Rows:
         inputs, weights = list(map(self._whole, op.inputs)), list(map(Vector, op.weights))
         out = self._rows(op, "float16")
-        work = self._rows(op, width=op.convolution.rows + op.heads + op.decay.width)
+        work = self._rows(op, width=op.convolution.rows + op.heads + op.decay.width + op.width)
         self._emit(do.DeltaNet(Shared.STEP, op, inputs, weights, StateSlots(op), work, out))
         return out
 
@@ -253,9 +248,6 @@ class _Lowering:
         inputs, weights = list(map(self._whole, op.inputs)), list(map(Vector, op.weights))
         out = self._rows(op)
         self._emit(do.StateSpace(Shared.STEP, op, inputs, weights, StateSlots(op), out))
-        matrices = (2 * FEW_ROWS + 4 * DELTA_ROWS // SCAN_CHUNK) * op.key_width * op.value_width
-        prefill = 4 * DELTA_ROWS * (SCAN_CHUNK + op.key_width + 2 * op.value_width)
-        self.spec.allow_temporaries(op.heads * (matrices + prefill), row_floats=5 * op.width)
         return out
 
     def _temperatures(self, slopes: Weight, bases: Weight, period: int) -> Rows:

@@ -1,10 +1,8 @@
-"""The ops that only a few families have, in plain torch. All can be recorded for single tokens."""
+"""The ops that only a few families have, in plain torch. All can be recorded."""
 
 import torch
 from torch import Tensor
 
-from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.memory import States
 from runtime.backends.gpu.torch_ops.gates import activate
 from runtime.graph import ops
 
@@ -44,33 +42,3 @@ def mix_streams(op: ops.WriteStreams | ops.ReadStreams, xs: list[Tensor], out: T
             by = xs[-1] if op.by.width == n else xs[-1].sigmoid()
             streams, by = (torch.unflatten(x.float(), 1, (n, -1)) for x in (joined, by))
             out.copy_((streams * by).sum(1))
-
-
-def convolve(
-    step: Inputs,
-    op: ops.Convolve,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    states: States,
-    out: Tensor,
-) -> None:
-    def result(span: Tensor) -> Tensor:
-        """Tokens run along the last axis but one."""
-        taps = span.unfold(-2, op.remembered + 1, 1)[..., :: op.dilation]
-        sums = (taps * weight).sum(-1)
-        return torch.nn.functional.silu(sums if bias is None else sums + bias)
-
-    slots, histories = step.states.view(-1, 2).long(), states.histories
-    if step.longest == 1:
-        history = histories[slots[:, 0]].masked_fill_((step.past == 0).view(-1, 1, 1), 0)
-        span = torch.cat([history, x[:, None]], 1)
-        histories.index_copy_(0, slots[:, 1], span[:, 1:])
-        out.copy_(result(span)[:, 0])
-        return
-    offsets = step.offsets.tolist()
-    sequences = zip(offsets, offsets[1:], step.past.tolist(), slots.tolist(), strict=False)
-    for start, stop, past, (source, target) in sequences:
-        history = histories[source] if past else torch.zeros_like(histories[source])
-        span = torch.cat([history, x[start:stop]])
-        out[start:stop], histories[target] = result(span), span[stop - start :]
