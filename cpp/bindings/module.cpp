@@ -200,8 +200,10 @@ py::array_t<float> run_step(Program& program, const Integers& tokens, const Inte
                             const Integers& past, const Integers& pages, const Integers& outputs,
                             int logits_width, const std::optional<Integers>& states,
                             const std::optional<Integers>& drafted,
-                            const std::optional<Program::Pauses>& pauses) {
+                            const std::optional<Program::Pauses>& pauses,
+                            std::vector<int32_t> tiers) {
   Batch batch = batch_of(tokens, offsets, past, pages, outputs);
+  batch.tiers = std::move(tiers);
   if (states) batch.states = copy_of(*states, 2);
   if (drafted) batch.drafted = copy_of(*drafted, 1);
   require(logits_width >= 0, "the logits' width is out of range");
@@ -259,7 +261,7 @@ void bind_program(py::module_& module) {
            "pool"_a, "arenas"_a, "phases"_a)
       .def("run", run_step, "tokens"_a, "offsets"_a, "past"_a, "pages"_a, "outputs"_a,
            "logits_width"_a, "states"_a = py::none(), "drafted"_a = py::none(),
-           "pauses"_a = py::none())
+           "pauses"_a = py::none(), "tiers"_a = std::vector<int32_t>())
       .def("take_phase_seconds", &Program::take_phase_seconds, WithoutGil());
 }
 

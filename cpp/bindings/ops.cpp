@@ -216,7 +216,7 @@ void bind_ops(py::module_& module) {
            "scoring"_a, "normalize"_a, "scale"_a, "bias"_a, "groups"_a, "top_groups"_a,
            "group_rank"_a, "gains"_a = Floats{});
 
-  const Shared<Op> op(module, "Op");
+  Shared<Op>(module, "Op").def_readwrite("tier", &Op::tier);
   module.def("float_view", float_view, "rows"_a);
   module.attr("GIVEN_TOKEN") = Embed::kGiven;
   Shared<AdapterLinear, Op>(module, "AdapterLinear")

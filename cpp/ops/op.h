@@ -37,6 +37,9 @@ class Op {
   virtual Cost cost(const Step& step, int stage, int task) const = 0;
   // Follows `prepare` in a step that is only predicted, and stands in for data that decides tasks.
   virtual void rehearse() {}
+
+  // A program gives the op only the sequences of this tier of each step.
+  int tier = Step::kWhole;
 };
 
 // Of jobs in the order of their `first_task`s, the one that has a stage's task.

@@ -37,9 +37,33 @@ Step::Step(Batch batch, Logits logits) : batch_(std::move(batch)), logits_(logit
                   batch_.pages.data() + s * table_size},
                  table_size);
   }
+  check_outputs();
+  assign_states();
+  for (const int32_t kept : batch_.tiers) {
+    require(kept >= 0 && std::cmp_less_equal(kept, count), "a tier is out of range");
+    tiers_.emplace_back(std::cmp_equal(kept, count) ? nullptr : new Step(*this, kept));
+  }
+}
+
+// The page tables stay the whole step's.
+Step::Step(const Step& whole, int sequences)
+    : logits_(whole.logits_),
+      sequences_(whole.sequences_.begin(), whole.sequences_.begin() + sequences),
+      positions_(whole.positions_),
+      row_pages_(whole.row_pages_),
+      pool_size_(whole.pool_size_),
+      highest_pages_(whole.highest_pages_),
+      highest_state_(whole.highest_state_) {
+  batch_.tokens.assign(whole.tokens().begin(),
+                       whole.tokens().begin() + whole.batch_.offsets[sequences]);
+  batch_.outputs = whole.outputs();
+  batch_.pools = whole.batch_.pools;
+  check_outputs();
+}
+
+void Step::check_outputs() const {
   for (const int32_t row : batch_.outputs)
     require(row >= 0 && row < rows(), "an output row is out of range");
-  assign_states();
 }
 
 const int32_t* Step::table(int row, int pool) const {

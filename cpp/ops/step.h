@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <vector>
 
 namespace runtime {
@@ -17,6 +18,7 @@ struct Batch {
   std::vector<int32_t> states{};   // [sequences][source, target], or empty
   int pools = 1;                   // with 1, the same tables serve every pool
   std::vector<int32_t> drafted{};  // [sequences], or empty
+  std::vector<int32_t> tiers{};    // how many of the first sequences each has; by default, all
 };
 
 struct Sequence {
@@ -49,6 +51,8 @@ struct Logits {
 // A checked batch, and what ops look up in it.
 class Step {
  public:
+  static constexpr int kWhole = std::numeric_limits<int>::max();
+
   Step(Batch batch, Logits logits);
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
@@ -66,8 +70,15 @@ class Step {
   int highest_page(int pool) const;               // throws if the batch has no tables for the pool
   int highest_state() const { return highest_state_; }
   const Logits& logits() const { return logits_; }
+  // Its first sequences, maybe none, with all its outputs.
+  const Step& tier(size_t index) const {
+    return index < tiers_.size() && tiers_[index] ? *tiers_[index] : *this;
+  }
 
  private:
+  Step(const Step& whole, int sequences);
+
+  void check_outputs() const;
   void add_sequence(const Sequence& sequence, size_t table_size);
   void assign_states();
   size_t table_offset(int pool) const { return batch_.pools > 1 ? pool * pool_size_ : 0; }
@@ -80,6 +91,7 @@ class Step {
   size_t pool_size_ = 0;                   // of one pool's tables
   std::vector<int> highest_pages_;
   int highest_state_ = 0;
+  std::vector<std::unique_ptr<const Step>> tiers_;  // null where a tier has every sequence
 };
 
 }  // namespace runtime

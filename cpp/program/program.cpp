@@ -61,7 +61,7 @@ void Program::prepare(const Step& step, Worker& worker) {
   const auto prepare_some = [&](int task) {
     try {
       for (int i = task * kOpsPerTask; i < std::min(count, (task + 1) * kOpsPerTask); ++i)
-        ops[i]->prepare(step, pool_->team_size(team));
+        ops[i]->prepare(step.tier(ops[i]->tier), pool_->team_size(team));
     } catch (...) {
       const std::scoped_lock lock(refusing_);
       refusals_[{team, task}] = std::current_exception();
@@ -115,8 +115,9 @@ void Program::arrive(int team, int round, int meeting) {
 
 void Program::run_task(const Step& step, int round, int task, const Worker& worker) {
   uint8_t* scratch = teams_[worker.team()].scratch[worker.index()];
-  schedule_.with_task(worker.team(), round, task,
-                      [&](Op& op, int stage, int own) { op.run(step, stage, own, scratch); });
+  schedule_.with_task(worker.team(), round, task, [&](Op& op, int stage, int own) {
+    op.run(step.tier(op.tier), stage, own, scratch);
+  });
 }
 
 std::vector<double> Program::take_phase_seconds() {

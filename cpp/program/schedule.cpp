@@ -70,7 +70,7 @@ bool Schedule::is_brief(const Step& step, int team, const Cursor& cursor) const 
   double longest = 0;
   for (int task = 0; task < cursor.tasks; ++task) {
     const Cost cost = with_task(team, cursor.round, task, [&](const Op& op, int stage, int own) {
-      return op.cost(step, stage, own);
+      return op.cost(step.tier(op.tier), stage, own);
     });
     const double size = cost.memory_bytes + cost.row_bytes + cost.remote_bytes +
                         (cost.int8_macs + cost.int16_macs + cost.float_macs) / kMacsPerByte;

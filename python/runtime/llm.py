@@ -59,6 +59,7 @@ class LLM:
         chunk: int | None = None,
         kv_type: str = "f16",
         deterministic: bool = False,
+        all_rows: bool = False,
         speculate: str | None = None,
         model_draft: PathLike | None = None,
         disk_cache: float = 0,

@@ -39,6 +39,7 @@ from runtime.families.chat_templates import (
 from runtime.files import cache_dir, read_input
 from runtime.graph import Graph
 from runtime.graph.backend import MAX_SEQUENCES, Backend, PagedCache, PortablePages, max_draft
+from runtime.graph.passes.rows import trimmed
 from runtime.locate import locate_model, open_checkpoint
 from runtime.mtp import HeadChoice
 from runtime.progress import Progress
@@ -103,6 +104,7 @@ class Loader:
     chunk: int | None = None
     kv_type: str = "f16"
     deterministic: bool = False
+    all_rows: bool = False
     speculate: str | None = None
     model_draft: PathLike | None = None
     disk_cache: float = 0
@@ -150,9 +152,18 @@ class Loader:
         return with_adapters(checkpoint, [read_adapter(path, checkpoint) for path in paths])
 
     def backend(
-        self, graph: Graph, progress: Progress | None = None, *, experts_late: bool = False
+        self,
+        graph: Graph,
+        progress: Progress | None = None,
+        *,
+        experts_late: bool = False,
+        lookbacks: Mapping[str, int] | None = None,
     ) -> Backend:
-        """Under torchrun only rank 0 returns; the others work for it, and then exit."""
+        """Under torchrun only rank 0 returns; the others work for it, and then exit.
+
+        `lookbacks` are those of the outputs that a draft head takes.
+        """
+        graph = graph if self.all_rows else trimmed(graph, lookbacks)
         if ranks := read_ranks():
             from runtime.backends.pipeline.backend import open_pipeline
 
@@ -189,7 +200,8 @@ class Loader:
         files = (checkpoint, draft) if draft and headed else (checkpoint,)
         identity = self._identity(*files) if self.disk_cache else None
         with ExitStack() as on_failure, sharing_pools():
-            backend = self.backend(graph, progress, experts_late=experts_late)
+            taken = headed.graphs.lookbacks if headed else None
+            backend = self.backend(graph, progress, experts_late=experts_late, lookbacks=taken)
             on_failure.callback(backend.close)
             drafter = self._drafter(draft_graph, backend, progress)
             head = choice.open(headed.graphs.head, backend, progress) if choice and headed else None
@@ -299,6 +311,7 @@ class Loader:
             max_sequences=self.max_sequences,
             kv_type=self.kv_type,
         )
+        graph = graph if self.all_rows else trimmed(graph)
         return DraftModel(open_backend(graph, options, progress), target.vocab_size)
 
     def _identity(self, *files: Checkpoint) -> str:

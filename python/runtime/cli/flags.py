@@ -158,6 +158,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("--device", default="auto", help=f"{DEVICES}; auto takes a usable GPU")
     add("--gpu-memory", type=float, metavar="GIB", help="default: all that is free")
     add("--deterministic", action="store_true", help="the same logits whatever else runs (CPU)")
+    add("--all-rows", action="store_true", help="compute a prompt's rows that nothing reads, too")
 
     add = parser.add_argument_group("context").add_argument
     add("-c", "--ctx-size", dest="context", **count, help="tokens in the cache, for all requests")

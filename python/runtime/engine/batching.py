@@ -22,6 +22,7 @@ class SequenceChunk(NamedTuple):
     states: tuple[int, int] | None = None  # as in a batch
     adapter: int = 0
     embeddings: Floats | None = None  # in place of its first tokens
+    first_read: int = 0  # as in a batch
 
     @property
     def changes_slot(self) -> bool:
@@ -41,6 +42,7 @@ def build_batch(chunks: Sequence[SequenceChunk]) -> Batch:
         tokens += chunk.tokens
         offsets.append(len(tokens))
         outputs += range(len(tokens) - chunk.outputs, len(tokens))
+    skips = any(chunk.past < chunk.first_read for chunk in chunks)
     return Batch(
         tokens=np.array(tokens, np.int32),
         offsets=np.array(offsets, np.int32),
@@ -52,6 +54,7 @@ def build_batch(chunks: Sequence[SequenceChunk]) -> Batch:
         adapters=np.array([chunk.adapter for chunk in chunks], np.int32),
         embedded=np.array(embedded, np.int32) if embedded else None,
         embeddings=np.concatenate(embeddings) if embedded else None,
+        first_read=np.array([chunk.first_read for chunk in chunks], np.int32) if skips else None,
     )
 
 
@@ -77,4 +80,5 @@ def in_chunks(chunk: SequenceChunk, max_rows: int) -> Iterator[Batch]:
     for start in range(0, len(chunk.tokens), max_rows):
         tokens = chunk.tokens[start : start + max_rows]
         outputs = max(0, start + len(tokens) - max(start, first_output))
-        yield build_batch([SequenceChunk(tokens, chunk.past + start, chunk.pages, outputs)])
+        part = SequenceChunk(tokens, chunk.past + start, chunk.pages, outputs)
+        yield build_batch([part._replace(first_read=chunk.past + first_output)])

@@ -17,14 +17,14 @@ def restore(
     pool, table = scheduler.pool, scheduler.running[sequence]
     usable = sequence.tokens[: sequence.next_logits][: sequence.disk_limit]
     first = table.length // pool.size
-    keys, end = disk.find(sequence.scope, usable, table.length)
+    keys, end = disk.find(sequence.scope, usable, table.length, table.first_read)
     if not keys:
         return
     with lock:
         pool.skip_windows(table, end)
     for slot, key in enumerate(keys, first):
         numbers = [0, *(number for number, start in table.held_from.items() if start <= slot)]
-        if (images := disk.read(key, numbers)) is None:
+        if (images := disk.read(key, numbers, table.first_read)) is None:
             break
         start, stop = table.length, min(end, (slot + 1) * pool.size)
         with lock:

@@ -227,6 +227,7 @@ class Scheduler:
             states=self.states.slots(sequence.track) if self.states and sequence.track else None,
             adapter=sequence.adapter,
             embeddings=None if sequence.embeddings is None else sequence.embeddings[start:stop],
+            first_read=table.first_read,
         )
 
 

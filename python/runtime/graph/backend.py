@@ -17,6 +17,9 @@ class Pool(NamedTuple):
 
     window: int  # a token sees only this many, itself included; 0 if it sees all
     pages: int
+    # If set, some layers skip early rows, and a text needs theirs only this far before its first
+    # read position.
+    lookback: int = 0
 
     def pages_behind(self, page_size: int) -> int:
         """That the first token of a page sees, through a window."""
@@ -29,6 +32,11 @@ class Pool(NamedTuple):
     def slots_seen(self, length: int, page_size: int) -> range:
         """Those of a page table that the token after `length` others needs, through a window."""
         return range(max(0, length - self.window + 1) // page_size, -(-length // page_size))
+
+    def serves_from(self, first_read: int, start: int, stop: int) -> int:
+        """The least first read position that can use these tokens' rows, computed for this one."""
+        is_whole = not self.lookback or first_read - start < self.window
+        return 0 if is_whole else min(first_read, stop + self.lookback)
 
 
 class PagedCache(Protocol):

@@ -22,6 +22,9 @@ class Batch:
     0, and leave theirs in slot `states[s, 1]`, which no other sequence may name. Without `states`,
     both are slot `s`. A sequence's last `drafted[s]` rows are guesses: its next step may start at
     any of them, and so take back the rest.
+
+    No logits before position `first_read[s]` are asked for, in this step or a later one. A back end
+    may then skip the rows that do not reach the others, and leave them out of its windows' pages.
     """
 
     tokens: NDArray[np.int32]  # [rows]
@@ -35,6 +38,17 @@ class Batch:
     embeddings: NDArray[np.float32] | None = None  # [embedded rows, width]
     inputs: Mapping[str, NDArray[np.float32]] | None = None  # [rows, width] for each `Input`
     drafted: NDArray[np.int32] | None = None  # [sequences]
+    first_read: NDArray[np.int32] | None = None  # [sequences]; by default, any row may be read
+
+    def sequences_within(self, lookback: int) -> int:
+        """Those that start no more than so many tokens before their first read position."""
+        if self.first_read is None:
+            return len(self.past)
+        return int(np.count_nonzero(self.first_read - self.past <= lookback))
+
+    def rows_within(self, lookback: int) -> int:
+        """Of those sequences, if they come first."""
+        return int(self.offsets[self.sequences_within(lookback)])
 
     def tables(self, pool: int) -> NDArray[np.int32]:
         return self.pages if self.pages.ndim < 3 else self.pages[pool]

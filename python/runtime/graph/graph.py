@@ -8,16 +8,26 @@ from functools import cached_property
 from runtime.graph.ops import Embed, Input, Op, OutputRows
 from runtime.graph.weight import Weight
 
+EVERY_ROW = 1 << 30  # a lookback longer than any text
+
 
 class Graph:
     """Every op that the named outputs depend on, inputs before their users.
 
     A step returns the first output, which for a whole model is `logits`. A graph without those,
-    such as an early stage of a pipeline, is told the size of the vocabulary.
+    such as an early stage of a pipeline, is told the size of the vocabulary. Back ends may
+    skip rows only of the outputs that have `lookbacks`, which `passes/rows.py` describes.
     """
 
-    def __init__(self, outputs: Mapping[str, Op], context_length: int, vocab_size: int = 0) -> None:
+    def __init__(
+        self,
+        outputs: Mapping[str, Op],
+        context_length: int,
+        vocab_size: int = 0,
+        lookbacks: Mapping[str, int] | None = None,
+    ) -> None:
         self.outputs = dict(outputs)
+        self.lookbacks = dict(lookbacks or {})
         self.context_length = context_length
         self.vocab_size = vocab_size or outputs["logits"].width
         self.ops = _in_dependency_order(outputs.values())
@@ -77,7 +87,10 @@ class Graph:
         return sum(weight.nbytes * (1 - (1 - share) ** rows) for weight, share in shares)
 
     def with_outputs(self, outputs: Mapping[str, Op]) -> Graph:
-        return Graph(outputs, self.context_length, self.vocab_size)
+        return Graph(outputs, self.context_length, self.vocab_size, self.lookbacks)
+
+    def with_lookbacks(self, lookbacks: Mapping[str, int]) -> Graph:
+        return Graph(self.outputs, self.context_length, self.vocab_size, lookbacks)
 
     def rewritten(self, rewrite: Callable[[Op], Op]) -> Graph:
         """`rewrite` gets each op with its inputs already rewritten, and gives its replacement."""

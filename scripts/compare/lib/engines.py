@@ -14,7 +14,8 @@ from compare.lib import at_depth, process
 from compare.lib.results import OURS, Sample
 from compare.lib.scenario import Scenario
 from runtime.families import build_graph
-from runtime.graph import ops
+from runtime.graph import Graph, ops
+from runtime.graph.passes.rows import trimmed
 from runtime.locate import open_checkpoint
 from runtime.text import Tokenizer
 
@@ -71,7 +72,9 @@ class Ours(Engine):
     name = OURS
 
     def settings(self, job: Job) -> list[str]:
-        return [""]
+        """A stand-in that is cut off after a window would skip more than its real model does."""
+        graph = trimmed(build_graph(open_checkpoint(job.model)))
+        return ["--all-rows" if graph.lookbacks and not _shares_caches(graph) else ""]
 
     def measure(self, job: Job, settings: str) -> list[Sample]:
         if job.kind == "start":
@@ -82,16 +85,23 @@ class Ours(Engine):
                 "-p",
                 _prompt(job.model, job.size("start")),
             ]
-            done = process.run(job.command(chat, "--raw -n 1 --speculate off --no-disk-cache"))
+            done = process.run(
+                job.command(chat, f"--raw -n 1 --speculate off --no-disk-cache {settings}")
+            )
             return [Sample(self.name, settings, done.seconds_to_marker, done.peak_memory)]
         flags = job.flags(f"{job.warm_up}," if job.is_brief and not job.depth else "")
-        flags += f" -d {job.depth} --parallel {job.size('parallel') or 1} -o json"
+        flags += f" -d {job.depth} --parallel {job.size('parallel') or 1} -o json {settings}"
         flags += f" --computed {_COMPUTED} --no-warmup" * job.is_brief
         done = process.run(job.command([sys.executable, "-m", "runtime.bench"], flags))
         return [
             Sample(self.name, settings, row["avg_ts"], done.peak_memory, row["limit_ts"])
             for row in json.loads(done.output)[-len(job.scenarios) :]
         ]
+
+
+def _shares_caches(graph: Graph) -> bool:
+    read = [op.compressed or op.cache for op in graph.ops if isinstance(op, ops.Attend)]
+    return len(set(read)) < len(read)
 
 
 def _prompt(model: Path, tokens: int) -> str:

@@ -25,7 +25,13 @@ def per_token(row_bytes: int, period: int) -> int:
     return -(-row_bytes * rows_per_page(period) // _native.PAGE_TOKENS)
 
 
-def plan_pools(sizes: Mapping[int, int], capacity: int, chunk: int, sequences: int) -> list[Pool]:
+def plan_pools(
+    sizes: Mapping[int, int],
+    capacity: int,
+    chunk: int,
+    sequences: int,
+    lookbacks: Mapping[int, int] | None = None,
+) -> list[Pool]:
     """A pool for all `capacity` tokens, even if no layer uses it, and then one for each window.
 
     `sizes` has each window's bytes for a token. Where the windows outweigh the rest, as beside
@@ -37,7 +43,7 @@ def plan_pools(sizes: Mapping[int, int], capacity: int, chunk: int, sequences: i
     for window in sorted(set(sizes) - {0}):
         each = Pool(window, 0).pages_per_sequence(_native.PAGE_TOKENS)
         running = pages_for(chunk) + max(sequences, _MIN_SEQUENCES) * each
-        pools.append(Pool(window, min(pages, running + kept)))
+        pools.append(Pool(window, min(pages, running + kept), (lookbacks or {}).get(window, 0)))
     return pools
 
 
@@ -47,8 +53,11 @@ def pool_number(pools: Iterable[Pool], window: int) -> int:
 
 def shared_pools(stages: Iterable[Iterable[Sequence[int]]]) -> Sequence[Pool]:
     """Every stage's kinds of cache, each with the fewest pages that any has of it."""
-    largest_first = sorted(((pool[0], pool[1]) for pools in stages for pool in pools), reverse=True)
-    return [Pool(*pool) for pool in sorted(dict(largest_first).items())]
+    found: dict[int, Pool] = {}
+    for pool in (Pool(*numbers) for pools in stages for numbers in pools):
+        _, pages, lookback = found.get(pool.window, pool)
+        found[pool.window] = Pool(pool.window, min(pages, pool.pages), max(lookback, pool.lookback))
+    return sorted(found.values())
 
 
 def most_that_fits(least: int, most: int, fits: Callable[[int], bool]) -> int:

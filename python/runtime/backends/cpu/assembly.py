@@ -51,6 +51,7 @@ class Assembly:
         }
         self.recurrent: list[_native.RecurrentOp] = []
         self.expansions: dict[_native.ExpandedKeys, Any] = {}
+        self._tiers = {lookback: tier for tier, lookback in enumerate(plan.spec.tiers())}
         self.phases = list(map(self.phase, plan.spec.phases, plan.spec.meetings(len(arenas))))
 
     def real(self, argument: Any) -> Any:
@@ -81,8 +82,13 @@ class Assembly:
     def phase(self, tasks: list[Task], meeting: int) -> _native.Phase:
         teams = range(len(self._arenas))
         return _native.Phase(
-            [[self.real(t.call) for t in tasks if t.team == team] for team in teams], meeting
+            [[self._op(t) for t in tasks if t.team == team] for team in teams], meeting
         )
+
+    def _op(self, task: Task) -> _native.Op:
+        op: _native.Op = self.real(task.call)
+        op.tier = self._tiers.get(task.lookback, op.tier)
+        return op
 
 
 def assemble(

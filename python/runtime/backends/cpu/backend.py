@@ -8,6 +8,7 @@ from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import context_text
 from runtime.backends.common.slices import padded
+from runtime.backends.common.tiers import Tiered, in_tiers
 from runtime.backends.cpu.assembly import assemble
 from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, size_text
@@ -41,6 +42,8 @@ class CpuBackend:
         self.vocab_size = graph.vocab_size
         self._result_width = next(iter(graph.outputs.values())).width
         self._ngrams = NgramInputs(graph.inputs.values(), plan.pools[0].pages)
+        self._tiers = plan.spec.tiers()
+        self._latest: Tiered | None = None
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
@@ -71,25 +74,27 @@ class CpuBackend:
 
     def step(self, batch: Batch) -> Floats:
         with self._ngrams.added_to(batch) as whole:
-            return self._step(whole)
+            self._latest = in_tiers(whole, self._tiers)
+            return self._step(self._latest.batch)
 
     def _step(self, batch: Batch) -> Floats:
         program, ports = self._running(), self._ports
         rows = (ports.write(batch), batch.offsets, batch.past, batch.pages, batch.outputs)
         width = padded(self._result_width) if ports.returns_logits else 0
+        tiers = [] if batch.first_read is None else list(map(batch.sequences_within, self._tiers))
         if self._late and self._late.missing_bytes:
             with self._late.during_step(batch, self.on_loading) as pauses:
-                logits = program.run(*rows, width, batch.states, batch.drafted, pauses)
+                logits = program.run(*rows, width, batch.states, batch.drafted, pauses, tiers)
         else:
-            logits = program.run(*rows, width, batch.states, batch.drafted)
+            logits = program.run(*rows, width, batch.states, batch.drafted, None, tiers)
         if ports.returns_logits:
             return logits[:, : self._result_width]
-        return ports.read(ports.first_output, batch)
+        return ports.read(ports.first_output, batch, self._latest)
 
     def output(self, name: str, batch: Batch) -> Floats:
         """One of the graph's later outputs, for the batch of the latest step."""
         self._running()
-        return self._ports.read(name, batch)
+        return self._ports.read(name, batch, self._latest)
 
     def copy_page(self, source: int, target: int, pool: int = 0) -> None:
         self._running()

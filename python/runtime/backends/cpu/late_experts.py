@@ -34,7 +34,7 @@ class _Layer:
         self.count = len(self.stacks[0].matrices)
         self.expert_bytes = sum(stack.nbytes for stack in self.stacks) // self.count
         self._store = store
-        self._row_set = shards[0].routes.row_set
+        self._row_set, self._lookback = shards[0].routes.row_set, shards[0].routes.lookback
         self._routes = _native.float_view(routes)[:, : shards[0].routes.width // 2]
 
     @property
@@ -42,7 +42,8 @@ class _Layer:
         return self._store.missing(self.stacks[0])  # the stacks are loaded together
 
     def wanted_by(self, batch: Batch) -> set[int]:
-        rows = len(batch.outputs if self._row_set is RowSet.OUTPUTS else batch.tokens)
+        on_outputs = self._row_set is RowSet.OUTPUTS
+        rows = len(batch.outputs) if on_outputs else batch.rows_within(self._lookback)
         picked = self.missing & set(self._routes[:rows].astype(int).ravel().tolist())
         few_left = len(self.missing) - len(picked) <= _FEW_LEFT * self.count
         return set(self.missing) if picked and few_left else picked

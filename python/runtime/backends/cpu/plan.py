@@ -18,6 +18,7 @@ from runtime.backends.cpu.lowering import lower
 from runtime.errors import ModelError
 from runtime.graph import Graph
 from runtime.graph.backend import Pool
+from runtime.graph.passes.rows import window_lookbacks
 from runtime.graph.passes.tensor_parallel import plan_shards, shard
 from runtime.machine import read_machine
 
@@ -80,7 +81,7 @@ class MemoryPlan:
         self._weights = [0] * len(self.teams)
         for part in self.spec.slices:
             self._weights[part.team] += part.nbytes
-        self._sequences = options.max_sequences
+        self._sequences, self._lookbacks = options.max_sequences, window_lookbacks(graph)
         self._per_token = [Counter[int]() for _ in self.teams]  # by window
         for cache in self.spec.caches:
             self._per_token[cache.team][cache.window] += cache.bytes_per_token(self.cache_type)
@@ -147,7 +148,11 @@ class MemoryPlan:
 
     def _pools(self, capacity: int) -> list[Pool]:
         return plan_pools(
-            sum(self._per_token, Counter[int]()), capacity, self.chunk, self._sequences
+            sum(self._per_token, Counter[int]()),
+            capacity,
+            self.chunk,
+            self._sequences,
+            self._lookbacks,
         )
 
     def _places(self, capacity: int) -> list[tuple[str, Usage, int]]:

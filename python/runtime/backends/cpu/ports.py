@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from runtime import _native
 from runtime._native import RowSet
+from runtime.backends.common.tiers import Tiered
 from runtime.backends.cpu.spec import Buffer, Ports
 from runtime.graph import Batch
 
@@ -37,11 +38,15 @@ class OpenPorts:
         tokens[batch.embedded] = _native.GIVEN_TOKEN
         return tokens
 
-    def read(self, name: str, batch: Batch) -> NDArray[np.float32]:
+    def read(self, name: str, batch: Batch, tiered: Tiered | None = None) -> NDArray[np.float32]:
+        """`tiered` is the order in which the program took the batch."""
         if not (output := self._ports.outputs.get(name)):
             raise ValueError(f"no output named {name} is kept")
-        rows = len(batch.outputs if output.parts[0].row_set is RowSet.OUTPUTS else batch.tokens)
+        by_token = output.parts[0].row_set is RowSet.TOKENS
+        rows = len(batch.tokens if by_token else batch.outputs)
         joined = np.concatenate([self._views[buffer][:rows] for buffer in output.parts], axis=1)
+        if by_token and tiered:
+            joined = tiered.as_given(joined, min(buffer.lookback for buffer in output.parts))
         joined *= output.scale
         if output.cap:
             joined[:] = output.cap * np.tanh(joined / output.cap)

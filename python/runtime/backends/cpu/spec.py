@@ -17,6 +17,7 @@ from runtime._native import Encoding, RowSet
 from runtime.backends.common.pools import per_token
 from runtime.backends.common.slices import Slice, padded
 from runtime.graph import Weight
+from runtime.graph.graph import EVERY_ROW
 from runtime.graph.ops import Op
 from runtime.graph.passes.tensor_parallel import CacheShare
 
@@ -34,6 +35,7 @@ class Buffer:
     can_encode: frozenset[Encoding] = frozenset()  # what its writer makes besides floats
     encodings: set[Encoding] = field(default_factory=set)
     replica_of: Op | None = None  # before sharding, if other teams may hold the same values
+    lookback: int = EVERY_ROW  # of its writer
 
     def capacity(self, chunk: int, context: int, workers: int) -> int:
         segments = -(-context // _native.SEGMENT_TOKENS)
@@ -97,13 +99,15 @@ class Call:
                 yield argument
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Task:
     label: str
     team: int
     call: Call
     memory: list[Buffer | CachePages]  # all that it reads or writes
     writes: list[Buffer]
+    changes: list[Buffer | CachePages] = field(default_factory=list)  # those, a cache or in place
+    lookback: int = EVERY_ROW
 
     @property
     def reads_other_teams(self) -> bool:
@@ -171,7 +175,7 @@ class CpuProgramSpec:
         if phase == len(self.phases):
             self.phases.append([])
         buffers = [written for written in writes if isinstance(written, Buffer)]
-        self.phases[phase].append(Task(label, team, call, memory, buffers))
+        self.phases[phase].append(Task(label, team, call, memory, buffers, [*writes]))
         for written in writes:
             self._written_in[written] = max(phase, self._written_in.get(written, 0))
         self.slices |= {leaf: None for leaf in leaves if isinstance(leaf, Slice)}
@@ -181,7 +185,8 @@ class CpuProgramSpec:
 
     def amend(self, label: str, call: Call, buffer: Buffer) -> None:
         """Adds a task that changes a buffer in place, before anything else reads it."""
-        self._written_in[buffer] = self.add(label, buffer.team, call)
+        self._written_in[buffer] = phase = self.add(label, buffer.team, call)
+        self.phases[phase][-1].changes.append(buffer)
 
     def insert_after(self, tasks: Mapping[int, list[Task]]) -> None:
         """Adds a phase after each of these. Nothing can be added to the spec afterwards."""
@@ -191,6 +196,10 @@ class CpuProgramSpec:
             replace(shard, phase=shard.phase + sum(phase < shard.phase for phase in tasks))
             for shard in self.experts
         ]
+
+    def tiers(self) -> list[int]:
+        """The tasks' lookbacks, rising, but for that of every row."""
+        return sorted({task.lookback for phase in self.phases for task in phase} - {EVERY_ROW})
 
     def labels(self) -> list[str]:
         """For each phase, the kinds of its tasks."""

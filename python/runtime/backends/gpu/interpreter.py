@@ -159,7 +159,7 @@ class Interpreter:
 
     def cache_pages(self, pool: int) -> list[Tensor]:
         """Every part of a pool's layers, as `[page, byte]`."""
-        window, count = self._pools[pool]
+        window, count, _ = self._pools[pool]
         planned = (pages for pages in self._fixed if isinstance(pages, CachePages))
         layers = (self._fixed[pages] for pages in planned if pages.window == window)
         parts = (part for c in layers for part in (c.values, c.scales) if part is not None)

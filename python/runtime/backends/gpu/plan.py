@@ -27,6 +27,7 @@ from runtime.backends.gpu.spec import (
 from runtime.errors import ModelError
 from runtime.graph import Graph, ops
 from runtime.graph.backend import Pool
+from runtime.graph.passes.rows import window_lookbacks
 from runtime.graph.passes.shards import Shards
 from runtime.graph.passes.tensor_parallel import experts_part
 
@@ -83,7 +84,7 @@ class HybridPlan:
         self.buffer_offsets, self.row_bytes = spec.lay_out_buffers()
         self.counts = [op.route.logits.width for op in spec.experts]
         self._weights = sum(_aligned(x.nbytes) for x in spec.every(Stack) + spec.every(Vector))
-        self._sequences = options.max_sequences
+        self._sequences, self._lookbacks = options.max_sequences, window_lookbacks(graph)
         self._token_bytes = Counter[int]()  # by window
         for cache in spec.every(CachePages):
             self._token_bytes[cache.window] += cache.bytes_per_token(self.quantized_cache)
@@ -153,7 +154,9 @@ class HybridPlan:
 
     @property
     def pools(self) -> list[Pool]:
-        return plan_pools(self._token_bytes, self.capacity, self.chunk, self._sequences)
+        return plan_pools(
+            self._token_bytes, self.capacity, self.chunk, self._sequences, self._lookbacks
+        )
 
     @property
     def slot_bytes(self) -> int:
@@ -260,7 +263,9 @@ class HybridPlan:
 
     def _cache_bytes(self, capacity: int) -> int:
         """With a spare page in each pool, which the padding rows of a captured step write to."""
-        pools = plan_pools(self._token_bytes, capacity, self.chunk, self._sequences)
+        pools = plan_pools(
+            self._token_bytes, capacity, self.chunk, self._sequences, self._lookbacks
+        )
         return _native.PAGE_TOKENS * sum((p.pages + 1) * self._token_bytes[p.window] for p in pools)
 
     def _tokens_in(self, least: int, most: int, room: int) -> int:

@@ -56,4 +56,5 @@ def _piece(batch: Batch, start: int, stop: int) -> Batch:
         embedded=embedded,
         embeddings=embeddings,
         inputs=batch.inputs and {name: rows[start:stop] for name, rows in batch.inputs.items()},
+        first_read=None if batch.first_read is None else batch.first_read[present],
     )

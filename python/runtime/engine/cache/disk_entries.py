@@ -54,6 +54,12 @@ class Entries:
             self._path(key).unlink()
         return False
 
+    def peek(self, key: bytes, count: int) -> bytes:
+        """The first bytes of what `read` would give, unchecked; none without an entry."""
+        with suppress(OSError), self._path(key).open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), count, _HEADER.size)
+        return b""
+
     def touch(self, key: bytes, used_ns: int) -> bool:
         """Records a use, and says whether the entry exists."""
         try:

@@ -30,6 +30,7 @@ class Match:
     path: list[Page]  # the last may hold other tokens after `length`
     length: int
     known: int  # tokens that the first pool holds; more than `length` where a window is gone
+    first_read: int  # the text's, as in a batch
 
 
 class PagePool:
@@ -37,7 +38,7 @@ class PagePool:
         self.count = backend.pools[0].pages
         self.size = backend.page_size
         self.windows = [
-            WindowPool(number, pool, self.size)
+            WindowPool(number, pool, self.size, backend.copy_page)
             for number, pool in enumerate(backend.pools)
             if pool.window
         ]
@@ -66,11 +67,15 @@ class PagePool:
         return min(fitting, default=rows)
 
     def match(self, tokens: list[int], scope: str = "") -> Match:
+        """The text's logits are read from the position after `tokens`."""
         match = self._match_tree(tokens, scope)
-        length = match.length
-        while not all(all(window.pages_seen(match.path, length)) for window in self.windows):
-            length = (length - 1) // self.size * self.size
-        return replace(match, path=match.path[: self.pages_for(length)], length=length)
+        served = self._served(match)
+        lookback = max((window.pool.lookback for window in self.windows), default=0)
+        lost, rest = match.known - served.length, match.first_read - match.known
+        if lost >= self.size and rest < min(lost, lookback):
+            # The rows are computed again in any case, so let them serve all that part here.
+            return self._served(replace(match, first_read=match.known))
+        return served
 
     def shared(self, match: Match) -> int:
         """How many of its whole pages are in use already."""
@@ -90,7 +95,9 @@ class PagePool:
         """A table that starts with a match made since the pool last changed."""
         whole, extra = divmod(match.length, self.size)
         indices = np.zeros((1 + len(self.windows), self.count), np.int32)
-        table = PageTable(indices, match.root, match.length, list(marks))
+        table = PageTable(indices, match.root, match.length, list(marks), match.first_read)
+        # A text that ends a little sooner goes on from here.
+        table.marks += (match.first_read - w.pool.lookback for w in self.windows if w.pool.lookback)
         table.held_from = {w.number: w.slots_seen(match.length).start for w in self.windows}
         table.length = whole * self.size
         for page in match.path[:whole]:
@@ -138,6 +145,8 @@ class PagePool:
             insort(page.parent.children, page, key=_TOKENS)
             table.length += len(added)
             done += len(added)
+            for window in self.windows:
+                window.commit(table, slot)
             # One page for each text keeps the tree unambiguous.
             if len(page.tokens) == self.size and (twin := _superseding(page)):
                 table.pages[slot], table.indices[0, slot] = self._use(twin), twin.index
@@ -169,6 +178,12 @@ class PagePool:
         """The others have a page for each of the first pool's, and so never run out."""
         return [window for window in self.windows if window.pool.pages < self.count]
 
+    def _served(self, match: Match) -> Match:
+        path, length = match.path, match.length
+        while not all(window.serves(path, length, match.first_read) for window in self.windows):
+            length = (length - 1) // self.size * self.size
+        return replace(match, path=path[: self.pages_for(length)], length=length)
+
     def _match_tree(self, tokens: list[int], scope: str) -> Match:
         path: list[Page] = []
         parent = root = self._roots.setdefault(scope, Page(-1))
@@ -182,7 +197,7 @@ class PagePool:
                 break
             path.append(parent := max(shared, key=lambda page: (shared[page], len(page.windows))))
             length += shared[parent]
-        return Match(root, path, length, length)
+        return Match(root, path, length, length, len(tokens))
 
     def _append(self, table: PageTable, page: Page) -> None:
         slot = len(table.pages)

@@ -29,6 +29,7 @@ class WindowPage:
     index: int
     owner: Page
     users: int = 1
+    serves_from: int = 0  # it lacks rows for a text whose first read position is earlier
     worth: int = 0  # about the pages that its loss would have computed again
     discarded: bool = False
 
@@ -41,6 +42,7 @@ class PageTable:
     root: Page
     start: int  # its length when it was opened
     marks: list[int]  # the lengths from which a later text is likely to go on
+    first_read: int  # as in a batch
     pages: list[Page] = field(default_factory=list)
     length: int = 0
     held_from: dict[int, int] = field(default_factory=dict)  # a slot, for each window pool

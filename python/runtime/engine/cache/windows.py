@@ -2,12 +2,16 @@
 
 A sequence holds only the pages that its next token can see. Those behind it stay with the prefix
 cache's pages until their room is needed, and a text can go on only from where its whole window is
-still there.
+still there. Upper layers may have skipped the rows that an earlier prompt's end did not need. A
+text that ends sooner then goes on from further back, and its pages fill in the others.
 
 Eviction is GreedyDual: an idle page expires at the clock plus its worth, the first to expire goes,
 and the clock moves to its time. A window that ends at page boundary k is worth the largest power of
 two that divides k, so a text's windows thin out evenly with age. Those at its marks are worth more.
 """
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from runtime.engine.cache.tables import FreeList, Page, PageTable, WindowPage
 from runtime.graph.backend import Pool
@@ -18,10 +22,13 @@ _MIN_MARK_WORTH = 32
 class WindowPool:
     """`number` is its place among the back end's pools."""
 
-    def __init__(self, number: int, pool: Pool, size: int) -> None:
+    def __init__(
+        self, number: int, pool: Pool, size: int, copy_page: Callable[[int, int, int], None]
+    ) -> None:
         self.number = number
         self.pool = pool
         self._size = size
+        self._copy_page = copy_page
         self._free = FreeList(pool.pages)
         self._idle: dict[WindowPage, int] = {}  # and when each expires
         self._clock = 0
@@ -33,8 +40,11 @@ class WindowPool:
     def slots_seen(self, length: int) -> range:
         return self.pool.slots_seen(length, self._size)
 
-    def pages_seen(self, path: list[Page], length: int) -> list[WindowPage | None]:
-        return [path[slot].windows.get(self.number) for slot in self.slots_seen(length)]
+    def serves(self, path: list[Page], length: int, first_read: int) -> bool:
+        """Whether a text can go on after so many of the path's tokens."""
+        sees_none = length + self.pool.lookback <= first_read  # of the rows that may be missing
+        pages = (path[slot].windows.get(self.number) for slot in self.slots_seen(length))
+        return all(page and (sees_none or page.serves_from <= first_read) for page in pages)
 
     def is_whole(self, table: PageTable) -> bool:
         """Whether the table holds all that its next token sees."""
@@ -52,10 +62,18 @@ class WindowPool:
             held = page.windows[self.number] = WindowPage(self._allocate(), page)
         table.indices[self.number, slot] = held.index
 
+    def commit(self, table: PageTable, slot: int) -> None:
+        """The table has just added tokens to the slot."""
+        if page := table.pages[slot].windows.get(self.number):
+            start = slot * self._size
+            page.serves_from = self.pool.serves_from(table.first_read, start, table.length)
+
     def hand_over(self, table: PageTable, slot: int, page: Page) -> None:
         """For a slot in which a page with the same text has replaced `page`."""
         twin = table.pages[slot]
-        if self.number in twin.windows:
+        if theirs := twin.windows.get(self.number):
+            if (ours := page.windows.get(self.number)) and ours.serves_from < theirs.serves_from:
+                self._fill_in(theirs, ours)
             self.hold(table, slot)
         elif held := page.windows.pop(self.number, None):
             twin.windows[self.number], held.owner = held, twin
@@ -76,6 +94,15 @@ class WindowPool:
             lost.discarded = True
             self._idle.pop(lost, None)
             self._free.give_back(lost.index)
+
+    def _fill_in(self, page: WindowPage, fuller: WindowPage) -> None:
+        """It keeps its place, which running tables name. The disk must not take it half copied."""
+        page.discarded = True
+        self._copy_page(fuller.index, page.index, self.number)
+        filled = replace(page, serves_from=fuller.serves_from, discarded=False)
+        page.owner.windows[self.number] = filled
+        if page in self._idle:
+            self._idle[filled] = self._idle.pop(page)
 
     def _let_go(self, table: PageTable, stop: int) -> None:
         first = table.held_from[self.number]

@@ -60,7 +60,9 @@ class DraftModel:
             raise _FullError
         self.pool.reserve(table, stop)
         known = [token if 0 <= token < self._vocab_size else 0 for token in tokens]
-        chunk = SequenceChunk(known, past, table.filled, predict, states=states)
+        chunk = SequenceChunk(
+            known, past, table.filled, predict, states=states, first_read=table.first_read
+        )
         started = time.perf_counter()
         logits = self.backend.step(build_batch([chunk]))
         if not predict:

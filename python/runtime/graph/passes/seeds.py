@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from runtime.graph.graph import Graph
 from runtime.graph.ops import Op, OutputRows
+from runtime.graph.passes.rows import op_lookbacks
 
 SEED = "seed"  # an output of a model and of its head, and the head's input
 
@@ -14,6 +15,12 @@ class HeadGraphs(NamedTuple):
 
     model: Graph
     head: Graph
+
+    @property
+    def lookbacks(self) -> dict[str, int]:
+        """Of the model's outputs that the head takes: few rows, if it sees through a window."""
+        found = op_lookbacks(self.head.with_lookbacks(dict.fromkeys(self.head.outputs, 0)))
+        return {name: found[op] + 1 for name, op in self.head.inputs.items()}
 
 
 def with_seed(graph: Graph, find: Callable[[Graph], Op]) -> Graph:

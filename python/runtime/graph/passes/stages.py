@@ -9,6 +9,7 @@ import numpy as np
 from runtime.errors import ModelError
 from runtime.graph import ops
 from runtime.graph.graph import Graph
+from runtime.graph.passes.rows import op_lookbacks
 from runtime.graph.patterns import without_scale
 from runtime.graph.weight import FLOAT_TYPES
 
@@ -80,6 +81,8 @@ def _stage(graph: Graph, start: int, end: int) -> Graph:
             copies[op] = ops.Slice(rows, columns) if len(taken) > 1 else rows
     for op in graph.ops[start + 1 : end + 1]:
         copies[op] = op.with_inputs(copies.__getitem__)
-    if not (given := tuple(copies[op] for op in _crossing(graph, end))):
+    if not (crossing := _crossing(graph, end)):
         return graph.with_outputs({name: copies[op] for name, op in graph.outputs.items()})
-    return graph.with_outputs({RESIDUAL: ops.Concat(given) if len(given) > 1 else given[0]})
+    given, lookback = tuple(map(copies.__getitem__, crossing)), op_lookbacks(graph).__getitem__
+    stage = graph.with_outputs({RESIDUAL: ops.Concat(given) if len(given) > 1 else given[0]})
+    return stage.with_lookbacks({RESIDUAL: max(map(lookback, crossing))} if graph.lookbacks else {})

@@ -9,6 +9,7 @@ from runtime._native import RowSet
 from runtime.backends.common.experts import expert_extras, native_glu
 from runtime.backends.common.slices import BLOCK, Slice
 from runtime.backends.cpu.lowering.attention import AttentionLowering
+from runtime.backends.cpu.lowering.lookbacks import set_lookbacks
 from runtime.backends.cpu.lowering.merges import divide_merges
 from runtime.backends.cpu.lowering.recurrent import (
     lower_convolution,
@@ -39,6 +40,7 @@ def lower(sharded: ShardedGraph, kernels: _native.Kernels, deterministic: bool) 
             lowering.terms(op)
     for name, op in sharded.graph.outputs.items():
         lowering.output(name, op)
+    set_lookbacks(lowering.spec, sharded)
     divide_merges(lowering.spec, sharded.shards.teams)
     return lowering.spec
 

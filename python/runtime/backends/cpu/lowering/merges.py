@@ -14,11 +14,11 @@ from runtime.backends.cpu.spec import Buffer, Call, CpuProgramSpec, Task
 
 def divide_merges(spec: CpuProgramSpec, teams: int) -> None:
     merges = [(i, twins) for i, phase in enumerate(spec.phases) for twins in _twins(phase, teams)]
-    divided = {task: task.writes[0].row_set for _, twins in merges for task in twins}
+    divided = {task: _rows(task.writes[0]) for _, twins in merges for task in twins}
     needed_whole = set(spec.ports.read)
     for task in (task for phase in spec.phases for task in phase):
         needed_whole.update(
-            m for m in task.memory if isinstance(m, Buffer) and divided.get(task) is not m.row_set
+            m for m in task.memory if isinstance(m, Buffer) and divided.get(task) != _rows(m)
         )
     gathers: dict[int, list[Task]] = defaultdict(list)
     for phase, twins in merges:
@@ -27,6 +27,11 @@ def divide_merges(spec: CpuProgramSpec, teams: int) -> None:
                 gathers[phase] += _gather(copies)
         _share_rows(twins)
     spec.insert_after(gathers)
+
+
+def _rows(buffer: Buffer) -> tuple[_native.RowSet, int]:
+    """Equal for those that are divided alike."""
+    return buffer.row_set, buffer.lookback
 
 
 def _twins(phase: list[Task], teams: int) -> Iterator[list[Task]]:
@@ -46,7 +51,14 @@ def _gather(copies: list[Buffer]) -> list[Task]:
     for copy in copies:
         copy.encodings = encodings
     return [
-        Task("gather", copy.team, Call(_native.Gather, copies, copy.team), [*copies], [copy])
+        Task(
+            "gather",
+            copy.team,
+            Call(_native.Gather, copies, copy.team),
+            [*copies],
+            [copy],
+            lookback=copy.lookback,
+        )
         for copy in copies
     ]
 
