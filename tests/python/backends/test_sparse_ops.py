@@ -157,7 +157,7 @@ def test_q8_0_cache(run_on, kind):
 @pytest.mark.parametrize("kind", ["tokens", "blocks", "overlapping"])
 def test_the_gpu_works_in_pieces_and_records_each_doubling_of_depth(kind, device, monkeypatch):
     open_device(device).close()
-    monkeypatch.setattr("runtime.backends.gpu.dispatch.sparse.SPARSE_FLOATS", 12_000)
+    monkeypatch.setattr("runtime.backends.gpu.dispatch.sparse.SPARSE_FLOATS", 2000)
     monkeypatch.setattr("runtime.backends.gpu.buckets._SHORTEST_REACH", 64)
     with opened(case(kind)[0], device) as backend:
         assert_matches(feed(backend, TOKENS, (*CUTS, 257, 258)), kind)

@@ -50,6 +50,14 @@ class Elementwise(Instruction):
 
 
 @dataclass(frozen=True)
+class Activate(Instruction):
+    gate: Rows
+    up: Rows
+    glu: ops.Glu
+    out: Rows
+
+
+@dataclass(frozen=True)
 class Linear(Instruction):
     x: Rows
     weight: Stack

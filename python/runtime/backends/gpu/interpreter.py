@@ -71,6 +71,7 @@ class Interpreter:
             do.ReplaceEmbedded: self.ports.replace_embedded,
             do.Combine: device.kernels.combine,
             do.Elementwise: elementwise,
+            do.Activate: device.kernels.activate,
             do.Linear: self._products.linear,
             do.AdapterLinear: self._products.picked,
             do.PlaceHeads: device.kernels.place_heads,

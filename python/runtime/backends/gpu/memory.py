@@ -108,6 +108,16 @@ class Lists(NamedTuple):
         return Lists(self.choices[:, start:stop], self.lengths[start:stop], self.mean)
 
 
+class ExpertRows(NamedTuple):
+    """The `[row, choice]`s whose index is in `span`, and each expert's biases for them."""
+
+    routes: Tensor
+    indices: Tensor
+    span: range
+    gate_bias: Tensor | None
+    up_bias: Tensor | None
+
+
 class Partials(NamedTuple):
     """Where the programs that share a sum meet."""
 

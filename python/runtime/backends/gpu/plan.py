@@ -2,7 +2,7 @@
 
 In order: every weight but the routed experts, working memory, room to stream a layer's experts
 through, the cache, and then as many experts as still fit. A default cache takes at most half of
-what is left for it and those experts. A step longer than the short chunk borrows the rest of its
+what is left for it and those experts. A step too long to be recorded borrows the rest of its
 working memory from the resident experts, and then from streaming.
 """
 
@@ -37,6 +37,7 @@ _OPERATIONS_PER_STREAMED_BYTE = 6000  # that a card does while its link brings o
 _CONTEXT_BEFORE_WHOLE = 8192  # a default context is cut this far if the whole model then fits
 _CONTEXT_BEFORE_EXPERTS = 32768  # and only this far for the experts' sake: agents need as much
 _STREAMING_SHARE = 1 / 16  # of the absent experts: the most that its room may add to them
+_SMALL_RING = 512 << 20  # is always affordable; smaller groups would take too many launches
 _MAX_SCRATCH = 512 << 20
 _RECORDED_BYTES = 5 << 10  # for an instruction of two kernels, in the driver's memory
 
@@ -103,6 +104,7 @@ class HybridPlan:
         self.temporary_bytes = spec.temporary_bytes + rows * spec.temporary_row_bytes
         self.temporary_bytes += MAX_RECORDINGS * len(spec.body) * _RECORDED_BYTES
         self.short_chunk, self.working_bytes = self.chunk, self.chunk * self.row_bytes
+        self._owned_rows = self.chunk  # whose working memory is never borrowed
         self._working += self.temporary_bytes
         slots = spec.every(StateSlots)
         slot_bytes = sum(states.slot_bytes for states in slots)
@@ -122,6 +124,7 @@ class HybridPlan:
             self._cut_experts(self.host.shards)
             self.group_size = min(max(self.counts), self.scratch // self._largest_unpacked_expert())
             ring_room = spare - self._cache_bytes(asked) if asked else spare // 4
+            ring_room = min(ring_room, max(_SMALL_RING, self._affordable(spare, resident_share)))
             while self.group_size > 1 and 2 * self.slot_bytes > ring_room:
                 self.group_size //= 2
             useful = max(least, min(most, _CONTEXT_BEFORE_EXPERTS))
@@ -130,7 +133,8 @@ class HybridPlan:
             self.capacity = self._tokens_in(least, most, rest // 2)
             if not options.chunk:
                 spare -= self._lengthen_chunk(spare, min(limit, self.capacity), resident_share)
-            self._place_experts(spare - self._cache_bytes(self.capacity), resident_share)
+            room = spare - self._cache_bytes(self.capacity)
+            self._place_experts(room + self._give_up_rows(room), resident_share)
             self._cover_long_steps()
         self.context = min(limit, self.capacity)
         self.chunk = min(self.chunk, self.capacity)
@@ -138,7 +142,7 @@ class HybridPlan:
 
     def rows_for(self, rows: int) -> int:
         """That the working memory is laid out for, in a step of so many."""
-        return min(self.chunk, self.short_chunk << ((rows - 1) // self.short_chunk).bit_length())
+        return min(self.chunk, self._owned_rows << ((rows - 1) // self._owned_rows).bit_length())
 
     def lent_bytes(self, rows: int) -> int:
         """Of the experts' room, which follows the working memory."""
@@ -308,6 +312,21 @@ class HybridPlan:
         self._working += temporaries
         return temporaries
 
+    def _give_up_rows(self, room: int) -> int:
+        """Leaves to the experts the working memory that only a long step needs, and counts it."""
+        if room < self._kept_for_streaming():
+            return 0
+        self._owned_rows = min(self.short_chunk, RECORDED_PROMPTS[-1])
+        freed = (self.short_chunk - self._owned_rows) * self.row_bytes // ALIGNMENT * ALIGNMENT
+        self.working_bytes -= freed
+        self._working -= freed
+        return freed
+
+    def _affordable(self, room: int, most_share: float) -> int:
+        """Of the experts' room, what streaming can have at little cost to decode."""
+        experts = self._bytes_of(self.counts)
+        return int(max(room - most_share * experts, _STREAMING_SHARE * (experts - room)))
+
     def _cover_long_steps(self) -> None:
         """Adds to the working memory what the longest step cannot borrow."""
         lendable = self._bytes_of(self.resident) + self.ring_slots * self.slot_bytes
@@ -319,11 +338,10 @@ class HybridPlan:
     def _place_experts(self, room: int, most_share: float) -> None:
         layer_slots, fitting = self._slots_in_layer(), room // self.slot_bytes
         wanted = max(min(layer_slots, fitting), min(2 * layer_slots, fitting // 2))
-        experts = self._bytes_of(self.counts)
-        affordable = max(room - most_share * experts, _STREAMING_SHARE * (experts - room))
-        self.ring_slots = max(2, min(wanted, int(affordable // self.slot_bytes)))
+        affordable = self._affordable(room, most_share) // self.slot_bytes
+        self.ring_slots = max(2, min(wanted, affordable))
         room = max(0, room - self.ring_slots * self.slot_bytes)
-        share = min(most_share, room / experts)
+        share = min(most_share, room / self._bytes_of(self.counts))
         self.resident = [int(share * count) for count in self.counts]
         room -= self._bytes_of(self.resident)
         for layer, size in enumerate(self.expert_bytes):

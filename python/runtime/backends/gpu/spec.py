@@ -24,7 +24,7 @@ RECORDED_PROMPTS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)  # rows, wit
 MAX_RECORDINGS = 24  # all of those, and every size of decode at two depths
 NOWHERE = 1 << 30  # the residency index of a padding row's choices
 LARGEST_HALF = 65504.0  # at which activations saturate
-SPARSE_FLOATS = 64 << 20  # that an indexer may allocate
+SPARSE_FLOATS = 16 << 20  # that an indexer may allocate
 
 Element = Literal["float16", "float32", "int32"]
 

@@ -86,13 +86,17 @@ def test_a_lone_token_has_some_absent_experts_fetched(device, name, resident, sh
         assert resident or (experts.host.mailbox.routes[:top_k] == -1).sum() == top_k // 2
 
 
-@pytest.mark.parametrize("resident", [0, 0.5])
-def test_a_long_step_borrows_the_experts_room_and_gives_it_back(device, resident, monkeypatch):
-    monkeypatch.setattr("runtime.backends.gpu.plan._DEFAULT_CHUNK", 64)
-    model = tiny_model("v3")
-    with hybrid(tiny_graph("v3"), device, resident_share=resident, chunk=None) as backend:
+@pytest.mark.parametrize(("resident", "chunk"), [(0, None), (0.5, None), (0.5, 128)])
+def test_a_long_step_borrows_the_experts_room_and_gives_it_back(
+    device, resident, chunk, monkeypatch
+):
+    monkeypatch.setattr("runtime.backends.gpu.plan._DEFAULT_CHUNK", 128)
+    monkeypatch.setattr("runtime.backends.gpu.plan.RECORDED_PROMPTS", (64,))
+    monkeypatch.setattr("runtime.backends.gpu.buckets.RECORDED_PROMPTS", (32, 64))
+    model, options = tiny_model("v3"), {"chunk": chunk, "streamed": 0.5}
+    with hybrid(tiny_graph("v3"), device, resident_share=resident, **options) as backend:
         plan, residency = backend.plan, backend.interpreter.experts.residency
-        assert plan.short_chunk == 64 and plan.chunk >= 256
+        assert plan.short_chunk == 128 and plan.chunk >= (chunk or 256)
         for rows in (plan.chunk, 20, 64, 120, 1):
             tokens = np.resize(model.tokens, rows).tolist()
             logits = logits_of(backend, tokens, rows)[: len(model.tokens)]

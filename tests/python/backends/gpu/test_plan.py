@@ -62,6 +62,12 @@ def test_memory_goes_to_the_cache_and_then_to_experts(lite):
         assert max(plan.resident) - min(plan.resident) <= 1
 
 
+def test_a_model_that_nearly_fits_leaves_little_of_the_card_idle_in_decode(planner):
+    plan = planner("v3", layers=5, experts=256)(22, context=4096)
+    assert plan.usage["streaming"] + plan.usage["working"] < 1.5 * GIB
+    assert plan.lent_bytes(1024) == 0 < plan.lent_bytes(4096) < plan.usage["experts"]
+
+
 @pytest.mark.parametrize(("free", "is_cut"), [(24, False), (12, True)])
 def test_a_model_that_fits_leaves_the_host_nothing(lite, free, is_cut):
     plan = lite(free)

@@ -5,7 +5,16 @@ from typing import Protocol
 from torch import Tensor
 
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.memory import Cache, Fetch, Lists, Mailbox, Packed, Partials, States
+from runtime.backends.gpu.memory import (
+    Cache,
+    ExpertRows,
+    Fetch,
+    Lists,
+    Mailbox,
+    Packed,
+    Partials,
+    States,
+)
 from runtime.backends.gpu.spec import HeadPart, Store
 from runtime.graph import ops
 
@@ -22,6 +31,10 @@ class KernelSet(Protocol):
         norm: Tensor | None,
         eps: float,
         out: Tensor,
+    ) -> None: ...
+
+    def activate(
+        self, gate: Tensor, up: Tensor, glu: ops.Glu, out: Tensor, experts: ExpertRows | None = None
     ) -> None: ...
 
     def hyper_weights(
@@ -156,6 +169,8 @@ class KernelSet(Protocol):
         first_row: int,
         out: Tensor,
     ) -> None: ...
+
+    def choose(self, op: ops.Select, scores: Tensor, positions: Tensor, out: Tensor) -> None: ...
 
     def attend_listed(
         self,

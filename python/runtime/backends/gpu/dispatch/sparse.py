@@ -12,8 +12,6 @@ from runtime.backends.gpu.memory import Cache
 from runtime.backends.gpu.spec import SPARSE_FLOATS
 from runtime.graph import ops
 
-_FLOATS_PER_SCORE = 12  # that choosing the best takes
-
 
 def select(
     kernels: KernelSet,
@@ -28,26 +26,16 @@ def select(
     if step.reach <= op.dense_length:
         return
     count = -(-(step.reach // keys.period) // op.block) * op.block
-    size = max(1, SPARSE_FLOATS // (_FLOATS_PER_SCORE * op.groups * count))
+    # Half the room, since the last piece is freed only once the next is made.
+    size = max(1, SPARSE_FLOATS // (2 * op.groups * count))
     for run in [slice(0, len(out))] if step.longest == 1 else [rows for rows, _ in step.spans]:
         for first in range(run.start, run.stop, size):
             rows = slice(first, min(first + size, run.stop))
             scores = torch.empty(rows.stop - first, op.groups, count, device=out.device)
             kernels.index_scores(step, op, query, weights, keys, first, scores)
-            out[rows] = _best(op, scores, step.positions[rows], keys.period)
-
-
-def _best(op: ops.Select, scores: Tensor, positions: Tensor, period: int) -> Tensor:
-    if op.block > 1:
-        scores = torch.unflatten(scores, 2, (-1, op.block)).amax(3)
-    spans = torch.arange(scores.shape[2], device=scores.device)
-    if op.local:
-        ages = ((positions[:, None, None] + 1) // period - 1) // op.block - spans
-        scores.masked_fill_((ages >= 0) & (ages < op.local), torch.inf)
-    # Whole numbers that sort as the scores do, and put the earlier of two equals first.
-    bits = scores.view(torch.int32)
-    ranks = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long() * 2**32 - spans
-    return ranks.topk(op.top_k, sorted=False).indices.flatten(1)
+            if op.block > 1:
+                scores = torch.unflatten(scores, 2, (-1, op.block)).amax(3)
+            kernels.choose(op, scores, step.positions[rows], out[rows])
 
 
 def attend_sparsely(

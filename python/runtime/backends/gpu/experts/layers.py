@@ -21,11 +21,10 @@ from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.experts.streaming import Streamer
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.loading import Packer
-from runtime.backends.gpu.memory import Arena, Fetch, Lists, Packed
+from runtime.backends.gpu.memory import Arena, ExpertRows, Fetch, Lists, Packed
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.spec import FEW_ROWS, Store
 from runtime.backends.gpu.torch_ops.gates import (
-    activate,
     add_expert_bias,
     expert_scores,
     write_routes,
@@ -80,10 +79,10 @@ class Experts:
         self.residency.lend(lent)
         self._on_device, self._is_alone = self.residency.present, rows == outputs == 1
         self._streamed_rows = rows if rows > FEW_ROWS else 0
-        if max(rows, outputs) > self._plan.short_chunk:  # which is all that the CPU has room for
-            self._on_device = self._streamer.begin(rows, outputs, 1, lent)
-        elif rows > FEW_ROWS:
-            self._on_device = self._streamer.begin(rows, outputs, self.streamed_share, 0)
+        if max(rows, outputs) > FEW_ROWS:
+            fits_the_cpu = max(rows, outputs) <= self._plan.short_chunk
+            share = self.streamed_share if fits_the_cpu else 1
+            self._on_device = self._streamer.begin(rows, outputs, share, lent)
         self.host.take_busy_seconds()
         with self.host.step():
             yield
@@ -153,19 +152,16 @@ class Experts:
             inner = hidden[:, :, : gate.rows]
             if apart:
                 multiply(x, gate, inner, Store.SET)
-                # This also spoils the choices of other groups, which are done or yet to be set.
-                ups, first = (
-                    apart[0][:, :, : up.rows],
-                    self._plan.slices[layer][shard][0].rows.start,
-                )
-                if gate is up:
-                    add_expert_bias(inner, apart[2], routes, first)
-                    ups.copy_(inner)
-                else:
+                ups = inner if gate is up else apart[0][:, :, : up.rows]
+                if gate is not up:
                     multiply(x, up, ups, Store.SET)
-                    add_expert_bias(inner, apart[1], routes, first)
-                    add_expert_bias(ups, apart[2], routes, first)
-                activate(inner, ups, self._plan.spec.experts[layer].glu)
+                first = self._plan.slices[layer][shard][0].rows.start
+                biases = (apart[2 if gate is up else 1], apart[2])
+                own = (None if bias is None else bias[:, first:] for bias in biases)
+                glu = self._plan.spec.experts[layer].glu
+                self._kernels.activate(
+                    inner, ups, glu, inner, ExpertRows(routes, picks, span, *own)
+                )
             else:
                 multiply(x, up, inner, Store.SET, gate=gate)
             multiply(inner, down, products, Store.ADD if shard else Store.SET)

@@ -1,6 +1,8 @@
 """The Triton kernels. `torch_ops/reference.py` defines what each of these functions does."""
 
+from runtime.backends.gpu.kernels.activation import activate
 from runtime.backends.gpu.kernels.attention.caches import compress, rotate, write_cache
+from runtime.backends.gpu.kernels.attention.choice import choose
 from runtime.backends.gpu.kernels.attention.dense import attend
 from runtime.backends.gpu.kernels.attention.heads import place_heads
 from runtime.backends.gpu.kernels.attention.latent import attend_expanded, expand_latents
@@ -17,9 +19,11 @@ from runtime.backends.gpu.kernels.rows import combine, embed
 from runtime.backends.gpu.kernels.streams import hyper_weights, mix_streams
 
 __all__ = [
+    "activate",
     "attend",
     "attend_expanded",
     "attend_listed",
+    "choose",
     "collect",
     "combine",
     "compress",

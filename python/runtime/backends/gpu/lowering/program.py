@@ -26,7 +26,7 @@ from runtime.graph import Graph, Weight, ops
 from runtime.graph.patterns import as_product, ends_block, gate_and_up, without_cap, without_scale
 
 _Terms = list[tuple[Rows, float]]
-_IN_TORCH = ops.Gated | ops.StreamScores | ops.MatchGate
+_IN_TORCH = ops.StreamScores | ops.MatchGate
 
 
 def lower(graph: Graph) -> GpuProgramSpec:
@@ -116,6 +116,11 @@ class _Lowering:
                 return self._gated(*products, self._rows(op, "float16"))
             case ops.Multiply() | ops.Activation() | ops.Concat() | ops.Gated(glu=ops.SWIGLU):
                 return self._elementwise(op)
+            case ops.Gated():
+                gate, up = (self._whole(x).by_head() for x in (op.gate, op.up))
+                out = self._rows(op, self._element(op))
+                self._emit(do.Activate(gate, up, op.glu, out.by_head()))
+                return out
             case ops.Attend() | ops.AttendLatent() | ops.Compress() | ops.Rotate():
                 return self._attention.lower(op)
             case ops.LayerNorm():
@@ -220,10 +225,13 @@ class _Lowering:
         self.spec.adapter_count = op.stack.shape[0]
         return self.spec.picks.setdefault(op in self._graph.on_outputs, self._rows(op, "int32", 1))
 
-    def _elementwise(self, op: ops.Op) -> Rows:
+    def _element(self, op: ops.Op) -> Element:
         products = (ops.Linear, ops.AdapterLinear)
         for_products = all(isinstance(user, products) for user in self._graph.users[op])
-        out, start = self._rows(op, "float16" if for_products else "float32"), 0
+        return "float16" if for_products else "float32"
+
+    def _elementwise(self, op: ops.Op) -> Rows:
+        out, start = self._rows(op, self._element(op)), 0
         if isinstance(op, ops.Concat):
             for part in op.parts:
                 place = out.columns(start, part.width)
@@ -273,7 +281,8 @@ class _Lowering:
         if op.glu != ops.SWIGLU or not op.gate or op.gate_bias or op.up_bias or op.down_bias:
             ups = self._rows(op, "float16", top_k * op.down.columns).by_head(top_k)
             apart = [ups, _vector(op.gate_bias), _vector(op.up_bias)]
-            self.spec.allow_temporaries(row_floats=top_k * max(op.width, op.down.columns))
+        if op.down_bias:
+            self.spec.allow_temporaries(row_floats=top_k * op.width)
         self._emit(do.StartExperts(layer, x, *choices, lists, hidden, products, apart))
         out = self._rows(op)
         self._unfinished = do.FinishExperts(layer, *choices, products, _vector(op.down_bias), out)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from runtime.backends.gpu.memory import ExpertRows
 from runtime.backends.gpu.spec import LARGEST_HALF, NOWHERE
 from runtime.graph import ops
 
@@ -32,33 +33,39 @@ def elementwise(
         out.clamp_(-LARGEST_HALF, LARGEST_HALF)
 
 
-def add_expert_bias(rows: Tensor, bias: Tensor | None, routes: Tensor, first: int = 0) -> None:
-    """To each `[row, choice]`, its expert's bias from column `first`."""
+def add_expert_bias(rows: Tensor, bias: Tensor | None, routes: Tensor) -> None:
+    """To each `[row, choice]`, its expert's bias."""
     if bias is not None:
-        rows += bias[:, first : first + rows.shape[2]][routes[:, : rows.shape[1]].long()]
+        rows += bias[:, : rows.shape[2]][routes[:, : rows.shape[1]].long()]
 
 
-def activate(gate: Tensor, up: Tensor, glu: ops.Glu) -> None:
-    """Leaves the result in `gate`, and spoils `up`."""
+def activate(
+    gate: Tensor, up: Tensor, glu: ops.Glu, out: Tensor, experts: ExpertRows | None = None
+) -> None:
+    """Of `[rows, slots, width]`. `out` may be either input."""
+    gate, up = (x.to(torch.float32, copy=True) for x in (gate, up))
+    if experts:
+        add_expert_bias(gate, experts.gate_bias, experts.routes)
+        add_expert_bias(up, experts.up_bias, experts.routes)
     if glu.limit:
         up.clamp_(-glu.limit, glu.limit)
         if not glu.limits_result:
             gate.clamp_(max=glu.limit)
     if glu.up_cap:
         up.div_(glu.up_cap).tanh_().mul_(glu.up_cap)
-    if glu.shift:
-        up.add_(glu.shift)
-    opened = _FUNCTIONS[glu.function](gate if glu.slope == 1 else gate * glu.slope)
-    if glu.slope != 1:
-        opened /= glu.slope
+    opened = _FUNCTIONS[glu.function](gate * glu.slope) / glu.slope
     if glu.gate_cap:  # by the share of the gate that the cap leaves
         gate.div_(glu.gate_cap)
         opened *= torch.where(gate == 0, 1, gate.tanh() / gate)
-    torch.mul(
-        opened.clamp_(max=glu.limit) if glu.limits_result and glu.limit else opened, up, out=gate
-    )
-    if gate.dtype is torch.float16:
-        gate.clamp_(-LARGEST_HALF, LARGEST_HALF)
+    if glu.limits_result and glu.limit:
+        opened.clamp_(max=glu.limit)
+    opened *= up + glu.shift
+    if out.dtype is torch.float16:
+        opened.clamp_(-LARGEST_HALF, LARGEST_HALF)
+    if experts:
+        inside = (experts.indices >= experts.span.start) & (experts.indices < experts.span.stop)
+        opened = torch.where(inside[:, :, None], opened, out)
+    out.copy_(opened)
 
 
 def scale_routes(routes: Tensor, gains: Tensor) -> None:

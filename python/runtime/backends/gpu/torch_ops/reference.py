@@ -19,11 +19,13 @@ from runtime.backends.gpu.torch_ops.caches import cached_parts, turned
 from runtime.backends.gpu.torch_ops.caches import compress as compress
 from runtime.backends.gpu.torch_ops.caches import rotate as rotate
 from runtime.backends.gpu.torch_ops.caches import write_cache as write_cache
+from runtime.backends.gpu.torch_ops.gates import activate as activate
 from runtime.backends.gpu.torch_ops.gates import expert_scores, write_routes
 from runtime.backends.gpu.torch_ops.recurrent import convolve as convolve
 from runtime.backends.gpu.torch_ops.recurrent import delta_net as delta_net
 from runtime.backends.gpu.torch_ops.recurrent import state_space as state_space
 from runtime.backends.gpu.torch_ops.sparse import attend_listed as attend_listed
+from runtime.backends.gpu.torch_ops.sparse import choose as choose
 from runtime.backends.gpu.torch_ops.sparse import index_scores as index_scores
 from runtime.backends.gpu.torch_ops.streams import mix_streams as mix_streams
 from runtime.graph import ops

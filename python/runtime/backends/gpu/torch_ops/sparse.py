@@ -91,3 +91,13 @@ def _chosen(step: Inputs, cache: Cache, op: ops.Select, choices: Tensor) -> _Lis
     rest = (covered + torch.arange(tail, device=starts.device)).expand(-1, op.groups, -1)
     numbers = torch.cat([spans.masked_fill(spans >= covered, step.reach), rest], 2)
     return numbers, numbers < lengths // cache.period
+
+
+def choose(op: ops.Select, scores: Tensor, positions: Tensor, out: Tensor) -> None:
+    """From `[row, group, span]`, each group's best spans in the order of their numbers."""
+    spans = torch.arange(scores.shape[2], device=scores.device)
+    if op.local:
+        ages = ((positions[:, None, None] + 1) // op.keys.period - 1) // op.block - spans
+        scores = scores.masked_fill((ages >= 0) & (ages < op.local), torch.inf)
+    best = scores.sort(descending=True, stable=True).indices[:, :, : op.top_k]
+    out.copy_(best.sort().values.flatten(1))

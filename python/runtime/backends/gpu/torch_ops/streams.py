@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
-from runtime.backends.gpu.torch_ops.gates import activate
 from runtime.graph import ops
 
 
 def evaluate(op: ops.Op, xs: list[Tensor], weights: list[Tensor], out: Tensor) -> None:
     """The lists follow the op's fields."""
     match op:
-        case ops.Gated():
-            activate(out.copy_(xs[0]), xs[1].to(out.dtype, copy=True), op.glu)
         case ops.StreamScores():
             streams = torch.stack(xs, 1).float()
             sizes = (streams.square().mean(2) + op.eps).rsqrt()

@@ -1,0 +1,53 @@
+"""Activations and an indexer's choice, on a GPU or else with TRITON_INTERPRET=1."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from runtime.backends.gpu.memory import ExpertRows
+from runtime.backends.gpu.torch_ops import reference
+from runtime.graph.ops import Glu
+from support.hybrid import open_device
+
+
+@pytest.fixture
+def device():
+    torch.manual_seed(0)
+    return open_device("triton")
+
+
+@pytest.mark.parametrize(
+    "glu",
+    [
+        Glu(slope=1.702, limit=7, shift=1),
+        Glu(limit=2, limits_result=True),
+        Glu(function="gelu"),
+        Glu(function="relu"),
+        Glu(gate_cap=4, up_cap=25),
+    ],
+)
+def test_activations_touch_only_their_own_experts(device, glu):
+    gate, up = (5 * torch.randn(3, 2, 1100, device=device.place) for _ in range(2))
+    gate[0, 0, :2] = torch.tensor([0, 1e-4])
+    indices = torch.tensor([[1, 0], [2, 3], [1, 2]], dtype=torch.int32, device=device.place)
+    bias = torch.randn(4, 1200, device=device.place)[:, 100:]
+    for experts in (None, ExpertRows((3 - indices).float(), indices, range(1, 3), None, bias)):
+        found, expected = gate.clone(), gate.clone()
+        device.kernels.activate(found, up, glu, found, experts)
+        reference.activate(expected, up, glu, expected, experts)
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("block", "local"), [(1, 0), (4, 2)])
+@pytest.mark.parametrize("levels", [3, 10**6])
+def test_the_best_spans_are_chosen_and_the_earliest_of_equals(device, block, local, levels):
+    op = SimpleNamespace(top_k=70, keys=SimpleNamespace(period=2), block=block, local=local)
+    seen = torch.tensor([0, 3, 70, 71, 4096, 5000], device=device.place)
+    scores = (torch.randn(6, 2, 5000, device=device.place) * levels).round() - 2 * levels
+    scores.masked_fill_(torch.arange(5000, device=device.place) >= seen[:, None, None], -torch.inf)
+    positions = (2 * block * seen - 1).clamp(min=0).int()
+    found, expected = (positions.new_full((6, 140), -1) for _ in range(2))
+    device.kernels.choose(op, scores, positions, found)
+    reference.choose(op, scores, positions, expected)
+    assert found.tolist() == expected.tolist()
