@@ -24,6 +24,9 @@ struct Q8Block {
   int32_t bias;
   int32_t first_half_bias;
   float sum;  // scale * the sum of the codes, for weights with a minimum
+  // What rounding left, in sixteenths of a step, plus 8: the first half's in the low nibbles. A
+  // kernel that rounds again under a wider scale adds these first, or both errors would count.
+  uint8_t rests[kBlockColumns / 2];
 };
 
 struct Q8RowHeader {

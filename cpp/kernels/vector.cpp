@@ -174,6 +174,15 @@ void encode_q8(const float* x, int count, uint8_t* out) {
     block->bias = -128 * total;
     block->first_half_bias = -128 * first;
     block->sum = scale * static_cast<float>(total);
+
+    const F32 inverse = splat(scale > 1e-30F / 127 ? 16 / scale : 0);
+    const auto rest = [&](ptrdiff_t v) RUNTIME_INLINE {
+      const F32 sixteenths = load_floats(x + i + v * kLanes) * inverse;
+      return round_to_int(min(sixteenths - to_float(codes[v]) * 16, splat(7.0F))) + 8;
+    };
+#pragma GCC unroll 4
+    for (ptrdiff_t v = 0; v < kBlockVectors / 2; ++v)
+      store_i8(block->rests + v * kLanes, rest(v) | rest(v + kBlockVectors / 2) << 4);
   }
 }
 

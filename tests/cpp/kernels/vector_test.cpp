@@ -159,6 +159,18 @@ TEST_P(EncodingTest, BlocksCarryTheSumsOfTheirCodes) {
   }
 }
 
+TEST_P(EncodingTest, ABlocksRestsGiveFourMoreBits) {
+  for (const Row& x : {Random().row(32), Row(32, 0), joined(Row(16, -1), Row(16, 0.3))}) {
+    const auto block = load_unaligned<Q8Block>(encoded(tier(), Encoding::kQ8, x).get());
+    for (int i = 0; i < kBlockColumns; ++i) {
+      const int rest = (block.rests[i % 16] >> (i / 16 * 4) & 15) - 8;
+      // Half a sixteenth, or a whole one where 8 would not fit.
+      const double bound = block.scale / (rest == 7 ? 15.9 : 31.9);
+      EXPECT_NEAR(block.scale * (block.codes[i] + rest / 16.0), x[i], bound);
+    }
+  }
+}
+
 SUITE_ON_EVERY_TIER(CacheTypeTest);
 
 Row through_cache(const Kernels& tier, CacheType type, const Row& row) {
