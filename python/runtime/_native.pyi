@@ -5,7 +5,7 @@ import enum
 import numpy
 import numpy.typing
 import typing
-__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'CONVOLUTION_STRIP', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'ChoiceRule', 'Codebook', 'Columns', 'Combine', 'Compress', 'Convolution', 'Cost', 'DeltaNet', 'DeltaSplit', 'DeltaWeights', 'Elementwise', 'Embed', 'EncodeLatents', 'EncodedLatents', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'Experts', 'Format', 'GIVEN_TOKEN', 'GateFunction', 'GatedActivation', 'Gather', 'Glu', 'GroupedLinear', 'HYPER_STRIP', 'HeadLinear', 'HeadPart', 'HyperRule', 'HyperWeigher', 'Kernels', 'KeyShare', 'KeySource', 'LayerNorm', 'Lengths', 'Linear', 'LinearSum', 'LinearTerm', 'MAX_DRAFTED', 'MatchGate', 'MatmulTrial', 'Matrix', 'MergeChoices', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'PARTIALS_PER_WORKER', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'Rates', 'RecurrentOp', 'RopeTable', 'RoundForecast', 'Route', 'RoutingRule', 'RowSet', 'RowShare', 'SEGMENT_TOKENS', 'SOFTMAX_STRIP', 'Scoring', 'Select', 'SoftmaxWeigher', 'SparseAttention', 'StateSlots', 'StateSpace', 'StateSpaceWeights', 'StreamRead', 'StreamWrite', 'Streams', 'Temperature', 'Term', 'VALUE_STRIP', 'Weigher', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'convolution_state_bytes', 'decode', 'deinterleave', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'forecast', 'form_of', 'head_state_bytes', 'likely_tokens', 'locate_rows', 'measure_barriers', 'measure_multiply_rate', 'measure_read_rate', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'set_tuning', 'softmax_width', 'state_space_bytes', 'unpack', 'uses_tiles']
+__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'CONVOLUTION_STRIP', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'Candidates', 'ChoiceRule', 'Codebook', 'Columns', 'Combine', 'Compress', 'Convolution', 'Cost', 'DeltaNet', 'DeltaSplit', 'DeltaWeights', 'Elementwise', 'Embed', 'EncodeLatents', 'EncodedLatents', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'Experts', 'Format', 'GIVEN_TOKEN', 'GateFunction', 'GatedActivation', 'Gather', 'Glu', 'GroupedLinear', 'HYPER_STRIP', 'HeadLinear', 'HeadPart', 'HyperRule', 'HyperWeigher', 'Kernels', 'KeyShare', 'KeySource', 'LayerNorm', 'Lengths', 'Linear', 'LinearSum', 'LinearTerm', 'MAX_DRAFTED', 'MatchGate', 'MatmulTrial', 'Matrix', 'MergeChoices', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'PARTIALS_PER_WORKER', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'Rates', 'RecurrentOp', 'RopeTable', 'RoundForecast', 'Route', 'RoutingRule', 'RowSet', 'RowShare', 'SEGMENT_TOKENS', 'SOFTMAX_STRIP', 'Scoring', 'Select', 'SoftmaxWeigher', 'SparseAttention', 'StateSlots', 'StateSpace', 'StateSpaceWeights', 'StreamRead', 'StreamWrite', 'Streams', 'Temperature', 'Term', 'VALUE_STRIP', 'Weigher', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'convolution_state_bytes', 'decode', 'deinterleave', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'forecast', 'form_of', 'head_state_bytes', 'likely_tokens', 'locate_rows', 'measure_barriers', 'measure_multiply_rate', 'measure_read_rate', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'set_tuning', 'softmax_width', 'state_space_bytes', 'unpack', 'uses_tiles']
 class Encoding(enum.IntEnum):
     BF16 = ...
     F32 = ...
@@ -288,14 +288,17 @@ class ChoiceRule:
 class KeyShare:
     def __init__(self, index: int, count: int) -> None:
         ...
+class Candidates:
+    def __init__(self, choices: Activations, rule: ChoiceRule) -> None:
+        ...
 class Select(Op):
-    def __init__(self, query: HeadPart, heads: int, weights: Columns | None, relu: bool, keys: CachedKeys, rule: ChoiceRule, share: KeyShare, ranks: Activations, output: Activations) -> None:
+    def __init__(self, query: HeadPart, heads: int, weights: Columns | None, relu: bool, keys: CachedKeys, rule: ChoiceRule, share: KeyShare, ranks: Activations, output: Activations, within: Candidates | None = None) -> None:
         ...
 class MergeChoices(Op):
     def __init__(self, shares: collections.abc.Sequence[Activations], rule: ChoiceRule, output: Activations) -> None:
         ...
 class SparseAttention(Op):
-    def __init__(self, query: collections.abc.Sequence[HeadPart], heads: int, scale: float, sources: collections.abc.Sequence[CachedKeys], choices: Activations, rule: ChoiceRule, first_position: int, partials: Activations, output: Activations, extras: AttentionExtras = ..., content: int = 0) -> None:
+    def __init__(self, query: collections.abc.Sequence[HeadPart], heads: int, scale: float, sources: collections.abc.Sequence[CachedKeys], choices: Activations, rule: ChoiceRule, first_position: int, partials: Activations, output: Activations, extras: AttentionExtras = ..., content: int = 0, block: int = 0) -> None:
         ...
 class Compress(Op):
     def __init__(self, raw: Cache, period: int, runs: int, bias: collections.abc.Sequence[float], output: Activations) -> None:

@@ -62,8 +62,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
             path = path.parent
         if not path.is_dir():
             return normalized(read_gguf(path, FAMILIES))
-        checkpoint = normalized(read_folder(path, FAMILIES.values()))
-    return replace(checkpoint, metadata={**checkpoint.metadata, **read_vocabulary(path)})
+        checkpoint = read_folder(path, FAMILIES.values())
+    checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **read_vocabulary(path)})
+    with blaming(path):
+        return normalized(checkpoint)
 
 
 def _from_hub(model: HubModel, offline: bool, progress: Progress | None) -> Path:

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -17,7 +18,32 @@ constexpr int kChoicesPerTile = 64;
 constexpr int kSampling = 8;      // keys for each that is sampled
 constexpr int kPagesPerRun = 16;  // with fewer, reading the queries is much of a task
 
+// The chosen spans that end after `key`.
+std::span<const int32_t> spans_from(const Candidates& within, int row, int key) {
+  const int32_t* choice = within.rule.in(*within.choices, row, 0);
+  const std::span spans(choice + 1, std::clamp(choice[0], 0, within.rule.top_k));
+  return {std::ranges::lower_bound(spans, key / within.rule.block), spans.end()};
+}
+
 }  // namespace
+
+int Candidates::next(int row, int position, int key) const {
+  if (position < rule.dense_length()) return key;
+  const auto spans = spans_from(*this, row, key);
+  return spans.empty() ? INT32_MAX : std::max(key, spans.front() * rule.block);
+}
+
+void Candidates::mask(int row, int position, int first_key, int32_t* ranks) const {
+  if (position < rule.dense_length()) return;
+  int done = 0;
+  for (const int64_t span : spans_from(*this, row, first_key)) {
+    const int64_t start = span * rule.block - first_key;
+    if (start >= kPageTokens) break;
+    if (start > done) std::fill(ranks + done, ranks + start, INT32_MIN);
+    done = static_cast<int>(std::clamp<int64_t>(start + rule.block, done, kPageTokens));
+  }
+  std::fill(ranks + done, ranks + kPageTokens, INT32_MIN);
+}
 
 // Makes one group's choice for one token, from the ranks of its keys in order.
 class Select::Chooser {
@@ -86,7 +112,7 @@ struct Select::Workspace : ScratchLayout {
 
 Select::Select(const HeadPart& query, int heads, std::optional<Columns> weights, bool relu,
                std::shared_ptr<CachedKeys> keys, ChoiceRule rule, KeyShare share,
-               ActivationsPtr ranks, ActivationsPtr output)
+               ActivationsPtr ranks, ActivationsPtr output, std::optional<Candidates> within)
     : query_({query}, heads),
       heads_(heads),
       weights_(std::move(weights)),
@@ -95,7 +121,8 @@ Select::Select(const HeadPart& query, int heads, std::optional<Columns> weights,
       rule_(rule),
       share_(share),
       ranks_(std::move(ranks)),
-      output_(std::move(output)) {
+      output_(std::move(output)),
+      within_(std::move(within)) {
   rule_.check(output_);
   require_rows(ranks_, kSegmentTokens);
   require(keys_ && keys_->heads() == 1 && keys_->key_width() == query_.width() &&
@@ -109,6 +136,13 @@ Select::Select(const HeadPart& query, int heads, std::optional<Columns> weights,
                 width == heads && start >= 0 && start <= rows->width() - width,
             "an indexer needs a weight for each head");
   }
+  if (within_) {
+    const ChoiceRule& outer = within_->rule;
+    outer.check(within_->choices);
+    require(outer.period == rule_.period && outer.groups == 1 && rule_.groups == 1 &&
+                rule_.block == 1 && (outer.top_k - 1) * outer.block + 1 >= rule_.top_k,
+            "the candidates do not fit the indexer");
+  }
   max_tile_ = std::clamp(kQueriesPerTile / heads, 1, kChoicesPerTile / rule_.groups);
 }
 
@@ -119,6 +153,7 @@ void Select::prepare(const Step& step, int workers) {
   keys_->cache().check_pages(step);
   output_->rows_in(step);
   if (weights_) weights_->rows->rows_in(step);
+  if (within_) within_->choices->rows_in(step);
 
   jobs_.clear();
   int tokens = 0;
@@ -178,6 +213,15 @@ void Select::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
   }
 }
 
+// The first page from `first` on in which one of the tokens has a candidate.
+int Select::next_page(const Job& job, int token, int tokens, int first) const {
+  if (!within_) return first;
+  int key = INT32_MAX;
+  for (int i = token; i < token + tokens; ++i)
+    key = std::min(key, within_->next(job.sequence.first_row + i, job.sequence.past + i, first));
+  return key - key % kPageTokens;
+}
+
 // Calls `take(choice, ranks, first key, count)` for each group of each token, a page at a time.
 template <class Take>
 void Select::score(const Job& job, int token, int tokens, int first_key, int end_key,
@@ -203,17 +247,27 @@ void Select::score(const Job& job, int token, int tokens, int first_key, int end
     return rows.memory();
   };
   end_key = std::min(end_key, rule_.keys(job.sequence.past + token + tokens - 1));
-  Prefetch next = find(first_key);
+  int wanted = next_page(job, token, tokens, first_key);
+  Prefetch next = find(wanted);
   for (int first = first_key; first < end_key; first += kPageTokens) {
     const int count = std::min(job.end_key - first, kPageTokens);
-    const float* keys = has_pages ? reinterpret_cast<const float*>(next.next)
-                                  : keys_->gather(rows, work.keys, nullptr, work.copies).keys;
-    Prefetch prefetch = next = find(first + kPageTokens);
-    kernels.score_keys({work.queries, tokens * heads_, heads_ / rule_.groups, keys, query_.width(),
-                        relu_, work.ranks},
-                       prefetch);
-    for (int i = 0; i < tokens * rule_.groups; ++i)
-      take(i, work.ranks + i * kPageTokens, first, count);
+    if (first == wanted) {
+      const float* keys = has_pages ? reinterpret_cast<const float*>(next.next)
+                                    : keys_->gather(rows, work.keys, nullptr, work.copies).keys;
+      wanted = next_page(job, token, tokens, first + kPageTokens);
+      Prefetch prefetch = next = find(wanted);
+      kernels.score_keys({work.queries, tokens * heads_, heads_ / rule_.groups, keys,
+                          query_.width(), relu_, work.ranks},
+                         prefetch);
+    }
+    for (int i = 0; i < tokens * rule_.groups; ++i) {
+      int32_t* ranks = work.ranks + i * kPageTokens;
+      if (within_) {
+        within_->mask(job.sequence.first_row + token + i, job.sequence.past + token + i, first,
+                      ranks);
+      }
+      take(i, ranks, first, count);
+    }
   }
 }
 

@@ -19,6 +19,17 @@ struct KeyShare {
   int count = 1;
 };
 
+// Another indexer's choices among the same positions, outside which no key is chosen.
+struct Candidates {
+  ActivationsPtr choices;
+  ChoiceRule rule;
+
+  // The first key from `key` on that the token may choose, or INT32_MAX.
+  int next(int row, int position, int key) const;
+  // Gives the others of a page's keys a rank that is never chosen.
+  void mask(int row, int position, int first_key, int32_t* ranks) const;
+};
+
 // An indexer: scores every cached key for each token, and chooses the best spans.
 //
 // A task takes some tokens through all the keys, and keeps only their best. When there are too few
@@ -29,7 +40,7 @@ class Select : public Op {
   // `ranks` is room for the scores of separate segments, in rows of kSegmentTokens.
   Select(const HeadPart& query, int heads, std::optional<Columns> weights, bool relu,
          std::shared_ptr<CachedKeys> keys, ChoiceRule rule, KeyShare share, ActivationsPtr ranks,
-         ActivationsPtr output);
+         ActivationsPtr output, std::optional<Candidates> within = {});
 
   int stages() const override { return 2; }
   size_t scratch_bytes() const override;
@@ -61,6 +72,7 @@ class Select : public Op {
   template <class Take>
   void score(const Job& job, int token, int tokens, int first_key, int end_key,
              const Workspace& work, Take take) const;
+  int next_page(const Job& job, int token, int tokens, int first) const;
   void score_and_choose(const Job& job, int token, int tokens, const Workspace& work) const;
   void score_run(const Job& job, int token, int tokens, int run, const Workspace& work) const;
   bool samples(const Job& job) const;
@@ -77,6 +89,7 @@ class Select : public Op {
   KeyShare share_;
   ActivationsPtr ranks_;
   ActivationsPtr output_;
+  std::optional<Candidates> within_;
   int max_tile_;
   std::vector<Job> jobs_;
   int tasks_[2] = {};

@@ -44,16 +44,19 @@ SparseAttention::SparseAttention(std::vector<HeadPart> query, int heads, float s
                                  std::vector<std::shared_ptr<CachedKeys>> sources,
                                  ActivationsPtr choices, ChoiceRule rule, int first_position,
                                  ActivationsPtr partials, ActivationsPtr output,
-                                 AttentionExtras extras, int content)
+                                 AttentionExtras extras, int content, int block)
     : TiledAttention(std::move(query), heads, scale, first_source(sources), std::move(partials),
                      std::move(output), std::move(extras), content),
       sources_(std::move(sources)),
       choices_(std::move(choices)),
       rule_(rule),
-      first_position_(first_position) {
+      first_position_(first_position),
+      block_(block) {
   const CachedKeys& first = *sources_.front();
   const Cache& last = sources_.back()->cache();
   const bool has_window = writer_.window() < HeadWriter::kNoWindow;
+  require(block == 0 || (block > 0 && !choices_ && sources_.size() == 2 && last.period() == 1),
+          "a block needs a cache of its own, and no indexer");
   if (choices_) {
     rule_.check(choices_);
     require(rule_.groups == 1 || rule_.groups == first.heads(), "a key head lacks its choice");
@@ -75,7 +78,7 @@ SparseAttention::SparseAttention(std::vector<HeadPart> query, int heads, float s
 bool SparseAttention::lists_jobs_like(const TiledAttention& other) const {
   const auto lists = [](const SparseAttention& op) {
     return std::tuple(op.first_position_, op.sources_.size(), op.sources_.back()->cache().period(),
-                      op.choices_ != nullptr, op.rule_.dense_length(), op.rule_.top_k);
+                      op.choices_ != nullptr, op.rule_.dense_length(), op.rule_.top_k, op.block_);
   };
   const auto* twin = dynamic_cast<const SparseAttention*>(&other);
   return twin != nullptr && lists(*twin) == lists(*this);
@@ -85,7 +88,12 @@ size_t SparseAttention::source_scratch_bytes() const {
   return std::max(sources_.front()->gather_bytes(), sources_.back()->gather_bytes());
 }
 
-SparseAttention::List SparseAttention::list_of(size_t source, int position) const {
+SparseAttention::List SparseAttention::list_of(size_t source, int row, int position) const {
+  if (block_ > 0) {
+    const int start = position - row % block_;
+    if (source == 0) return {0, 1, std::max(0, start - writer_.window()), start};
+    return {0, 1, start, start + block_};
+  }
   const int period = sources_[source]->cache().period();
   const int end = (position + 1) / period;
   if (!choices_ || source + 1 < sources_.size() || position < rule_.dense_length())
@@ -97,11 +105,13 @@ SparseAttention::List SparseAttention::list_of(size_t source, int position) cons
 void SparseAttention::list_jobs(const Step& step, std::vector<AttentionJob>& jobs) const {
   if (choices_) choices_->rows_in(step);
   for (const auto& source : sources_) source->cache().check_pages(step);
+  for (const Sequence& sequence : step.sequences())
+    require(block_ == 0 || sequence.length == block_, "a sequence's rows are not one block");
   for (int row = 0; row < step.rows(); ++row) {
     const int position = step.position(row);
     if (position < first_position_) continue;
-    const int first = list_of(0, position).most();
-    const int second = sources_.size() > 1 ? list_of(1, position).most() : 0;
+    const int first = list_of(0, row, position).most();
+    const int second = sources_.size() > 1 ? list_of(1, row, position).most() : 0;
     jobs.push_back({{row, 1, position, nullptr},
                     kSecondList - ceil_div(first, kPageTokens),
                     kSecondList + ceil_div(second, kPageTokens),
@@ -134,7 +144,7 @@ void SparseAttention::attend_list(const Step& step, const Tile& tile, size_t ind
                                   const Part& part, float* softmaxes, Workspace& work) const {
   const CachedKeys& source = *sources_[index];
   const int row = tile.job->sequence.first_row;
-  List list = list_of(index, step.position(row));
+  List list = list_of(index, row, step.position(row));
   if (list.spans > 0) list.chosen = rule_.in(*choices_, row, tile.key_head % rule_.groups) + 1;
   const int length = list.count();
   const int32_t* pages = step.table(row, source.cache().pool());
@@ -163,7 +173,7 @@ Cost SparseAttention::attend_cost(const Tile& tile, int first_page, int end_page
   for (size_t index = 0; index < sources_.size(); ++index) {
     const auto [origin, first, end] = part_of(*tile.job, index, first_page, end_page);
     if (first >= end) continue;
-    const int most = list_of(index, tile.job->sequence.past).most();
+    const int most = list_of(index, tile.job->sequence.first_row, tile.job->sequence.past).most();
     const int keys = std::min(most, (end - origin) * kPageTokens) - (first - origin) * kPageTokens;
     total += sources_[index]->pack_cost(keys) + sources_[index]->attend_cost(keys, tile.count);
   }

@@ -15,11 +15,13 @@ namespace runtime {
 // are numbered from kSecondList and the first's end there, so the root of the tree joins the two.
 class SparseAttention : public TiledAttention {
  public:
-  // Serves the rows from `first_position`.
+  // Serves the rows from `first_position`. With a `block`, each sequence has so many rows, and all
+  // see the first cache's window before them, and each other in the second cache.
   SparseAttention(std::vector<HeadPart> query, int heads, float scale,
                   std::vector<std::shared_ptr<CachedKeys>> sources, ActivationsPtr choices,
                   ChoiceRule rule, int first_position, ActivationsPtr partials,
-                  ActivationsPtr output, AttentionExtras extras = {}, int content = 0);
+                  ActivationsPtr output, AttentionExtras extras = {}, int content = 0,
+                  int block = 0);
 
  private:
   static constexpr int kSecondList = AttentionJob::kAllPages / 2;
@@ -39,7 +41,7 @@ class SparseAttention : public TiledAttention {
               Workspace& work) const override;
   Cost attend_cost(const Tile& tile, int first_page, int end_page) const override;
 
-  List list_of(size_t source, int position) const;
+  List list_of(size_t source, int row, int position) const;
   static Part part_of(const AttentionJob& job, size_t source, int first_page, int end_page);
   void attend_list(const Step& step, const Tile& tile, size_t index, const Part& part,
                    float* softmaxes, Workspace& work) const;
@@ -48,6 +50,7 @@ class SparseAttention : public TiledAttention {
   ActivationsPtr choices_;
   ChoiceRule rule_;
   int first_position_;
+  int block_;
 };
 
 }  // namespace runtime

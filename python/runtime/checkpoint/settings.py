@@ -58,13 +58,13 @@ class Settings:
             raise self._wrong(key, value, f"a list of {length}")
         return [self.at_layer(layer) for layer in range(length)]
 
-    def integers(self, key: str, length: int) -> list[int]:
+    def integers(self, key: str, length: int | None = None) -> list[int]:
         """A list that is not one of layers, of numbers that may take 63 bits."""
         self.asked.add(key)
         value = self.values.get(self.prefix + key)
-        fits = isinstance(value, list) and len(value) == length
+        fits = isinstance(value, list) and length in (None, len(value))
         if not (fits and all(type(item) is int and 0 <= item < 2**63 for item in value or ())):
-            raise self._wrong(key, value, f"a list of {length} whole numbers")
+            raise self._wrong(key, value, f"a list of {length or 'some'} whole numbers")
         return list(value or ())
 
     def section(self, key: str) -> Settings:

@@ -62,12 +62,16 @@ class WeightFile:
             weakref.finalize(data, self._drop_from_cache, mapping, offset - lead)
         return data
 
-    def read_each(self, offsets: list[int], length: int) -> Bytes:
-        """[offset, byte]. Every read is announced first, so that a disk works on many at once."""
+    def announce(self, offsets: list[int], length: int) -> None:
+        """Starts these reads, so that a disk works on many at once."""
         with self._opened() as file:
-            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
             for offset in offsets:
                 os.posix_fadvise(file, offset, length, os.POSIX_FADV_WILLNEED)
+
+    def read_each(self, offsets: list[int], length: int) -> Bytes:
+        """[offset, byte]"""
+        with self._opened() as file:
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
             data = b"".join([os.pread(file, length, offset) for offset in offsets])
         return np.frombuffer(data, np.uint8).reshape(len(offsets), length)
 
@@ -112,9 +116,14 @@ class _StoredRows:
         return data.reshape(stop - start, row_bytes)
 
     def gather(self, rows: NDArray[np.int64]) -> Bytes:
+        return self.file.read_each(self._offsets(rows), self.layout.row_bytes)
+
+    def announce(self, rows: NDArray[np.int64]) -> None:
+        self.file.announce(self._offsets(rows), self.layout.row_bytes)
+
+    def _offsets(self, rows: NDArray[np.int64]) -> list[int]:
         self._check(int(rows.min()), int(rows.max()) + 1)
-        row_bytes = self.layout.row_bytes
-        return self.file.read_each((self.offset + rows * row_bytes).tolist(), row_bytes)
+        return list((self.offset + rows * self.layout.row_bytes).tolist())
 
     def _check(self, start: int, stop: int) -> None:
         name, rows = self.layout.name, self.layout.rows

@@ -132,13 +132,22 @@ class _Concatenation:
         return np.vstack([part.read(int(a), int(b)) for part, (a, b) in pieces if a < b])
 
     def gather(self, rows: NDArray[np.int64]) -> Bytes:
-        owners = self.edges.searchsorted(rows, side="right") - 1
         found = np.empty((len(rows), self.parts[0].row_bytes), np.uint8)
-        for owner in np.unique(owners):
-            found[owners == owner] = self.parts[owner].pick(
-                rows[owners == owner] - self.edges[owner]
-            )
+        for part, places, own in self._by_part(rows):
+            found[places] = part.pick(own)
         return found
+
+    def announce(self, rows: NDArray[np.int64]) -> None:
+        for part, _, own in self._by_part(rows):
+            part.announce(own)
+
+    def _by_part(
+        self, rows: NDArray[np.int64]
+    ) -> Iterator[tuple[Weight, NDArray[np.bool_], NDArray[np.int64]]]:
+        owners = self.edges.searchsorted(rows, side="right") - 1
+        for owner in set(owners.tolist()):
+            places = owners == owner
+            yield self.parts[owner], places, rows[places] - self.edges[owner]
 
 
 def mapped(weight: Weight, change: Callable[[Floats], Floats], columns: int = 0) -> Weight:

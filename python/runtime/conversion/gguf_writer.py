@@ -62,7 +62,7 @@ def _value_types(key: str, value: Any) -> tuple[_Type, _Type | None]:
     kind = _Type.get_type(items[0])
     if key.endswith((".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")):
         kind = _Type.UINT64
-    elif kind == _Type.INT32:
+    elif kind == _Type.INT32 and not key.endswith(".candidate_source_layer"):
         low, high = min(items), max(items)
         fits_unsigned = low >= 0 and high < 2**32
         if fits_unsigned and (items is not value or high >= 2**31):

@@ -15,6 +15,7 @@ _MODULES = (
     "deepseek.deepseek2",
     "deepseek.deepseek32",
     "deepseek.deepseek4",
+    "deepseek.deepseek41",
     "gemma.gemma3",
     "gemma.gemma4",
     "glm.glm4moe",

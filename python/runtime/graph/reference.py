@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from runtime.graph import ops
 from runtime.graph.graph import Graph
-from runtime.graph.reference_caches import compress, select, visible
+from runtime.graph.reference_caches import compress, select, visible, visible_to_blocks
 from runtime.graph.reference_streams import on_streams, sigmoid, softmax, unit_rms
 from runtime.graph.weight import Weight
 
@@ -52,7 +52,7 @@ class Reference:
 
     def evaluate(self, op: ops.Op, *xs: Rows) -> Rows:
         match op:
-            case ops.NgramEmbed():
+            case ops.Lookup():
                 return op.embeddings(np.vstack(list(map(op.rows, self._tokens)))).astype(
                     self._dtype
                 )
@@ -103,7 +103,7 @@ class Reference:
             case ops.Compress():
                 return compress(op, self._heads(xs[0], 1)[:, 0]).reshape(-1, op.width)
             case ops.Select():
-                return select(op, *(self._heads(x, 1)[:, 0] for x in xs))
+                return select(op, *(self._heads(x, 1)[:, 0] if x.ndim == 2 else x for x in xs))
             case ops.Attend():
                 return self._attend_grouped(op, *xs)
             case ops.AttendLatent():
@@ -171,6 +171,8 @@ class Reference:
     def _attend_grouped(self, op: ops.Attend, query: Rows, *rest: Rows) -> Rows:
         caches = [op.cache, op.compressed] if op.compressed else [op.cache]
         masks = [visible(cache, self._tokens.shape[1]) for cache in caches]
+        if op.block:
+            masks = visible_to_blocks(op, self._tokens.shape[1])
         if op.choice:
             masks[-1] = masks[-1] & rest[-1]
         heads, cached = op.cache.heads, rest[: len(caches)]

@@ -19,6 +19,12 @@ def visible(cache: ops.Cache, length: int) -> Array:
     return np.asarray(in_window & (np.arange(1, length + 1) % cache.period == 0))
 
 
+def visible_to_blocks(op: ops.Attend, length: int) -> list[Array]:
+    """[query, key] in each cache, if the text comes a block at a time."""
+    ages = (np.arange(length) // op.block * op.block)[:, None] - np.arange(length)
+    return [(ages > 0) & (ages <= (op.cache.window or length)), (ages <= 0) & (ages > -op.block)]
+
+
 def compress(op: ops.Compress, raw: Array) -> Array:
     """From and to [sequence, position, column]."""
     out = np.zeros((*raw.shape[:2], op.width), raw.dtype)
@@ -35,21 +41,23 @@ def compress(op: ops.Compress, raw: Array) -> Array:
     return out
 
 
-def span_scores(op: ops.Select, query: Array, keys: Array, weights: Array | None = None) -> Array:
+def span_scores(op: ops.Select, query: Array, keys: Array, *others: Array) -> Array:
     """From [sequence, position, column] to [sequence, group, position, span].
 
-    A span that a token cannot choose has -inf, and one that it must has inf.
+    A span that a token cannot choose has -inf, and one that it must has inf. `others` are the
+    heads' weights and the mask of the candidates, if the op has them.
     """
     (sequences, length, _), spans = query.shape, keys.shape[1] // op.span + 1
     heads = query.reshape(sequences, length, op.groups, -1, op.keys.width)
     products = np.einsum("sqghc,skc->sqghk", heads, keys)
     products = products.clip(min=0) if op.relu else products
-    if weights is not None:
-        products = products * weights.reshape(*heads.shape[:-1], 1)
+    if op.head_weights:
+        products = products * others[0].reshape(*heads.shape[:-1], 1)
+    sums = products.sum(axis=3).swapaxes(1, 2)
+    if op.within:
+        sums = np.where(others[-1], sums, np.finfo(sums.dtype).min)
     scores = np.full((sequences, op.groups, length, spans * op.span), -np.inf)
-    scores[..., :length] = np.where(
-        visible(op.keys, length), products.sum(axis=3).swapaxes(1, 2), -np.inf
-    )
+    scores[..., :length] = np.where(visible(op.keys, length), sums, -np.inf)
     best = scores.reshape(*scores.shape[:-1], spans, op.span).max(axis=-1)
     is_open = best > -np.inf
     is_local = np.arange(spans) >= is_open.sum(axis=-1, keepdims=True) - op.local

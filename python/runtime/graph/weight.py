@@ -47,6 +47,7 @@ class Gathers(Protocol):
     """A `read` that has a faster way to scattered rows than one call for each."""
 
     def gather(self, rows: NDArray[np.int64]) -> Bytes: ...
+    def announce(self, rows: NDArray[np.int64]) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,12 @@ class Weight:
 
     def read_floats(self, start: int, stop: int) -> Floats:
         """Rows `start:stop`, dequantized."""
-        return self._dequantized(self.read(start, stop))
+        return self.dequantized(self.read(start, stop))
+
+    def announce(self, rows: NDArray[np.int64]) -> None:
+        """Has the disk start on all these rows at once, ahead of a `pick`."""
+        if isinstance(self.read, Gathers):
+            self.read.announce(rows)
 
     def pick(self, rows: NDArray[np.int64]) -> Bytes:
         """Rows from anywhere."""
@@ -92,9 +98,9 @@ class Weight:
         return np.vstack([self.read(row, row + 1) for row in rows.tolist()])
 
     def pick_floats(self, rows: NDArray[np.int64]) -> Floats:
-        return self._dequantized(self.pick(rows))
+        return self.dequantized(self.pick(rows))
 
-    def _dequantized(self, data: Bytes) -> Floats:
+    def dequantized(self, data: Bytes) -> Floats:
         if self.type in INTEGER_TYPES:
             return data.view(INTEGER_TYPES[self.type]).astype(np.float32)
         blocks = data.reshape(1, -1)  # as one long row: `gguf` pays a fixed price for every 16

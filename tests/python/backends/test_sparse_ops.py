@@ -69,6 +69,16 @@ class Layers(Blocks):
         keys = ops.Cache((self._compress(24, 4, runs=2),), 1, period=4)
         return self.window(self._entries(4, runs=2), self._select(keys, 6))
 
+    def candidates(self, period=1):
+        """They are so few that most pages have none, and their blocks straddle pages."""
+        keys = ops.Cache((self.linear(self.x, 24),), 1, period=period)
+        blocks = replace(self._select(keys, 3), block=5, local=1)
+        entries = ops.Cache((self.linear(self.x, 40),), 1, period=period)
+        return self.window(entries, replace(self._select(keys, 6), within=blocks))
+
+    def pooled_candidates(self):
+        return self.candidates(period=2)
+
     def long_periods(self):
         return self.window(self._entries(128))
 
@@ -87,7 +97,7 @@ class Layers(Blocks):
 
 
 CHOOSING = ["tokens", "pooled", "means", "blocks", "whole_pages", "overlapping"]
-KINDS = [*CHOOSING, "plain_latents", "window", "long_periods"]
+KINDS = [*CHOOSING, "candidates", "pooled_candidates", "plain_latents", "window", "long_periods"]
 
 
 @cache
@@ -98,11 +108,11 @@ def case(kind):
     graph = Graph(logits, 1024, vocab_size=300)
     values, margins = dict(Reference(TOKENS).values(graph)), np.full(len(TOKENS), np.inf)
     for op in (op for op in graph.ops if isinstance(op, ops.Select)):
-        scores = -np.sort(-span_scores(op, *(values[x][None] for x in op.inputs))[0])
+        given = (x[None] if x.ndim == 2 else x for x in map(values.get, op.inputs))
+        scores = -np.sort(-span_scores(op, *given)[0])
         last, next_one = (scores[:, op.dense_length :, op.top_k + i] for i in (-1, 0))
-        margins[op.dense_length :] = (last - next_one).min(axis=0) / scores[
-            np.isfinite(scores)
-        ].std()
+        gaps = (last - next_one).min(axis=0) / scores[abs(scores) < 1e9].std()
+        margins[op.dense_length :] = np.minimum(margins[op.dense_length :], gaps)
     return graph, values[graph.outputs["logits"]], margins
 
 
@@ -131,7 +141,7 @@ def test_in_chunks_and_token_by_token(run_on, kind):
         assert_matches(feed(backend, TOKENS, CUTS), kind)
 
 
-@pytest.mark.parametrize("kind", ["tokens", "blocks", "overlapping"])
+@pytest.mark.parametrize("kind", ["tokens", "blocks", "overlapping", "candidates"])
 def test_sequences_of_other_lengths_share_steps(run_on, kind):
     tables = [[0, 1, 2, 3, 4], [9, 8, 7, 6, 5]]
     with run_on(kind) as backend:
@@ -154,7 +164,7 @@ def test_q8_0_cache(run_on, kind):
 
 
 @pytest.mark.parametrize("device", ["hybrid-cpu", "cuda"])
-@pytest.mark.parametrize("kind", ["tokens", "blocks", "overlapping"])
+@pytest.mark.parametrize("kind", ["tokens", "blocks", "overlapping", "candidates"])
 def test_the_gpu_works_in_pieces_and_records_each_doubling_of_depth(kind, device, monkeypatch):
     open_device(device).close()
     monkeypatch.setattr("runtime.backends.gpu.dispatch.sparse.SPARSE_FLOATS", 2000)
@@ -165,11 +175,25 @@ def test_the_gpu_works_in_pieces_and_records_each_doubling_of_depth(kind, device
         assert max(shape.table for shape in backend._buckets) > 4
 
 
-@pytest.mark.parametrize("kind", CHOOSING)
+@pytest.mark.parametrize("kind", [*CHOOSING, "candidates"])
 def test_no_bit_depends_on_steps_or_threads(kind):
     graph, options = case(kind)[0], {"chunk": 512, "deterministic": True}
     with opened(graph, **options) as one, opened(graph, threads=3, **options) as three:
         np.testing.assert_array_equal(feed(one, TOKENS), feed(three, TOKENS, CUTS))
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_block_sees_itself_and_the_window_before_it(shards):
+    layers = Layers()
+    turned = layers.window(ops.Cache((layers.linear(layers.x, 40),), 1, window=9))
+    mixed = replace(turned, x=replace(turned.x, block=5))
+    graph = Graph(ending_in(layers.linear(mixed, 32)).outputs, 1024, vocab_size=300)
+    expected = Reference(TOKENS[:140]).outputs(graph)["logits"]
+    with opened(graph, tensor_parallel=shards) as backend:
+        logits = feed(backend, TOKENS[:140], range(5, 140, 5))
+        assert row_errors(logits, expected).max() < HALF_NOISE
+        with pytest.raises(ValueError, match="not one block"):
+            feed(backend, TOKENS[:4])
 
 
 @pytest.mark.parametrize("kind", CHOOSING)

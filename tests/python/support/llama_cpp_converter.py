@@ -45,6 +45,8 @@ def _main(tree, *arguments):
             sys.argv.append("--no-mtp")
         if Path(folder, "params.json").exists():
             sys.argv.append("--mistral-format")
+        if Path(output).name.startswith("dspark"):
+            sys.argv.append("--dspark")
         with ExitStack() as patches:
             # One architecture's own tensor names would stay in this table for the next.
             patches.enter_context(patch.dict(TensorNameMap.block_mappings_cfg))

@@ -14,7 +14,7 @@ class NgramInputs:
     """Caches the tokens themselves in the first pool's pages, as a batch has only the new ones."""
 
     def __init__(self, inputs: Iterable[ops.Input], pages: int) -> None:
-        self._ops = [op for op in inputs if isinstance(op, ops.NgramEmbed)]
+        self._ops = [op for op in inputs if isinstance(op, ops.Lookup)]
         self._tokens = np.zeros((pages if self._ops else 0, PAGE_TOKENS), np.int32)
         self.pages = [self._tokens.view(np.uint8)] if self._ops else []  # as `[page, byte]`
 

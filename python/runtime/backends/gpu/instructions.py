@@ -157,6 +157,7 @@ class Select(Instruction):
     query: Rows
     weights: Rows | None
     keys: CachePages
+    within: Rows | None
     out: Rows
 
 

@@ -108,15 +108,15 @@ def _grouping(method: str, settings: Settings) -> groupwise.Grouping:
     return groupwise.Grouping(bits, size if size > 0 else None)
 
 
-def _tile(settings: Settings, key: str) -> Tile | None:
+def _tile(settings: Settings, key: str, unit: int = 128) -> Tile | None:
     match settings.values.get(key):
         case None:
             return None
         case [int(rows), int(columns)] if (
-            0 < rows < 2**31 and 0 < columns < 2**31 and columns % 128 == 0
+            0 < rows < 2**31 and 0 < columns < 2**31 and columns % unit == 0
         ):
             return rows, columns
-    raise _unsupported(f"an FP8 {key} whose width is not a multiple of 128")
+    raise _unsupported(f"an FP8 {key} whose width is not a multiple of {unit}")
 
 
 def _awq(settings: Settings) -> Joiner:
@@ -156,7 +156,8 @@ def _gptq(settings: Settings) -> Joiner:
 def _fp8(settings: Settings) -> Joiner:
     if (kind := settings.text("fmt", "e4m3")) not in ("e4m3", "float8_e4m3fn"):
         raise _unsupported(f"FP8 in {kind}")
-    tile = _tile(settings, "weight_block_size")
+    are_powers = settings.text("scale_fmt", "") == "ue8m0"
+    tile = _tile(settings, "weight_block_size", 32 if are_powers else 128)
 
     def join(tensors: Tensors) -> Tensors:
         """DeepSeek V4 has its own name for the scales, and its experts are bytes of MXFP4."""

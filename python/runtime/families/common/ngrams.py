@@ -89,9 +89,7 @@ def ngrams_from_raw(tensors: Tensors) -> Keys:
     names = [f"{stem}.shard_{index}.weight" for index in range(shards)] or [f"{stem}.weight"]
     table = views.concatenated(stem, [take(tensors, n, (*FLOAT_TYPES, "F8_E4M3")) for n in names])
     if table.type == "F8_E4M3":
-        table = scaled_table(
-            table, take(tensors, f"{stem}.weight_scale", FLOAT_TYPES, 1).floats()[0]
-        )
+        table = scaled_table(table, take(tensors, f"{stem}.weight_scale", FLOAT_TYPES, 1))
     if tensors:
         raise ModelError(f"tensor {min(tensors)} has no place in an n-gram table")
     tensors[f"{TABLE}.weight"] = table

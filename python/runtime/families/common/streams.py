@@ -65,6 +65,31 @@ class HyperConnections(_Copies):
 
 
 @dataclass(frozen=True)
+class LaggedConnections(HyperConnections):
+    """DeepSeek V4.1's: a branch reads by the weights of the one before, and the first one copy."""
+
+    earlier: Op | None = None
+
+    def through(self, layer: ModelReader, name: str, branch: Branch) -> LaggedConnections:
+        weights = self._weights(layer, f"hc_{name}")
+        result = branch(layer, layer.norm(f"{name}_norm", self._joined()))
+        to_write = ops.Slice(weights, range(self.count, weights.width))
+        streams = ops.WriteStreams(self.streams, result, to_write)
+        return replace(self, streams=streams, earlier=weights)
+
+    def on_outputs(self) -> Self:
+        return replace(super().on_outputs(), earlier=self.earlier and ops.OutputRows(self.earlier))
+
+    def final(self, model: ModelReader) -> Op:
+        return model.norm("output_norm", self._joined())
+
+    def _joined(self) -> Op:
+        if self.earlier:
+            return self._read(self.earlier)
+        return ops.Slice(self.streams, range(self.width))
+
+
+@dataclass(frozen=True)
 class GatedStreams(_Copies):
     """Qwen's: a low-rank gate on every value of the normalised streams, in place of each norm."""
 

@@ -24,14 +24,18 @@ _INDEXED_PERIOD = 4  # a layer with this one may not lack its indexer
 
 
 def deepseek4(model: ModelReader) -> Op:
-    """Layers that compress have a RoPE of their own, and only that is scaled."""
-    base = model.settings.number("attention.compress_rope_freq_base", above=1)
-    magnitude = model.settings.number("rope.scaling.yarn_attn_factor", 1.0, above=0)
-    near = _rope(model, {"rope.scaling.type": "none"})
-    far = _rope(model, {"rope.freq_base": base, "rope.scaling.yarn_attn_factor": magnitude})
+    near, far = ropes(model)
     top_k = model.settings.integer("attention.indexer.top_k", least=1)
     attend = partial(_attention, near=near, far=far, top_k=top_k)
-    return decoder(model, attend, _experts, residual=HyperConnections)
+    return decoder(model, attend, experts, residual=HyperConnections)
+
+
+def ropes(model: ModelReader) -> tuple[Rope, Rope]:
+    """Layers that compress have the second, and only that is scaled."""
+    base = model.settings.number("attention.compress_rope_freq_base", above=1)
+    magnitude = model.settings.number("rope.scaling.yarn_attn_factor", 1.0, above=0)
+    far = {"rope.freq_base": base, "rope.scaling.yarn_attn_factor": magnitude}
+    return _rope(model, {"rope.scaling.type": "none"}), _rope(model, far)
 
 
 def _rope(model: ModelReader, keys: Keys) -> Rope:
@@ -41,26 +45,43 @@ def _rope(model: ModelReader, keys: Keys) -> Rope:
 
 
 def _attention(layer: ModelReader, x: Op, near: Rope, far: Rope, top_k: int) -> Op:
-    settings = layer.settings
-    heads, period = settings.integer("attention.head_count", least=1), _period(layer)
+    heads, period = layer.settings.integer("attention.head_count", least=1), _period(layer)
     rope = far if period else near
     query_latent = layer.norm("attn_q_a_norm", layer.linear("attn_q_a", x))
     query = layer.bare_norm(layer.linear("attn_q_b", query_latent), heads)
-    row = layer.norm("attn_kv_a_norm", layer.linear("attn_kv", x))
     is_indexed = period == _INDEXED_PERIOD or (period > 0 and "indexer.proj" in layer)
-    mixed = Attend(
-        _turned(query, heads, rope),
-        Cache((_turned(row, 1, rope),), 1, settings.integer("attention.sliding_window", least=1)),
-        heads,
-        scale=row.width**-0.5,
-        sinks=layer.weight("attn_sinks"),
-        compressed=_compressed(layer, "attn", x, rope) if period else None,
-        choice=_choice(layer, x, query_latent, rope, top_k) if is_indexed else None,
+    window, choice = window_cache(layer, x, rope), None
+    compressed = _compressed(layer, "attn", x, rope) if period else None
+    if is_indexed:
+        keys = _compressed(layer, "indexer", x, rope)
+        choice = choice_among(layer, x, query_latent, rope, keys, top_k)
+    return attention_output(layer, query, rope, window, compressed, choice)
+
+
+def window_cache(layer: ModelReader, x: Op, rope: Rope) -> Cache:
+    row = turned(layer.norm("attn_kv_a_norm", layer.linear("attn_kv", x)), 1, rope)
+    return Cache((row,), 1, layer.settings.integer("attention.sliding_window", least=1))
+
+
+def attention_output(
+    layer: ModelReader,
+    query: Op,
+    rope: Rope,
+    window: Cache,
+    compressed: Cache | None,
+    choice: Select | None,
+    block: int = 0,
+) -> Op:
+    heads, sinks = (
+        layer.settings.integer("attention.head_count", least=1),
+        layer.weight("attn_sinks"),
     )
-    groups = settings.integer("attention.output_group_count", least=1)
+    query, scale = turned(query, heads, rope), window.width**-0.5
+    mixed = Attend(query, window, heads, scale, sinks, compressed, choice, block)
+    groups = layer.settings.integer("attention.output_group_count", least=1)
     down = layer.weight("attn_output_a")
     reduced = GroupedLinear(
-        _turned(mixed, heads, rope.backwards()), reshaped(down, groups, down.rows // groups)
+        turned(mixed, heads, rope.backwards()), reshaped(down, groups, down.rows // groups)
     )
     return layer.linear("attn_output_b", reduced)
 
@@ -69,7 +90,7 @@ def _period(layer: ModelReader) -> int:
     return layer.settings.integer("attention.compress_ratios")
 
 
-def _turned(x: Op, heads: int, rope: Rope) -> Op:
+def turned(x: Op, heads: int, rope: Rope) -> Op:
     """RoPE is on each head's last columns."""
     return Rotate(x, heads, rope, start=max(0, x.width // heads - rope.width))
 
@@ -82,17 +103,19 @@ def _compressed(layer: ModelReader, owner: str, x: Op, rope: Rope) -> Cache:
     pooled = Compress(
         Cache((values, logits), 1, runs * period), period, layer.weight(f"{name}_ape")
     )
-    entries = _turned(layer.norm(f"{name}_norm", pooled), 1, replace(rope, lag=period - 1))
+    entries = turned(layer.norm(f"{name}_norm", pooled), 1, replace(rope, lag=period - 1))
     return Cache((entries,), 1, period=period)
 
 
-def _choice(layer: ModelReader, x: Op, query_latent: Op, rope: Rope, top_k: int) -> Select:
+def choice_among(
+    layer: ModelReader, x: Op, query_latent: Op, rope: Rope, keys: Cache, top_k: int
+) -> Select:
     weights = layer.linear("indexer.proj", x)
-    query = _turned(layer.linear("indexer.attn_q_b", query_latent), weights.width, rope)
-    return Select(query, _compressed(layer, "indexer", x, rope), top_k, weights)
+    query = turned(layer.linear("indexer.attn_q_b", query_latent), weights.width, rope)
+    return Select(query, keys, top_k, weights)
 
 
-def _experts(layer: ModelReader, x: Op) -> Op:
+def experts(layer: ModelReader, x: Op) -> Op:
     layer.skip("exp_probs_b_vl.")  # routes the tokens of images
     return clamped_mlp_or_experts(layer, x, biased_route)
 
@@ -132,7 +155,7 @@ def _hash_layers(config: Settings) -> int:
     return sum(layer.text("mlp_layer_types") == "hash_moe" for layer in layers)
 
 
-def _keys(config: Settings) -> Keys:
+def config_keys(config: Settings) -> Keys:
     config.expect("scoring_func", "sqrtsoftplus")
     config.expect("topk_method", "noaux_tc")
     config.expect("norm_topk_prob", True)
@@ -214,10 +237,11 @@ def _names() -> dict[str, str]:
 
 
 _DEFAULTS = {"head_dim": 512, "num_key_value_heads": 1, "partial_rotary_factor": 0.125}
+MODEL_TYPE = ModelType("deepseek4", config_keys, _DEFAULTS, restated=_restated)
 
 FAMILY = Family(
     wire=deepseek4,
-    model_types={"deepseek_v4": ModelType("deepseek4", _keys, _DEFAULTS, restated=_restated)},
+    model_types={"deepseek_v4": MODEL_TYPE},
     folder_names=_names(),
     raw_tensors=r".*\.tid2eid",
 )

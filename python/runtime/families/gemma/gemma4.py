@@ -45,7 +45,8 @@ class _Sum:
             return cls(x, None)
         projected = model.linear("per_layer_model_proj", x) * x.width**-0.5
         normed = model.norm("per_layer_proj_norm", projected, heads=projected.width // width or 1)
-        own = Lookup(model.weight("per_layer_token_embd"))
+        table = model.weight(name := "per_layer_token_embd")
+        own = Lookup(name, table.columns, table)
         if own.table.rows != model.weight("token_embd").rows:
             raise ModelError(f"tensor {own.table.name} lacks rows for some tokens")
         return cls(x, (normed + own * width**0.5) * 0.5**0.5)

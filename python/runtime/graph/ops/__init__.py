@@ -14,7 +14,6 @@ from runtime.graph.ops.basic import (
     Input,
     LayerNorm,
     Linear,
-    Lookup,
     Multiply,
     Op,
     OutputRows,
@@ -28,7 +27,7 @@ from runtime.graph.ops.basic import (
 )
 from runtime.graph.ops.caches import Cache, Compress, Select
 from runtime.graph.ops.experts import SWIGLU, Experts, Gated, Glu, Route
-from runtime.graph.ops.recurrent import Convolve, DeltaNet, NgramEmbed, StateSpace
+from runtime.graph.ops.recurrent import Convolve, DeltaNet, StateSpace
 from runtime.graph.ops.rope import Rope, Rotate, unrotated
 from runtime.graph.ops.streams import (
     HyperWeights,
@@ -37,6 +36,7 @@ from runtime.graph.ops.streams import (
     StreamScores,
     WriteStreams,
 )
+from runtime.graph.ops.tables import Lookup, NgramEmbed
 
 __all__ = [
     "SWIGLU",

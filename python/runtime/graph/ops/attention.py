@@ -37,6 +37,9 @@ class Attend(Op):
     """Causal grouped-query attention to a cache of keys and values, or of rows that are both.
 
     The rows of `compressed` join the same softmax. `choice` thins those, or else the cache's own.
+
+    With a `block`, a step has so many rows of each sequence. All see the cache's window before the
+    first of them, and of `compressed` only each other.
     """
 
     query: Op
@@ -46,6 +49,7 @@ class Attend(Op):
     sinks: Weight | None = None  # for each head, an unscaled score that has no value
     compressed: Cache | None = None
     choice: Select | None = None
+    block: int = 0
 
     def __post_init__(self) -> None:
         heads, kv_heads = self.heads, self.cache.heads
@@ -57,6 +61,7 @@ class Attend(Op):
         alike = (last.heads, last.head_widths) == (kv_heads, self.cache.head_widths)
         expect(alike and self.cache.period == 1, "the compressed rows are unlike the others")
         _check_choice(self.choice, last)
+        expect(not self.block or (last is not self.cache and not self.choice), "a block's cache")
 
     @property
     def key_width(self) -> int:

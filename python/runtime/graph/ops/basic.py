@@ -111,17 +111,6 @@ class Embed(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lookup(Embed):
-    """A further table, without whose rows the model is wrong."""
-
-    main: bool = False
-
-    @property
-    def needs_tokens(self) -> bool:
-        return True
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class OutputRows(Op):
     """Keeps only the rows that need logits."""
 

@@ -72,12 +72,13 @@ class Compress(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Select(Op):
-    """An indexer's choice of the spans of tokens that attention sees. Only attention reads it.
+    """An indexer's choice of the spans of tokens that attention sees. It has no rows of floats.
 
     A row of `keys` scores the sum over the heads of weight * relu(query · key). A span is `block`
     rows, of which the last span may have fewer, and scores as its best. The `top_k` best spans are
     chosen, the earliest of equals first, and the latest `local` are always among them. Tokens that
-    no span covers yet, because their row of `keys` is unfinished, are seen too.
+    no span covers yet, because their row of `keys` is unfinished, are seen too. With `within`,
+    only the rows in that earlier indexer's spans may be chosen.
     """
 
     query: Op
@@ -88,6 +89,7 @@ class Select(Op):
     block: int = 1
     local: int = 0
     groups: int = 1  # of neighbouring heads, each of which chooses for one key head
+    within: "Select | None" = None
 
     def __post_init__(self) -> None:
         keys, weights = self.keys, self.head_weights
@@ -98,6 +100,11 @@ class Select(Op):
         expect(0 < self.span <= _MAX_SPAN, f"an indexer's blocks of {self.span} tokens")
         expect(0 < self.top_k * self.span <= _MAX_CHOSEN, f"an indexer's top {self.top_k}")
         expect(0 <= self.local <= self.top_k, f"{self.local} local blocks of {self.top_k}")
+        if outer := self.within:
+            alike = outer.keys.period == keys.period
+            expect(alike and outer.groups == self.groups == self.block == 1, "unlike indexers")
+            fewest = (outer.top_k - 1) * outer.block + 1
+            expect(fewest >= self.top_k, f"an indexer's top {self.top_k} of {fewest} candidates")
 
     @property
     def heads(self) -> int:

@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from runtime.graph.ops.basic import Input, Op, expect, expect_shape
-from runtime.graph.weight import Floats, Weight
+from runtime.graph.ops.basic import Op, expect, expect_shape
+from runtime.graph.weight import Weight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,55 +158,3 @@ class Convolve(Op):
     def remembered(self) -> int:
         """Earlier tokens."""
         return (self.weight.columns - 1) * self.dilation
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class NgramEmbed(Input):
-    """A row of the table for each head, by a hash of the n-gram that ends with the token.
-
-    The heads are equal runs for n = 2, 3 and so on. The hash is the XOR of each token's id times
-    the multiplier for its age. All tokens from the latest earlier `separator` back, and those
-    before the text, count as that. The table is far larger than what is read of it, so it is never
-    loaded: a back end looks the rows up before a step, and takes them as an input.
-    """
-
-    table: Weight
-    multipliers: tuple[int, ...]
-    heads: tuple[range, ...]  # each one's rows of the table
-    separator: int
-
-    def __post_init__(self) -> None:
-        heads, table = self.heads, self.table
-        fits = 1 < self.order <= 64 and heads and len(heads) % (self.order - 1) == 0
-        expect(bool(fits), f"{len(heads)} heads of {self.order}-grams")
-        inside = all(0 <= rows.start < rows.stop <= table.rows for rows in heads)
-        expect(inside, f"an n-gram head lies outside the {table.rows} rows of {table.name}")
-        expect(all(0 <= m < 2**63 for m in self.multipliers), "a hash's multiplier is too large")
-        expect_shape(table, table.rows, self.columns // len(heads))
-
-    @property
-    def order(self) -> int:
-        return len(self.multipliers)
-
-    @property
-    def needs_tokens(self) -> bool:
-        return True
-
-    @property
-    def weights(self) -> list[Weight]:
-        return []
-
-    def rows(self, text: NDArray[np.integer]) -> NDArray[np.int64]:
-        """[tokens, heads]"""
-        tokens = text.astype(np.int64)
-        hashes, ended = [tokens * self.multipliers[0]], np.zeros(len(tokens), bool)
-        for multiplier in self.multipliers[1:]:
-            tokens = np.concatenate([[self.separator], tokens[:-1]])
-            ended |= tokens == self.separator
-            hashes.append(hashes[-1] ^ np.where(ended, self.separator, tokens) * multiplier)
-        by_head = np.stack(hashes[1:], 1).repeat(len(self.heads) // (self.order - 1), axis=1)
-        starts, sizes = np.array([(rows.start, len(rows)) for rows in self.heads]).T
-        return np.asarray(starts + by_head % sizes)
-
-    def embeddings(self, rows: NDArray[np.int64]) -> Floats:
-        return self.table.pick_floats(rows.ravel()).reshape(len(rows), self.columns)

@@ -61,8 +61,10 @@ def _places_to_cut(graph: Graph) -> list[int]:
 
 
 def _banked(graph: Graph) -> list[ops.Op]:
+    """Earlier sums, and the weights of streams, by which the next branch may read them."""
     parts = (x for op in graph.ops if isinstance(op, ops.StreamScores) for x in op.parts[1:])
-    return [x.x if isinstance(x, ops.OutputRows) else x for x in parts]
+    lagging = (op for op in graph.ops if isinstance(op, ops.HyperWeights))
+    return [x.x if isinstance(x, ops.OutputRows) else x for x in (*parts, *lagging)]
 
 
 def _crossing(graph: Graph, place: int) -> list[ops.Op]:

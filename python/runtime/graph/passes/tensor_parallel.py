@@ -307,7 +307,8 @@ class _Sharder:
         if isinstance(op, ops.Attend):
             sinks = _part(op.sinks, 0, heads)
             compressed = op.compressed and self._cache(op.compressed, team, keys)
-            return ops.Attend(query, cached, len(heads), op.scale, sinks, compressed, choice)
+            seen = (compressed, choice, op.block)
+            return ops.Attend(query, cached, len(heads), op.scale, sinks, *seen)
         to_latent, to_key, to_value = (part_of(weight, 0, heads) for weight in op.weights)
         return ops.AttendLatent(query, cached, to_latent, to_key, to_value, op.scale, choice)
 
@@ -319,6 +320,7 @@ class _Sharder:
             keys=self._cache(op.keys, team, range(1)),
             head_weights=op.head_weights and self._split(op.head_weights, team, heads),
             groups=len(groups),
+            within=op.within and self._choice(op.within, team, range(1)),
         )
         self.choices.setdefault((op, groups), []).append(share)
         return self._on(team, share)

@@ -143,7 +143,8 @@ class AttentionLowering:
         seen = (sources, choices, choice_rule(op.choice), _dense_length(op))
         arguments = (query, op.heads, op.scale, *seen, partials, output)
         extras = extras or Call(_native.AttentionExtras)
-        call = Call(_native.SparseAttention, *arguments, extras, self._content(op))
+        block = op.block if isinstance(op, ops.Attend) else 0
+        call = Call(_native.SparseAttention, *arguments, extras, self._content(op), block)
         self._spec.add("attention", output.team, call, partials, output)
 
 

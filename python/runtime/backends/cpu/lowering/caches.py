@@ -132,6 +132,8 @@ class CacheLowering:
         output, share = floats(Buffer(team, rule.width)), Call(_native.KeyShare, index, count)
         width = op.keys.head_widths[0]
         keys = Call(_native.CachedKeys, self._kernels, self.pages(op.keys), width, padded(width), 0)
-        call = Call(_native.Select, *scoring, keys, rule, share, ranks, output)
+        outer = op.within
+        within = outer and Call(_native.Candidates, self.choices(outer), choice_rule(outer))
+        call = Call(_native.Select, *scoring, keys, rule, share, ranks, output, within)
         self._spec.add("indexer", team, call, ranks, output)
         return output

@@ -63,6 +63,7 @@ class StreamLowering:
 
         write = self._write(parts[0], width, written)
         sources = [floats(self._values.whole(part)) for part in parts]
+        weigher = weigher or self._weigher_for_later(last)
         weigh, read = weigher and self._weigh(weigher, written), None
         if norm or isinstance(last, ops.ReadStreams):
             by = self._columns(last.by) if isinstance(last, ops.ReadStreams) else None
@@ -88,6 +89,15 @@ class StreamLowering:
         if not isinstance(source, Weigher) or source in self._values.lowered:
             return None
         return source if (source.parts, source.stream_width) == (op.parts, op.width) else None
+
+    def _weigher_for_later(self, op: ops.Op) -> Weigher | None:
+        """Streams that are read by earlier weights are weighed in the same pass."""
+        if not isinstance(op, ops.ReadStreams):
+            return None
+        for user in self._graph.users[op.parts[0]]:
+            if isinstance(user, ops.HyperWeights) and user not in self._values.lowered:
+                return user if (user.parts, user.stream_width) == (op.parts, op.width) else None
+        return None
 
     def _write(self, op: ops.Op, width: int, written: list[Buffer]) -> Call | None:
         values = self._values

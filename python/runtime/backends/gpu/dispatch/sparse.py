@@ -20,6 +20,7 @@ def select(
     query: Tensor,
     weights: Tensor | None,
     keys: Cache,
+    within: Tensor | None,
     out: Tensor,
 ) -> None:
     """Writes each group's spans in any order. Where there are too few, the rest are later ones."""
@@ -33,9 +34,18 @@ def select(
             rows = slice(first, min(first + size, run.stop))
             scores = torch.empty(rows.stop - first, op.groups, count, device=out.device)
             kernels.index_scores(step, op, query, weights, keys, first, scores)
+            if op.within and within is not None and step.reach > op.within.dense_length:
+                _keep_candidates(scores, within[rows], op.within.block)
             if op.block > 1:
                 scores = torch.unflatten(scores, 2, (-1, op.block)).amax(3)
             kernels.choose(op, scores, step.positions[rows], out[rows])
+
+
+def _keep_candidates(scores: Tensor, spans: Tensor, block: int) -> None:
+    rows, _, count = scores.shape
+    is_out = torch.ones(rows, -(-count // block), dtype=torch.bool, device=scores.device)
+    by_key = is_out.scatter_(1, spans.long(), 0)[:, :, None].expand(-1, -1, block).flatten(1)
+    scores.masked_fill_(by_key[:, None, :count], -torch.inf)
 
 
 def attend_sparsely(

@@ -111,6 +111,8 @@ class AttentionLowering:
     def _attend(self, op: _Attention, queries: list[Rows], width: int) -> Rows:
         caches, sinks, result = [self._cache(op.cache)], None, _rows(op.heads * width)
         if isinstance(op, ops.Attend):
+            if op.block:
+                raise ValueError("only the CPU attends to a block at once")
             caches += [self._cache(op.compressed)] if op.compressed else []
             sinks = Vector(op.sinks) if op.sinks else None
         step, scratch, out = Shared.STEP, Shared.SCRATCH, result.by_head(op.heads)
@@ -151,7 +153,8 @@ class AttentionLowering:
         query = self._whole(op.query).by_head(op.heads)
         weights = self._whole(op.head_weights) if op.head_weights else None
         keys, out = self._cache(op.keys), _rows(op.width, "int32")
-        self._emit(do.Select(Shared.STEP, op, query, weights, keys, out))
+        within = self._choices(op.within) if op.within else None
+        self._emit(do.Select(Shared.STEP, op, query, weights, keys, within, out))
         self._spec.allow_temporaries(2 * SPARSE_FLOATS)  # recordings keep their own
         self._spec.reads_whole_tables = True
         return out
