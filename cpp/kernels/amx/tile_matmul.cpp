@@ -1,6 +1,7 @@
 // Matmul on AMX tiles. Products with few rows, and everything else in this tier, use the AVX-512
 // kernels.
-#include "kernels/amx/slab_products.h"
+#include "kernels/amx/bf16_tiles.h"
+#include "kernels/amx/byte_tiles.h"
 
 namespace runtime::avx512 {
 
@@ -137,18 +138,23 @@ void plain_matmul(const Matmul& job) {
 }
 
 template <class Tiles, int Index>
-void slab_matmul(const Matmul& job) {
+void converted_matmul(const Matmul& job) {
   static constexpr Form kForm = forms::kAll[Index];
-  static constexpr SlabKernels kKernels = []() consteval {
-    if constexpr (kForm.is_plain())
-      return bf16_kernels<Tiles, Encoding::kF32>(widen_fp8);
-    else
-      return bf16_kernels<Tiles, Encoding::kQ8>(widen_blocks<unpacked_codes(kForm)>);
-  }();
   const FormKernels& vectors = vector_kernels().forms[Index];
   if (job.row_count < kMinRoundedRows) return vectors.matmul(job);
   [[maybe_unused]] const typename Tiles::Configured configured;
-  multiply_by_slabs(job, kKernels, vectors.unpack);
+  if constexpr (kForm.is_plain()) {
+    TileProducts<Bf16Arithmetic<Tiles>>::multiply(
+        job, {rows_to_bf16<Encoding::kF32>, fp8_to_bf16, nullptr, 0});
+  } else if constexpr (rounds_to_bytes(kForm)) {
+    TileProducts<ByteArithmetic<Tiles>>::multiply(
+        job,
+        {rows_to_bytes, weights_to_bytes<unpacked_codes(kForm)>, vectors.unpack, reach_of(kForm)});
+  } else {
+    TileProducts<Bf16Arithmetic<Tiles>>::multiply(
+        job,
+        {rows_to_bf16<Encoding::kQ8>, weights_to_bf16<unpacked_codes(kForm)>, vectors.unpack, 0});
+  }
 }
 
 template <class Tiles>
@@ -176,7 +182,7 @@ Kernels make_table(const char* name) {
       form.matmul = plain_matmul<Tiles, I>;
       form.uses_tiles = true;
     } else if constexpr (!kForm.is_plain() || kForm == forms::kFp8) {
-      form.matmul = slab_matmul<Tiles, I>;
+      form.matmul = converted_matmul<Tiles, I>;
       form.uses_tiles = true;
     }
   });

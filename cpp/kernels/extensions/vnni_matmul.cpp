@@ -1,6 +1,6 @@
 // AVX2 with AVX-VNNI, as on Alder Lake and Sierra Forest. Only products of many rows differ from
 // AVX2's, since memory bounds the others.
-#include "kernels/matmul/exact_tiles.h"
+#include "kernels/x86/vnni_tiles.h"
 
 namespace runtime::avx2 {
 
@@ -24,6 +24,15 @@ constexpr Codes kCodes = {F.group, F.zero, 255, F.has_minimum()};
   job.row_count > kDirectRows ? multiply_by_slabs(job, tiles, own.unpack) : own.exact_matmul(job);
 }
 
+template <int Index>
+void multiply_runs(const Matmul& job) {
+  static constexpr Form kForm = forms::kAll[Index];
+  static constexpr SlabKernels kRuns =
+      VnniTiles<VnniDot>::kernels<kCodes<kForm>, static_cast<int>(reach_of(kForm))>();
+  multiply(job, Index,
+           job.row_count < kMinVnniRows ? ExactTiles<kCodes<kForm>, VnniDot>::kKernels : kRuns);
+}
+
 }  // namespace
 
 Kernels make_vnni_kernels() {
@@ -37,6 +46,10 @@ Kernels make_vnni_kernels() {
       kernels.forms[I].matmul = [](const Matmul& job) {
         multiply(job, I, ExactTiles<kCodes<forms::kAll[I]>, VnniDot>::kKernels);
       };
+    }
+    if constexpr (rounds_to_bytes(forms::kAll[I])) {
+      kernels.forms[I].exact_matmul = kernels.forms[I].matmul;
+      kernels.forms[I].matmul = multiply_runs<I>;
     }
   });
   return kernels;

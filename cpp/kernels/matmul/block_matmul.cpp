@@ -7,6 +7,9 @@
 #include "kernels/x86/fixed_point.h"
 #include "kernels/x86/scaled_tiles.h"
 #endif
+#ifdef __AVX512VNNI__
+#include "kernels/x86/vnni_tiles.h"
+#endif
 
 namespace runtime::RUNTIME_ISA {
 namespace {
@@ -114,6 +117,15 @@ void rounding_matmul(const Matmul& job) {
 }
 #endif
 
+#ifdef __AVX512VNNI__
+template <Form F>
+void vnni_matmul(const Matmul& job) {
+  static constexpr SlabKernels kKernels =
+      VnniTiles<ByteDot<255>>::kernels<unpacked_codes(F), static_cast<int>(reach_of(F))>();
+  job.row_count < kMinVnniRows ? exact_matmul<F>(job) : multiply_by_slabs(job, kKernels, unpack<F>);
+}
+#endif
+
 template <Codes C>
 [[gnu::noinline]] void dequantize_unpacked(const PanelLayout& layout, const uint8_t* panel, int row,
                                            float* out, Unpack unpack_panel) {
@@ -155,6 +167,12 @@ void add_block_matmuls(Kernels& kernels) {
       if constexpr (!kAnyCodeIsFree) {
         form.exact_matmul = form.matmul;
         form.matmul = rounding_matmul<kForm>;
+      }
+#endif
+#ifdef __AVX512VNNI__
+      if constexpr (rounds_to_bytes(kForm)) {
+        form.exact_matmul = form.matmul;
+        form.matmul = vnni_matmul<kForm>;
       }
 #endif
     }

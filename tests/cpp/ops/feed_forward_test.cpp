@@ -189,6 +189,30 @@ TEST_P(FeedForwardTest, RouteSurvivesExtremeLogits) {
   EXPECT_EQ(part_of(result[1], 0, 2), (Row{0, 1}));
 }
 
+// The weights as a product of many rows rounds them, which is its result for unit vectors.
+Table as_multiplied(const Kernels& tier, const Matrix& matrix, int index) {
+  const FormKernels& kernel = tier.forms[matrix.format().form];
+  const int columns = matrix.columns();
+  std::vector<std::shared_ptr<uint8_t>> owned;
+  std::vector<const uint8_t*> units;
+  for (int column = 0; column < columns; ++column) {
+    Row unit(columns);
+    unit[column] = 1;
+    units.push_back(owned.emplace_back(encoded(tier, kernel.input, unit)).get());
+  }
+  const ptrdiff_t stride = ptrdiff_t{matrix.panels()} * kPanelRows;
+  std::vector<float> out(columns * stride);
+  const uint8_t* panels = matrix.panel(index, 0);
+  kernel.matmul({&matrix.layout(), panels, matrix.panels(), units.data(), columns, out.data(),
+                 stride, aligned_bytes(kMatmulScratchBytes).get(), panels});
+  Table weights(matrix.rows());
+  for (int row = 0; row < matrix.rows(); ++row) {
+    for (int column = 0; column < columns; ++column)
+      weights[row].push_back(out[column * stride + row]);
+  }
+  return weights;
+}
+
 // Every token picks the last expert and none the first. Some choices are computed elsewhere.
 class Mixture {
  public:
@@ -219,17 +243,16 @@ class Mixture {
     return read_rows(*output, tokens);
   }
 
-  // The hidden rows are rounded as the down projection reads them, and the weights as tiles do.
+  // The hidden rows are rounded as the down projection reads them, and the weights as the kernels
+  // do.
   Table expected(const Kernels& tier) const {
     const Encoding encoding = tier.forms[down_.matrix->format().form].input;
     std::vector<Table> gates = gate_.values;
     std::vector<Table> downs = down_.values;
     if (tile_noise(tier, down_.matrix->format().name, static_cast<int>(x_.size())) > kBf16Noise) {
       for (int expert = 0; expert < kExperts; ++expert) {
-        for (Table* weight : {&gates[expert], &downs[expert]}) {
-          for (Row& row : *weight)
-            row = decoded(Encoding::kBf16, encoded(tier, Encoding::kBf16, row).get(), row.size());
-        }
+        gates[expert] = as_multiplied(tier, *gate_.matrix, expert);
+        downs[expert] = as_multiplied(tier, *down_.matrix, expert);
       }
     }
     Table sums(x_.size());
@@ -263,9 +286,10 @@ TEST_P(FeedForwardTest, ExpertsMatchFloat64AndIgnoreTheBatch) {
       const Mixture mixture(format, inner, tokens);
       const Table result = mixture.run(three, tokens);
       EXPECT_LE(worst_error(result, mixture.expected(tier())), tolerance) << format;
+      const double rounding = batch_noise(tier(), format, tokens);
       for (const int fewer : {1, 11}) {
         EXPECT_LE(worst_error(mixture.run(one, fewer), {result.begin(), result.begin() + fewer}),
-                  batch_noise(tier(), format, tokens) > 0 ? tolerance : 0)
+                  rounding > 0 ? std::max(tolerance, rounding) : 0)
             << format;
       }
     }

@@ -25,9 +25,18 @@ inline constexpr double kAttentionNoise = 6e-4;
 // fixed point. There a slab's 512 values are at most 46,000 long, so each is off by √(512 / 12) /
 // 46000 of that bound, which the scales of uneven blocks overstate by up to four times.
 inline constexpr double kFixedNoise = 6e-4;
+// With AMX or VNNI, types with blocks of 256 have both sides rounded to bytes instead.
+inline bool rounds_to_bytes(const Kernels& tier, std::string_view format) {
+  const int index = find_format(format).form;
+  const std::string_view name = tier.name;
+  return (name.starts_with("amx") || name == "avx512" || name == "avxvnni") &&
+         (tier.forms[index].uses_tiles || tier.forms[index].exact_matmul != nullptr) &&
+         forms::kAll[index].superblock == 8 && forms::kAll[index].bits < 8;
+}
 inline double tile_noise(const Kernels& tier, std::string_view format, int rows) {
   const FormKernels& kernel = tier.forms[find_format(format).form];
   if (rows <= 16) return 0;
+  if (rounds_to_bytes(tier, format)) return 2 * kByteNoise;
   if (kernel.uses_tiles && (kernel.input == Encoding::kQ8 || kernel.input == Encoding::kF32))
     return 2 * kBf16Noise;
   return kernel.exact_matmul != nullptr ? 2 * kFixedNoise : 0;
