@@ -19,9 +19,9 @@ from runtime.graph.passes.seeds import SEED, HeadGraphs, with_seed
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from runtime.loader import Loader
 from runtime.machine import read_machine
-from support.backend_runs import opened
+from support.backend_runs import BYTE_NOISE, opened, worst_error
 from support.engine_jobs import finish, submit
-from support.hybrid import tiny_graph
+from support.hybrid import hybrid, tiny_graph
 from support.machine_tree import write_machine
 from support.random_graphs import Blocks, ending_in, graph_to
 from support.tiny_models import tiny_model
@@ -85,17 +85,18 @@ def last_logits(backend, length=300):
     return logits
 
 
-def test_skipped_rows_are_not_cached():
-    def written(graph):
-        with opened(graph, context=512, chunk=128) as backend:
-            last_logits(backend)
-            pages = np.empty((5, backend.page_bytes[1]), np.uint8)
-            for number, page in enumerate(pages):
-                backend.read_page(number, page, 1)
-        return pages.any(axis=1).tolist()
+def written_pages(backend):
+    pages = np.empty((6, backend.page_bytes[1]), np.uint8)
+    for number, page in enumerate(pages):
+        backend.read_page(number, page, 1)
+    return pages.any(axis=1).tolist()
 
-    assert written(layers(0, 40, 40)) == [True] * 5
-    assert written(trimmed(layers(0, 40, 40))) == [False, False, False, True, True]
+
+def test_skipped_rows_are_not_cached():
+    for graph, first in ((layers(0, 40, 40), 0), (trimmed(layers(0, 40, 40)), 4)):
+        with opened(graph, chunk=128) as backend:
+            last_logits(backend, 360)
+            assert written_pages(backend) == [page >= first for page in range(6)]
 
 
 @pytest.mark.parametrize("lookback", [8, 16, 85])
@@ -174,6 +175,27 @@ def test_stages_hand_on_only_the_rows_that_later_ones_read():
         with opened(stage, deterministic=True, context=1024) as backend:
             pieces = [replace(x, inputs={RESIDUAL: backend.step(x)}) for x in pieces]
     assert (np.vstack([piece.inputs[RESIDUAL] for piece in pieces]) == expected).all()
+
+
+@pytest.mark.parametrize("device", ["hybrid-cpu", "triton"])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_the_hybrid_path_gives_the_same_logits(name, device):
+    graph, results = GRAPHS[name](), []
+    for each in (graph, trimmed(graph)):
+        with hybrid(each, device, context=1024, chunk=256, threads=1, streamed=0) as backend:
+            results.append(np.vstack([backend.step(mixed_batch()), last_logits(backend, 400)]))
+    assert worst_error(*results) < BYTE_NOISE
+
+
+@pytest.mark.parametrize("device", ["hybrid-cpu", "triton"])
+def test_the_hybrid_path_streams_and_computes_only_what_is_read(device):
+    graph, results = layers(0, 40, 40), []
+    for each in (graph, trimmed(graph)):
+        with hybrid(each, device, threads=1, streamed=1) as backend:
+            results.append(last_logits(backend, 360))
+            written = written_pages(backend)
+    assert worst_error(*results) < BYTE_NOISE
+    assert written[2:] == [False, False, True, True]  # the warm-up fills the first two
 
 
 def test_a_row_before_the_first_read_position_has_no_logits():

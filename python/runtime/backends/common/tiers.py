@@ -44,7 +44,8 @@ def in_tiers(batch: Batch, lookbacks: Sequence[int]) -> Tiered:
     if not np.isin(batch.outputs, np.flatnonzero(distances <= 0)).all():
         raise ValueError("an output row is out of range, or before the first read position")
 
-    tiers = np.searchsorted(lookbacks, distances)
+    if not (tiers := np.searchsorted(lookbacks, distances)).any():
+        return Tiered(replace(batch, first_read=None))
     rows = np.argsort(tiers, kind="stable")
     places = np.argsort(rows).astype(np.int32)
     starts = np.flatnonzero(np.diff(tiers[rows], prepend=-1) | np.diff(owners[rows], prepend=-1))

@@ -16,6 +16,7 @@ from runtime import _native
 from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.pools import context_text, pages_for
 from runtime.backends.common.store import WeightStore
+from runtime.backends.common.tiers import Tiered, in_tiers
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.buckets import Bucket, Shape, shape_for
 from runtime.backends.gpu.device import Device
@@ -29,10 +30,11 @@ from runtime.backends.gpu.inputs import (
 )
 from runtime.backends.gpu.interpreter import Interpreter
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.backends.gpu.spec import MAX_RECORDINGS
+from runtime.backends.gpu.spec import FEW_ROWS, MAX_RECORDINGS
 from runtime.errors import ModelError
 from runtime.graph import Batch
 from runtime.graph.backend import Pool
+from runtime.graph.graph import EVERY_ROW
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
@@ -71,6 +73,7 @@ class HybridBackend:
         )
         self._result_width = plan.spec.head.width
         self._interpreter: Interpreter | None = None
+        self._latest: Tiered | None = None
         self._buckets: dict[Shape, Bucket] = {}  # the longest unused first
         self._in_use = threading.RLock()  # `read_page` waits for a step
         try:
@@ -99,10 +102,27 @@ class HybridBackend:
             places = locate(whole, self.vocab_size, self.pools)
             if not self.state_count:
                 stateless = whole if whole.states is None else replace(whole, states=None)
-                return self._step(stateless, places)
+                return self._step_in_tiers(stateless, places)
             results = self._step(with_runs := self._journals.with_runs(whole), places)
             self._journals.note(with_runs)
             return results
+
+    def _step_in_tiers(self, batch: Batch, places: Integers) -> Floats:
+        """A replay takes every row of a prompt's short end sooner than launches take fewer."""
+        is_light = self.plan.is_whole or len(batch.tokens) <= FEW_ROWS
+        has_choice = is_light and len(batch.outputs) and batch.first_read is not None
+        replays = has_choice and shape_for(batch, int(places[0].max()) + 1, self.plan)
+        self._latest = tiered = in_tiers(batch, () if replays else self.interpreter.tiers)
+        results = self._step(
+            tiered.batch, places if tiered.rows is None else places[:, tiered.rows]
+        )
+        return self._as_given(next(iter(self.plan.graph.outputs)), results)
+
+    def _as_given(self, name: str, values: Floats) -> Floats:
+        graph = self.plan.graph
+        if not self._latest or graph.outputs[name] in graph.on_outputs:
+            return values
+        return self._latest.as_given(values, graph.lookbacks.get(name, EVERY_ROW))
 
     def _step(self, batch: Batch, places: Integers) -> Floats:
         experts = self.interpreter.experts
@@ -113,10 +133,11 @@ class HybridBackend:
             raise ValueError("a sequence is longer than the context")
         batch = drafts_as_decodes(batch, places)
         results = outputs if self.plan.spec.head.x.buffer.on_outputs else rows
-        with self._on_device(), experts.step(rows, outputs) if experts else nullcontext():
+        by_layer = self.interpreter.expert_rows(batch) if max(rows, outputs) > FEW_ROWS else []
+        with self._on_device(), experts.step(rows, outputs, by_layer) if experts else nullcontext():
             self.interpreter.lay_out(max(rows, outputs))
             shape = shape_for(batch, int(places[0].max()) + 1, self.plan)
-            if shape and self.interpreter.ports.can_replay(batch):
+            if shape and batch.first_read is None and self.interpreter.ports.can_replay(batch):
                 return self._run_padded(batch, places, shape, results)
             self._run(batch, places)
             return self._read_results(results)
@@ -124,7 +145,7 @@ class HybridBackend:
     def output(self, name: str, batch: Batch) -> Floats:
         """One of the graph's later outputs, for the batch of the latest step."""
         with self._on_device():
-            return self.interpreter.ports.read(name, batch)
+            return self._as_given(name, self.interpreter.ports.read(name, batch))
 
     def copy_page(self, source: int, target: int, pool: int = 0) -> None:
         if not all(0 <= page < self.pools[pool].pages for page in (source, target)):
@@ -231,7 +252,7 @@ class HybridBackend:
         longest, on_device = int(np.diff(batch.offsets).max()), torch.from_numpy(block)
         steps = layout.inputs(on_device.to(self.device.place), longest, spans_of(batch))
         self.interpreter.ports.write(batch, rows)
-        self.interpreter.run_body(steps, (rows, outputs))
+        self.interpreter.run_tiers(steps, batch)
 
     def _run_padded(self, batch: Batch, places: Integers, shape: Shape, results: int) -> Floats:
         bucket = self._buckets.pop(shape, None) or Bucket(shape, self.plan, self.device)

@@ -59,6 +59,23 @@ class Inputs:
         """No sequence of the step is longer."""
         return self.pages.shape[1] * _native.PAGE_TOKENS
 
+    def first(self, sequences: int) -> "Inputs":
+        """Those sequences alone, with all the outputs."""
+        spans = self.spans[:sequences]
+        rows = slice(spans[-1][0].stop if spans else 0)
+        return replace(
+            self,
+            tokens=self.tokens[rows],
+            positions=self.positions[rows],
+            owners=self.owners[rows],
+            slots=self.slots[rows],
+            offsets=self.offsets[: sequences + 1],
+            past=self.past[:sequences],
+            pages=self.pages[:sequences],
+            longest=max((run.stop - run.start for run, _ in spans), default=0),
+            spans=spans,
+        )
+
     def of_sequences(self, first: int, stop: int) -> tuple["Inputs", slice]:
         """What attention reads of these sequences alone, and their rows."""
         runs = [rows for rows, _ in self.spans[first:stop]]

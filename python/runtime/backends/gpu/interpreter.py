@@ -1,7 +1,8 @@
 """Gives a spec its memory, and runs its instructions."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.experts.layers import Experts
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.loading import Packer
+from runtime.backends.gpu.lowering.lookbacks import instruction_lookbacks
 from runtime.backends.gpu.memory import Arena, Cache, States
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.ports import Ports
@@ -36,7 +38,8 @@ from runtime.backends.gpu.spec import (
 from runtime.backends.gpu.torch_ops import caches
 from runtime.backends.gpu.torch_ops.gates import elementwise, scale_routes
 from runtime.backends.gpu.torch_ops.streams import evaluate
-from runtime.graph import Weight
+from runtime.graph import Batch, Weight
+from runtime.graph.graph import EVERY_ROW
 from runtime.progress import Progress
 
 
@@ -104,6 +107,8 @@ class Interpreter:
             any(isinstance(leaf, Rows) and leaf.buffer.on_outputs for leaf in instruction.leaves())
             for instruction in spec.body
         ]
+        self._lookbacks = instruction_lookbacks(spec, plan.graph)
+        self.tiers = sorted(set(self._lookbacks) - {EVERY_ROW})
         self._pool_numbers = list(map(self._pool_of, spec.body))
 
     def lay_out(self, rows: int) -> None:
@@ -115,6 +120,24 @@ class Interpreter:
         if self._real is not self._layouts[rows]:
             self._real = self._layouts[rows]
             self.ports.lay_out(self._real)
+
+    def expert_rows(self, batch: Batch) -> list[int]:
+        """For each layer of experts."""
+        starts = zip(self._plan.spec.body, self._only_for_outputs, self._lookbacks, strict=True)
+        return [
+            len(batch.outputs) if late else batch.rows_within(lookback)
+            for instruction, late, lookback in starts
+            if isinstance(instruction, do.StartExperts)
+        ]
+
+    def run_tiers(self, steps: list[Inputs], batch: Batch) -> None:
+        """Gives each instruction only the batch's first sequences, those that its tier needs."""
+        start = 0
+        for count, run in groupby(self._lookbacks, cache(batch.sequences_within)):
+            piece = range(start, start := start + len(list(run)))
+            if count:
+                live = (int(batch.offsets[count]), len(batch.outputs))
+                self.run_body([step.first(count) for step in steps], live, piece)
 
     def run_body(
         self, steps: list[Inputs], live: tuple[int, int] | None, piece: range | None = None
@@ -190,7 +213,12 @@ class Interpreter:
     def _cache(self, pages: CachePages) -> Cache:
         pool = self._pools[pool_number(self._pools, pages.window)]
         heads = ((pool.pages + 1) * rows_per_page(pages.period), pages.heads)
-        take, layout = self._arena.take, (pages.widths, pages.period)
+        layout = (pages.widths, pages.period)
+
+        def take(*shape: int, dtype: torch.dtype) -> Tensor:
+            memory = self._arena.take(*shape, dtype=dtype)
+            return memory.zero_() if pool.lookback else memory  # a skipped row must be finite
+
         if not (self._plan.quantized_cache and pages.can_quantize):
             return Cache(take(*heads, pages.width, dtype=torch.float16), None, *layout)
         scales = take(*heads, pages.width // BLOCK, dtype=torch.float16)

@@ -70,8 +70,11 @@ class Experts:
             self._choose_fetched(decode)
 
     @contextmanager
-    def step(self, rows: int, outputs: int) -> Iterator[None]:
-        """Surrounds a step, up to the moment when the device has finished it."""
+    def step(self, rows: int, outputs: int, by_layer: list[int]) -> Iterator[None]:
+        """Surrounds a step, up to the moment when the device has finished it.
+
+        `by_layer` has each layer's rows, if the step has more than a few.
+        """
         if not (self.host and self._streamer):
             yield
             return
@@ -82,7 +85,7 @@ class Experts:
         if max(rows, outputs) > FEW_ROWS:
             fits_the_cpu = max(rows, outputs) <= self._plan.short_chunk
             share = self.streamed_share if fits_the_cpu else 1
-            self._on_device = self._streamer.begin(rows, outputs, share, lent)
+            self._on_device = self._streamer.begin(rows, by_layer, share, lent)
         self.host.take_busy_seconds()
         with self.host.step():
             yield

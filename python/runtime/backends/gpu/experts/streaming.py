@@ -42,7 +42,7 @@ class Streamer:
         self._paused_at: float | None = None  # when the CPU last answered
         self._was_late = False  # whether that layer's copies were still under way then
 
-    def begin(self, rows: int, outputs: int, share: float | None, lent: int) -> list[int]:
+    def begin(self, rows: int, by_layer: list[int], share: float | None, lent: int) -> list[int]:
         """Starts on this share of each layer's absent experts, or else on a balanced one.
 
         Returns the residency indices below which each layer will be on the device. An entry is
@@ -53,7 +53,7 @@ class Streamer:
         self._awaited.clear()
         self._paused_at, self._was_late = None, False
         self._balance.begin(rows)
-        self._waiting = self._groups(on_device, outputs, share)
+        self._waiting = self._groups(on_device, by_layer, share)
         first_slot = max(0, -((self._start - lent) // self._plan.slot_bytes))
         for slot in range(first_slot, len(self._slots)):
             self._fill(slot, None)
@@ -83,13 +83,15 @@ class Streamer:
         room, likes = Arena(self._slots[slot]), self._residency.weights[layer][shard]
         return [like.holding(room.take(count, like.data.shape[1])) for like in likes]
 
-    def _groups(self, on_device: list[int], outputs: int, share: float | None) -> Iterator[Group]:
+    def _groups(
+        self, on_device: list[int], by_layer: list[int], share: float | None
+    ) -> Iterator[Group]:
         """A layer's share is fixed only when its first group is wanted, on the latest times."""
         plan = self._plan
-        for layer, late in enumerate(plan.spec.experts_on_outputs):
+        for layer, rows in enumerate(by_layer):
             present = on_device[layer]
             absent = plan.counts[layer] - present
-            if not absent or (late and outputs <= FEW_ROWS):
+            if not absent or rows <= FEW_ROWS:
                 continue
             nbytes = absent * plan.expert_bytes[layer]
             part = self._balance.share(nbytes) if share is None else share
