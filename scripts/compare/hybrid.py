@@ -3,58 +3,55 @@
 
     compare/hybrid.py MODEL... --llama-cpp BIN --ik BIN [-p host capped whole] [-o results.json]
 
-The engines take turns, a launch's figure is the best of its repetitions, and the table gives the
-medians of the rounds at each engine's best settings. `peers.py report` reads the saved samples.
+All engines stay loaded and take turns at each test, so the card must hold them all. The table gives
+the medians of the rounds at each engine's best settings. `peers.py report` reads the saved samples.
 
 host    Every routed expert is in host memory. We keep within --gpu-memory; the peers need not.
-capped  All get --gpu-memory. The peers keep as many whole layers' experts on the card as fit.
+capped  All get --gpu-memory. The peers keep on the card as many layers' experts as fit.
 whole   The whole model is on the card.
 """
 
 import argparse
 import json
-import re
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from compare.lib import process, results, table
+from compare.lib import results, table
+from compare.lib.process import EngineError
 from compare.lib.scenario import Scenario
-from compare.peers import cache_file, describe_conditions
+from compare.lib.turns import LlamaBench, Ours, Running, Speed
+from compare.peers import describe_conditions
+from runtime.backends.common.hardware import start_pool
+from runtime.backends.common.tuning import tune
 from runtime.families import build_graph
 from runtime.graph import ops
 from runtime.locate import open_checkpoint
 from runtime.machine import read_machine
 
-SHORT, LONG, DEPTH, GENERATED = 512, 16384, 32768, 96
+DECODE, DEEP = Scenario("decode", 0), Scenario("decode", 32768)
+SHORT, LONG = Scenario("prefill", 512), Scenario("prefill", 16384)
+SCENARIOS = {"host": [DECODE, SHORT, LONG, DEEP], "capped": [DECODE], "whole": [DECODE, SHORT]}
+REPEATS = {"host": 1, "capped": 2, "whole": 3}  # in a turn, where a new context's first run is slow
 TITLES = {
     "host": "every expert in host memory",
     "capped": "{} GiB of the card",
     "whole": "the whole model on the card",
 }
-TRIALS = {  # ours: prompt, generated and depth
-    "host": [(SHORT, 0, 0), (LONG, 0, 0), (0, GENERATED, 0), (0, GENERATED, DEPTH)],
-    "capped": [(0, GENERATED, 0)],
-    "whole": [(SHORT, 0, 0), (0, GENERATED, 0)],
-}
-PEERS_OVERHEAD = 1 << 30  # their context, cache and working memory, in a short decode
-RESULT = re.compile(r'"n_prompt": (\d+),\s*"n_gen": (\d+),(.*?)"samples_ts": \[(.*?)\]', re.DOTALL)
+PEERS_OVERHEAD = 768 << 20  # their CUDA context, cache and working memory, in a short decode
+ENGINE_BYTES = 4 << 30  # of host memory, besides the experts
 
 
-class Launch(NamedTuple):
-    engine: str
-    settings: str
-    command: list[str]
-
-
-def run_ours(model: Path, placement: str, args: argparse.Namespace) -> None:
-    """Prints what llama-bench would, and the limit of the host's bandwidth."""
+def serve_ours(model: Path, placement: str, args: argparse.Namespace) -> None:
     from runtime.backends.common.options import BackendOptions
     from runtime.backends.cpu.limits import measure_limits
     from runtime.backends.gpu.backend import HybridBackend
@@ -62,152 +59,218 @@ def run_ours(model: Path, placement: str, args: argparse.Namespace) -> None:
     from runtime.backends.gpu.plan import HybridPlan
     from runtime.cli.trials import Trial, context_for, run_trials
 
-    trials, device = [Trial(*sizes, 1) for sizes in TRIALS[placement]], Cuda(0)
+    def trial_of(scenario: Scenario) -> Trial:
+        sizes = (0, args.generated) if scenario.kind == "decode" else (scenario.size, 0)
+        return Trial(*sizes, scenario.depth, 1)
+
     options = BackendOptions(
-        gpu_memory=None if placement == "whole" else args.gpu_memory,
+        gpu_memory=args.gpu_memory,
         threads=args.threads,
-        max_model_len=max(4096, context_for(trials)),
+        max_model_len=max(4096, context_for(list(map(trial_of, SCENARIOS[placement])))),
         max_sequences=1,
     )
-    graph = build_graph(open_checkpoint(model))
+    graph, device = build_graph(open_checkpoint(model)), Cuda(0)
     plan = HybridPlan(graph, device.card(), options, resident_share=float(placement != "host"))
+    if placement == "whole" and not plan.is_whole:
+        sys.exit("error: the model does not fit --gpu-memory")
     with closing(HybridBackend(plan, device)) as backend:
-        if placement == "host":  # the share that a short prompt streams takes some steps to settle
-            run_trials(backend, trials[:1], 3, lambda *_: None)
-        samples = run_trials(backend, trials, args.repeats, lambda *_: None)
-    for trial, speeds in zip(trials, samples, strict=True):
-        sizes = {"n_prompt": trial.prompt, "n_gen": trial.generated, "n_depth": trial.depth}
-        print(json.dumps(sizes | {"samples_ts": speeds}))
-    if placement == "host":
-        print("limit", measure_limits(args.threads).bytes_per_second / plan.host_bytes_per_token)
-    print("planned", plan.total)
+        print("planned", plan.total, flush=True)
+        for turn, scenario in enumerate(map(Scenario.parse, map(str.strip, sys.stdin))):
+            if not turn:  # the load's own timings were taken beside the peers' loads
+                backend.calibrate()
+            [speeds] = run_trials(
+                backend, [trial_of(scenario)], REPEATS[placement], lambda *_: None
+            )
+            limit = None
+            if (placement, scenario) == ("host", DECODE):
+                limit = measure_limits(args.threads).bytes_per_second / plan.host_bytes_per_token
+            print(json.dumps([max(speeds), limit]), flush=True)
 
 
-def experts_off_the_card(model: Path, memory: float) -> str:
-    """The `-ot` that leaves a peer as many of the first layers' experts as fit."""
+def experts_in_host_memory(model: Path, memory: float) -> tuple[str, int]:
+    """The `-ot` that leaves a peer as many experts as fit so many GiB, and the others' bytes."""
     checkpoint = open_checkpoint(model)
     graph = build_graph(checkpoint)
     experts = [op for op in graph.ops if isinstance(op, ops.Experts)]
-    sizes = [sum(weight.nbytes for weight in op.weights) for op in experts]
     tables = (op.table for op in graph.ops if isinstance(op, ops.Embed))  # they stay on the host
-    needed = sum(w.nbytes for w in graph.weights) - sum(w.nbytes for w in tables) + PEERS_OVERHEAD
-    layer, names = checkpoint.metadata[f"{checkpoint.architecture}.block_count"], []
-    while sizes and needed > memory * 2**30:
-        needed, layer = needed - sizes.pop(), layer - 1
-        names.append(str(layer))
-    return rf"-ot blk\.({'|'.join(names)})\.ffn_.*_exps=CPU" if names else ""
+    excess = sum(w.nbytes for w in graph.weights) - sum(w.nbytes for w in tables)
+    excess += PEERS_OVERHEAD - int(memory * 2**30)
+    layer, names, moved = checkpoint.metadata[f"{checkpoint.architecture}.block_count"], [], 0
+    while experts and moved < excess:
+        op, layer = experts.pop(), layer - 1
+        whole = sum(weight.nbytes for weight in op.stacks)
+        parts = {"down": op.down.nbytes, "(gate|up)": whole - op.down.nbytes, ".*": whole}
+        part = next((name for name, size in parts.items() if moved + size >= excess), ".*")
+        names.append(rf"{layer}\.ffn_{part}")
+        moved += parts[part]
+    return rf"-ot blk\.({'|'.join(names)})_exps=CPU" if names else "", moved
 
 
-def launches(model: Path, placement: str, args: argparse.Namespace) -> Iterator[Launch]:
-    shared = ["-t", str(args.threads)]
-    ours = [
-        sys.executable,
-        str(Path(__file__).resolve()),
-        "--ours",
-        str(model),
-        "-p",
-        placement,
-        *shared,
-    ]
-    ours += ["--gpu-memory", str(args.gpu_memory), "-r", str(args.repeats)]
-    yield Launch(results.OURS, "", ours)
+def peers(
+    model: Path, placement: str, absent: str, args: argparse.Namespace
+) -> Iterator[Callable[[], LlamaBench]]:
+    def start(
+        name: str, folder: Path, always: str, settings: str, tests: list[Scenario]
+    ) -> LlamaBench:
+        """Both run their decodes first, and then their prefills. Depths come last."""
+        decodes = [None, *[DECODE] * args.rounds]
+        prefills = [SHORT] * args.rounds * (SHORT in tests) + [LONG] * (LONG in tests)
+        order = [*decodes, *[None] * bool(prefills), *prefills]
+        flags = f"-ngl 99 {always} {absent} {settings} -r {REPEATS[placement]} -p 0 -n 2"
+        flags += f",{args.generated}" * args.rounds
+        flags += "".join(f" -pg {(test or SHORT).size},0" for test in order[len(decodes) :])
+        if DEEP in tests:
+            is_ik = folder == args.ik  # which fills its cache again for each decode
+            flags += f" -b {args.ubatch} -ub {args.ubatch}"
+            flags += f" -gp {DEEP.size},{args.generated}" if is_ik else f" -d 0,{DEEP.size}"
+            order += [DEEP] if is_ik else [None, *[DEEP] * args.rounds]
+        program = [str(folder.absolute() / "llama-bench"), "-m", str(model), "-o", "json"]
+        command = [*program, "-t", str(args.threads), *flags.split()]
+        engine = LlamaBench(name, settings, command, {"GGML_CUDA_HOST_MALLOC_THP": "1"})
+        engine.tests = order
+        return engine
 
-    short = f"-p {SHORT * (placement != 'capped')} -n {GENERATED} -r {args.repeats}"
-    long = f"-p {SHORT},{LONG} -n 0 -b {LONG} -ub 4096,{LONG} -r {args.repeats}"
-    deep = f"-p 0 -n {GENERATED} -b 8192 -ub 8192"
+    tests = SCENARIOS[placement]
+    if args.llama_cpp:
+        yield partial(start, "llama.cpp", args.llama_cpp, "-fa on -lm none --no-warmup", "", tests)
+    if args.ik and placement != "capped":
+        yield partial(start, "ik_llama.cpp", args.ik, "-mmp 0", "", tests)
     # Repacked experts run faster on the CPU, but cannot be streamed to the GPU for a long prompt.
-    peers = [
-        ("llama.cpp", args.llama_cpp, "-fa on -lm none", "--no-host 1", f"-d 0,{DEPTH} -r 2"),
-        ("ik_llama.cpp", args.ik, "-mmp 0", "-rtr 1 -thp 1", f"-gp {DEPTH},{GENERATED} -r 1"),
-    ]
-    absent = "-ot exps=CPU" if placement == "host" else ""
-    if placement == "capped":
-        absent = experts_off_the_card(model, args.gpu_memory)
-    for name, folder, always, repacked, at_depth in peers:
-        runs = [("", long), ("", f"{deep} {at_depth}")] if placement == "host" else [("", short)]
-        for settings, tests in [*runs, *[(repacked, short)] * bool(absent)] if folder else []:
-            flags = f"-o json -ngl 99 {always} {absent} {settings} {tests}".split()
-            program = [str(folder.absolute() / "llama-bench"), "-m", str(model)]
-            yield Launch(name, settings, [*program, *shared, *flags])
+    if args.ik and placement != "whole":
+        yield partial(start, "ik_llama.cpp", args.ik, "-mmp 0", "-rtr 1 -thp 1", tests[:2])
 
 
-def nvidia_smi(field: str) -> list[str]:
-    return ["nvidia-smi", "-i", "0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+def nvidia_smi(query: str) -> list[str]:
+    return ["nvidia-smi", "-i", "0", f"--query-{query}", "--format=csv,noheader,nounits"]
 
 
-def measure(launch: Launch) -> dict[Scenario, results.Sample]:
-    """A sample's peak memory is the GPU's."""
-    watching = [*nvidia_smi("memory.used"), "-lms", "500"]
-    with subprocess.Popen(watching, stdout=subprocess.PIPE, text=True) as watcher:
+@contextmanager
+def peaks_by_process() -> Iterator[Counter[str]]:
+    """Bytes of the GPU's memory, looked at once a second."""
+
+    def watch() -> None:
+        for line in watcher.stdout or ():
+            pid, _, mebibytes = line.strip().partition(", ")
+            peaks[pid] = max(peaks[pid], int(mebibytes) << 20 if mebibytes.isdigit() else 0)
+
+    command, peaks = [*nvidia_smi("compute-apps=pid,used_memory"), "-l", "1"], Counter[str]()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
+        (reader := threading.Thread(target=watch)).start()
         try:
-            output = process.run(launch.command).output
+            yield peaks
         finally:
             watcher.terminate()
-        peak = max(map(int, watcher.communicate()[0].split()), default=0) << 20
-    noted = dict(re.findall(r"^(limit|planned) (.*)", output, re.MULTILINE))
-    samples: dict[Scenario, results.Sample] = {}
-    for prompt, generated, rest, speeds in RESULT.findall(output):
-        depth = int(prompt) + sum(map(int, re.findall(r'"n_depth": (\d+)', rest)))
-        scenario = Scenario("decode" if int(generated) else "prefill", depth)
-        limit = float(noted["limit"]) if "limit" in noted and not depth else None
-        best = max(map(float, speeds.split(",")))
-        if scenario not in samples or best > samples[scenario].value:
-            samples[scenario] = results.Sample(*launch[:2], best, peak, limit)
-    figures = [f"{scenario.title} {sample.value:.1f}" for scenario, sample in samples.items()]
-    planned = [f"planned {int(noted['planned']) / 2**30:.2f}"] if "planned" in noted else []
-    print(
-        *launch[:2], *figures, f"peak {peak / 2**30:.2f} GiB", *planned, sep=", ", file=sys.stderr
-    )
-    return samples
+            reader.join()
 
 
-def compare(model: Path, placement: str, args: argparse.Namespace) -> list[results.Row]:
-    card = subprocess.check_output(nvidia_smi("name"), text=True).strip()
-    title = TITLES[placement].format(args.gpu_memory)
-    turns, samples = list(launches(model, placement, args)), defaultdict(list)
-    print(f"{model.stem}, {title}", file=sys.stderr)
-    cache_file(model)
-    for index in range(args.rounds):
-        # Every other round runs backwards, so that a steady drift favours nobody.
-        for launch in turns[:: -1 if index % 2 else 1]:
-            try:
-                for scenario, sample in measure(launch).items():
-                    samples[scenario].append(sample)
-            except process.EngineError as error:
-                if launch.engine == results.OURS:
-                    raise
-                print(f"warning: {error}", file=sys.stderr)
-    conditions = f"{card}, {describe_conditions(args.threads)}, {title}"
-    return [results.Row(model.stem, key, conditions, found) for key, found in samples.items()]
+def has_lost(engine: Running, scenario: Scenario, best: dict[Running, float]) -> bool:
+    """Whether a peer has only this test left, at which another is twice as fast."""
+    if not isinstance(engine, LlamaBench) or engine not in best or set(engine.tests) - {scenario}:
+        return False
+    return any(isinstance(peer, LlamaBench) and best[peer] > 2 * best[engine] for peer in best)
+
+
+def take_turns(
+    ours: Ours, others: list[LlamaBench], placement: str, rounds: int, peaks: Counter[str]
+) -> Iterator[tuple[Scenario, results.Sample]]:
+    """A peer that fails is left out."""
+    engines: list[Running] = [ours, *others]
+
+    def attempt(engine: Running, action: Callable[[], Speed | None]) -> Speed | None:
+        try:
+            return action()
+        except EngineError as error:
+            if engine is ours:
+                raise
+            engines.remove(engine)
+            log(f"warning: {error}")
+            return None
+
+    def load(engine: Running) -> None:
+        attempt(engine, engine.load)
+        log(f"{engine.name} {engine.settings}: loaded")
+
+    with ThreadPoolExecutor(len(engines)) as threads:
+        list(threads.map(load, others if ours.planned else list(engines)))
+    for scenario in SCENARIOS[placement]:
+        is_asked = not others or any(scenario in peer.tests for peer in others)
+        best: dict[Running, float] = {}
+        for index in range(rounds * is_asked):
+            # Every other round runs backwards, so that a steady drift favours nobody.
+            for engine in engines[:: -1 if index % 2 else 1]:
+                if has_lost(engine, scenario, best):
+                    continue
+                if found := attempt(engine, partial(engine.take_turn, scenario)):
+                    (speed, limit), peak = found, peaks[str(engine.process.pid)]
+                    best[engine] = max(speed, best.get(engine, 0))
+                    figures = f"{speed:.1f}, peak {peak / 2**30:.2f} GiB"
+                    log(f"{engine.name} {engine.settings}: {scenario.title}, {figures}")
+                    yield scenario, results.Sample(engine.name, engine.settings, speed, peak, limit)
+
+
+def compare(
+    model: Path, placement: str, args: argparse.Namespace
+) -> Iterator[tuple[Scenario, results.Sample]]:
+    """Peers that host memory cannot hold together take their turns with us one after another."""
+    absent, nbytes = experts_in_host_memory(model, 0 if placement == "host" else args.gpu_memory)
+    absent = {"host": "-ot exps=CPU", "capped": absent, "whole": ""}[placement]
+    ours_bytes = experts_in_host_memory(model, 0)[1] * bool(absent) + ENGINE_BYTES
+    at_once = max(1, (read_machine().available_memory - ours_bytes) // (nbytes + ENGINE_BYTES))
+    waiting = list(peers(model, placement, absent, args))
+    command = [sys.executable, str(Path(__file__).resolve()), "--ours", str(model), "-p", placement]
+    command += f"-t {args.threads} --gpu-memory {args.gpu_memory} -n {args.generated}".split()
+    with peaks_by_process() as peaks, closing(Ours(results.OURS, "", command, {})) as ours:
+        for first in range(0, max(1, len(waiting)), at_once):
+            with ExitStack() as running:
+                starts = waiting[first : first + at_once]
+                others = [running.enter_context(closing(start())) for start in starts]
+                yield from take_turns(ours, others, placement, args.rounds, peaks)
+                for peer in others:  # so that all give back their memory at once
+                    peer.process.kill()
+        peak, planned = peaks[str(ours.process.pid)] / 2**30, ours.planned / 2**30
+        log(f"{ours.name}: peak {peak:.2f} GiB, planned {planned:.2f}")
+
+
+def log(text: str) -> None:
+    print(f"{time.strftime('%X')} {text}", file=sys.stderr, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add = parser.add_argument
+    add, machine = parser.add_argument, read_machine()
     add("models", nargs="+", type=Path, metavar="MODEL")
     add("--llama-cpp", type=Path, metavar="BIN", help="its folder of binaries")
     add("--ik", type=Path, metavar="BIN", help="ik_llama.cpp's folder of binaries")
-    add("-p", dest="placements", nargs="+", choices=TITLES, default=list(TITLES))
+    add("-p", dest="placements", nargs="+", choices=TITLES, default=["host", "capped"])
     add("--gpu-memory", type=float, default=22, metavar="GIB")
-    add("-t", dest="threads", type=int, default=read_machine().usable_threads)
-    add("-r", dest="repeats", type=int, default=2, help="runs in a launch (2)")
-    add("--rounds", type=int, default=3, help="launches of each engine (3)")
+    add("-t", dest="threads", type=int, default=machine.usable_threads)
+    add("-n", dest="generated", type=int, default=64, help="tokens in a decode (64)")
+    add("-ub", dest="ubatch", type=int, default=8192, help="the peers' chunk (8192)")
+    add("--rounds", type=int, default=3, help="turns at each test; a peer's long ones get one (3)")
     add("-o", dest="output", type=Path, help="save every sample as JSON")
     add("--ours", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.ours:
-        run_ours(args.models[0], args.placements[0], args)
+        serve_ours(args.models[0], args.placements[0], args)
         return
-    rows = []
+    teams = machine.plan_teams(args.threads)
+    tune(start_pool(machine, teams), teams, machine.available_memory)  # while nothing else runs
+    rows: list[results.Row] = []
     try:
-        for model in args.models:
-            for placement in args.placements:
-                rows += compare(model.absolute(), placement, args)
+        card = subprocess.check_output(nvidia_smi("gpu=name"), text=True).strip()
+        for model, placement in ((m, p) for m in args.models for p in args.placements):
+            title, found = TITLES[placement].format(args.gpu_memory), dict[Scenario, results.Row]()
+            conditions = f"{card}, {describe_conditions(args.threads)}, {title}"
+            log(f"{model.stem}, {title}")
+            for scenario, sample in compare(model.absolute(), placement, args):
+                if scenario not in found:
+                    rows.append(results.Row(model.stem, scenario, conditions, []))
+                found.setdefault(scenario, rows[-1]).samples.append(sample)
                 if args.output:
                     results.save(rows, args.output)
-    except (process.EngineError, OSError) as error:
+    except (EngineError, OSError) as error:
         sys.exit(f"error: {error}")
     print(table.markdown(rows))
 

@@ -172,6 +172,11 @@ class HybridBackend:
             facts.append(f"{size_text(plan.host_bytes)} of experts on the host ({cpu})")
         return ", ".join([*facts, context_text(plan.context, plan.capacity)])
 
+    def calibrate(self) -> None:
+        """Repeats the load's timings of the link and the CPU. It overwrites the first pages."""
+        with self._on_device():
+            self._warm_up()
+
     def close(self) -> None:
         # Host memory must outlive its pinning, and device memory must go before the device.
         experts = self._interpreter and self._interpreter.experts
