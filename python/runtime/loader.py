@@ -3,14 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from runtime.backends.common.hardware import sharing_pools
 from runtime.backends.common.options import BackendOptions
-from runtime.backends.cpu.head import HeadPlan
 from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint
@@ -41,7 +40,7 @@ from runtime.graph import Graph
 from runtime.graph.backend import MAX_SEQUENCES, Backend, PagedCache, PortablePages, max_draft
 from runtime.graph.passes.rows import trimmed
 from runtime.locate import locate_model, open_checkpoint
-from runtime.mtp import HeadChoice
+from runtime.mtp import HeadChoice, Headed
 from runtime.progress import Progress
 from runtime.responder import Responder
 from runtime.responder.embedding import POOLINGS, stated_pooling, with_hidden_states
@@ -158,6 +157,7 @@ class Loader:
         *,
         experts_late: bool = False,
         lookbacks: Mapping[str, int] | None = None,
+        gpu_reserve: int = 0,
     ) -> Backend:
         """Under torchrun only rank 0 returns; the others work for it, and then exit.
 
@@ -168,7 +168,8 @@ class Loader:
             from runtime.backends.pipeline.backend import open_pipeline
 
             return open_pipeline(graph, ranks, self.backend_options(), progress)
-        return open_backend(graph, self.backend_options(), progress, experts_late=experts_late)
+        options = replace(self.backend_options(), gpu_reserve=gpu_reserve)
+        return open_backend(graph, options, progress, experts_late=experts_late)
 
     def work_if_later_rank(self, progress: Progress | None = None) -> None:
         """Such a rank needs only its layers: the terminal, the port and the text are rank 0's."""
@@ -200,8 +201,10 @@ class Loader:
         files = (checkpoint, draft) if draft and headed else (checkpoint,)
         identity = self._identity(*files) if self.disk_cache else None
         with ExitStack() as on_failure, sharing_pools():
-            taken = headed.graphs.lookbacks if headed else None
-            backend = self.backend(graph, progress, experts_late=experts_late, lookbacks=taken)
+            taken, reserve = (headed.graphs.lookbacks, headed.gpu_reserve) if headed else (None, 0)
+            backend = self.backend(
+                graph, progress, experts_late=experts_late, lookbacks=taken, gpu_reserve=reserve
+            )
             on_failure.callback(backend.close)
             drafter = self._drafter(draft_graph, backend, progress)
             head = choice.open(headed.graphs.head, backend, progress) if choice and headed else None
@@ -231,13 +234,13 @@ class Loader:
             checkpoint.path.absolute().name,
         )
 
-    def head_plan(self, model: Checkpoint, graph: Graph) -> HeadPlan | None:
-        """Of the MTP head that would draft. A draft that is not on this machine is not fetched."""
+    def headed(self, model: Checkpoint, graph: Graph) -> Headed | None:
+        """With the MTP head that would draft. A draft that is not here is not fetched."""
         is_here = self.model_draft and Path(self.model_draft).expanduser().exists()
         if self.model_draft and not is_here:
             return None
         choice = self._head_choice(model, self._draft(model, None))
-        return headed.plan if choice and (headed := choice.wire(model, graph)) else None
+        return choice.wire(model, graph) if choice else None
 
     def _head_choice(self, model: Checkpoint, draft: Checkpoint | None) -> HeadChoice | None:
         """None if no MTP head is to draft. `draft` is the file that -md names."""

@@ -1,35 +1,43 @@
 """Decides whether a model drafts with its MTP head, and opens the head beside it."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.head import CpuHead, HeadPlan
-from runtime.backends.cpu.plan import MemoryPlan
-from runtime.backends.devices import may_use_gpu
+from runtime.backends.cpu.plan import MemoryPlan, size_text
+from runtime.backends.devices import plan_on_gpus
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint
 from runtime.checkpoint.head import with_head_stored
 from runtime.checkpoint.layer import Tensors
 from runtime.conversion import quantized
-from runtime.engine.speculation.head import Head, Seeded
+from runtime.engine.speculation.head import Head
 from runtime.errors import ModelError
 from runtime.families.mtp import build_head
 from runtime.graph import Graph
-from runtime.graph.backend import Backend, max_draft
+from runtime.graph.backend import Backend
 from runtime.graph.passes.seeds import HeadGraphs
 from runtime.progress import Progress
+
+if TYPE_CHECKING:
+    from runtime.backends.gpu.drafting.plan import GpuHeadPlan
+    from runtime.backends.gpu.plan import HybridPlan
+    from runtime.backends.gpu.stages import StagedPlan
 
 
 class Headed(NamedTuple):
     graphs: HeadGraphs
-    plan: HeadPlan | None  # beside a GPU there is none until the model is loaded
+    plan: HeadPlan | GpuHeadPlan
+    gpu_reserve: int = 0  # that the model is to be planned with
 
 
 @dataclass(frozen=True)
@@ -43,38 +51,64 @@ class HeadChoice:
 
     def wire(self, model: Checkpoint, graph: Graph) -> Headed | None:
         """From the headers alone."""
-        on_gpu = may_use_gpu(self.options)
-        if (on_gpu or read_ranks()) and not (self.forced or self.file):
-            return None  # the head runs on the CPU, where it would slow a GPU's prefill
+        if read_ranks() and not (self.forced or self.file):
+            return None
         with self._giving_way():
             if read_ranks():
                 raise ModelError("a pipeline cannot draft with an MTP head")
             source = replace(model, head=partial(self._tensors, model))
             if not (graphs := build_head(source, graph)):
-                if self.forced:
-                    raise ModelError("the model has no MTP head; -md names one in another file")
+                if self.forced or self.file:
+                    holder = self.file.path if self.file else "the model"
+                    raise ModelError(f"{holder} has no MTP head; -md names one in another file")
                 return None
-            if on_gpu:
-                return Headed(graphs, None)
-            beside = MemoryPlan(graphs.model, self.options)
-            plan = HeadPlan(graphs.head, self.options, beside.pools, beside.chunk, beside)
-            plan.check()
-            return Headed(graphs, plan)
+            if alone := plan_on_gpus(graphs.model, self.options):
+                headed = self._on_gpus(graphs, alone)
+            else:
+                beside = MemoryPlan(graphs.model, self.options)
+                headed = Headed(graphs, HeadPlan(graphs.head, self.options, beside))
+            headed.plan.check()
+            return headed
         return None
 
     def open(self, graph: Graph, model: Backend, progress: Progress | None = None) -> Head | None:
         with self._giving_way():
-            if not (isinstance(model, Seeded) and max_draft(model)):
-                raise ModelError("on these devices the model cannot draft with an MTP head")
-            beside, lent = None, {}
             if isinstance(model, CpuBackend):
-                beside, lent = model.plan, model.matrices
-            plan = HeadPlan(graph, self.options, model.pools, model.chunk, beside)
-            try:
-                return Head(model, CpuHead(plan, lent, progress), forced=self.forced)
-            except MemoryError:
-                raise ModelError(f"the system refused to map {plan.total()} for the head") from None
+                plan = HeadPlan(graph, self.options, model.plan)
+                try:
+                    return Head(model, CpuHead(plan, model, progress), forced=self.forced)
+                except MemoryError:
+                    raise ModelError(
+                        f"the system refused to map {plan.total()} for the head"
+                    ) from None
+            from runtime.backends.gpu.backend import HybridBackend
+            from runtime.backends.gpu.drafting.head import GpuHead
+            from runtime.backends.gpu.drafting.plan import GpuHeadPlan
+            from runtime.backends.gpu.stages import StagedBackend
+
+            assert isinstance(model, HybridBackend | StagedBackend)
+            head = GpuHead(GpuHeadPlan(graph, self.options, model.plan), model, progress)
+            return Head(model, head, forced=self.forced)
         return None
+
+    def _on_gpus(self, graphs: HeadGraphs, alone: HybridPlan | StagedPlan) -> Headed:
+        """The head's cache is as long as the model's, which depends on what the head takes."""
+        from runtime.backends.gpu.drafting.plan import GpuHeadPlan
+
+        plan, reserve = GpuHeadPlan(graphs.head, self.options, alone), 0
+        while plan.total > reserve:
+            reserve = plan.total
+            model = plan_on_gpus(graphs.model, replace(self.options, gpu_reserve=reserve))
+            if not (model and model.fits):
+                raise ModelError(
+                    f"the MTP head needs {size_text(reserve)} on the GPU, which the model does not "
+                    "leave; a shorter context (-c) may make room"
+                )
+            plan = GpuHeadPlan(graphs.head, self.options, model)
+        is_asked_for = self.forced or self.file
+        if plan.model.host_bytes_per_token and not (alone.host_bytes_per_token or is_asked_for):
+            raise ModelError("beside it the model would no longer fit the GPU whole")
+        return Headed(graphs, plan, reserve)
 
     def _tensors(self, model: Checkpoint) -> Tensors:
         if not (file := self.file):

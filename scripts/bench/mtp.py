@@ -18,7 +18,7 @@ from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.head import CpuHead, HeadPlan
 from runtime.engine import Engine, Request, Sampling
 from runtime.engine.batching import SequenceChunk, build_batch, ring_tables
-from runtime.engine.speculation.odds import likeliest
+from runtime.engine.speculation.backlog import Rows, batch_of
 from runtime.families import build_graph
 from runtime.families.mtp import build_head
 from runtime.graph.passes.seeds import SEED
@@ -33,27 +33,26 @@ def steps_against_bytes(loader: Loader, rounds: int) -> None:
     if not (graphs := build_head(checkpoint, build_graph(checkpoint))):
         raise SystemExit("the model has no MTP head")
     model = CpuBackend(graphs.model, options)
-    plan = HeadPlan(graphs.head, options, model.pools, model.chunk, model.plan)
-    head, pages = CpuHead(plan, model.matrices), ring_tables(model.pools, range(1))
-    seed = np.ones((1, graphs.head.inputs[SEED].width), np.float32)
+    plan = HeadPlan(graphs.head, options, model.plan)
+    head, pages = CpuHead(plan, model), ring_tables(model.pools, range(1))
+    seed = np.ones(graphs.head.inputs[SEED].width, np.float32)
 
     def step(guesses: int) -> float:
         tokens = _RANDOM.integers(model.vocab_size, size=1 + guesses).tolist()
         started, following = time.perf_counter(), seed
         for depth in range(guesses):
-            row = build_batch([SequenceChunk([tokens[depth]], depth, pages, 1)])
-            logits, following = head.step(replace(row, inputs={SEED: following}))
-            likeliest(logits[0])
+            [following] = head.guess(
+                batch_of([Rows(depth, pages, [tokens[depth]], [following])])
+            ).seeds
         model.step(batch := build_batch([SequenceChunk(tokens, 0, pages, len(tokens), guesses)]))
-        if guesses:
-            head.store(replace(batch, inputs={SEED: model.output(SEED, batch)}))
+        head.seeds(batch, list(range(len(tokens))))
         return time.perf_counter() - started
 
     with closing(model), closing(head):
         times = np.median([[step(guesses) for guesses in _GUESSES] for _ in range(rounds)], axis=0)
     print("guesses      ms  predicted  ratio")
     for guesses, seconds in zip(_GUESSES, times, strict=True):
-        read = graphs.model.bytes_read(1 + guesses) + guesses * graphs.head.bytes_read(1)
+        read = graphs.model.bytes_read(1 + guesses) + guesses * plan.graph.bytes_read(1)
         predicted = times[0] * read / graphs.model.bytes_read(1)
         print(
             f"{guesses:7} {seconds * 1e3:7.2f} {predicted * 1e3:10.2f} {seconds / predicted:6.2f}"

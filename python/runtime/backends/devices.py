@@ -65,11 +65,12 @@ def plan_backend(graph: Graph, options: BackendOptions) -> MemoryPlan | HybridPl
     return plan
 
 
-def may_use_gpu(options: BackendOptions) -> bool:
-    """Without opening one."""
-    if options.device == "auto":
-        return _has_gpu() and not options.deterministic
-    return options.device != "cpu"
+def plan_on_gpus(graph: Graph, options: BackendOptions) -> HybridPlan | StagedPlan | None:
+    """None if `open_backend` would use the CPU alone, which is left for that to tell."""
+    plan, devices = _choose(graph, options, quiet=True) or (None, [])
+    for device in devices:
+        device.close()
+    return plan
 
 
 def uses_gpu(backend: Backend) -> bool:
@@ -78,7 +79,7 @@ def uses_gpu(backend: Backend) -> bool:
 
 
 def _choose(
-    graph: Graph, options: BackendOptions
+    graph: Graph, options: BackendOptions, *, quiet: bool = False
 ) -> tuple[HybridPlan | StagedPlan, list[Device]] | None:
     name = options.device
     if name == "cpu" or (name == "auto" and not _has_gpu()):
@@ -93,7 +94,8 @@ def _choose(
     except ModelError as problem:
         if name != "auto":
             raise
-        logging.getLogger("runtime").warning("note: running on the CPU alone: %s", problem)
+        if not quiet:
+            logging.getLogger("runtime").warning("note: running on the CPU alone: %s", problem)
         return None
 
 
@@ -103,14 +105,15 @@ def _plan(graph: Graph, options: BackendOptions, devices: list[Device]) -> Hybri
 
     # With no limit given, the stand-in would hold everything and leave the queue untried.
     share = float(options.gpu_memory is not None or not options.device.startswith("hybrid-cpu"))
-    if len(devices) == 1:
-        return HybridPlan(graph, devices[0].card(), options, resident_share=share)
     cards, places = [device.card() for device in devices], [device.place for device in devices]
-    shared = (  # by the stages that name the same card
+    *others, last = (  # the stages that name the same card share it
         replace(card, free=card.budget(options) // places.count(place))
         for card, place in zip(cards, places, strict=True)
     )
-    return StagedPlan(graph, list(shared), options, share)
+    last = replace(last, free=max(0, last.free - options.gpu_reserve))
+    if not others:
+        return HybridPlan(graph, last, options, resident_share=share)
+    return StagedPlan(graph, [*others, last], options, share)
 
 
 def _best_plan(

@@ -30,6 +30,7 @@ from runtime.text import Tokenizer
 from runtime.text.tokenizers.hf_vocabulary import read_vocabulary
 
 if TYPE_CHECKING:
+    from runtime.backends.gpu.drafting.plan import GpuHeadPlan
     from runtime.backends.gpu.plan import HybridPlan
     from runtime.backends.gpu.stages import StagedPlan
 
@@ -45,7 +46,7 @@ class Findings:
     checkpoint: Checkpoint | None = None
     graph: Graph | None = None
     plan: "MemoryPlan | HybridPlan | StagedPlan | None" = None
-    head: HeadPlan | None = None
+    head: "HeadPlan | GpuHeadPlan | None" = None
     obstacles: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on what will not work, though it runs
     in_every_quantization: bool = False  # whether an obstacle is the model's, not the file's
@@ -80,7 +81,9 @@ def examine(loader: Loader, path: Path) -> Findings:
     if found.plan:
         found.attempt(found.plan.check)
         if whole and graph and not found.obstacles:
-            found.head = found.attempt(lambda: loader.head_plan(whole, graph))
+            headed = found.attempt(lambda: loader.headed(whole, graph))
+            if headed:
+                found.plan, found.head = headed.plan.model, headed.plan
     elif not loader.quantize:
         found.attempt(lambda: _check_size(path))
     return found

@@ -55,6 +55,10 @@ class _HeadReader(ModelReader):
         index = self.settings.integer("block_count")
         yield replace(self, settings=self.settings.at_layer(index), prefix=f"blk.{index}.")
 
+    @property
+    def is_last_layer(self) -> bool:
+        return True
+
 
 def build_head(checkpoint: Checkpoint, model: Graph) -> HeadGraphs | None:
     """None if the checkpoint has no head. Of several blocks the first is used, for every guess."""
@@ -75,7 +79,8 @@ def build_head(checkpoint: Checkpoint, model: Graph) -> HeadGraphs | None:
         reader, model = _HeadReader(settings, tensors), with_seed(model, seed_of)
         alone = model.with_outputs({"logits": FAMILIES[architecture].wire(reader)})
         [layer] = reader.layers()
-        head = with_seed(_fed(alone, layer, model.outputs[SEED].width), seed_of)
+        head = _fed(alone, layer, model.outputs[SEED].width)
+        head = head.with_outputs(head.outputs | {SEED: seed_of(head)})
         for name in ("shared_head_", "embed_tokens."):
             layer.skip(f"nextn.{name}")
         first = (name for name in own if name.startswith(block) or not name.startswith("blk."))

@@ -1,7 +1,10 @@
 """What the engine needs from anything that runs a graph."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from runtime.graph.batch import Batch
 from runtime.graph.weight import Bytes, Floats
@@ -114,18 +117,38 @@ class LoadsLate(Protocol):
     on_loading: Progress | None  # told of all the late weights; what it raises ends the step
 
 
-class HeadBackend(Protocol):
-    """Runs an MTP head on its model's page tables. A batch gives the seeds as an input."""
+def likeliest(logits: Floats) -> tuple[int, float]:
+    """A token and its probability."""
+    token = int(logits.argmax())
+    best = logits.item(token)
+    return token, 1 / float(np.exp(logits - best).sum()) if math.isfinite(best) else 0.0
 
+
+class Guessed(NamedTuple):
+    """For each output of a batch."""
+
+    tokens: list[int]  # the likeliest
+    confidences: list[float]  # the probabilities that the head gives those
+    seeds: Floats  # for a further guess
+
+
+class HeadBackend(Protocol):
+    """Runs an MTP head on its model's page tables. Its own batches give the seeds as an input."""
+
+    chunk: int  # most rows in one of those
     page_bytes: Sequence[int]  # for each of the model's pools
     numerics: str
+
+    def seeds(self, batch: Batch, rows: list[int]) -> Floats:
+        """Of the batch that the model has just computed."""
+
+    def follow(self, batch: Batch, before: Floats) -> None:
+        """Stores that batch. `before` has the seed that precedes each of its sequences."""
 
     def store(self, batch: Batch) -> None:
         """Only caches the batch's rows, which takes no attention and no experts."""
 
-    def step(self, batch: Batch) -> tuple[Floats, Floats]:
-        """The outputs' logits, and each row's seed for a further guess."""
-
+    def guess(self, batch: Batch) -> Guessed: ...
     def copy_page(self, source: int, target: int, pool: int) -> None: ...
     def read_page(self, page: int, out: Bytes, pool: int) -> None: ...
     def write_page(self, page: int, data: Bytes, pool: int) -> None: ...

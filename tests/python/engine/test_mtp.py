@@ -3,6 +3,7 @@
 import shutil
 from contextlib import closing
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from runtime.loader import Loader
 from runtime.machine import read_machine
 from runtime.mtp import HeadChoice
 from support.engine_jobs import FreeRows, complete, finish
+from support.hybrid import open_device
 from support.logits import row_errors
 from support.synthetic import write_synthetic
 from support.tiny_heads import tiny_head
@@ -26,32 +28,35 @@ from support.tiny_models import tiny_model
 RIGHT = {"always": lambda at: True, "never": lambda at: False, "sometimes": lambda at: at % 5 > 1}
 
 
-def opened(path, speculate, **options):
-    options = {"threads": 1, "context": 256, "chunk": 32, "deterministic": True} | options
-    return closing(Loader(model=path, speculate=speculate, **options).responder().engine)
+def opened(path, speculate, device="cpu", **options):
+    if device == "cuda":
+        open_device(device).close()  # or skips
+    usual = {"threads": 1, "context": 256, "chunk": 32, "deterministic": device == "cpu"}
+    loader = Loader(model=path, speculate=speculate, device=device, **usual | options)
+    return closing(loader.responder().engine)
 
 
 def watch(engine, observe):
-    """Hands each of the head's rows to `observe`, which may change its logits."""
+    """Hands each guess's position, token and new seed to `observe`, which may overrule it."""
     backend = engine._head._backend
-    real = backend.step
+    real = backend.guess
 
-    def step(batch):
-        logits, seeds = real(batch)
-        for row, (past, token) in enumerate(zip(batch.past, batch.tokens, strict=True)):
-            observe(int(past), int(token), logits[row])
-        return logits, seeds
+    def guess(batch):
+        guessed = real(batch)
+        places = batch.past + np.diff(batch.offsets) - 1
+        for row, (at, token) in enumerate(zip(places, batch.tokens[batch.outputs], strict=True)):
+            seen = observe(int(at), int(token), guessed.tokens[row], guessed.seeds[row])
+            if seen is not None:
+                guessed.tokens[row], guessed.confidences[row] = seen, 1.0
+        return guessed
 
-    backend.step = step
+    backend.guess = guess
 
 
 def script(engine, texts, is_right):
     following = {(at, t[at]): t[at + 1] for t in texts for at in range(len(t) - 1)}
-
-    def overrule(at, token, logits):
-        logits[(following.get((at, token), 0) + (not is_right(at))) % len(logits)] = 1e3
-
-    watch(engine, overrule)
+    size = engine.backend.vocab_size
+    watch(engine, lambda at, token, *_: (following.get((at, token), 0) + (not is_right(at))) % size)
 
 
 class EvenTokens:
@@ -72,6 +77,19 @@ def requests(tokens):
     ]
 
 
+def drafted_replies(engine, asked, to_cancel):
+    engine._speculator.costs = FreeRows()
+    cancelled = engine.submit(to_cancel)
+    while not engine.read(cancelled).tokens:
+        pass
+    engine._try_step()
+    engine.cancel(cancelled)
+    jobs = [engine.submit(request) for request in asked]
+    replies = [finish(engine, job)[0] for job in jobs]
+    assert engine.stats().preemptions
+    return replies
+
+
 @pytest.mark.parametrize("name", ["v3", "v4", "glm-5", "qwen3.5"])
 def test_replies_are_those_of_plain_decoding(name):
     tiny = tiny_head(name)
@@ -82,47 +100,108 @@ def test_replies_are_those_of_plain_decoding(name):
     for kind, is_right in RIGHT.items():
         with opened(tiny.folder, "mtp") as engine:
             script(engine, texts, is_right)
-            engine._speculator.costs = FreeRows()
-            cancelled = engine.submit(asked[1])
-            while not engine.read(cancelled).tokens:
-                pass
-            engine._try_step()
-            engine.cancel(cancelled)
-            jobs = [engine.submit(request) for request in asked]
-            assert [finish(engine, job)[0] for job in jobs] == expected
+            assert drafted_replies(engine, asked, asked[1]) == expected
             stats = engine.stats()
-            assert stats.preemptions
             share = stats.accepted_tokens / stats.drafted_tokens
             assert {"always": share > 0.9, "never": share < 0.05}.get(kind, 0.1 < share < 0.9)
             assert kind != "always" or stats.drafted_tokens > stats.steps  # chained, or batched
 
 
-@pytest.mark.parametrize("name", ["glm4moe", "v4"])
-@pytest.mark.parametrize("start", ["cold", "prefix cache", "disk cache", "hybrid"])
-def test_the_head_sees_the_whole_text(name, start, tmp_path, monkeypatch):
+class Dictation:
+    """A grammar that allows one text, and keeps the logits that each token was drawn from."""
+
+    def __init__(self, text):
+        self.text, self.rows = text, []
+
+    def restrict(self, logits):
+        token, self.rows = self.text[len(self.rows)], [*self.rows, logits.copy()]
+        logits[np.arange(len(logits)) != token] = -np.inf
+
+    def accept(self, token):
+        pass
+
+
+@pytest.mark.parametrize("device", ["hybrid-cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("qwen3.5", "always"), ("qwen3.5", "never"), ("v4", "sometimes")]
+)
+def test_on_a_gpu_each_token_is_drawn_from_the_right_logits(device, name, kind):
+    """Its rounding depends on the rows of a step, so the texts are dictated."""
+    tiny = tiny_head(name)
+    plain, replies = requests(tiny.tokens), [tiny.tokens[n : n + 30] for n in (0, 7, 20)]
+    asked = [replace(r, constraint=Dictation(t)) for r, t in zip(plain, replies, strict=True)]
+    with opened(tiny.folder, "mtp", device) as engine:
+        script(engine, [[*r.prompt, *r.constraint.text] for r in asked], RIGHT[kind])
+        assert drafted_replies(engine, asked, plain[1]) == replies
+        assert (engine.stats().accepted_tokens > 20) == (kind != "never")
+        assert all(bucket.replay for bucket in engine._head._backend._buckets.values())
+    graph = build_graph(Loader(model=tiny.folder).checkpoint())
+    for request, reply in zip(asked, replies, strict=True):
+        expected = Reference([*request.prompt, *reply[:-1]]).outputs(graph)["logits"][-30:]
+        assert np.quantile(row_errors(np.array(request.constraint.rows), expected), 0.8) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "device"),
+    [
+        *product(["glm4moe", "v4"], ["cold", "prefix cache", "disk cache", "paused"], ["cpu"]),
+        *product(["v3", "v4", "glm-5"], ["cold"], ["hybrid-cpu", "cuda"]),
+        ("qwen3.5", "paused", "cuda"),
+        ("glm4moe", "prefix cache", "hybrid-cpu,hybrid-cpu"),
+        ("glm4moe", "disk cache", "hybrid-cpu"),
+    ],
+)
+def test_the_head_sees_the_whole_text(name, start, device, monkeypatch):
     """Only the seed before the first computed token is lost, and zeros stand in for it."""
-    monkeypatch.setattr("runtime.loader.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("runtime.backends.gpu.drafting.plan._CHUNK", 20)
     tiny, seen = tiny_head(name), {}
-    options = {"disk_cache": float(start == "disk cache")}
-    if start == "hybrid":
-        options |= {"device": "hybrid-cpu", "deterministic": False}
+    options = {"disk_cache": float(start == "disk cache"), "device": device}
     if start == "disk cache":
         with opened(tiny.folder, "mtp", **options) as engine:
             complete(engine, tiny.tokens, 1)
     with opened(tiny.folder, "mtp", **options) as engine:
         if start == "prefix cache":
             complete(engine, [*tiny.tokens[:67], 5, 5, 5], 1)
-        engine._speculator.max_draft = 1
-        watch(engine, lambda at, token, logits: seen.update({at: logits.copy()}))
-        reply, update = complete(engine, tiny.tokens, 12)
+        engine._speculator.max_draft, real = 1, engine._head.guess
+        watch(engine, lambda at, _, token, seed: seen.update({at: (token, seed.copy())}))
+        if start == "paused":  # over the end of a page, and then for a few rows and for many
+            lengths = {67, 68, 71, 72, 85, 86}
+            engine._head.guess = lambda chunks, *rest: (
+                real(chunks, *rest) if {len(s.tokens) for s in chunks} & lengths else {}
+            )
+        prompt, count = (tiny.tokens[:58], 30) if start == "paused" else (tiny.tokens, 12)
+        reply, update = complete(engine, prompt, count)
     assert update.cached_tokens == {"prefix cache": 67, "disk cache": 64}.get(start, 0)
-    checkpoint, text = Loader(model=tiny.folder).checkpoint(), tiny.tokens + reply
+    checkpoint, text = Loader(model=tiny.folder).checkpoint(), prompt + reply
     graphs = HeadChoice(BackendOptions(device="cpu")).wire(checkpoint, build_graph(checkpoint))[0]
     seeds = np.roll(Reference(text).outputs(graphs.model)[SEED], 1, axis=0)
     seeds[[0, update.cached_tokens]] = 0
-    expected = Reference(text, inputs={SEED: seeds}).outputs(graphs.head)["logits"]
-    assert len(seen) > 5
-    assert np.median(row_errors(np.array(list(seen.values())), expected[list(seen)])) < 0.01
+    expected = Reference(text, inputs={SEED: seeds}).outputs(graphs.head)
+    tokens, following = map(np.array, zip(*seen.values(), strict=True))
+    assert len(seen) > 4
+    assert np.median(row_errors(following, expected[SEED][list(seen)])) < 0.01
+    assert np.mean(tokens == expected["logits"][list(seen)].argmax(1)) > 0.6
+
+
+def test_a_shortlist_guesses_the_first_tokens_and_those_of_the_text(monkeypatch):
+    monkeypatch.setattr("runtime.backends.cpu.shortlist.ROWS", 128)
+    monkeypatch.setattr("runtime.backends.cpu.shortlist.FIXED_ROWS", 32)
+    tiny, seen = tiny_head("glm4moe"), []
+    with opened(tiny.folder, "mtp", tensor_parallel=2, threads=2) as engine:
+        shortlist = engine._head._backend._shortlist
+
+        def note(at, last, token, seed):
+            listed = [shortlist.token(row) for row in range(128)]
+            assert last in listed
+            assert listed[:32] == list(range(32))
+            seen.append((token, listed, seed.copy()))
+
+        watch(engine, note)
+        complete(engine, tiny.tokens, 20)
+        matrix = engine._head._backend.plan.output.weight.floats()
+    assert max(token for token, _, _ in seen) >= 128
+    for token, listed, seed in seen:
+        assert matrix[token] @ seed == pytest.approx((matrix[listed] @ seed).max(), rel=0.02)
 
 
 @pytest.mark.parametrize("kind", ["always", "never"])
@@ -170,11 +249,28 @@ def test_a_head_that_does_not_fit_gives_way(caplog):
     checkpoint = Loader(model=tiny_head("v3").folder).checkpoint()
     options, graph = BackendOptions(device="cpu", threads=1, context=256), build_graph(checkpoint)
     plan = HeadChoice(options).wire(checkpoint, graph).plan
-    needed = plan.total().total + plan._model.total().total
+    needed = plan.total().total + plan.model.total().total
     for spare in (0, -1):
         machine = replace(read_machine(), available_memory=needed + spare)
         headed = HeadChoice(replace(options, machine=machine)).wire(checkpoint, graph)
         assert (headed is None) == ("the model leaves" in caplog.text) == (spare < 0)
+
+
+def test_on_a_gpu_the_model_is_planned_around_its_head(caplog):
+    checkpoint = Loader(model=tiny_head("v3").folder).checkpoint()
+    graph, options = build_graph(checkpoint), BackendOptions(device="hybrid-cpu", context=256)
+
+    def wired(nbytes):
+        return HeadChoice(replace(options, gpu_memory=nbytes / 2**30)).wire(checkpoint, graph)
+
+    head = wired(2**30).plan
+    assert head.is_whole
+    assert head.borrowed
+    needed = head.total + head.model.total
+    assert (tight := wired(needed).plan).total + tight.model.total <= needed
+    assert not caplog.text
+    assert wired(head.model.total) is None
+    assert "without the head" in caplog.text
 
 
 def test_a_synthetic_head_in_the_file_and_through_md(tmp_path):

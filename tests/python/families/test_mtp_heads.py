@@ -64,8 +64,7 @@ def test_on_the_cpu_after_keys_that_were_only_stored(name, shards):
     tiny, options = tiny_head(name), replace(OPTIONS, tensor_parallel=shards)
     graphs, pages = graphs_of(tiny.folder), np.arange(2, dtype=np.int32)
     model = CpuBackend(graphs.model, options)
-    plan = HeadPlan(graphs.head, options, model.pools, model.chunk, model.plan)
-    head = CpuHead(plan, model.matrices)
+    head = CpuHead(plan := HeadPlan(graphs.head, options, model.plan), model)
     borrowed = {part.weight for part in plan.spec.slices if part in model.matrices}
     assert sum(weight.rows == model.vocab_size for weight in borrowed) == len(borrowed) > 0
 
@@ -78,5 +77,5 @@ def test_on_the_cpu_after_keys_that_were_only_stored(name, shards):
         return replace(build_batch([chunk]), inputs={SEED: tiny.seeds[start:stop]})
 
     head.store(rows(0, 50))
-    errors = row_errors(head.step(rows(50, 69))[0], tiny.logits[50:])
+    errors = row_errors(head.logits(rows(50, 69)), tiny.logits[50:])
     assert np.quantile(errors, 0.8) < 0.01  # the text avoids near ties only in the model's routers

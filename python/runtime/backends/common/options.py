@@ -28,6 +28,7 @@ class BackendOptions:
 
     device: str = "auto"
     gpu_memory: float | None = None  # GiB, on each card
+    gpu_reserve: int = 0  # bytes of that which the last card keeps for an MTP head
     threads: int | None = None
     tensor_parallel: int | None = None
     context: int | None = None  # tokens in the cache, which all sequences share

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from runtime import _native
+from runtime.errors import ModelError
 from runtime.graph.backend import Pool
 
 SHORTEST = 256  # tokens; a default is cut in steps of this, and no further
@@ -49,6 +50,11 @@ def plan_pools(
 
 def pool_number(pools: Iterable[Pool], window: int) -> int:
     return [pool.window for pool in pools].index(window)
+
+
+def check_head_windows(windows: Iterable[int], pools: Iterable[Pool]) -> None:
+    if set(windows) - {pool.window for pool in pools}:
+        raise ModelError("the MTP head has a window that no layer of the model has")
 
 
 def shared_pools(stages: Iterable[Iterable[Sequence[int]]]) -> Sequence[Pool]:

@@ -1,45 +1,43 @@
 """Runs an MTP head on the CPU, with a cache whose pages are numbered as its model's are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from runtime import _native
 from runtime.backends.common.options import BackendOptions
-from runtime.backends.common.slices import Slice, padded
+from runtime.backends.common.pools import check_head_windows
+from runtime.backends.common.slices import padded
 from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.assembly import Assembly
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.backends.cpu.channel_scales import Prober, set_channel_scales
 from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, Usage, size_text
 from runtime.backends.cpu.ports import OpenPorts
+from runtime.backends.cpu.shortlist import Shortlist, with_shortlist
 from runtime.backends.cpu.spec import Buffer, CachePages, Task
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
-from runtime.graph.backend import Pool
+from runtime.graph.backend import Guessed, Pool, likeliest
 from runtime.graph.passes.seeds import SEED
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
 
 class HeadPlan(MemoryPlan):
-    """What a head adds to its model. A `model` on the CPU lends the matrices that both read."""
+    """What a head adds to its model, which lends the matrices that both read."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        options: BackendOptions,
-        pools: Sequence[Pool],
-        chunk: int,
-        model: MemoryPlan | None,
-    ) -> None:
-        self.graph, self._model, self._model_pools = graph, model, list(pools)
-        machine = model.machine if model else options.machine
-        capacity = pools[0].pages * _native.PAGE_TOKENS
-        super().__init__(graph, replace(options, context=capacity, chunk=chunk, machine=machine))
-        if {cache.window for cache in self.spec.caches} - {pool.window for pool in pools}:
-            raise ModelError("the MTP head has a window that no layer of the model has")
+    def __init__(self, graph: Graph, options: BackendOptions, model: MemoryPlan) -> None:
+        self.model, self.output = model, graph.outputs["logits"]
+        self.graph = with_shortlist(graph, {part.weight for part in model.spec.slices})
+        capacity = model.pools[0].pages * _native.PAGE_TOKENS
+        options = replace(options, context=capacity, chunk=model.chunk, machine=model.machine)
+        super().__init__(self.graph, options)
+        check_head_windows((cache.window for cache in self.spec.caches), model.pools)
         for part in self.spec.slices:
-            if model and part in model.spec.slices:
+            if part in model.spec.slices:
                 self._weights[part.team] -= part.nbytes
 
     def check(self) -> None:
@@ -54,13 +52,11 @@ class HeadPlan(MemoryPlan):
         return [f"MTP head: {self.total()} more"]
 
     def _pools(self, capacity: int) -> list[Pool]:
-        return self._model_pools
+        return list(self.model.pools)
 
     def _places(self, capacity: int) -> list[tuple[str, Usage, int]]:
         places = super()._places(capacity)
-        if not self._model:
-            return places
-        taken = self._model._places(self._model.capacity)
+        taken = self.model._places(self.model.capacity)
         return [
             (place, usage, available - other[1].total)
             for (place, usage, available), other in zip(places, taken, strict=True)
@@ -70,11 +66,10 @@ class HeadPlan(MemoryPlan):
 class CpuHead:
     """Implements `HeadBackend`. Two programs share its weights, buffers and cache."""
 
-    def __init__(
-        self, plan: HeadPlan, lent: Mapping[Slice, _native.Matrix], progress: Progress | None = None
-    ) -> None:
+    def __init__(self, plan: HeadPlan, model: CpuBackend, progress: Progress | None = None) -> None:
         plan.check()
-        self.plan, spec = plan, plan.spec
+        self.plan, self.chunk, self._model = plan, plan.chunk, model
+        spec, lent = plan.spec, model.matrices
         store = WeightStore(plan.machine, plan.teams)
         matrices = {part: lent.get(part) or store.matrix(part) for part in spec.slices}
         built = Assembly(plan, store.arenas, matrices)
@@ -93,17 +88,37 @@ class CpuHead:
         ]
         self.page_bytes: Sequence[int] = [image.nbytes for image in self._images]
         self.numerics = f"head {plan.kernels.name}, {plan.shards}, scales {scales}"
+        self._shortlist = None
+        if (logits := plan.graph.outputs["logits"]) is not plan.output:
+            self._shortlist = Shortlist(*plan.output.weights, *logits.weights, {**lent, **matrices})
+
+    def seeds(self, batch: Batch, rows: list[int]) -> Floats:
+        return self._model.output(SEED, batch)[rows]
+
+    def follow(self, batch: Batch, before: Floats) -> None:
+        shifted = np.roll(self._model.output(SEED, batch), 1, axis=0)
+        shifted[batch.offsets[:-1]] = before
+        self.store(replace(batch, inputs={SEED: shifted}))
 
     def store(self, batch: Batch) -> None:
         rows = (batch.offsets, batch.past, batch.pages, batch.outputs[:0])
         self._programs[1].run(self._ports.write(batch), *rows, 0)
+        if self._shortlist:
+            self._shortlist.admit(batch.tokens)
 
-    def step(self, batch: Batch) -> tuple[Floats, Floats]:
+    def guess(self, batch: Batch) -> Guessed:
+        if shortlist := self._shortlist:
+            shortlist.admit(batch.tokens)
+        best = list(map(likeliest, self.logits(batch)))
+        tokens = [shortlist.token(row) if shortlist else row for row, _ in best]
+        return Guessed(tokens, [chance for _, chance in best], self._ports.read(SEED, batch))
+
+    def logits(self, batch: Batch) -> Floats:
+        """Of the shortlist's rows, if there is one."""
         ports, size = self._ports, self.plan.graph.vocab_size
         rows = (ports.write(batch), batch.offsets, batch.past, batch.pages, batch.outputs)
         logits = self._programs[0].run(*rows, padded(size) if ports.returns_logits else 0)
-        logits = logits[:, :size] if ports.returns_logits else ports.read("logits", batch)
-        return logits, ports.read(SEED, batch)
+        return logits[:, :size] if ports.returns_logits else ports.read("logits", batch)
 
     def copy_page(self, source: int, target: int, pool: int) -> None:
         self._images[pool].copy(source, target)
@@ -115,7 +130,7 @@ class CpuHead:
         self._images[pool].write(page, data)
 
     def close(self) -> None:
-        self._programs, self._images = [], []
+        self._programs, self._images, self._shortlist = [], [], None
         self._ports.close()
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +21,8 @@ from runtime.backends.common.tiers import Tiered, in_tiers
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.buckets import Bucket, Shape, shape_for
 from runtime.backends.gpu.device import Device
-from runtime.backends.gpu.drafting.journals import Journals
 from runtime.backends.gpu.inputs import (
+    Inputs,
     Integers,
     Layout,
     drafts_as_decodes,
@@ -29,6 +30,7 @@ from runtime.backends.gpu.inputs import (
     spans_of,
 )
 from runtime.backends.gpu.interpreter import Interpreter
+from runtime.backends.gpu.journals import Journals
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.spec import FEW_ROWS, MAX_RECORDINGS
 from runtime.errors import ModelError
@@ -71,7 +73,6 @@ class HybridBackend:
             f"{plan.card.name}, torch {torch.__version__}, {plan.host.kernels.name}, "
             f"{plan.host.shards}, {plan.host.cache_type.name}"
         )
-        self._result_width = plan.spec.head.width
         self._interpreter: Interpreter | None = None
         self._latest: Tiered | None = None
         self._buckets: dict[Shape, Bucket] = {}  # the longest unused first
@@ -83,7 +84,8 @@ class HybridBackend:
                 plan.check()
             with self._on_device():
                 store = store or WeightStore(plan.host.machine, plan.host.teams)
-                self._interpreter = Interpreter(plan, device, store, progress, counts_file)
+                self._interpreter = self._interpret(store, progress, counts_file)
+                self._result_width = self._interpreter.results.shape[1]
                 self._warm_up()
                 parts = map(self._pages, range(len(self.pools) + bool(self.state_count)))
                 self.page_bytes: Sequence[int] = [sum(p.shape[1] for p in pool) for pool in parts]
@@ -139,13 +141,20 @@ class HybridBackend:
             shape = shape_for(batch, int(places[0].max()) + 1, self.plan)
             if shape and batch.first_read is None and self.interpreter.ports.can_replay(batch):
                 return self._run_padded(batch, places, shape, results)
-            self._run(batch, places)
+            self.interpreter.run_tiers(self._sent(batch, places), batch)
             return self._read_results(results)
 
     def output(self, name: str, batch: Batch) -> Floats:
         """One of the graph's later outputs, for the batch of the latest step."""
         with self._on_device():
             return self._as_given(name, self.interpreter.ports.read(name, batch))
+
+    def output_rows(self, name: str, batch: Batch, rows: Integers) -> torch.Tensor:
+        """Some rows of an output that has one for each token, on the device."""
+        numbers: Any = np.arange(1, len(batch.tokens) + 1)
+        values = self.interpreter.ports.kept(name, batch)
+        places = torch.from_numpy(self._as_given(name, numbers)[rows] - 1).to(values.device)
+        return values[places].masked_fill_(places[:, None] < 0, 0)
 
     def copy_page(self, source: int, target: int, pool: int = 0) -> None:
         if not all(0 <= page < self.pools[pool].pages for page in (source, target)):
@@ -186,6 +195,11 @@ class HybridBackend:
         self._interpreter, self._buckets, experts = None, {}, None
         self.device.close()
         del host
+
+    def _interpret(
+        self, store: WeightStore, progress: Progress | None, counts_file: Path | None
+    ) -> Interpreter:
+        return Interpreter(self.plan, self.device, store, progress, counts_file)
 
     def _pages(self, pool: int) -> list[torch.Tensor]:
         """Every part of a pool, as `[page, byte]`."""
@@ -248,7 +262,8 @@ class HybridBackend:
         if experts:
             experts.residency.start_counting()
 
-    def _run(self, batch: Batch, places: Integers) -> None:
+    def _sent(self, batch: Batch, places: Integers) -> list[Inputs]:
+        """Copies a batch to the device, for a step that is not recorded."""
         rows, outputs = len(batch.tokens), len(batch.outputs)
         table, pools = pages_for(int(places[0].max()) + 1), len(self.pools)
         layout = Layout(rows, len(batch.past), outputs, table, pools)
@@ -257,7 +272,7 @@ class HybridBackend:
         longest, on_device = int(np.diff(batch.offsets).max()), torch.from_numpy(block)
         steps = layout.inputs(on_device.to(self.device.place), longest, spans_of(batch))
         self.interpreter.ports.write(batch, rows)
-        self.interpreter.run_tiers(steps, batch)
+        return steps
 
     def _run_padded(self, batch: Batch, places: Integers, shape: Shape, results: int) -> Floats:
         bucket = self._buckets.pop(shape, None) or Bucket(shape, self.plan, self.device)

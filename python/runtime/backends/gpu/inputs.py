@@ -16,7 +16,7 @@ from runtime.graph.backend import Pool
 Integers = NDArray[np.int32]
 Span = tuple[slice, int]  # a sequence's rows, and its length with them
 
-_LONGEST_DRAFT = 32  # rows, with the token before it
+LONGEST_DRAFT = 32  # rows, with the token before it
 
 
 class Run(NamedTuple):
@@ -171,7 +171,7 @@ def drafts_as_decodes(batch: Batch, places: Integers) -> Batch:
     They share pages, and a step caches all its rows before any attends.
     """
     rows = len(batch.tokens)
-    if not len(batch.past) < rows == len(batch.outputs) <= _LONGEST_DRAFT or not batch.past.all():
+    if not len(batch.past) < rows == len(batch.outputs) <= LONGEST_DRAFT or not batch.past.all():
         return batch
     lengths = np.diff(batch.offsets)
     return replace(

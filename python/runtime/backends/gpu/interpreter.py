@@ -1,6 +1,6 @@
 """Gives a spec its memory, and runs its instructions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -21,7 +21,7 @@ from runtime.backends.gpu.experts.layers import Experts
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.loading import Packer
 from runtime.backends.gpu.lowering.lookbacks import instruction_lookbacks
-from runtime.backends.gpu.memory import Arena, Cache, States
+from runtime.backends.gpu.memory import Arena, Cache, Packed, States
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.ports import Ports
 from runtime.backends.gpu.spec import (
@@ -51,7 +51,9 @@ class Interpreter:
         store: WeightStore,
         progress: Progress | None,
         counts_file: Path | None,
+        lent: Mapping[Stack, Packed] | None = None,
     ) -> None:
+        """What is `lent` lies on the device already."""
         self._plan, self._pools, spec = plan, plan.pools, plan.spec
         size = plan.total - plan.card.overhead - plan.temporary_bytes
         self._arena = arena = Arena(torch.empty(size, dtype=torch.uint8, device=device.place))
@@ -59,7 +61,7 @@ class Interpreter:
         scratch, packer = arena.take(plan.scratch), Packer(plan, store, progress)
         self._products = Products(device.kernels, scratch)
         self._real: dict[Any, Any] = {Shared.SCRATCH: scratch}
-        self._real |= {stack: packer.upload(stack, arena) for stack in spec.every(Stack)}
+        self._real |= {s: packer.upload(s, arena, (lent or {}).get(s)) for s in spec.every(Stack)}
         self._real |= {vector: self._vector(vector) for vector in spec.every(Vector)}
         self._real |= {pages: self._cache(pages) for pages in spec.every(CachePages)}
         self._real |= {slots: self._states(slots) for slots in spec.every(StateSlots)}
@@ -174,6 +176,10 @@ class Interpreter:
             out *= self._plan.spec.result_scale
         if cap := self._plan.spec.result_cap:
             out.div_(cap).tanh_().mul_(cap)
+
+    def packed(self, stack: Stack) -> Packed:
+        packed: Packed = self._fixed[stack]
+        return packed
 
     def state_slots(self) -> list[Tensor]:
         """Every part of the recurrent layers' states, as `[slot, byte]`."""

@@ -31,8 +31,11 @@ class Packer:
         self._report(parts)
         return list(map(self.store.matrix, parts))
 
-    def upload(self, stack: Stack, arena: Arena) -> Packed:
+    def upload(self, stack: Stack, arena: Arena, lent: Packed | None = None) -> Packed:
         """The host holds a weight only until it is copied."""
+        if lent:
+            self._report(stack.slices)
+            return lent
         count, _, columns, _ = stack.slices[0].shape
         data, name, start = arena.take(stack.nbytes), stack.weights[0].type, 0
         for part in stack.slices:

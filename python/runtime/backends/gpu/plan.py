@@ -202,8 +202,12 @@ class HybridPlan:
             op.route.top_k * size * (1 - n / op.route.logits.width) for op, n, size in layers
         )
 
+    @property
+    def fits(self) -> bool:
+        return self.total <= self.budget
+
     def check_gpu(self) -> None:
-        if self.total > self.budget:
+        if not self.fits:
             shorter = self.total - self.usage["cache"] < self.budget
             advice = "a shorter context (-c), --kv-type q8_0" if shorter else "more GPU memory"
             raise ModelError(

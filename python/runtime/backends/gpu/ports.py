@@ -47,12 +47,16 @@ class Ports:
             batch.check_embeddings(self._width)
             self._batch = batch
 
-    def read(self, name: str, batch: Batch) -> Floats:
+    def kept(self, name: str, batch: Batch) -> Tensor:
+        """One of the later outputs, in place."""
         if name not in self._outputs:
             raise ValueError(f"no output named {name} is kept")
         rows, values = self._outputs[name]
-        count = len(batch.outputs if rows.buffer.on_outputs else batch.tokens)
-        return np.array(values[:count].cpu().numpy(), np.float32)
+        kept: Tensor = values[: len(batch.outputs if rows.buffer.on_outputs else batch.tokens)]
+        return kept
+
+    def read(self, name: str, batch: Batch) -> Floats:
+        return np.array(self.kept(name, batch).cpu().numpy(), np.float32)
 
     def replace_embedded(self, out: Tensor, main: bool) -> None:
         if batch := self._batch:
@@ -61,6 +65,8 @@ class Ports:
 
 
 def _fill(target: Tensor, values: Any, rows: int, padding: int) -> None:
-    target[: len(values)].copy_(torch.from_numpy(np.require(values, requirements=["C", "W"])))
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    target[: len(values)].copy_(values)
     if len(values) < rows:
         target[len(values) : rows] = padding

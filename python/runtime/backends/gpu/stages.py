@@ -46,6 +46,10 @@ class StagedPlan:
     def host_bytes_per_token(self) -> float:
         return sum(stage.host_bytes_per_token for stage in self.stages)
 
+    @property
+    def fits(self) -> bool:
+        return all(stage.fits for stage in self.stages)
+
     def check_gpu(self) -> None:
         for stage in self.stages:
             stage.check_gpu()

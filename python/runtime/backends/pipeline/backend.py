@@ -22,11 +22,11 @@ import numpy as np
 
 from runtime._native import MAX_DRAFTED
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.pieces import in_pieces
 from runtime.backends.common.pools import pool_number, shared_pools
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.plan import rows_to_fill_experts
 from runtime.backends.devices import open_backend
-from runtime.backends.pipeline.pieces import in_pieces
 from runtime.backends.pipeline.ranks import Ranks
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph

@@ -8,9 +8,9 @@ from itertools import takewhile
 from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.engine.cache.pages import PagePool
 from runtime.engine.cache.tables import FreeList, PageTable
-from runtime.engine.speculation.odds import CONFIDENCE_PRIORS, Guess, Odds, likeliest
+from runtime.engine.speculation.odds import CONFIDENCE_PRIORS, Guess, Odds, kind_of
 from runtime.errors import ModelError
-from runtime.graph.backend import Backend
+from runtime.graph.backend import Backend, likeliest
 
 _FIRST_PAUSE, _MAX_PAUSE = 16, 512  # in tokens, between tries while drafting does not pay
 _MAX_DIFFERENCE = 0.02  # of a vocabulary: sizes of one family differ in padding and in markers
@@ -67,13 +67,13 @@ class DraftModel:
         logits = self.backend.step(build_batch([chunk]))
         if not predict:
             return None
-        guess = likeliest(logits[0, : self._vocab_size])
+        token, confidence = likeliest(logits[0, : self._vocab_size])
         if len(tokens) <= 2:
             seconds, before = time.perf_counter() - started, self.step_seconds
             self.step_seconds = (
                 before + (min(seconds, 2 * before) - before) / 4 if before else seconds
             )
-        return guess
+        return token, kind_of(confidence)
 
 
 class _Follower:

@@ -6,19 +6,18 @@ pages: whatever shares, keeps or restores a page does so for both.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+from itertools import islice
 from time import perf_counter
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from runtime.engine.batching import SequenceChunk, build_batch
+from runtime.engine.batching import SequenceChunk
 from runtime.engine.scheduler import Sequence
+from runtime.engine.speculation.backlog import Backlog, Rows, batch_of
 from runtime.engine.speculation.joint_pages import JointPages
-from runtime.engine.speculation.odds import CONFIDENCE_PRIORS, Guess, Odds, best_rate, likeliest
+from runtime.engine.speculation.odds import CONFIDENCE_PRIORS, Guess, Odds, best_rate, kind_of
 from runtime.graph import Batch
 from runtime.graph.backend import HeadBackend, PortablePages
-from runtime.graph.passes.seeds import SEED
 from runtime.graph.weight import Floats
 
 _MAX_CHAIN = 7
@@ -26,35 +25,39 @@ _CHAINED = len(CONFIDENCE_PRIORS)  # the first kind of a guess that follows anot
 _FIRST_PAUSE, _MAX_PAUSE = 2, 128  # in steps, between tries while the head does not pay
 
 
-@runtime_checkable
-class Seeded(PortablePages, Protocol):
-    def output(self, name: str, batch: Batch) -> Floats: ...
-
-
 class Head:
     """Owns the head's back end. If `forced`, it guesses at every step, whatever that promises."""
 
-    def __init__(self, model: Seeded, backend: HeadBackend, *, forced: bool = False) -> None:
+    def __init__(self, model: PortablePages, backend: HeadBackend, *, forced: bool = False) -> None:
         self.forced = forced
-        self.pages = JointPages(model, backend)
+        self._backend, self._backlog = backend, Backlog(backend, model.page_size)
+        self.pages = JointPages(model, backend, self._backlog.flush)
         self.odds = Odds(CONFIDENCE_PRIORS * 2)  # of first guesses, and then of chained ones
-        self._model, self._backend = model, backend
-        self._usual_chance = 0.7  # of a guess that has not been made yet
+        self._unmade = Odds([0.7] * 2)  # likewise, before the head has given its confidence
         self._step_seconds = 0.0
         self._pause, self._wait = _FIRST_PAUSE, 0
         self._made: dict[Sequence, tuple[int, list[Guess]]] = {}  # after so many tokens
 
     def follow(self, chunks: Mapping[Sequence, SequenceChunk], batch: Batch) -> None:
-        """Caches the head's keys for a batch that the model has just computed."""
-        seeds = self._model.output(SEED, batch)
-        shifted = np.empty_like(seeds)
-        shifted[1:] = seeds[:-1]
-        start = 0
-        for (sequence, chunk), past in zip(chunks.items(), batch.past.tolist(), strict=True):
-            shifted[start] = 0 if (seed := _seed(sequence, past - 1)) is None else seed
-            start, kept = start + len(chunk.tokens), 1 + chunk.drafted
-            sequence.seeds = past + len(chunk.tokens) - kept, seeds[start - kept : start].copy()
-        self._backend.store(replace(batch, inputs={SEED: shifted}))
+        """Takes the seeds of a batch that the model has just computed."""
+        edges, pasts = batch.offsets.tolist(), batch.past.tolist()
+        counts = [1 + chunk.drafted for chunk in chunks.values()]  # a guess may follow any of these
+        rows = [
+            row for n, end in zip(counts, edges[1:], strict=True) for row in range(end - n, end)
+        ]
+        seeds, first, befores = self._backend.seeds(batch, rows), 0, []
+        decodes = len(rows) == edges[-1] and batch.embedded is None
+        self._backlog.flush(but=chunks if decodes else ())
+        for index, (sequence, count) in enumerate(zip(chunks, counts, strict=True)):
+            past, start, stop = pasts[index], edges[index], edges[index + 1]
+            own, before = seeds[first : (first := first + count)], _seed(sequence, past - 1)
+            befores.append(np.zeros_like(own[0]) if before is None else before)
+            sequence.seeds = past + stop - start - count, own
+            if decodes:
+                pages, tokens = batch.pages[..., index, :], batch.tokens[start:stop].tolist()
+                self._backlog.add(sequence, Rows(past, pages, tokens, [befores[-1], *own[:-1]]))
+        if not decodes:
+            self._backend.follow(batch, np.array(befores))
 
     def guess(
         self,
@@ -72,21 +75,24 @@ class Head:
             return {s: made[: room[s]] for s, (_, made) in self._made.items()}  # asked again
         self._score()
         price = row_cost + self._step_seconds / plain_seconds
-        promise = best_rate([self._usual_chance**n for n in range(1, 4)], price)
+        promise = best_rate(self._unmade.reaches([(0, 0), (0, 1), (0, 1)]), price)
         pays = self.forced or promise > 1
         self._wait -= 1
         if not pays and self._wait > 0:
             return {}
-        seeds = {
-            sequence: seed
-            for sequence, most in room.items()
+        last = {
+            s: Rows(len(s.tokens) - 1, chunks[s].pages, s.tokens[-1:], [seed])
+            for s, most in islice(room.items(), self._backend.chunk)
             if most
-            and (not pays or promise >= best_rate(rivals.get(sequence, []), row_cost))
-            and (seed := _seed(sequence, len(sequence.tokens) - 2)) is not None
+            and (not pays or promise >= best_rate(rivals.get(s, []), row_cost))
+            and (seed := _seed(s, len(s.tokens) - 2)) is not None
         }
-        if seeds and not pays:
+        if not last:
+            return {}
+        if not pays:
             self._wait, self._pause = self._pause, min(2 * self._pause, _MAX_PAUSE)
-        guesses = self._chain(seeds, chunks, room, price)
+        self._backlog.flush(but=chunks)
+        guesses = self._chain(dict(zip(last, self._backlog.take(last), strict=True)), room, price)
         self._made = {sequence: (len(sequence.tokens), made) for sequence, made in guesses.items()}
         return guesses
 
@@ -98,48 +104,32 @@ class Head:
         for sequence, (length, guesses) in self._made.items():
             truth = sequence.tokens[length:]
             self.odds.score(guesses, truth)
-            for (token, _), actual in zip(guesses, truth, strict=False):
-                self._usual_chance += ((token == actual) - self._usual_chance) / 16
-                if token != actual:
-                    break
-                self._pause, self._wait = _FIRST_PAUSE, 0
+            self._unmade.score([(token, int(kind >= _CHAINED)) for token, kind in guesses], truth)
+            if truth and guesses[0][0] == truth[0]:
+                self._pause = max(_FIRST_PAUSE, self._pause // 4)
+                self._wait = min(self._wait, self._pause)
         self._made = {}
 
     def _chain(
-        self,
-        seeds: dict[Sequence, Floats],
-        chunks: Mapping[Sequence, SequenceChunk],
-        room: Mapping[Sequence, int],
-        price: float,
+        self, rows: dict[Sequence, Rows], room: Mapping[Sequence, int], price: float
     ) -> dict[Sequence, list[Guess]]:
         """Each step of the head adds a guess to all the drafts that are worth lengthening."""
-        guesses: dict[Sequence, list[Guess]] = {sequence: [] for sequence in seeds}
-        depth = 0
-        while seeds:
-            started = perf_counter()
-            rows = [
-                SequenceChunk(
-                    [guesses[s][-1][0] if depth else s.tokens[-1]],
-                    len(s.tokens) - 1 + depth,
-                    chunks[s].pages,
-                    outputs=1,
-                )
-                for s in seeds
-            ]
-            batch = replace(build_batch(rows), inputs={SEED: np.array(list(seeds.values()))})
-            logits, following = self._backend.step(batch)
-            going_on = {}
-            for row, sequence in enumerate(seeds):
-                token, kind = likeliest(logits[row])
-                (made := guesses[sequence]).append((token, kind + _CHAINED * bool(depth)))
-                reaches = self.odds.reaches(made)
+        guesses: dict[Sequence, list[Guess]] = {sequence: [] for sequence in rows}
+        while rows:
+            started, going_on = perf_counter(), {}
+            guessed = self._backend.guess(batch_of(list(rows.values())))
+            for (sequence, own), token, confidence, seed in zip(
+                rows.items(), *guessed, strict=True
+            ):
+                made = guesses[sequence]
+                made.append((token, kind_of(confidence) + _CHAINED * bool(made)))
+                reaches, position = self.odds.reaches(made), own.past + len(own.tokens)
                 rate = (1 + sum(reaches)) / (1 + len(made) * price)
-                # The next page is not the sequence's yet.
-                has_page = (len(sequence.tokens) + depth) % self._model.page_size > 0
+                has_page = position % self.pages.page_size > 0  # the next is not the sequence's yet
                 has_room = len(made) < min(room[sequence], _MAX_CHAIN)
-                if has_page and has_room and reaches[-1] * self._usual_chance > price * rate:
-                    going_on[sequence] = following[row]
-            seeds, depth = going_on, depth + 1
+                if has_page and has_room and reaches[-1] * self._unmade.chances[1] > price * rate:
+                    going_on[sequence] = Rows(position, own.pages, [token], [seed])
+            rows = going_on
             seconds, before = perf_counter() - started, self._step_seconds
             self._step_seconds = min(seconds, before + (min(seconds, 2 * before) - before) / 4)
             self._step_seconds = self._step_seconds or seconds

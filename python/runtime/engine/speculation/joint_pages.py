@@ -1,6 +1,6 @@
 """A model and its MTP head, as the prefix cache and the disk cache see them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from runtime.graph.backend import HeadBackend, PortablePages
 from runtime.graph.weight import Bytes
@@ -9,8 +9,9 @@ from runtime.graph.weight import Bytes
 class JointPages:
     """Implements `PortablePages`: each of the model's pages, then the head's of that number."""
 
-    def __init__(self, model: PortablePages, head: HeadBackend) -> None:
-        self._model, self._head = model, head
+    def __init__(self, model: PortablePages, head: HeadBackend, flush: Callable[[], None]) -> None:
+        """`flush` writes the rows that the head owes its pages."""
+        self._model, self._head, self._flush = model, head, flush
         self.page_size, self.pools = model.page_size, model.pools
         self.state_count = model.state_count
         self.numerics = f"{model.numerics}; {head.numerics}"
@@ -22,6 +23,7 @@ class JointPages:
     def copy_page(self, source: int, target: int, pool: int = 0) -> None:
         self._model.copy_page(source, target, pool)
         if pool < len(self.pools):
+            self._flush()
             self._head.copy_page(source, target, pool)
 
     def read_page(self, page: int, out: Bytes, pool: int = 0) -> None:
@@ -34,4 +36,5 @@ class JointPages:
         size = self._model.page_bytes[pool]
         self._model.write_page(page, data[:size], pool)
         if pool < len(self.pools):
+            self._flush()
             self._head.write_page(page, data[size:], pool)

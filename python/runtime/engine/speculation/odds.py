@@ -6,10 +6,6 @@ from collections.abc import Iterable
 from itertools import accumulate
 from operator import mul
 
-import numpy as np
-
-from runtime.graph.weight import Floats
-
 _PRIOR_WEIGHT, _MEMORY = 6, 32  # in guesses
 # The kind of a model's guess is the probability that it gives it, cut at these.
 _CONFIDENCES = (0.3, 0.5, 0.7, 0.9, 0.98)
@@ -19,11 +15,8 @@ CONFIDENCE_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.88, 0.96)
 Guess = tuple[int, int]
 
 
-def likeliest(logits: Floats) -> Guess:
-    token = int(logits.argmax())
-    best = logits.item(token)
-    confidence = 1 / float(np.exp(logits - best).sum()) if math.isfinite(best) else 0.0
-    return token, bisect_right(_CONFIDENCES, confidence)
+def kind_of(confidence: float) -> int:
+    return bisect_right(_CONFIDENCES, confidence) if math.isfinite(confidence) else 0
 
 
 def best_rate(reaches: list[float], price: float) -> float:

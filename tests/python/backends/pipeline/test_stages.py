@@ -8,12 +8,12 @@ import pytest
 
 from runtime import ModelError, _native
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.common.pieces import in_pieces
 from runtime.backends.common.store import WeightStore
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.backends.pipeline.pieces import in_pieces
 from runtime.conversion import quantized
 from runtime.families import build_graph
 from runtime.graph.passes.stages import RESIDUAL, cut_graph, outline

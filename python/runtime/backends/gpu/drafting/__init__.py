@@ -1,1 +1,1 @@
-"""What speculation needs of the device: taking guesses back, and the MTP head."""
+"""An MTP head on the device."""

@@ -1,1 +1,1 @@
-"""The layers that keep a state. `drafting/journals.py` says how they take guesses back."""
+"""The layers that keep a state. `gpu/journals.py` says how they take guesses back."""
