@@ -1,8 +1,12 @@
 #!/usr/bin/env python3
-"""Times steps with an MTP head's guesses against their bytes, and what a useless head costs.
+"""Times speculation against the bytes that it reads, on a model that is never right by itself.
 
-Takes a file from `scripts/synthetic/make_gguf.py --mtp`, whose head is never right. The cases take
-turns, so that a drifting machine treats them alike. The model is in memory twice.
+    steps    a step with an MTP head's guesses, drafting included
+    useless  what a head that is never right adds to prefill and decode
+    lookup   the gain on a reply that is made to copy its prompt, with an edit now and then
+
+Takes a file from `scripts/synthetic/make_gguf.py --mtp`. The cases take turns, so that a drifting
+machine treats them alike. For `useless` the model is in memory twice.
 """
 
 import argparse
@@ -11,51 +15,59 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from statistics import median
+from unittest.mock import patch
 
 import numpy as np
 
-from runtime.backends.cpu import CpuBackend
-from runtime.backends.cpu.head import CpuHead, HeadPlan
 from runtime.engine import Engine, Request, Sampling
 from runtime.engine.batching import SequenceChunk, build_batch, ring_tables
 from runtime.engine.speculation.backlog import Rows, batch_of
 from runtime.families import build_graph
-from runtime.families.mtp import build_head
 from runtime.graph.passes.seeds import SEED
+from runtime.graph.weight import Floats
 from runtime.loader import Loader
+from runtime.mtp import HeadChoice
 
 _GUESSES = (0, 1, 2, 4)
+_TOKENS_PER_EDIT = 24
 _RANDOM = np.random.default_rng(0)
 
 
 def steps_against_bytes(loader: Loader, rounds: int) -> None:
-    checkpoint, options = loader.checkpoint(), loader.backend_options()
-    if not (graphs := build_head(checkpoint, build_graph(checkpoint))):
-        raise SystemExit("the model has no MTP head")
-    model = CpuBackend(graphs.model, options)
-    plan = HeadPlan(graphs.head, options, model.plan)
-    head, pages = CpuHead(plan, model), ring_tables(model.pools, range(1))
-    seed = np.ones(graphs.head.inputs[SEED].width, np.float32)
+    """Half of each draft counts as right, so the next step replays it and the head caches it."""
+    checkpoint, choice = loader.checkpoint(), HeadChoice(loader.backend_options(), forced=True)
+    headed = choice.wire(checkpoint, build_graph(checkpoint))
+    assert headed
+    graph, head_graph = headed.graphs.model, headed.plan.graph
+    model = loader.backend(graph, gpu_reserve=headed.gpu_reserve)
+    head = choice.open(headed.graphs.head, model)
+    assert head
+    pages = ring_tables(model.pools, range(2))
+    seed = np.ones(head_graph.inputs[SEED].width, np.float32)
 
-    def step(guesses: int) -> float:
-        tokens = _RANDOM.integers(model.vocab_size, size=1 + guesses).tolist()
-        started, following = time.perf_counter(), seed
-        for depth in range(guesses):
-            [following] = head.guess(
-                batch_of([Rows(depth, pages, [tokens[depth]], [following])])
-            ).seeds
-        model.step(batch := build_batch([SequenceChunk(tokens, 0, pages, len(tokens), guesses)]))
-        head.seeds(batch, list(range(len(tokens))))
-        return time.perf_counter() - started
+    def timed(guesses: int) -> list[tuple[float, float]]:
+        """Of the drafting and of the whole, for all steps but the first."""
+        times, kept = [], 1 + guesses // 2
+        for past in range(1, 1 + 4 * kept, kept):
+            tokens = _RANDOM.integers(model.vocab_size, size=1 + guesses).tolist()
+            started, rows = time.perf_counter(), Rows(past, pages, tokens[:kept], [seed] * kept)
+            for _ in range(guesses):
+                made = head.backend.guess(batch_of([rows]))
+                rows = Rows(rows.past + len(rows.tokens), pages, made.tokens, list(made.seeds))
+            drafted, chunk = time.perf_counter(), SequenceChunk(tokens, past, pages, len(tokens))
+            model.step(batch := build_batch([chunk._replace(drafted=guesses, states=(0, 0))]))
+            head.backend.seeds(batch, list(range(len(tokens))))
+            times.append((drafted - started, time.perf_counter() - started))
+        return times[1:]
 
     with closing(model), closing(head):
-        times = np.median([[step(guesses) for guesses in _GUESSES] for _ in range(rounds)], axis=0)
-    print("guesses      ms  predicted  ratio")
-    for guesses, seconds in zip(_GUESSES, times, strict=True):
-        read = graphs.model.bytes_read(1 + guesses) + guesses * plan.graph.bytes_read(1)
-        predicted = times[0] * read / graphs.model.bytes_read(1)
+        times = np.median([list(map(timed, _GUESSES)) for _ in range(rounds)], axis=(0, 2)) * 1e3
+    print("guesses  drafting      ms  predicted  ratio")
+    for guesses, (drafting, whole) in zip(_GUESSES, times, strict=True):
+        read = graph.bytes_read(1 + guesses) + guesses * head_graph.bytes_read(1)
+        predicted = times[0, 1] * read / graph.bytes_read(1)
         print(
-            f"{guesses:7} {seconds * 1e3:7.2f} {predicted * 1e3:10.2f} {seconds / predicted:6.2f}"
+            f"{guesses:7} {drafting:9.2f} {whole:7.2f} {predicted:10.2f} {whole / predicted:6.2f}"
         )
 
 
@@ -82,18 +94,66 @@ def useless_head(loader: Loader, rounds: int, prompt: int, reply: int) -> None:
         print(f"a useless head adds {median(later):+.1%} to {name} ({first:+.1%} at first)")
 
 
+class _Dictation:
+    """A constraint that allows one text."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._left = tokens[::-1]
+
+    def restrict(self, logits: Floats) -> None:
+        logits.fill(-np.inf)
+        logits[self._left[-1]] = 0
+
+    def accept(self, token: int) -> None:
+        self._left.pop()
+
+
+def lookup_against_bytes(loader: Loader, rounds: int, reply: int) -> None:
+    """Against a reply with nothing to look up. The prediction is for the steps that were taken."""
+    graph, gains = build_graph(loader.checkpoint()), []
+    with closing(replace(loader, speculate="lookup").responder().engine) as engine:
+        for _ in range(rounds):
+            prompt, fresh = _RANDOM.choice(graph.vocab_size, (2, reply), replace=False).tolist()
+            copy = [t if at % _TOKENS_PER_EDIT else fresh[at] for at, t in enumerate(prompt)]
+            costs = []
+            for text in (fresh, copy):
+                request = Request(prompt, Sampling(max_tokens=reply), constraint=_Dictation(text))
+                with patch.object(engine.backend, "step", wraps=engine.backend.step) as step:
+                    _, seconds = _seconds(engine, request)
+                batches = [call.args[0] for call in step.call_args_list]
+                rows = [len(batch.tokens) for batch in batches if batch.past[0] >= len(prompt)]
+                costs.append(np.array([seconds, sum(map(graph.bytes_read, rows))]))
+            gains.append(costs[0] / costs[1])
+    measured, predicted = np.median(gains, axis=0)
+    print(f"lookup gains {measured:.2f}x, and its bytes predict {predicted:.2f}x")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model")
+    parser.add_argument("cases", nargs="+", choices=["steps", "useless", "lookup"])
     parser.add_argument("-t", "--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=3, help="of requests; steps get 8 times more")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--gpu-memory", type=float)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prompt", type=int, default=256)
     parser.add_argument("--reply", type=int, default=64)
     args = parser.parse_args()
-    context = args.prompt + args.reply + 64
-    loader = Loader(model=args.model, device="cpu", threads=args.threads, context=context)
-    steps_against_bytes(loader, 8 * args.rounds)
-    useless_head(loader, args.rounds, args.prompt, args.reply)
+    loader = Loader(
+        model=args.model,
+        device=args.device,
+        gpu_memory=args.gpu_memory,
+        threads=args.threads,
+        context=args.prompt + 2 * args.reply + 128,
+    )
+    if "steps" in args.cases:
+        steps_against_bytes(loader, args.rounds)
+    if "useless" in args.cases:
+        useless_head(loader, args.rounds, args.prompt, args.reply)
+    if "lookup" in args.cases:
+        lookup_against_bytes(loader, args.rounds, args.reply)
 
 
 if __name__ == "__main__":

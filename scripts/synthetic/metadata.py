@@ -6,8 +6,8 @@ import gguf
 
 from synthetic import everyday
 from synthetic.shapes import (
-    DELTA_HEADS,
     DELTA_KEY_HEADS,
+    DELTA_NETS,
     DELTA_TAPS,
     HEAD,
     KV_LORA,
@@ -70,7 +70,7 @@ def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
         w.add_expert_count(s.experts)
         w.add_expert_used_count(s.experts_used)
         w.add_expert_feed_forward_length(s.expert_ff)
-    if s.arch in ("qwen3moe", "gpt-oss", *DELTA_HEADS, "deepseek4"):
+    if s.arch in ("qwen3moe", "gpt-oss", *DELTA_NETS, "deepseek4"):
         w.add_key_length(s.head)
         w.add_value_length(s.head)
     if s.index_heads:
@@ -81,14 +81,14 @@ def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
         w.add_sliding_window(128)
     elif s.arch == "deepseek4":
         write_v4_metadata(w, s)
-    elif s.arch in DELTA_HEADS:
+    elif s.arch in DELTA_NETS:
         w.add_rope_dimension_count(ROPE)
         w.add_expert_shared_feed_forward_length(s.expert_ff)
         w.add_ssm_conv_kernel(DELTA_TAPS)
         w.add_ssm_state_size(HEAD)
         w.add_ssm_group_count(DELTA_KEY_HEADS)
-        w.add_ssm_time_step_rank(DELTA_HEADS[s.arch])
-        w.add_ssm_inner_size(DELTA_HEADS[s.arch] * HEAD)
+        w.add_ssm_time_step_rank(s.delta_heads)
+        w.add_ssm_inner_size(s.delta_heads * HEAD)
     elif s.arch in LATENT:
         w.add_q_lora_rank(s.q_lora)
         w.add_kv_lora_rank(KV_LORA)

@@ -29,6 +29,10 @@ class Shape:
     window_layers: int = 0
     mtp: bool = False  # whether a head follows the layers
 
+    @property
+    def delta_heads(self) -> int:
+        return 2 * self.heads
+
 
 SHAPES = {
     # DeepSeek-V2-Lite, whole. ik_llama.cpp recognises it only with 27 layers.
@@ -68,6 +72,8 @@ SHAPES = {
     "gpt-oss": Shape("gpt-oss", 4, 2880, 64, 201088, 32, 4, 2880, 2880, kv_heads=8, head=64),
     # Qwen3-Next-80B-A3B, 4 of its 48 layers: three delta nets and one attention.
     "qwen3-next": Shape("qwen3next", 4, 2048, 16, 151936, 512, 10, 512, 5120, 0, 1, 2, head=256),
+    # Qwen3.5-35B-A3B, 8 of its 40 layers.
+    "qwen3.5-35b": Shape("qwen35moe", 8, 2048, 16, 248320, 256, 8, 512, 512, 0, 1, 2, head=256),
     # Qwen3.5-397B-A17B, whole.
     "qwen3.5": Shape("qwen35moe", 60, 4096, 32, 248320, 512, 10, 1024, 1024, 0, 1, 2, head=256),
     # SmolLM2-1.7B, whole.
@@ -78,5 +84,5 @@ SHAPES["v4-flash-whole"] = replace(SHAPES["v4-flash"], layers=43, experts=256, w
 KV_LORA, ROPE, HEAD = 512, 64, 128
 LATENT = ("deepseek2", "glm-dsa")
 STREAMS, OUTPUT_GROUPS, OUTPUT_RANK, PERIODS = 4, 8, 1024, (4, 128)  # DeepSeek V4's
-DELTA_HEADS = {"qwen3next": 32, "qwen35moe": 64}
+DELTA_NETS = ("qwen3next", "qwen35moe")
 DELTA_KEY_HEADS, DELTA_TAPS, ATTENTION_PERIOD = 16, 4, 4

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from synthetic import everyday
 from synthetic.shapes import (
     ATTENTION_PERIOD,
-    DELTA_HEADS,
     DELTA_KEY_HEADS,
+    DELTA_NETS,
     DELTA_TAPS,
     HEAD,
     KV_LORA,
@@ -22,14 +22,14 @@ from synthetic.shapes import (
 
 
 def delta_net_tensors(s: Shape) -> Iterator[Tensor]:
-    channels = (2 * DELTA_KEY_HEADS + DELTA_HEADS[s.arch]) * HEAD
+    channels = (2 * DELTA_KEY_HEADS + s.delta_heads) * HEAD
     yield "attn_qkv", (channels, s.hidden)
-    yield "attn_gate", (DELTA_HEADS[s.arch] * HEAD, s.hidden)
+    yield "attn_gate", (s.delta_heads * HEAD, s.hidden)
     rates = {"ssm_ba": 2} if s.arch == "qwen3next" else {"ssm_beta": 1, "ssm_alpha": 1}
-    yield from ((name, (n * DELTA_HEADS[s.arch], s.hidden)) for name, n in rates.items())
+    yield from ((name, (n * s.delta_heads, s.hidden)) for name, n in rates.items())
     yield "ssm_conv1d", (channels, DELTA_TAPS)
     yield "ssm_norm", (HEAD,)
-    yield "ssm_out", (s.hidden, DELTA_HEADS[s.arch] * HEAD)
+    yield "ssm_out", (s.hidden, s.delta_heads * HEAD)
 
 
 def index_query_tensors(s: Shape) -> Iterator[Tensor]:
@@ -65,7 +65,7 @@ def attention_tensors(s: Shape) -> Iterator[Tensor]:
         yield from ((f"attn_{part}", (s.hidden, s.hidden)) for part in ("q", "k", "v", "output"))
         return
     if s.arch not in LATENT:
-        yield "attn_q", (s.heads * s.head * (2 if s.arch in DELTA_HEADS else 1), s.hidden)
+        yield "attn_q", (s.heads * s.head * (2 if s.arch in DELTA_NETS else 1), s.hidden)
         yield "attn_k", (s.kv_heads * s.head, s.hidden)
         yield "attn_v", (s.kv_heads * s.head, s.hidden)
         if s.arch == "gpt-oss":
@@ -108,13 +108,13 @@ def tensors(s: Shape) -> Iterator[Tensor]:
             (f"{name}.weight", dims) for name, dims in stream_tensors(s, "output_hc", STREAMS, 1)
         )
     for i in range(s.layers + s.mtp):
-        recurrent = s.arch in DELTA_HEADS and i < s.layers and (i + 1) % ATTENTION_PERIOD > 0
+        recurrent = s.arch in DELTA_NETS and i < s.layers and (i + 1) % ATTENTION_PERIOD > 0
         mixer = delta_net_tensors(s) if recurrent else attention_tensors(s)
         if is_v4:
             mixer = compressed_attention_tensors(
                 s, PERIODS[i % 2] * (s.window_layers <= i < s.layers)
             )
-        norm = "post_attention_norm" if s.arch in ("gpt-oss", *DELTA_HEADS) else "ffn_norm"
+        norm = "post_attention_norm" if s.arch in ("gpt-oss", *DELTA_NETS) else "ffn_norm"
         layer = [("attn_norm", (s.hidden,)), *mixer, (norm, (s.hidden,))]
         if i == s.layers:
             layer += [(f"nextn.{x}norm", (s.hidden,)) for x in ("e", "h", "shared_head_")]
@@ -126,7 +126,7 @@ def tensors(s: Shape) -> Iterator[Tensor]:
             layer += mlp_tensors(s, s.expert_ff, "_exps", s.experts)
             if s.shared_experts:
                 layer += mlp_tensors(s, s.expert_ff * s.shared_experts, "_shexp")
-            if s.arch in DELTA_HEADS:
+            if s.arch in DELTA_NETS:
                 layer += [("ffn_gate_inp_shexp", (s.hidden,))]
             if is_v4 and i == 0:
                 layer += [("ffn_gate_tid2eid", (s.vocab, s.experts_used))]
@@ -136,6 +136,6 @@ def tensors(s: Shape) -> Iterator[Tensor]:
         if s.arch == "glm-dsa":
             yield f"blk.{i}.indexer.k_norm.bias", (HEAD,)
         if recurrent:
-            yield from ((f"blk.{i}.ssm_{x}", (DELTA_HEADS[s.arch],)) for x in ("a", "dt.bias"))
+            yield from ((f"blk.{i}.ssm_{x}", (s.delta_heads,)) for x in ("a", "dt.bias"))
         if s.arch == "gpt-oss":
             yield from ((f"blk.{i}.{name}.bias", dims[:-1]) for name, dims in layer if dims[1:])

@@ -38,7 +38,7 @@ def opened(path, speculate, device="cpu", **options):
 
 def watch(engine, observe):
     """Hands each guess's position, token and new seed to `observe`, which may overrule it."""
-    backend = engine._head._backend
+    backend = engine._head.backend
     real = backend.guess
 
     def guess(batch):
@@ -134,7 +134,7 @@ def test_on_a_gpu_each_token_is_drawn_from_the_right_logits(device, name, kind):
         script(engine, [[*r.prompt, *r.constraint.text] for r in asked], RIGHT[kind])
         assert drafted_replies(engine, asked, plain[1]) == replies
         assert (engine.stats().accepted_tokens > 20) == (kind != "never")
-        assert all(bucket.replay for bucket in engine._head._backend._buckets.values())
+        assert all(bucket.replay for bucket in engine._head.backend._buckets.values())
     graph = build_graph(Loader(model=tiny.folder).checkpoint())
     for request, reply in zip(asked, replies, strict=True):
         expected = Reference([*request.prompt, *reply[:-1]]).outputs(graph)["logits"][-30:]
@@ -188,7 +188,7 @@ def test_a_shortlist_guesses_the_first_tokens_and_those_of_the_text(monkeypatch)
     monkeypatch.setattr("runtime.backends.cpu.shortlist.FIXED_ROWS", 32)
     tiny, seen = tiny_head("glm4moe"), []
     with opened(tiny.folder, "mtp", tensor_parallel=2, threads=2) as engine:
-        shortlist = engine._head._backend._shortlist
+        shortlist = engine._head.backend._shortlist
 
         def note(at, last, token, seed):
             listed = [shortlist.token(row) for row in range(128)]
@@ -198,7 +198,7 @@ def test_a_shortlist_guesses_the_first_tokens_and_those_of_the_text(monkeypatch)
 
         watch(engine, note)
         complete(engine, tiny.tokens, 20)
-        matrix = engine._head._backend.plan.output.weight.floats()
+        matrix = engine._head.backend.plan.output.weight.floats()
     assert max(token for token, _, _ in seen) >= 128
     for token, listed, seed in seen:
         assert matrix[token] @ seed == pytest.approx((matrix[listed] @ seed).max(), rel=0.02)

@@ -30,7 +30,7 @@ class Head:
 
     def __init__(self, model: PortablePages, backend: HeadBackend, *, forced: bool = False) -> None:
         self.forced = forced
-        self._backend, self._backlog = backend, Backlog(backend, model.page_size)
+        self.backend, self._backlog = backend, Backlog(backend, model.page_size)
         self.pages = JointPages(model, backend, self._backlog.flush)
         self.odds = Odds(CONFIDENCE_PRIORS * 2)  # of first guesses, and then of chained ones
         self._unmade = Odds([0.7] * 2)  # likewise, before the head has given its confidence
@@ -45,7 +45,7 @@ class Head:
         rows = [
             row for n, end in zip(counts, edges[1:], strict=True) for row in range(end - n, end)
         ]
-        seeds, first, befores = self._backend.seeds(batch, rows), 0, []
+        seeds, first, befores = self.backend.seeds(batch, rows), 0, []
         decodes = len(rows) == edges[-1] and batch.embedded is None
         self._backlog.flush(but=chunks if decodes else ())
         for index, (sequence, count) in enumerate(zip(chunks, counts, strict=True)):
@@ -57,7 +57,7 @@ class Head:
                 pages, tokens = batch.pages[..., index, :], batch.tokens[start:stop].tolist()
                 self._backlog.add(sequence, Rows(past, pages, tokens, [befores[-1], *own[:-1]]))
         if not decodes:
-            self._backend.follow(batch, np.array(befores))
+            self.backend.follow(batch, np.array(befores))
 
     def guess(
         self,
@@ -82,7 +82,7 @@ class Head:
             return {}
         last = {
             s: Rows(len(s.tokens) - 1, chunks[s].pages, s.tokens[-1:], [seed])
-            for s, most in islice(room.items(), self._backend.chunk)
+            for s, most in islice(room.items(), self.backend.chunk)
             if most
             and (not pays or promise >= best_rate(rivals.get(s, []), row_cost))
             and (seed := _seed(s, len(s.tokens) - 2)) is not None
@@ -98,7 +98,7 @@ class Head:
 
     def close(self) -> None:
         self._made = {}
-        self._backend.close()
+        self.backend.close()
 
     def _score(self) -> None:
         for sequence, (length, guesses) in self._made.items():
@@ -117,7 +117,7 @@ class Head:
         guesses: dict[Sequence, list[Guess]] = {sequence: [] for sequence in rows}
         while rows:
             started, going_on = perf_counter(), {}
-            guessed = self._backend.guess(batch_of(list(rows.values())))
+            guessed = self.backend.guess(batch_of(list(rows.values())))
             for (sequence, own), token, confidence, seed in zip(
                 rows.items(), *guessed, strict=True
             ):

@@ -14,7 +14,7 @@ from runtime.graph.backend import Pool
 from runtime.graph.passes.seeds import SEED
 
 _CHUNK = 512  # a longer step of the model is cached in pieces
-_SCRATCH = 64 << 20  # the head attends for a few rows only, and unpacks no large matrix
+_SCRATCH = 32 << 20  # the head attends for a few rows only, and unpacks no large matrix
 _AMPLE = 1 << 50  # the head has no choices to make: the model is planned around it
 
 
@@ -64,4 +64,4 @@ class GpuHeadPlan(HybridPlan):
         return PAGE_TOKENS * sum((p.pages + 1) * self._token_bytes[p.window] for p in self._pools)
 
     def _place_experts(self, room: int, most_share: float) -> None:
-        self.resident, self.ring_slots = [0] * len(self.counts), 2
+        self.resident, self.ring_slots, self.group_size = [0] * len(self.counts), 2, 1
