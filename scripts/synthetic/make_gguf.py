@@ -30,7 +30,7 @@ from runtime.graph.weight import Weight
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from synthetic import everyday
+from synthetic import deepseek41, everyday
 from synthetic.metadata import write_metadata
 from synthetic.shapes import SHAPES, Shape
 from synthetic.tensors import tensors
@@ -55,7 +55,7 @@ def storage_type(name: str, dims: tuple[int, ...], mix: str, s: Shape) -> str:
     """Follow the usual Q4_K_M recipe, with its fallbacks for rows that 256 does not divide."""
     if "tid2eid" in name:
         return "I32"
-    if is_vector(name, dims) or any(x in name for x in ("ffn_gate_inp", "conv1d", "hc_", "_ape")):
+    if is_vector(name, dims) or re.search("ffn_gate_inp|conv1d|hc_|_ape|engram_gate", name):
         return "F32"
     if mix == "mxfp4_moe":
         return "MXFP4" if "_exps" in name else "Q8_0"
@@ -71,7 +71,7 @@ def storage_type(name: str, dims: tuple[int, ...], mix: str, s: Shape) -> str:
 
 def weight_deviation(name: str, dims: tuple[int, ...]) -> float:
     """Keep the residual stream led by the token, so that routing spreads over all experts."""
-    if name == "token_embd.weight":
+    if name == "token_embd.weight" or "engram_gate" in name:
         return 1.0
     ends_branch = any(part in name for part in ("attn_output", "ssm_out", "ffn_down"))
     return (0.3 if ends_branch else 1.0) / math.sqrt(dims[-1])
@@ -156,7 +156,7 @@ def main() -> None:
     args = parser.parse_args()
     overrides = {size: getattr(args, size) for size in sizes if getattr(args, size)}
     shape = replace(SHAPES[args.shape], **overrides, mtp=args.mtp)
-    if shape.mtp and shape.arch in everyday.MODELS:
+    if shape.mtp and shape.arch in (*everyday.MODELS, deepseek41.ARCH):
         parser.error(f"there is no synthetic head for {args.shape}")
     write_model(args.output, shape, args.mix, args.hollow)
 

@@ -3,9 +3,12 @@
 from typing import Any
 
 import gguf
+import numpy as np
+from gguf import GGUFValueType as Type
 
-from synthetic import everyday
+from synthetic import deepseek41, everyday
 from synthetic.shapes import (
+    COMPRESSED,
     DELTA_KEY_HEADS,
     DELTA_NETS,
     DELTA_TAPS,
@@ -42,16 +45,17 @@ def write_v4_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
         "expert_weights_scale": 1.5,
         "swiglu_clamp_exp": [10.0] * (s.layers + s.mtp),
     }
-    write_keys(w, s, keys)
+    write_keys(w, s, keys | (deepseek41.own_keys(s) if s.arch == deepseek41.ARCH else {}))
 
 
 def write_keys(w: gguf.GGUFWriter, s: Shape, keys: dict[str, Any]) -> None:
     for key, value in keys.items():
         w.kv_data[0].pop(f"{s.arch}.{key}", None)
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-        w.add_key_value(f"{s.arch}.{key}", value, kind)
+        kinds = [Type.UINT32 if type(value) is int else None]
+        if isinstance(value, np.ndarray | np.generic):  # whose exact type llama.cpp insists on
+            kinds = [Type.ARRAY] * value.ndim + [Type[value.dtype.name.upper()]]
+            value = value.tolist()
+        w.add_key_value(f"{s.arch}.{key}", value, kinds[0] or Type.get_type(value), *kinds[1:])
 
 
 def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
@@ -70,16 +74,16 @@ def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
         w.add_expert_count(s.experts)
         w.add_expert_used_count(s.experts_used)
         w.add_expert_feed_forward_length(s.expert_ff)
-    if s.arch in ("qwen3moe", "gpt-oss", *DELTA_NETS, "deepseek4"):
+    if s.arch in ("qwen3moe", "gpt-oss", *DELTA_NETS, *COMPRESSED):
         w.add_key_length(s.head)
         w.add_value_length(s.head)
     if s.index_heads:
         w.add_indexer_head_count(s.index_heads)
         w.add_indexer_key_length(HEAD)
-        w.add_indexer_top_k(512 if s.arch == "deepseek4" else 2048)
+        w.add_indexer_top_k(512 if s.arch in COMPRESSED else 2048)
     if s.arch == "gpt-oss":
         w.add_sliding_window(128)
-    elif s.arch == "deepseek4":
+    elif s.arch in COMPRESSED:
         write_v4_metadata(w, s)
     elif s.arch in DELTA_NETS:
         w.add_rope_dimension_count(ROPE)

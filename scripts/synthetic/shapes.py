@@ -54,6 +54,13 @@ SHAPES = {
         index_heads=64,
         context=1 << 20,
     ),
+    # DeepSeek-V4.1-Flash, 4 of its 40 layers and 32 of its 384 experts, with one n-gram table.
+    "v41-flash": replace(
+        Shape("deepseek41", 4, 5120, 64, 129280, 32, 6, 2304, 2304, 0, 1, 1, 1280),
+        head=512,
+        index_heads=32,
+        context=1 << 20,
+    ),
     # Gemma 3 12B and Ministral 3 8B, 2 layers of each.
     "gemma3": Shape("gemma3", 2, 3840, 16, 262208, 0, 0, 0, 15360, kv_heads=8, tied=True, head=256),
     "mistral3": Shape("mistral3", 2, 4096, 32, 131072, 0, 0, 0, 14336, kv_heads=8),
@@ -83,6 +90,7 @@ SHAPES["v3-whole"] = replace(SHAPES["v3"], layers=61, experts=256, dense_layers=
 SHAPES["v4-flash-whole"] = replace(SHAPES["v4-flash"], layers=43, experts=256, window_layers=2)
 KV_LORA, ROPE, HEAD = 512, 64, 128
 LATENT = ("deepseek2", "glm-dsa")
+COMPRESSED = ("deepseek4", "deepseek41")
 STREAMS, OUTPUT_GROUPS, OUTPUT_RANK, PERIODS = 4, 8, 1024, (4, 128)  # DeepSeek V4's
 DELTA_NETS = ("qwen3next", "qwen35moe")
 DELTA_KEY_HEADS, DELTA_TAPS, ATTENTION_PERIOD = 16, 4, 4

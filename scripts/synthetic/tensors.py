@@ -1,8 +1,9 @@
 """The names and shapes of a synthetic model's tensors."""
 
 from collections.abc import Iterator
+from itertools import chain
 
-from synthetic import everyday
+from synthetic import deepseek41, everyday
 from synthetic.shapes import (
     ATTENTION_PERIOD,
     DELTA_KEY_HEADS,
@@ -103,6 +104,8 @@ def tensors(s: Shape) -> Iterator[Tensor]:
     if s.arch in everyday.MODELS:
         yield from everyday.own_tensors(s)
         return
+    if is_v41 := s.arch == deepseek41.ARCH:
+        yield deepseek41.table(s)
     if is_v4 := s.arch == "deepseek4":
         yield from (
             (f"{name}.weight", dims) for name, dims in stream_tensors(s, "output_hc", STREAMS, 1)
@@ -114,6 +117,8 @@ def tensors(s: Shape) -> Iterator[Tensor]:
             mixer = compressed_attention_tensors(
                 s, PERIODS[i % 2] * (s.window_layers <= i < s.layers)
             )
+        elif is_v41:
+            mixer = chain(compressed_attention_tensors(s, 0), deepseek41.layer_tensors(s, i))
         norm = "post_attention_norm" if s.arch in ("gpt-oss", *DELTA_NETS) else "ffn_norm"
         layer = [("attn_norm", (s.hidden,)), *mixer, (norm, (s.hidden,))]
         if i == s.layers:
@@ -130,7 +135,7 @@ def tensors(s: Shape) -> Iterator[Tensor]:
                 layer += [("ffn_gate_inp_shexp", (s.hidden,))]
             if is_v4 and i == 0:
                 layer += [("ffn_gate_tid2eid", (s.vocab, s.experts_used))]
-            elif s.sigmoid_router or is_v4:
+            elif s.sigmoid_router or is_v4 or is_v41:
                 yield f"blk.{i}.exp_probs_b.bias", (s.experts,)
         yield from ((f"blk.{i}.{name}.weight", dims) for name, dims in layer)
         if s.arch == "glm-dsa":
