@@ -14,7 +14,6 @@ from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint
 from runtime.checkpoint.fingerprint import fingerprint, model_files
-from runtime.checkpoint.head import is_head_alone
 from runtime.checkpoint.lora.adapter_files import read_adapter
 from runtime.checkpoint.lora.adapters import with_adapters
 from runtime.checkpoint.overrides import overridden
@@ -40,7 +39,7 @@ from runtime.graph import Graph
 from runtime.graph.backend import MAX_SEQUENCES, Backend, PagedCache, PortablePages, max_draft
 from runtime.graph.passes.rows import trimmed
 from runtime.locate import locate_model, open_checkpoint
-from runtime.mtp import HeadChoice, Headed
+from runtime.mtp import HeadChoice, Headed, holds_head
 from runtime.progress import Progress
 from runtime.responder import Responder
 from runtime.responder.embedding import POOLINGS, stated_pooling, with_hidden_states
@@ -207,7 +206,7 @@ class Loader:
             )
             on_failure.callback(backend.close)
             drafter = self._drafter(draft_graph, backend, progress)
-            head = choice.open(headed.graphs.head, backend, progress) if choice and headed else None
+            head = choice.open(headed.graphs, backend, progress) if choice and headed else None
             speculator = None
             if drafter or head:
                 costs = StepCosts(graph.bytes_read)
@@ -249,7 +248,7 @@ class Loader:
             if forced:
                 raise ValueError("a model that serves embeddings cannot draft with its MTP head")
             return None
-        if forced or (is_head_alone(draft) if draft else self.speculate in (None, "auto")):
+        if forced or (holds_head(draft) if draft else self.speculate in (None, "auto")):
             return HeadChoice(self.backend_options(), forced, draft, self.quantize)
         return None
 

@@ -12,20 +12,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
+from runtime.backends.cpu.block_head import BlockHeadPlan, CpuBlockHead
 from runtime.backends.cpu.head import CpuHead, HeadPlan
 from runtime.backends.cpu.plan import MemoryPlan, size_text
 from runtime.backends.devices import plan_on_gpus
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint
-from runtime.checkpoint.head import with_head_stored
+from runtime.checkpoint.head import is_head_alone, with_head_stored
 from runtime.checkpoint.layer import Tensors
 from runtime.conversion import quantized
+from runtime.engine.speculation.block import BlockHead
 from runtime.engine.speculation.head import Head
 from runtime.errors import ModelError
+from runtime.families.deepseek import dspark
 from runtime.families.mtp import build_head
 from runtime.graph import Graph
 from runtime.graph.backend import Backend
-from runtime.graph.passes.seeds import HeadGraphs
+from runtime.graph.passes.seeds import BlockGraphs, HeadGraphs
 from runtime.progress import Progress
 
 if TYPE_CHECKING:
@@ -35,7 +38,7 @@ if TYPE_CHECKING:
 
 
 class Headed(NamedTuple):
-    graphs: HeadGraphs
+    graphs: HeadGraphs | BlockGraphs
     plan: HeadPlan | GpuHeadPlan
     gpu_reserve: int = 0  # that the model is to be planned with
 
@@ -56,6 +59,9 @@ class HeadChoice:
         with self._giving_way():
             if read_ranks():
                 raise ModelError("a pipeline cannot draft with an MTP head")
+            draft = self.file or dspark.own_draft(model)
+            if draft and dspark.is_draft(draft):
+                return self._with_blocks(draft, model, graph)
             source = replace(model, head=partial(self._tensors, model))
             if not (graphs := build_head(source, graph)):
                 if self.forced or self.file:
@@ -71,16 +77,13 @@ class HeadChoice:
             return headed
         return None
 
-    def open(self, graph: Graph, model: Backend, progress: Progress | None = None) -> Head | None:
+    def open(
+        self, graphs: HeadGraphs | BlockGraphs, model: Backend, progress: Progress | None = None
+    ) -> Head | BlockHead | None:
+        graph = graphs.head
         with self._giving_way():
             if isinstance(model, CpuBackend):
-                plan = HeadPlan(graph, self.options, model.plan)
-                try:
-                    return Head(model, CpuHead(plan, model, progress), forced=self.forced)
-                except MemoryError:
-                    raise ModelError(
-                        f"the system refused to map {plan.total()} for the head"
-                    ) from None
+                return self._open_on_cpu(graphs, model, progress)
             from runtime.backends.gpu.backend import HybridBackend
             from runtime.backends.gpu.drafting.head import GpuHead
             from runtime.backends.gpu.drafting.plan import GpuHeadPlan
@@ -90,6 +93,27 @@ class HeadChoice:
             head = GpuHead(GpuHeadPlan(graph, self.options, model.plan), model, progress)
             return Head(model, head, forced=self.forced)
         return None
+
+    def _open_on_cpu(
+        self, graphs: HeadGraphs | BlockGraphs, model: CpuBackend, progress: Progress | None
+    ) -> Head | BlockHead:
+        try:
+            if isinstance(graphs, BlockGraphs):
+                plan = BlockHeadPlan(graphs, self.options, model.plan)
+                return BlockHead(model, CpuBlockHead(plan, model, progress), forced=self.forced)
+            head = CpuHead(HeadPlan(graphs.head, self.options, model.plan), model, progress)
+            return Head(model, head, forced=self.forced)
+        except MemoryError:
+            raise ModelError("the system refused to map the memory for the head") from None
+
+    def _with_blocks(self, draft: Checkpoint, model: Checkpoint, graph: Graph) -> Headed:
+        draft = quantized(draft, self.quantize) if self.quantize else draft
+        graphs = dspark.build_draft(draft, model, graph)
+        if plan_on_gpus(graph, self.options):
+            raise ModelError("a DSpark head drafts only with --device cpu")
+        plan = BlockHeadPlan(graphs, self.options, MemoryPlan(graphs.model, self.options))
+        plan.check()
+        return Headed(graphs, plan)
 
     def _on_gpus(self, graphs: HeadGraphs, alone: HybridPlan | StagedPlan) -> Headed:
         """The head's cache is as long as the model's, which depends on what the head takes."""
@@ -133,9 +157,19 @@ class HeadChoice:
             logging.getLogger("runtime").warning("note: drafting without the head: %s", problem)
 
 
+def holds_head(file: Checkpoint) -> bool:
+    """As opposed to a draft model."""
+    return dspark.is_draft(file) or is_head_alone(file)
+
+
 def with_head_kept(model: Checkpoint, graph: Graph, output: Path) -> list[tuple[Checkpoint, Path]]:
     """What to write where. A head with tensors outside its blocks needs a file of its own."""
     try:
+        if draft := dspark.own_draft(model):
+            dspark.build_draft(draft, model, graph)
+            apart = output.with_name(f"dspark-{output.name}")
+            logging.getLogger("runtime").warning("note: the DSpark head goes to %s, for -md", apart)
+            return [(model, output), (draft, apart)]
         if not build_head(model, graph):
             return [(model, output)]
     except ModelError as problem:

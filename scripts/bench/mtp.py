@@ -40,7 +40,7 @@ def steps_against_bytes(loader: Loader, rounds: int) -> None:
     assert headed
     graph, head_graph = headed.graphs.model, headed.plan.graph
     model = loader.backend(graph, gpu_reserve=headed.gpu_reserve)
-    head = choice.open(headed.graphs.head, model)
+    head = choice.open(headed.graphs, model)
     assert head
     pages = ring_tables(model.pools, range(2))
     seed = np.ones(head_graph.inputs[SEED].width, np.float32)

@@ -24,7 +24,7 @@ from runtime.graph import Weight
 _ONE_EXPERT = re.compile(r"(ffn_(?:gate|up|down))\.(\d{1,9})(\.weight\w*)")
 _SMALL_MATRICES = re.compile(
     r".*(\.bias|ssm_[ad]|(ffn_gate_inp(_shexp)?|conv1d(_[qkv])?|hc_(\w+_)?fn|_ape|tid2eid)\.weight)"
-    r"|.*\.(indexer\.proj|ssm_norm|engram_gate)\.weight"
+    r"|conf_proj\.weight|.*\.(indexer\.proj|ssm_norm|engram_gate)\.weight"
 )
 # In either naming: vision, audio and drafting modules, rotary tables, scales for FP8 caches.
 HARMLESS_EXTRA = re.compile(

@@ -56,7 +56,7 @@ _GGUF: Neutral = {
     r"rope\.scaling\.yarn_(attn_factor|beta_fast|beta_slow|truncate)": None,
     r"expert_group_used_count|attention\.(sliding_window_pattern|layer_norm_epsilon)": None,
     # For images, sound, and heads other than the one that predicts tokens.
-    r"(vision|audio|mm|classifier|decision)\..*|[\w.]+_token_(id|index)": None,
+    r"(vision|audio|mm|classifier|decision|dspark)\..*|[\w.]+_token_(id|index)": None,
     r"pooling_type|\w*deepstack\w*|spatial_merge_size": None,
     r"rope\.(dimension_sections|section_order)|(rope\.)?mrope_\w+": None,
     r"attention\.indexer\.index_share_mtp": None,

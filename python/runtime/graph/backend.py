@@ -153,3 +153,17 @@ class HeadBackend(Protocol):
     def read_page(self, page: int, out: Bytes, pool: int) -> None: ...
     def write_page(self, page: int, data: Bytes, pool: int) -> None: ...
     def close(self) -> None: ...
+
+
+class BlockHeadBackend(HeadBackend, Protocol):
+    """Runs a head whose row at a position comes from the seed there, and that guesses blocks."""
+
+    block: int  # rows: a sequence's latest token, and then the filler
+    filler: int
+    window: int
+
+    def note(self, batch: Batch) -> None:
+        """Stores the batch that the model has just computed."""
+
+    def blocks(self, batch: Batch) -> tuple[Floats, Floats]:
+        """[sequence, place]: logits that follow the best before them, and the chances of those."""

@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 import pytest
-
 from runtime.backends.pipeline.pieces import in_pieces
+
 from runtime.engine import Engine
 from runtime.engine.batching import SequenceChunk, build_batch, in_chunks
 from runtime.engine.cache.disk import DiskCache

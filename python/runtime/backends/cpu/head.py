@@ -1,6 +1,6 @@
 """Runs an MTP head on the CPU, with a cache whose pages are numbered as its model's are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, Usage, size_text
 from runtime.backends.cpu.ports import OpenPorts
 from runtime.backends.cpu.shortlist import Shortlist, with_shortlist
-from runtime.backends.cpu.spec import Buffer, CachePages, Task
+from runtime.backends.cpu.spec import Buffer, CachePages, CpuProgramSpec, Task
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
 from runtime.graph.backend import Guessed, Pool, likeliest
@@ -29,9 +29,12 @@ from runtime.progress import Progress
 class HeadPlan(MemoryPlan):
     """What a head adds to its model, which lends the matrices that both read."""
 
-    def __init__(self, graph: Graph, options: BackendOptions, model: MemoryPlan) -> None:
+    def __init__(
+        self, graph: Graph, options: BackendOptions, model: MemoryPlan, *, shortlists: bool = True
+    ) -> None:
         self.model, self.output = model, graph.outputs["logits"]
-        self.graph = with_shortlist(graph, {part.weight for part in model.spec.slices})
+        lent = {part.weight for part in model.spec.slices}
+        self.graph = with_shortlist(graph, lent) if shortlists else graph
         capacity = model.pools[0].pages * _native.PAGE_TOKENS
         options = replace(options, context=capacity, chunk=model.chunk, machine=model.machine)
         super().__init__(self.graph, options)
@@ -73,10 +76,10 @@ class CpuHead:
         store = WeightStore(plan.machine, plan.teams)
         matrices = {part: lent.get(part) or store.matrix(part) for part in spec.slices}
         built = Assembly(plan, store.arenas, matrices)
-        storing = map(built.phase, _cache_writes(spec.phases), spec.meetings(len(plan.teams)))
+        meetings = spec.meetings(len(plan.teams))
         self._programs = [
-            _native.Program(store.pool, store.arenas, phases)
-            for phases in (built.phases, list(storing))
+            _native.Program(store.pool, store.arenas, list(map(built.phase, phases, meetings)))
+            for phases in self._steps(spec)
         ]
         store.load([part for part in matrices if part not in lent], progress)
         prober = Prober(store.pool, plan.kernels, matrices, plan.graph.context_length)
@@ -133,17 +136,19 @@ class CpuHead:
         self._programs, self._images, self._shortlist = [], [], None
         self._ports.close()
 
+    @staticmethod
+    def _steps(spec: CpuProgramSpec) -> tuple[list[list[Task]], list[list[Task]]]:
+        """The phases that guess, and those that only store."""
+        storing = tasks_for(spec.phases, lambda task: task.call.make is _native.CacheWrite)
+        return spec.phases, storing
 
-def _cache_writes(phases: list[list[Task]]) -> list[list[Task]]:
-    """The tasks that the cache's rows depend on. Each keeps its phase, as buffers are shared."""
+
+def tasks_for(phases: list[list[Task]], is_wanted: Callable[[Task], bool]) -> list[list[Task]]:
+    """Those tasks, and all that they depend on. Each keeps its phase, as buffers are shared."""
     needed: set[Buffer | CachePages] = set()
     kept: list[list[Task]] = []
     for phase in reversed(phases):
-        tasks = [
-            task
-            for task in phase
-            if task.call.make is _native.CacheWrite or needed.intersection(task.writes)
-        ]
+        tasks = [task for task in phase if is_wanted(task) or needed.intersection(task.writes)]
         needed.update(memory for task in tasks for memory in task.memory)
         if tasks or kept:
             kept.insert(0, tasks)

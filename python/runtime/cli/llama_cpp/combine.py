@@ -14,7 +14,7 @@ TUNING = "such tuning is automatic here, or changes no result"
 
 _FLOAT_CACHES = ("f16", "bf16", "f32")
 _LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
-_DRAFTS = "draft(-simple|-mtp)?|mtp"  # the kinds that take -md, and that we have
+_DRAFTS = "draft(-simple|-mtp|-dspark)?|mtp"  # the kinds that take -md, and that we have
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
 
 

@@ -19,10 +19,10 @@ def kind_of(confidence: float) -> int:
     return bisect_right(_CONFIDENCES, confidence) if math.isfinite(confidence) else 0
 
 
-def best_rate(reaches: list[float], price: float) -> float:
+def best_rate(reaches: list[float], price: float, overhead: float = 0.0) -> float:
     """Tokens for the time of a plain step, if the best number of these guesses is taken."""
     totals = accumulate(reaches, initial=1.0)
-    return max(total / (1 + taken * price) for taken, total in enumerate(totals))
+    return max(total / (1 + overhead + taken * price) for taken, total in enumerate(totals))
 
 
 class Odds:

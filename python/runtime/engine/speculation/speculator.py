@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from runtime.engine.batching import SequenceChunk
 from runtime.engine.scheduler import Sequence
+from runtime.engine.speculation.block import BlockHead
 from runtime.engine.speculation.head import Head
 from runtime.engine.speculation.odds import Guess, Odds, best_rate
 from runtime.engine.speculation.step_costs import StepCosts
@@ -55,7 +56,7 @@ class Speculator:
         drafter: Drafter | None,
         costs: StepCosts,
         max_draft: int = MAX_DRAFT,
-        head: Head | None = None,
+        head: Head | BlockHead | None = None,
     ) -> None:
         self.head = head
         self.max_draft = max_draft

@@ -48,9 +48,7 @@ class HyperConnections(_Copies):
     def final(self, model: ModelReader) -> Op:
         if "output_hc_fn" in model:
             return model.norm("output_norm", self._read(self._weights(model, "output_hc")))
-        starts = range(0, self.streams.width, self.width)
-        total = ops.Add(tuple(ops.Slice(self.streams, range(i, i + self.width)) for i in starts))
-        return model.norm("output_norm", total * (1 / self.count))
+        return model.norm("output_norm", mean_of_streams(self.streams, self.count))
 
     def _weights(self, layer: ModelReader, name: str) -> Op:
         projection, scale, bias = (layer.weight(f"{name}_{p}") for p in ("fn", "scale", "base"))
@@ -141,6 +139,12 @@ class BankedResiduals:
         return layer.norm(
             f"{name}_norm", ops.ReadStreams(parts, scores, x.width) if self.bank else x
         )
+
+
+def mean_of_streams(streams: Op, count: int) -> Op:
+    width = streams.width // count
+    each = (ops.Slice(streams, range(i, i + width)) for i in range(0, streams.width, width))
+    return ops.Add(tuple(each)) * (1 / count)
 
 
 def norm_each_stream(layer: ModelReader, name: str, x: Op, count: int, factor: float = 1) -> Op:

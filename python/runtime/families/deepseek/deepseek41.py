@@ -14,6 +14,7 @@ from runtime.families.common.blocks import Branch, decoder
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.streams import LaggedConnections
 from runtime.families.deepseek import deepseek4 as v4
+from runtime.families.deepseek import dspark
 from runtime.graph.ops import Cache, Compress, Op, Rope, Select
 
 
@@ -99,7 +100,7 @@ def _keys(config: Settings) -> Keys:
             "attention.indexer.candidate_top_k_blocks": config.integer("candidate_topk_blocks"),
             "attention.indexer.candidate_block_size": config.integer("candidate_block_size"),
         }
-    return keys | engram.config_keys(config)
+    return keys | engram.config_keys(config) | dspark.config_keys(config)
 
 
 _TYPE = replace(v4.MODEL_TYPE, architecture="deepseek41", keys=_keys)
@@ -111,6 +112,7 @@ FAMILY = replace(
     folder_names={
         **v4.FAMILY.folder_names,
         **engram.FOLDER_NAMES,
+        **dspark.FOLDER_NAMES,
         "attn.indexer.wk": "indexer.attn_k",
         "attn.indexer.k_norm": "indexer.k_norm",
     },
