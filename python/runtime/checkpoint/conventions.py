@@ -42,6 +42,8 @@ class Conventions:
     # that are stored in another form. The second argument is config.json.
     folder_names: Mapping[str, str] = field(default_factory=dict)
     from_folder: Callable[[Layer, Settings], None] = lambda layer, config: None
+    # From the number of a layer in an MTP head and a name there, to its block and its name in that.
+    head_block: Callable[[int, str], tuple[int, str]] = lambda layer, name: (layer, name)
     # The weights whose columns `from_folder` moves. Of any other it may move only rows.
     columns_move: tuple[str, ...] = ()
     # A pattern of the stored tensors that may have any type, and are no part of a quantized

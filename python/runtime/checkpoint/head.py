@@ -30,9 +30,15 @@ def with_head_keys(model: Checkpoint, blocks: int = 1) -> Keys:
     layers = model.settings.integer("block_count")
     slides = metadata.get(f"{prefix}attention.sliding_window_pattern")
     like = slides.index(True) if isinstance(slides, list) and True in slides else -1
+    fixed = dict(_OF_A_HEAD)
+    if f"{prefix}attention.recurrent_layers" in metadata:  # where 0 marks those, and not a window
+        del fixed["attention.compress_ratios"]
     for key in (*_OF_A_HEAD, *_AS_IN_A_WINDOW):
         if isinstance(listed := metadata.get(prefix + key), list) and len(listed) == layers:
-            metadata[prefix + key] = listed + [_OF_A_HEAD.get(key, listed[like])] * blocks
+            own = listed[like]
+            if not (own or key.startswith("swiglu")):  # that layer is of another kind
+                own = next(filter(None, reversed(listed)), own)
+            metadata[prefix + key] = listed + [fixed.get(key, own)] * blocks
     return metadata
 
 
@@ -46,6 +52,8 @@ def with_head_stored(model: Checkpoint) -> Checkpoint:
         f"{prefix}block_count": model.settings.integer("block_count") + blocks,
         f"{prefix}nextn_predict_layers": blocks,
     }
+    if (key := f"{prefix}attention.indexer.types") in metadata:
+        metadata[key] = model.metadata[key]  # llama.cpp refuses this one list with the head in it
     return replace(model, metadata=metadata, tensors={**model.tensors, **head}, head=dict)
 
 
@@ -54,7 +62,7 @@ def is_head_alone(file: Checkpoint) -> bool:
 
 
 def _join_projections(layer: Layer) -> None:
-    """DeepSeek V4's folders have one for the embedding and one for the hidden state."""
+    """DeepSeek V4's and Qwen4's folders have one for the embedding and one for the hidden state."""
     if "nextn.e_proj.weight" not in layer.tensors:
         return
     parts = [layer.tensors.pop(f"nextn.{part}_proj.weight") for part in "eh"]

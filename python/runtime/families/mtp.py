@@ -11,6 +11,7 @@ from runtime.checkpoint.checkpoint import Checkpoint, blaming
 from runtime.checkpoint.head import with_head_keys
 from runtime.errors import ModelError
 from runtime.families.common.reader import ModelReader
+from runtime.families.common.streams import norm_each_stream
 from runtime.families.families import FAMILIES
 from runtime.graph import Graph, ops
 from runtime.graph.ops import Op
@@ -37,13 +38,22 @@ _SEEDS: dict[str, Callable[[Graph], Op]] = {
     "deepseek4": _streams,
     "glm-dsa": _normed,
     "glm4moe": _normed,
+    "glm5-next": _normed,
+    "glm5next": _normed,
     "llama": _normed,
     "mimo2": _residual,
+    "nemotron_h_moe": _normed,
     "qwen35": _normed,
     "qwen35moe": _normed,
     "qwen3next": _normed,
+    "qwen4": _streams,
+    "qwen4exp": _streams,
+    "qwen4moe": _streams,
     "step35": _residual,
 }
+# The tensors of a head that take the place of the model's, after its last layer.
+_ENDS = {"shared_head_norm": "output_norm"}
+_ENDS |= {f"hc_head_{part}": f"output_hc_{part}" for part in ("norm", "down", "up")}
 # Other heads' output matrices are copies of the model's, which is packed already.
 _WITH_OWN_OUTPUT = ("step35",)
 
@@ -59,6 +69,10 @@ class _HeadReader(ModelReader):
     def is_last_layer(self) -> bool:
         return True
 
+    @property
+    def is_head(self) -> bool:
+        return True
+
 
 def build_head(checkpoint: Checkpoint, model: Graph) -> HeadGraphs | None:
     """None if the checkpoint has no head. Of several blocks the first is used, for every guess."""
@@ -69,8 +83,9 @@ def build_head(checkpoint: Checkpoint, model: Graph) -> HeadGraphs | None:
             raise ModelError(f"the MTP head of a {architecture} model is not supported")
         block = f"blk.{checkpoint.settings.integer('block_count')}."
         tensors = {n: w for n, w in checkpoint.tensors.items() if ".lora_" not in n} | own
-        if norm := own.get(f"{block}nextn.shared_head_norm.weight"):
-            tensors["output_norm.weight"] = norm
+        for name, models in _ENDS.items():
+            if weight := own.get(f"{block}nextn.{name}.weight"):
+                tensors[f"{models}.weight"] = weight
         if architecture in _WITH_OWN_OUTPUT and (
             output := own.get(f"{block}nextn.shared_head_head.weight")
         ):
@@ -81,7 +96,7 @@ def build_head(checkpoint: Checkpoint, model: Graph) -> HeadGraphs | None:
         [layer] = reader.layers()
         head = _fed(alone, layer, model.outputs[SEED].width)
         head = head.with_outputs(head.outputs | {SEED: seed_of(head)})
-        for name in ("shared_head_", "embed_tokens."):
+        for name in ("shared_head_", "hc_head_", "embed_tokens."):
             layer.skip(f"nextn.{name}")
         first = (name for name in own if name.startswith(block) or not name.startswith("blk."))
         if stray := [name for name in first if name not in reader.used]:
@@ -92,13 +107,16 @@ def build_head(checkpoint: Checkpoint, model: Graph) -> HeadGraphs | None:
 
 
 def _fed(graph: Graph, layer: ModelReader, seed_width: int) -> Graph:
-    """Each residual stream is projected on its own, by the same weights."""
+    """Each residual stream is normalised and projected on its own, by the same matrix."""
     embedded = next(op for op in graph.ops if isinstance(op, ops.Embed))
     width, seed = embedded.width, ops.Input(SEED, seed_width)
-    token = layer.norm("nextn.enorm", embedded)
+    token, count = layer.norm("nextn.enorm", embedded), seed_width // width
+    if count > 1 and layer.weight("nextn.hnorm").shape != (width,):
+        normed = norm_each_stream(layer, "nextn.hnorm", seed, count)
+    else:
+        normed = layer.norm("nextn.hnorm", seed, heads=count)
 
-    def projected(stream: Op) -> Op:
-        hidden = layer.norm("nextn.hnorm", stream)
+    def projected(hidden: Op) -> Op:
         if "nextn.e_proj" in layer:
             return layer.linear("nextn.e_proj", token) + layer.linear("nextn.h_proj", hidden)
         return layer.linear("nextn.eh_proj", ops.Concat((token, hidden)))
@@ -108,9 +126,9 @@ def _fed(graph: Graph, layer: ModelReader, seed_width: int) -> Graph:
         return isinstance(first, ops.Embed) and op.width == seed_width
 
     if seed_width == width:
-        start = projected(seed)
+        start = projected(normed)
     else:
-        streams = (ops.Slice(seed, range(i, i + width)) for i in range(0, seed_width, width))
+        streams = (ops.Slice(normed, range(i, i + width)) for i in range(0, seed_width, width))
         start = ops.Concat(tuple(map(projected, streams)))
     expect(start.width == seed_width, "the MTP head's projection is not as wide as the residual")
     return graph.rewritten(lambda op: start if is_start(op) else op)

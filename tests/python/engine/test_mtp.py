@@ -20,11 +20,13 @@ from runtime.machine import read_machine
 from runtime.mtp import HeadChoice
 from support.engine_jobs import FreeRows, complete, finish
 from support.hybrid import open_device
+from support.llama_cpp_heads import folder_with_head
 from support.logits import row_errors
 from support.synthetic import write_synthetic
 from support.tiny_heads import tiny_head
 from support.tiny_models import tiny_model
 
+DRAWN = ["glm5-next", "qwen4exp", "nemotron3-latent"]
 RIGHT = {"always": lambda at: True, "never": lambda at: False, "sometimes": lambda at: at % 5 > 1}
 
 
@@ -146,6 +148,8 @@ def test_on_a_gpu_each_token_is_drawn_from_the_right_logits(device, name, kind):
     [
         *product(["glm4moe", "v4"], ["cold", "prefix cache", "disk cache", "paused"], ["cpu"]),
         *product(["v3", "v4", "glm-5"], ["cold"], ["hybrid-cpu", "cuda"]),
+        *product(DRAWN, ["paused"], ["cpu", "hybrid-cpu", "cuda"]),
+        ("qwen4-moe", "cold", "cpu"),
         ("qwen3.5", "paused", "cuda"),
         ("glm4moe", "prefix cache", "hybrid-cpu,hybrid-cpu"),
         ("glm4moe", "disk cache", "hybrid-cpu"),
@@ -154,7 +158,8 @@ def test_on_a_gpu_each_token_is_drawn_from_the_right_logits(device, name, kind):
 def test_the_head_sees_the_whole_text(name, start, device, monkeypatch):
     """Only the seed before the first computed token is lost, and zeros stand in for it."""
     monkeypatch.setattr("runtime.backends.gpu.drafting.plan._CHUNK", 20)
-    tiny, seen = tiny_head(name), {}
+    seen, is_drawn = {}, name in (*DRAWN, "qwen4-moe")
+    tiny = replace(tiny_model(name), folder=folder_with_head(name)) if is_drawn else tiny_head(name)
     options = {"disk_cache": float(start == "disk cache"), "device": device}
     if start == "disk cache":
         with opened(tiny.folder, "mtp", **options) as engine:

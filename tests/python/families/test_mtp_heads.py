@@ -1,4 +1,4 @@
-"""MTP heads against transformers, from the forms in which they are published."""
+"""MTP heads against transformers or llama.cpp, from the forms in which they are published."""
 
 from dataclasses import replace
 
@@ -8,14 +8,13 @@ import pytest
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.head import CpuHead, HeadPlan
-from runtime.conversion import quantized
-from runtime.conversion.save import save_gguf
 from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.families import build_graph
 from runtime.graph.passes.seeds import SEED
 from runtime.graph.reference import Reference
 from runtime.locate import open_checkpoint
-from runtime.mtp import HeadChoice, with_head_kept
+from runtime.mtp import HeadChoice
+from support.llama_cpp_heads import NAMES, STORED, STORED_ROWS, TOKENS, converted, folder_with_head
 from support.logits import row_errors
 from support.tiny_heads import tiny_head
 
@@ -50,12 +49,24 @@ def assert_matches(graphs, tiny):
 def test_from_the_publisher_s_folder_and_converted(name, tmp_path):
     tiny = tiny_head(name)
     assert_matches(graphs_of(tiny.folder), tiny)
-    model = open_checkpoint(tiny.folder)
-    files = with_head_kept(model, build_graph(model), tmp_path / "m.gguf")
-    for checkpoint, path in files:
-        save_gguf(quantized(checkpoint, "f32"), path)
+    files = converted(tiny.folder, tmp_path / "m.gguf")
     assert len(files) == 1 + (name == "v4")
-    assert_matches(graphs_of(*(path for _, path in files)), tiny)
+    assert_matches(graphs_of(*files), tiny)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_against_llama_cpp(name, tmp_path):
+    folder, expected = folder_with_head(name), np.load(STORED)[name]
+    for graphs in (graphs_of(folder), graphs_of(*converted(folder, tmp_path / "m.gguf"))):
+        seeds = Reference(TOKENS).outputs(graphs.model)[SEED]
+        outputs = Reference(TOKENS[1:], inputs={SEED: seeds[:-1]}).outputs(graphs.head)
+        logits = outputs["logits"]
+        if name.startswith("nemotron"):  # llama.cpp centres the last norm, unlike vLLM
+            gains = graphs.head.outputs[SEED].weight.floats()
+            plain = outputs[SEED] / gains
+            centred = (plain - plain.mean(1, keepdims=True)) / plain.std(1, keepdims=True)
+            logits = centred * gains @ graphs.head.outputs["logits"].weight.floats().T
+        assert row_errors(logits[STORED_ROWS], expected).max() < 1e-4
 
 
 @pytest.mark.parametrize("shards", [1, 2])

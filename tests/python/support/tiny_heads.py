@@ -37,7 +37,7 @@ def tiny_head(name):
     tokens = torch.tensor([tiny.tokens])
     with torch.no_grad():
         torch.manual_seed(1)
-        run = _with_streams if name == "v4" else _with_mtp_module
+        run = _with_streams if name.startswith("v4") else _with_mtp_module
         tensors, seeds, logits = run(model.eval(), tokens, VARIANTS[name].gains)
     folder = Path(shutil.copytree(tiny.folder, tiny.folder.with_name(f"{name}-mtp")))
     tensors = {key: value.contiguous().clone() for key, value in tensors.items()}

@@ -71,11 +71,11 @@ def _head(
         return bool(place and not HARMLESS_EXTRA.fullmatch(f"layers.{place[1]}"))
 
     stored = read_safetensors(model.path, is_wanted, types)
-    named = {
-        head_name(*place, model.conventions.folder_names): weight
-        for name, weight in (join(stored) if join and stored else stored).items()
-        if (place := place_in_head(name, layers))
-    }
+    named, family = {}, model.conventions
+    for name, weight in (join(stored) if join and stored else stored).items():
+        if place := place_in_head(name, layers):
+            block, inner = family.head_block(place[0] - layers, place[1])
+            named[head_name(layers + block, inner, family.folder_names)] = weight
     named = _in_gguf_layout(replace(model, metadata=with_head_keys(model)), config, named)
     return {
         name: as_float32(weight) if stays_float32(name, weight) else weight

@@ -38,6 +38,11 @@ class ModelReader:
         return self.settings.layer == self.settings.integer("block_count") - 1
 
     @property
+    def is_head(self) -> bool:
+        """Whether an MTP head is being wired, as a model of one layer."""
+        return False
+
+    @property
     def norm_eps(self) -> float:
         return self.settings.number("attention.layer_norm_rms_epsilon", above=0)
 

@@ -8,7 +8,7 @@ from runtime.checkpoint.hf.keys import grouped_expert_keys
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.families.common import kda, latent
-from runtime.families.common.blocks import clamped_mlp_or_experts, decoder
+from runtime.families.common.blocks import Sum, clamped_mlp_or_experts, decoder
 from runtime.families.common.indexer import INDEXER_NAMES, indexer_keys, own_indexers
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.routing import biased_route
@@ -37,7 +37,7 @@ def glm5_next(model: ModelReader) -> Op:
         return latent.latent_attention(layer, x, eps=layer.norm_eps, choose=choose)
 
     feed_forward = partial(clamped_mlp_or_experts, route=biased_route)
-    return decoder(model, attend, feed_forward, residual=HyperConnections)
+    return decoder(model, attend, feed_forward, residual=Sum if model.is_head else HyperConnections)
 
 
 def _select(layer: ModelReader, x: Op, query_latent: Op) -> Select:

@@ -51,6 +51,8 @@ def nemotron_h(model: ModelReader) -> Op:
         return (name == "attn") == ("ssm_in" in layer or "attn_output" in layer)
 
     feed_forward = partial(mlp_or_experts, route=biased_route, glu=RELU_SQUARED)
+    if model.is_head:  # whose one block has both branches
+        return decoder(model, mix, feed_forward)
     return decoder(model, mix, feed_forward, has_branch=has_branch, residual=_Sum)
 
 
@@ -148,6 +150,12 @@ def _from_folder(layer: Layer, config: Settings) -> None:
     layer.change("ssm_norm.weight", lambda w: views.refolded(w, groups, w.columns // groups))
 
 
+def _head_block(layer: int, name: str) -> tuple[int, str]:
+    """A folder has a layer for the head's attention, and one for its experts."""
+    norms = ("input_layernorm.weight", "post_attention_layernorm.weight")
+    return layer // 2, norms[layer % 2] if name == "norm.weight" else name
+
+
 def _unstated_keys(settings: Settings) -> Keys:
     eps = settings.number("attention.layer_norm_epsilon", 1e-5, above=0)
     return {"attention.layer_norm_rms_epsilon": eps}
@@ -198,8 +206,10 @@ FAMILY = Family(
         "norm": "attn_norm",
     },
     from_folder=_from_folder,
+    head_block=_head_block,
     unstated_keys=_unstated_keys,
-    gguf_names={
+    gguf_names={"ffn_norm.weight": "post_attention_norm.weight"}
+    | {
         f"ffn_routed_{part}.{kind}": f"ffn_latent_{part}.{kind}"
         for part in ("down", "up")
         for kind in ("weight", "bias")
