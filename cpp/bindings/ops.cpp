@@ -101,6 +101,7 @@ void bind_elementwise(py::module_& module) {
       .value("NONE", Activation::kNone)
       .value("SILU", Activation::kSilu)
       .value("SIGMOID", Activation::kSigmoid)
+      .value("SOFTPLUS", Activation::kSoftplus)
       .finalize();
   py::class_<Columns>(module, "Columns")
       .def(py::init<Rows, int, int>(), "rows"_a, "start"_a, "width"_a);

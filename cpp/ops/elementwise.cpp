@@ -1,6 +1,7 @@
 #include "ops/elementwise.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/error.h"
@@ -21,6 +22,22 @@ void spread(const std::optional<Columns>& by, int row, int width, float* out) {
     return;
   }
   for (int i = 0; i < by->width; ++i) out = std::fill_n(out, run, values[i]);
+}
+
+// max(x, 0) - log(1 - t) for t = sigmoid(-|x|). The logarithm is a series in t / (2 - t), which is
+// at most a third, so that a gate as wide as all the heads takes no scalar call.
+void softplus_each(const Kernels& kernels, const float* x, int count, float* room, float* out) {
+  std::transform(x, x + count, room, [](float value) { return -std::abs(value); });
+  std::fill_n(out, count, 1.0F);
+  kernels.sigmoid_multiply(out, room, count);
+  for (int i = 0; i < count; ++i) {
+    const float z = out[i] / (2 - out[i]);
+    const float square = z * z;
+    float series = 0;
+    for (const float odd : {13.0F, 11.0F, 9.0F, 7.0F, 5.0F, 3.0F, 1.0F})
+      series = series * square + 2 / odd;
+    out[i] = (x[i] - room[i]) / 2 + z * series;
+  }
 }
 
 }  // namespace
@@ -56,8 +73,12 @@ void Elementwise::run_row(const Step& /*step*/, int row, float* scratch) {
       spread(by, row, x.width, out);
       kernels.sigmoid_multiply(out, values, x.width);
     } else {
+      if (activation == Activation::kSoftplus) {
+        softplus_each(kernels, values, x.width, factors, out);
+      } else {
+        std::copy_n(values, x.width, out);
+      }
       spread(by, row, x.width, factors);
-      std::copy_n(values, x.width, out);
       if (activation == Activation::kSilu) {
         kernels.glu(out, factors, glu, x.width);
       } else {

@@ -9,7 +9,7 @@
 
 namespace runtime {
 
-enum class Activation : uint8_t { kNone, kSilu, kSigmoid };
+enum class Activation : uint8_t { kNone, kSilu, kSigmoid, kSoftplus };
 
 struct Columns {
   ActivationsPtr rows;

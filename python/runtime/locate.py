@@ -12,7 +12,7 @@ from runtime.checkpoint.layout import normalized
 from runtime.conversion.gguf_writer import write_gguf
 from runtime.conversion.quantize import quantized
 from runtime.errors import ModelError
-from runtime.families import FAMILIES
+from runtime.families import FAMILIES, LACKING
 from runtime.files import cache_dir
 from runtime.partial import partial_file
 from runtime.progress import Progress
@@ -62,7 +62,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             path = path.parent
         if not path.is_dir():
             return normalized(read_gguf(path, FAMILIES))
-        checkpoint = read_folder(path, FAMILIES.values())
+        checkpoint = read_folder(path, FAMILIES.values(), LACKING)
     checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **read_vocabulary(path)})
     with blaming(path):
         return normalized(checkpoint)

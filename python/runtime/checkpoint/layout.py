@@ -28,8 +28,8 @@ _SMALL_MATRICES = re.compile(
 )
 # In either naming: vision, audio and drafting modules, rotary tables, scales for FP8 caches.
 HARMLESS_EXTRA = re.compile(
-    r"(model\.)?(v|a|mm|mtp|visual|vision_tower|mm_projector|multi_modal_projector)\..*"
-    r"|(model\.)?(vision_(model|embedder)|vit_large_projector|embed_(vision|audio))\..*"
+    r"(model\.)?(v|a|mm|mtp|mtp_layers|visual|vision_tower|mm_projector|multi_modal_projector)\..*"
+    r"|(model\.)?(vision_(model|embedder|encoder)|vit_large_projector|embed_(vision|audio))\..*"
     r"|(model\.)?(audio_(tower|encoder)|speech_embeddings)\..*"
     r"|(vision_(encoder|language_adapter)|pre_mm_projector_norm|patch_merger|mtp_\w+)\..*"
     r"|(vision|aligner|patch_merge_mlp)\..*|image_[\w.]+|output_extra\.weight"

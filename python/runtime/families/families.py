@@ -12,10 +12,12 @@ from runtime.graph import Graph
 from runtime.graph.passes.lora import with_lora
 
 _MODULES = (
+    "bailingmoe3",
     "deepseek.deepseek2",
     "deepseek.deepseek32",
     "deepseek.deepseek4",
     "deepseek.deepseek41",
+    "dots3note",
     "gemma.gemma3",
     "gemma.gemma4",
     "glm.glm4moe",
@@ -23,9 +25,11 @@ _MODULES = (
     "glm.glm_dsa",
     "gpt_oss",
     "granite",
+    "hy_v4",
     "kimi.kimi_k3",
     "kimi.kimi_k31",
     "kimi.kimi_linear",
+    "laguna",
     "llama",
     "mimo2",
     "minimax.minimax_m2",
@@ -54,15 +58,30 @@ FAMILIES: dict[str, Family] = {
         *family.renamed_architectures,
     )
 }
+# What those that are known and do not run would need, by architecture or `model_type`.
+LACKING = {
+    name: needs
+    for names, needs in {
+        "muse-spark muse_spark muse_spark_text": (
+            "a norm on each expert's result, and a residual that is scaled by channel"
+        ),
+        "inkling2 inkling2_text inkling2_loop": (
+            "relative position biases and per-token sinks in attention, clipped queries and keys,"
+            " and convolutions whose taps depend on the token"
+        ),
+    }.items()
+    for name in names.split()
+}
 
 
 def build_graph(checkpoint: Checkpoint) -> Graph:
     """Wires the model from its headers. A tensor or setting with no place in it is an error."""
     with blaming(checkpoint.path):
         if not (family := FAMILIES.get(checkpoint.architecture)):
+            needs = LACKING.get(checkpoint.architecture)
+            advice = f"it needs {needs}" if needs else f"these are: {', '.join(FAMILIES)}"
             raise ModelError(
-                f"the architecture {checkpoint.architecture!r} is not supported;"
-                f" these are: {', '.join(FAMILIES)}"
+                f"the architecture {checkpoint.architecture!r} is not supported; {advice}"
             )
         if not checkpoint.tensors:
             raise ModelError("the file holds a vocabulary or metadata, but no weights")

@@ -7,17 +7,23 @@ import numpy as np
 
 from runtime.checkpoint import views
 from runtime.checkpoint.conventions import Keys, ModelType
-from runtime.checkpoint.hf.keys import each_layer, expert_keys, layer_count, layers_of_type
+from runtime.checkpoint.hf.keys import clamp_keys, expert_keys, layer_count, layers_of_type
 from runtime.checkpoint.hf.rope import layered_rope, rope_divisors, rope_settings, window_rope_keys
 from runtime.checkpoint.layer import Layer, norms_from_offsets
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
-from runtime.families.common.blocks import attention, decoder, mlp_or_experts, window_of
+from runtime.families.common.blocks import (
+    attention,
+    decoder,
+    late_clamps,
+    mlp_or_experts,
+    window_of,
+)
 from runtime.families.common.family import Family
 from runtime.families.common.reader import ModelReader
 from runtime.families.common.rope import read_rope, window_rope
 from runtime.families.common.routing import biased_route
-from runtime.graph.ops import Glu, Op, sigmoid
+from runtime.graph.ops import Op, sigmoid
 
 
 def step35(model: ModelReader) -> Op:
@@ -30,11 +36,7 @@ def step35(model: ModelReader) -> Op:
         return attention(layer, x, rope, norms="each head", gate=gate)
 
     def feed_forward(layer: ModelReader, x: Op) -> Op:
-        routed, dense = (
-            Glu(limit=limit, limits_result=True) if limit > 0 else Glu()
-            for limit in (layer.settings.number(f"swiglu_clamp_{k}", 0.0) for k in ("exp", "shexp"))
-        )
-        return mlp_or_experts(layer, x, partial(biased_route, normalize=True), routed, dense)
+        return mlp_or_experts(layer, x, partial(biased_route, normalize=True), *late_clamps(layer))
 
     return decoder(model, attend, feed_forward)
 
@@ -80,11 +82,7 @@ def _keys(config: Settings) -> Keys:
         "attention.head_count_kv": (kv_heads, other.integer("num_attention_groups", kv_heads)),
     }
     keys: Keys = {key: [pair[flag] for flag in slides] for key, pair in counts.items()}
-    for key, name in {"exp": "swiglu_limits", "shexp": "swiglu_limits_shared"}.items():
-        if name in config:
-            limits = [layer.values[name][layer.layer] or 0 for layer in each_layer(config, name)]
-            listed = Settings({name: limits}).each_layer(name, len(limits))
-            keys[f"swiglu_clamp_{key}"] = [layer.number(name) for layer in listed]
+    keys |= clamp_keys(config, "swiglu_limits", "swiglu_limits_shared")
     keys |= {
         "rope.dimension_count": head,
         "attention.scale": config.number("query_pre_attn_scalar", head, above=0) ** -0.5,

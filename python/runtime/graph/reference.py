@@ -76,6 +76,8 @@ class Reference:
             case ops.Multiply():
                 return xs[0] * xs[1].repeat(op.width // op.by.width, axis=1)
             case ops.Activation():
+                if op.function == "softplus":
+                    return np.asarray(np.logaddexp(0, xs[0]))
                 return _silu(xs[0]) if op.function == "silu" else sigmoid(xs[0])
             case ops.Slice():
                 return xs[0][:, op.columns]
@@ -192,7 +194,8 @@ class Reference:
             for weight in (op.latent_to_key, op.latent_to_value)
         )
         keys = np.concatenate([plain, shared.repeat(op.heads, axis=1)], axis=-1)
-        return self._attend(op, query, keys, values, visible(op.cache, keys.shape[2]) & chosen)
+        seen = visible(op.cache, keys.shape[2]) & chosen
+        return self._attend(op, query, keys, values, seen, op.sinks)
 
     def _convolve(
         self, x: Rows, weight: Weight, dilation: int = 1, bias: Weight | None = None

@@ -9,7 +9,14 @@ from runtime.graph import Graph, ops
 from runtime.graph.reference import Reference
 from support.backend_runs import batch_of, feed, integers, opened, worst_error
 from support.hybrid import open_device
-from support.random_graphs import Blocks, ending_in, graph_to, reference_logits, unfused_graph
+from support.random_graphs import (
+    Blocks,
+    ending_in,
+    floats,
+    graph_to,
+    reference_logits,
+    unfused_graph,
+)
 
 TOKENS = np.random.default_rng(0).integers(32, size=70)
 HALF_NOISE = 2.0**-8  # eight roundings of the GPU's halves
@@ -26,6 +33,24 @@ def run_on(request):
 
 def test_slices_products_and_concatenations(run_on):
     graph = unfused_graph()
+    with run_on(graph) as backend:
+        logits = feed(backend, TOKENS, (68, 69))
+    assert worst_error(logits, reference_logits(graph, TOKENS)) < HALF_NOISE
+
+
+def test_softplus_keeps_its_precision_far_from_zero():
+    logits = np.linspace(-60, 60, 32 * 40).reshape(32, 40)
+    graph = ending_in(ops.Activation(ops.Embed(floats(logits)), "softplus"))
+    with opened(graph) as backend:
+        np.testing.assert_allclose(feed(backend, range(32)), np.logaddexp(0, logits), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("latent", "window"), [(40, 0), (1024, 9)])
+def test_latent_attention_with_sinks_and_a_window(run_on, latent, window):
+    blocks = Blocks()
+    output = blocks.latent_attention(blocks.embed(32), 4, value=32, latent=latent)
+    cache = replace(output.x.cache, window=window)
+    graph = ending_in(replace(output, x=replace(output.x, cache=cache, sinks=blocks.vector(4, 2))))
     with run_on(graph) as backend:
         logits = feed(backend, TOKENS, (68, 69))
     assert worst_error(logits, reference_logits(graph, TOKENS)) < HALF_NOISE

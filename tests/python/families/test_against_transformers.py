@@ -8,6 +8,7 @@ from runtime.families import build_graph
 from runtime.locate import locate_model, open_checkpoint
 from support.everyday_variants import EVERYDAY
 from support.gguf_files import GgufContents, with_legacy_latent_layout
+from support.large_variants import LARGE
 from support.llama_cpp_converter import convert_with_llama_cpp
 from support.logits import logits_of, row_errors
 from support.random_graphs import reference_logits
@@ -21,10 +22,11 @@ JOINED |= {f"{x}_down_inject": (f"{x}_down", f"{x}_inject") for x in ("hc_attn",
 JOINED["ffn_gate_up_exps"] = ("ffn_gate_exps", "ffn_up_exps")
 # By llama.cpp's converter: a stray head_dim, and ratios that are all 0.
 MISWRITTEN = {"kimi-linear.attention.value_length", "qwen4exp.attention.compress_ratios"}
+MISWRITTEN.add("bailingmoe3.attention.value_length")
 UNREAD = {"step35.leading_dense_block_count", "step35.moe_every_n_layers"}  # by llama.cpp too
 DEEPSEEKS = ["v2-lite", "v2", "v3", "kimi-k2", "glm-flash"]
 SHARDED = ["llama", "awkward", "granitemoe-shared", "qwen3", "v2-lite", "v3", "v3-unusual"]
-SHARDED += ["deci-unusual", "minimax-m2", "gpt-oss", "qwen3next", "qwen3.5", *EVERYDAY]
+SHARDED += ["deci-unusual", "minimax-m2", "gpt-oss", "qwen3next", "qwen3.5", *EVERYDAY, *LARGE]
 
 
 def assert_matches(path, name, **options):

@@ -1,4 +1,4 @@
-"""Gemma, Mistral, Nemotron-H, MiMo and Step beyond what every family is tested for."""
+"""Gemma, Mistral, Nemotron-H, MiMo, Step and others, beyond what every family is tested for."""
 
 import json
 import shutil
@@ -58,6 +58,16 @@ def assert_same_values(packed, plain):
         ("mimo2", {"attention.sliding_window": 9}),
         ("mimo2", {"attention.value_scale": 1.0}),
         ("step3.5", {"swiglu_clamp_exp": [0.0] * 3}),
+        ("laguna", {"rope.freq_base_swa": 500.0}),
+        ("ling3", {"swiglu_clamp_exp": [0.0] * 4}),
+        ("ling3", {"swiglu_clamp_shexp": [0.0] * 4}),
+        ("ling3", {"kda.gate_lower_bound": -1.0}),
+        ("hy4", {"attention.indexer.top_k": 512}),
+        ("hy4", {"swiglu_clamp_exp": [0.0] * 3}),
+        ("hy4", {"hyper_connection.epsilon": 1e-6}),
+        ("dots3", {"attention.indexer.top_k": 512}),
+        ("dots3", {"attention.sliding_window": 10}),
+        ("dots3", {"rope.freq_base_swa": 500.0}),
     ],
     ids=str,
 )
@@ -67,7 +77,9 @@ def test_the_comparison_notices_each_new_part(name, change):
     assert row_errors(logits, model.logits).max() > 0.03
 
 
-@pytest.mark.parametrize("name", ["gemma4-shared", "mistral4", "nemotron3", "mimo2", "step3.5"])
+@pytest.mark.parametrize(
+    "name", ["gemma4-shared", "mistral4", "nemotron3", "mimo2", "step3.5", "dots3"]
+)
 def test_a_batch_and_the_prefix_cache_change_no_reply(name):
     model, greedy = tiny_model(name), Sampling(temperature=0, max_tokens=4)
     prompts = [model.tokens, model.tokens[:5], model.tokens[::-1]]
@@ -174,8 +186,21 @@ def test_mimo_v2_5_fuses_each_server_s_share_of_q_k_and_v(tmp_path):
         ("mimo2", "swa_head_dim", 64, "swa_head_dim"),
         ("step3.5", "partial_rotary_factors", [1.0] * 3, "other than half"),
         ("step3.5", "rope_theta", [500.0, 50.0, 9.0], "differ in their RoPE"),
+        ("laguna", "moe_router_logit_softcapping", 30.0, "moe_router_logit_softcapping"),
+        ("laguna", "model_type", "muse_spark", "needs a norm on each expert's result"),
+        ("laguna", "model_type", "inkling2", "needs relative position biases"),
+        ("ling3", "no_kda_lora", False, "no_kda_lora"),
+        ("hy4", "hc_mult", 2, "shape"),
+        ("dots3", "swa_attention_gate_type", "elementwise", "swa_attention_gate_type"),
+        ("dots3", "rope_scaling", {"type": "yarn", "factor": 2.0}, "yarn"),
     ],
 )
 def test_what_is_not_applied_is_refused(name, key, value, named, tmp_path):
     with pytest.raises(ModelError, match=named):
         build_graph(rewritten(name, tmp_path / "m", lambda tensors: None, **{key: value}))
+
+
+def test_a_known_architecture_is_refused_with_what_it_needs():
+    model = open_checkpoint(tiny_model("laguna").folder)
+    with pytest.raises(ModelError, match="'muse-spark' is not supported; it needs a norm"):
+        build_graph(replace(model, metadata={"general.architecture": "muse-spark"}))

@@ -23,6 +23,7 @@ def _main(tree, *arguments):
     from conversion.base import TextModel
     from conversion.deci import DeciModel
     from conversion.deepseek import DeepseekV32Model
+    from conversion.dots3 import Dots3NoteModel
     from conversion.gemma import Gemma4Model
     from conversion.mistral import MistralMoeModel
     from gguf import TensorNameMap
@@ -33,7 +34,7 @@ def _main(tree, *arguments):
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     DeciModel.set_vocab = TextModel.set_vocab  # it tells the tokenizer by the vocabulary's size
     DeepseekV32Model.set_vocab = TextModel._set_vocab_gpt2  # it insists on DeepSeek's first token
-    Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    Dots3NoteModel.set_vocab = Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
     MistralMoeModel.set_vocab = lambda self: None  # it wants Mistral's tokenizer, and its library
     convert_hf_to_gguf._mistral_common_installed = base._mistral_common_installed = True
     for start in range(0, len(arguments), 3):
@@ -51,7 +52,9 @@ def _main(tree, *arguments):
             # One architecture's own tensor names would stay in this table for the next.
             patches.enter_context(patch.dict(TensorNameMap.block_mappings_cfg))
             # It was written for these publishers' keys, which transformers now rewrites.
-            if re.search("hybrid_(layer|override)_pattern|moe_layers_enum", config):
+            if re.search(
+                "hybrid_(layer|override)_pattern|moe_layers_enum|no_kda_lora|swa_kv_lora", config
+            ):
                 patches.enter_context(patch("conversion.base.AutoConfig", None))
             convert_hf_to_gguf.main()
 

@@ -3,6 +3,7 @@
 import re
 
 from support.everyday_variants import EVERYDAY
+from support.large_variants import LARGE
 from support.variant import Variant, rope, yarn
 
 COMMON = {
@@ -327,4 +328,6 @@ VARIANTS = {
     ),
     # The large epsilon shows whether the latent norms keep their own.
     "glm-flash": Variant("glm4_moe_lite", _LATENT | {"qk_nope_head_dim": 96, "rms_norm_eps": 0.2}),
-} | EVERYDAY
+    **EVERYDAY,
+    **LARGE,
+}

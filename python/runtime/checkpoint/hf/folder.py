@@ -29,8 +29,10 @@ POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers'
 _POOLING_TYPES = {"mean_tokens": 1, "mean": 1, "cls_token": 2, "cls": 2, "lasttoken": 3}
 
 
-def read_folder(folder: Path, families: Iterable[Conventions]) -> Checkpoint:
-    """Everything but the tokenizer's keys."""
+def read_folder(
+    folder: Path, families: Iterable[Conventions], lacking: Mapping[str, str]
+) -> Checkpoint:
+    """Everything but the tokenizer's keys. `lacking` says what some other types would need."""
     if not (folder / CONFIG_FILE).exists():
         inside = min(folder.glob("*.gguf"), default=None)
         advice = f"; for a GGUF, name the file itself, such as {inside}" if inside else ""
@@ -41,7 +43,8 @@ def read_folder(folder: Path, families: Iterable[Conventions]) -> Checkpoint:
         config = text_settings(Settings(read_json(folder / CONFIG_FILE)), wrappers)
         if not (family := known.get(name := config.text("model_type"))):
             names = ", ".join(sorted(known))
-            raise ModelError(f"the model type {name!r} is not supported; these are: {names}")
+            advice = f"it needs {lacking[name]}" if name in lacking else f"these are: {names}"
+            raise ModelError(f"the model type {name!r} is not supported; {advice}")
         config = in_usual_form(config, family.model_types[name])
         metadata, join = model_keys(config, family.model_types[name]), joiner(config, folder)
     if (path := folder / "generation_config.json").exists():

@@ -49,6 +49,25 @@ def grouped_expert_keys(
     }
 
 
+def dense_lead(config: Settings, usual: int) -> int:
+    """The layers before the first with experts."""
+    if (key := "mlp_layer_types") not in config:
+        return config.integer("first_k_dense_replace", usual)
+    kinds = [layer.text(key) for layer in each_layer(config, key)]
+    return next((index for index, kind in enumerate(kinds) if kind != "dense"), len(kinds))
+
+
+def clamp_keys(config: Settings, routed: str, shared: str) -> Keys:
+    """From the lists of those names, which have a limit or a null for each layer."""
+    keys: Keys = {}
+    for key, name in {"exp": routed, "shexp": shared}.items():
+        if name in config:
+            limits = [layer.values[name][layer.layer] or 0 for layer in each_layer(config, name)]
+            listed = Settings({name: limits}).each_layer(name, len(limits))
+            keys[f"swiglu_clamp_{key}"] = [layer.number(name) for layer in listed]
+    return keys
+
+
 def window_keys(config: Settings, slides: Callable[[int], bool], default: int = 0) -> Keys:
     """`slides` says which layers have the window, unless the file lists their types."""
     if "sliding_window" in config.values:

@@ -220,3 +220,12 @@ def clamped_mlp_or_experts(layer: ModelReader, x: Op, route: Routing) -> Op:
     routed = layer.settings.number("swiglu_clamp_exp", 0.0)
     dense = layer.settings.number("swiglu_clamp_shexp", routed)
     return mlp_or_experts(layer, x, route, Glu(limit=max(routed, 0)), Glu(limit=max(dense, 0)))
+
+
+def late_clamps(layer: ModelReader) -> tuple[Glu, Glu]:
+    """Of the routed and the shared experts, in families that limit a gate after its SiLU."""
+    routed, shared = (
+        Glu(limit=limit, limits_result=True) if limit > 0 else SWIGLU
+        for limit in (layer.settings.number(f"swiglu_clamp_{k}", 0.0) for k in ("exp", "shexp"))
+    )
+    return routed, shared

@@ -26,13 +26,16 @@ def token_indexer(
     rope: Rope | None,
     eps: float = _KEY_EPS,
     temperature: Op | None = None,
+    turns_last: bool = False,
 ) -> Select:
+    """RoPE turns each head's first values, or else its last."""
     key = layer.layer_norm("indexer.k_norm", layer.linear("indexer.attn_k", x), eps)
     weights = layer.linear("indexer.proj", x)
     query = layer.linear("indexer.attn_q_b", query_latent)
     query = query * temperature if temperature else query
     if rope:
-        query, key = Rotate(query, weights.width, rope), Rotate(key, 1, rope)
+        start = max(0, key.width - rope.width) if turns_last else 0
+        query, key = Rotate(query, weights.width, rope, start), Rotate(key, 1, rope, start)
     top_k = layer.settings.integer("attention.indexer.top_k", least=1)
     return Select(query, Cache((key,), heads=1), top_k, weights)
 

@@ -11,6 +11,7 @@ from runtime.checkpoint.layer import Layer
 from runtime.checkpoint.settings import Settings
 from runtime.errors import ModelError
 from runtime.families.common.reader import ModelReader
+from runtime.graph import Weight
 from runtime.graph.ops import DeltaNet, Op
 
 _DECAY_NAMES = {"f_a_proj": "ssm_f_a", "f_b_proj": "ssm_f_b"}
@@ -32,8 +33,12 @@ def is_recurrent(layer: ModelReader) -> bool:
     return layer.settings.integer("attention.head_count_kv") == 0
 
 
-def delta_attention(layer: ModelReader, x: Op) -> Op:
-    def low_rank(name: str) -> Op:
+def delta_attention(layer: ModelReader, x: Op, decay_scale: Weight | None = None) -> Op:
+    """`decay_scale` stands in for the stored one."""
+
+    def projected(name: str) -> Op:
+        if name in layer:
+            return layer.linear(name, x)
         return layer.linear(f"{name}_b", layer.linear(f"{name}_a", x))
 
     query, key, value = (layer.linear(f"attn_{part}", x) for part in "qkv")
@@ -44,11 +49,11 @@ def delta_attention(layer: ModelReader, x: Op) -> Op:
         query,
         key,
         value,
-        layer.linear("ssm_g", x) if "ssm_g" in layer else low_rank("ssm_g"),
+        projected("ssm_g"),
         rate,
-        low_rank("ssm_f"),
+        projected("ssm_f"),
         convolution=views.concatenated(taps[0].name, taps),
-        decay_scale=views.refolded(layer.weight("ssm_a", suffix=""), rate.width),
+        decay_scale=views.refolded(decay_scale or layer.weight("ssm_a", suffix=""), rate.width),
         decay_bias=layer.weight("ssm_dt", suffix=".bias"),
         norm=layer.weight("ssm_norm"),
         eps=layer.norm_eps,

@@ -54,6 +54,7 @@ def latent_attention(
     temperature: Op | None = None,
     cache: Cache | None = None,
     score_factor: float = 0.0,
+    sinks: bool = False,
 ) -> Op:
     """By default the layer has its own `cache`, and the `score_factor` is DeepSeek's YaRN's."""
     if "attn_q_a" in layer:
@@ -74,6 +75,7 @@ def latent_attention(
         latent_to_value=layer.weight("attn_v_b"),
         scale=(score_factor or yarn_score_factor(layer.settings)) * (query.width / heads) ** -0.5,
         choice=choose(layer, x, source) if choose else None,
+        sinks=layer.weight("attn_sinks") if sinks else None,
     )
     if "attn_gate" in layer:
         mixed *= sigmoid(layer.linear("attn_gate", x))

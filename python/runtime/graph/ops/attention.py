@@ -91,11 +91,14 @@ class AttendLatent(Op):
     latent_to_value: Weight  # [heads, value, latent]
     scale: float
     choice: Select | None = None
+    sinks: Weight | None = None  # as in `Attend`
 
     def __post_init__(self) -> None:
         heads, plain, latent = self.heads, self.plain_width, self.latent_width
         expect(self.cache.heads == self.cache.period == 1, "each token has one latent")
         _check_choice(self.choice, self.cache)
+        if self.sinks:
+            expect_shape(self.sinks, heads)
         expect_shape(self.query_to_latent, heads, latent, plain)
         expect_shape(self.latent_to_key, heads, plain, latent)
         expect_shape(self.latent_to_value, heads, self.value_width, latent)
@@ -104,6 +107,10 @@ class AttendLatent(Op):
     @property
     def heads(self) -> int:
         return self.query_to_latent.shape[0]
+
+    @property
+    def projections(self) -> tuple[Weight, Weight, Weight]:
+        return self.query_to_latent, self.latent_to_key, self.latent_to_value
 
     @property
     def latent_width(self) -> int:

@@ -161,7 +161,7 @@ class Multiply(Op):
 @dataclass(frozen=True, eq=False, repr=False)
 class Activation(Op):
     x: Op
-    function: Literal["silu", "sigmoid"]
+    function: Literal["silu", "sigmoid", "softplus"]
 
 
 def silu(x: Op) -> Op:

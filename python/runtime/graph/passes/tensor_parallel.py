@@ -304,13 +304,13 @@ class _Sharder:
         keys = unscaled(heads, op.heads // op.cache.heads)
         cached, choice = self._cache(op.cache, team, keys), op.choice
         choice = choice and self._choice(choice, team, keys if choice.groups > 1 else range(1))
+        sinks = _part(op.sinks, 0, heads)
         if isinstance(op, ops.Attend):
-            sinks = _part(op.sinks, 0, heads)
             compressed = op.compressed and self._cache(op.compressed, team, keys)
             seen = (compressed, choice, op.block)
             return ops.Attend(query, cached, len(heads), op.scale, sinks, *seen)
-        to_latent, to_key, to_value = (part_of(weight, 0, heads) for weight in op.weights)
-        return ops.AttendLatent(query, cached, to_latent, to_key, to_value, op.scale, choice)
+        to_latent, to_key, to_value = (part_of(weight, 0, heads) for weight in op.projections)
+        return ops.AttendLatent(query, cached, to_latent, to_key, to_value, op.scale, choice, sinks)
 
     def _chosen_for(self, op: ops.Select, team: int, groups: range) -> ops.Select:
         heads = scaled(groups, op.heads // op.groups)

@@ -61,20 +61,21 @@ class AttentionLowering:
         return output
 
     def latent(self, op: ops.AttendLatent) -> Buffer:
-        if op.cache.window:
-            raise ValueError("latent attention takes no window")
+        """Expanding takes every page of a text, so a window is always absorbed."""
         parts = (range(op.plain_width), range(op.plain_width, op.key_width))
         plain, *rotated = (self.caches.head_part(op.query, op.heads, x) for x in parts if x)
         cache, latent, dense = self.caches.pages(op.cache), op.latent_width, _dense_length(op)
         team = cache.team
-        to_latent, to_key, to_value = (Slice.of(weight, team) for weight in op.weights)
+        to_latent, to_key, to_value = (Slice.of(weight, team) for weight in op.projections)
         output, short = heads_buffer(team, op.heads, op.value_width), Lengths(end_position=dense)
-        if not self._spec.deterministic:  # the two forms round differently
+        unfused = (None, 0, *self.caches.turn(None, team), 0)  # no gate and no RoPE
+        extras = Call(_native.AttentionExtras, op.cache.window, Vector(op.sinks), *unfused)
+        if not self._spec.deterministic and not op.cache.window:  # the two forms round differently
             threshold = shortest_expanded_chunk(op)
             short = Lengths(1, threshold - 1, end_position=dense)
             long = Lengths(threshold, end_position=dense)
             expanded = self._expanded(cache, long, to_key, to_value)
-            self._dense(op, [plain, *rotated], expanded, long, output, from_copy=False)
+            self._dense(op, [plain, *rotated], expanded, long, output, extras, from_copy=False)
 
         absorbing = [short, Lengths(first_position=dense)] if op.choice else [short]
         absorbed, mixed = Buffer(team, op.heads * latent), Buffer(team, op.heads * latent)
@@ -83,9 +84,9 @@ class AttentionLowering:
             self._spec.add("absorb", team, call, absorbed)
         query = [head_part((absorbed, 0), latent), *rotated]
         latents = Call(_native.CachedKeys, self._kernels, cache, cache.width, 0, latent)
-        self._dense(op, query, latents, short, mixed)
+        self._dense(op, query, latents, short, mixed, extras)
         if op.choice:
-            self._sparse(op, query, [latents], mixed)
+            self._sparse(op, query, [latents], mixed, extras)
         for rows in absorbing:
             call = Call(_native.HeadLinear, head_part((mixed, 0), latent), to_value, rows, output)
             self._spec.add("absorb", team, call, output)
@@ -119,14 +120,13 @@ class AttentionLowering:
         keys: Call,
         lengths: Lengths,
         output: Buffer,
-        extras: Call | None = None,
+        extras: Call,
         *,
         from_copy: bool = True,
     ) -> None:
         """`from_copy`: another team's copy of the cache would give the same `keys`."""
         partials = _partials(output, op.heads)
         arguments = (query, op.heads, op.scale, keys, lengths, partials, output)
-        extras = extras or Call(_native.AttentionExtras)
         call = Call(_native.Attention, *arguments, extras, self._content(op) if from_copy else 0)
         self._spec.add("attention", output.team, call, partials, output)
 
@@ -136,13 +136,12 @@ class AttentionLowering:
         query: list[Call],
         sources: list[Call],
         output: Buffer,
-        extras: Call | None = None,
+        extras: Call,
     ) -> None:
         partials = _partials(output, op.heads)
         choices = op.choice and self.caches.choices(op.choice)
         seen = (sources, choices, choice_rule(op.choice), _dense_length(op))
         arguments = (query, op.heads, op.scale, *seen, partials, output)
-        extras = extras or Call(_native.AttentionExtras)
         block = op.block if isinstance(op, ops.Attend) else 0
         call = Call(_native.SparseAttention, *arguments, extras, self._content(op), block)
         self._spec.add("attention", output.team, call, partials, output)

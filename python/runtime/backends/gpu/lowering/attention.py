@@ -109,12 +109,12 @@ class AttentionLowering:
         return out
 
     def _attend(self, op: _Attention, queries: list[Rows], width: int) -> Rows:
-        caches, sinks, result = [self._cache(op.cache)], None, _rows(op.heads * width)
+        caches, result = [self._cache(op.cache)], _rows(op.heads * width)
+        sinks = Vector(op.sinks) if op.sinks else None
         if isinstance(op, ops.Attend):
             if op.block:
                 raise ValueError("only the CPU attends to a block at once")
             caches += [self._cache(op.compressed)] if op.compressed else []
-            sinks = Vector(op.sinks) if op.sinks else None
         step, scratch, out = Shared.STEP, Shared.SCRATCH, result.by_head(op.heads)
         if op.choice or len(caches) > 1:
             seen = (queries, caches, self._choices(op.choice) if op.choice else None)
@@ -128,12 +128,12 @@ class AttentionLowering:
         columns = range(op.plain_width, op.key_width)
         rotated = [self._query(op, columns)] if columns else []
         source, rope, _ = ops.unrotated(op.query, op.heads, range(op.plain_width))
-        if rope or op.cache.window:
-            raise ValueError("latent attention takes no window, and no RoPE on its plain part")
+        if rope:
+            raise ValueError("latent attention takes no RoPE on its plain part")
         plain = self._whole(source).by_head(op.heads).columns(0, op.plain_width)
         absorbed, out = _rows(op.heads * op.latent_width).by_head(op.heads), _rows(op.width)
         stacks = [Stack((op.query_to_latent,)), Stack((op.latent_to_value,))]
-        if op.choice:
+        if op.choice or op.sinks or op.cache.window:
             self._emit(do.Linear(plain, stacks[0], None, absorbed))
             mixed = self._attend(op, [absorbed, *rotated], op.latent_width).by_head(op.heads)
             self._emit(do.Linear(mixed, stacks[1], None, out.by_head(op.heads)))

@@ -14,6 +14,7 @@ _FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "silu": torch.nn.functional.silu,
     "sigmoid": torch.sigmoid,
+    "softplus": torch.nn.functional.softplus,
     "gelu": partial(torch.nn.functional.gelu, approximate="tanh"),
     "relu": torch.relu,
 }

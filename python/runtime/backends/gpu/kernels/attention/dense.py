@@ -131,6 +131,8 @@ def _tiles(queries: int, groups: int, sizes: tuple[int, int], chip: Chip) -> tup
     """Queries and keys in a tile, and warps, for `groups` sets of queries that share keys."""
     is_wide = max(sizes) > 128
     tile, keys, warps = (32, 32, 8) if is_wide else (64, 64, 4)
+    if max(sizes) > 512:
+        return 16, 16, warps
     if queries <= 16 or (is_wide and not chip.has_large_tiles):
         return 16, keys, warps
     can_double = chip.has_large_tiles and sum(sizes) <= _WIDEST_IN_LARGE_TILES
