@@ -110,6 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--draft", help="also measure this draft model")
+    parser.add_argument("--head", help="also measure `auto` with this file's MTP head")
     parser.add_argument("--llama-cpp", type=Path, metavar="BIN", help="the folder of llama-server")
     parser.add_argument("--peer-flags", nargs="+", default=_PEER_FLAGS, metavar="FLAGS")
     parser.add_argument("--kinds", nargs="+", help="default: all")
@@ -119,7 +120,9 @@ def main() -> None:
     tasks = tomllib.loads(Path(__file__).with_name("speculation_tasks.toml").read_text())
     kinds, threads = args.kinds or list(tasks), read_machine().usable_threads
     base = Loader(model=args.model, device="cpu", threads=threads, context=_CONTEXT)
-    loaders = {"plain": replace(base, speculate="off"), "lookup": base}
+    loaders = {"plain": replace(base, speculate="off"), "lookup": replace(base, speculate="lookup")}
+    if args.head:
+        loaders["auto, with the head"] = replace(base, model_draft=args.head)
     if args.draft:
         loaders["draft model"] = replace(base, model_draft=args.draft)
 
@@ -139,9 +142,10 @@ def main() -> None:
                 results[name].append(timing)
         for name, responder in engines.items():
             stats = responder.engine.stats()
+            right, guessed = stats.accepted_tokens, stats.drafted_tokens
             print(
-                f"{name}: {stats.generated_tokens} tokens in {stats.steps} steps, "
-                f"{stats.accepted_tokens} of {stats.drafted_tokens} guesses right"
+                f"{name}: {stats.generated_tokens / stats.steps:.2f} tokens a step, "
+                f"{right} of {guessed} guesses right ({right / max(1, guessed):.0%})"
             )
     for flags in args.peer_flags if args.llama_cpp else []:
         most = min(args.n, _PLAIN_PEER_TOKENS) if flags.endswith("none") else args.n
