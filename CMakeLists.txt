@@ -37,7 +37,8 @@ include_directories(cpp)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-  cpp/threads/*.cpp cpp/quant/*.cpp cpp/onednn/*.cpp cpp/ops/*.cpp cpp/program/*.cpp)
+  cpp/threads/*.cpp cpp/quant/*.cpp cpp/onednn/*.cpp cpp/ops/*.cpp cpp/loading/*.cpp
+  cpp/program/*.cpp)
 # One file differs with oneDNN, so turning it on or off rebuilds nothing else.
 include(third_party/onednn.cmake)
 if(onednn_found)

@@ -1,5 +1,4 @@
 // runtime._native. Private to runtime.backends; python/runtime/_native.pyi gives its types.
-#include <pybind11/functional.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -7,15 +6,14 @@
 #include <algorithm>
 #include <optional>
 #include <string>
-#include <tuple>
 
 #include "base/error.h"
 #include "bindings/module.h"
 #include "kernels/dispatch.h"
+#include "loading/pack.h"
 #include "ops/activations.h"
 #include "program/forecast.h"
 #include "program/limits.h"
-#include "program/load.h"
 #include "program/probe.h"
 #include "program/program.h"
 #include "program/trial.h"
@@ -79,23 +77,6 @@ std::shared_ptr<Codebook> make_codebook(const Integers& codes, const Integers& g
   std::copy_n(grid.data(), grid.size(), codebook->grid);
   fold_grid(*codebook);
   return codebook;
-}
-
-// Matrix, team, first matrix, first row, and source bytes as [matrix][row][byte].
-using LoadArguments = std::tuple<std::shared_ptr<Matrix>, int, int, int, py::array_t<uint8_t, 0>>;
-
-void pack_arrays(Pool& pool, const std::vector<LoadArguments>& arguments) {
-  std::vector<Load> loads;
-  for (const auto& [matrix, team, first_matrix, first_row, rows] : arguments) {
-    require(rows.ndim() == 3 && rows.strides(2) == 1 &&
-                std::max(rows.shape(0), rows.shape(1)) < INT32_MAX,
-            "source rows are a 3-D array of contiguous bytes");
-    loads.push_back({matrix, team, first_matrix, first_row, static_cast<int>(rows.shape(0)),
-                     static_cast<int>(rows.shape(1)), rows.data(), rows.strides(0), rows.strides(1),
-                     static_cast<size_t>(rows.shape(2))});
-  }
-  const py::gil_scoped_release release;
-  pack(pool, loads);
 }
 
 py::array_t<float> probe_array(Pool& pool, int team, const Kernels& kernels, const Matrix& weight,
@@ -166,7 +147,6 @@ void bind_weights(py::module_& module) {
                                     {count, rows, columns, skipped}, codebook.value_or(nullptr));
            }),
            "arena"_a, "format"_a, "count"_a, "rows"_a, "columns"_a, "skipped"_a, "codebook"_a);
-  module.def("pack", pack_arrays, "pool"_a, "loads"_a);
   module.def("probe", probe_array, "pool"_a, "team"_a, "kernels"_a, "weight"_a, "rows"_a);
 }
 
@@ -200,7 +180,7 @@ py::array_t<float> run_step(Program& program, const Integers& tokens, const Inte
                             const Integers& past, const Integers& pages, const Integers& outputs,
                             int logits_width, const std::optional<Integers>& states,
                             const std::optional<Integers>& drafted,
-                            const std::optional<Program::Pauses>& pauses,
+
                             std::vector<int32_t> tiers) {
   Batch batch = batch_of(tokens, offsets, past, pages, outputs);
   batch.tiers = std::move(tiers);
@@ -211,7 +191,7 @@ py::array_t<float> run_step(Program& program, const Integers& tokens, const Inte
   const Step step(std::move(batch), {logits.mutable_data(), logits_width});
   {
     const py::gil_scoped_release release;
-    pauses ? program.run(step, *pauses) : program.run(step);
+    program.run(step);
   }
   return logits;
 }
@@ -261,7 +241,7 @@ void bind_program(py::module_& module) {
            "pool"_a, "arenas"_a, "phases"_a)
       .def("run", run_step, "tokens"_a, "offsets"_a, "past"_a, "pages"_a, "outputs"_a,
            "logits_width"_a, "states"_a = py::none(), "drafted"_a = py::none(),
-           "pauses"_a = py::none(), "tiers"_a = std::vector<int32_t>())
+           "tiers"_a = std::vector<int32_t>())
       .def("take_phase_seconds", &Program::take_phase_seconds, WithoutGil());
 }
 
@@ -274,6 +254,7 @@ PYBIND11_MODULE(_native, module) {
   runtime::bind_machine(module);
   runtime::bind_weights(module);
   runtime::bind_ops(module);
+  runtime::bind_loading(module);
   runtime::bind_sparse(module);
   runtime::bind_program(module);
   runtime::bind_forecast(module);

@@ -18,6 +18,7 @@ void bind_enums(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_recurrent(py::module_& module);
 void bind_streams(py::module_& module);
+void bind_loading(py::module_& module);
 void bind_sparse(py::module_& module);
 void bind_logits(py::module_& module);
 void bind_hybrid(py::module_& module);

@@ -29,27 +29,16 @@ Program::Program(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>>
   }
 }
 
-void Program::run(const Step& step, const Pauses& pauses) {
-  require(pauses.empty() || std::cmp_less(pauses.rbegin()->first, schedule_.phases()),
-          "no such phase");
+void Program::run(const Step& step) {
   const std::scoped_lock lock(running_);
   first_position_ += schedule_.rounds() + 1;
   refusals_.clear();
   for (TeamState& team : teams_) team.cursor = {};
-  bool is_prepared = false;
-  const auto walk_to = [&](int end) {
-    pool_->run([&](Worker& worker) {
-      if (!is_prepared) prepare(step, worker);
-      if (refusals_.empty()) walk(step, end, worker);
-    });
-    if (!refusals_.empty()) std::rethrow_exception(refusals_.begin()->second);
-    is_prepared = true;
-  };
-  for (const auto& [phase, call] : pauses) {
-    walk_to(schedule_.first_round(static_cast<int>(phase)));
-    call();
-  }
-  walk_to(schedule_.rounds());
+  pool_->run([&](Worker& worker) {
+    prepare(step, worker);
+    if (refusals_.empty()) walk(step, schedule_.rounds(), worker);
+  });
+  if (!refusals_.empty()) std::rethrow_exception(refusals_.begin()->second);
 }
 
 // No team starts until all have taken the step, so a refused one changes nothing.

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cstddef>
 #include <exception>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -25,10 +24,7 @@ class Program {
   Program(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>> arenas,
           std::vector<Phase> phases);
 
-  // What to call before some of the phases. The pool is free meanwhile, and a call may throw.
-  using Pauses = std::map<size_t, std::function<void()>>;
-
-  void run(const Step& step, const Pauses& pauses = {});
+  void run(const Step& step);
 
   // Time that the first team has spent in each phase since the last call.
   std::vector<double> take_phase_seconds();

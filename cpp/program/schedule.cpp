@@ -41,11 +41,6 @@ Schedule::Schedule(std::vector<Phase> phases, int teams) : phases_(std::move(pha
   }
 }
 
-int Schedule::first_round(int phase) const {
-  return static_cast<int>(std::ranges::lower_bound(rounds_, phase, {}, &Round::phase) -
-                          rounds_.begin());
-}
-
 int Schedule::tasks(int team, int round) const {
   int total = 0;
   for (const auto& op : ops_in(team, round)) total += tasks_of(*op, rounds_[round].stage);

@@ -41,7 +41,6 @@ class Schedule {
   int phases() const { return static_cast<int>(phases_.size()); }
   int rounds() const { return static_cast<int>(rounds_.size()); }
   const Round& round(int index) const { return rounds_[index]; }
-  int first_round(int phase) const;
   const std::vector<Op*>& ops(int team) const { return ops_[team]; }  // each once
 
   // Calls `visit(op, stage, task)` with one of a round's tasks, numbered through its ops.

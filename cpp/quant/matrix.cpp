@@ -39,6 +39,7 @@ Matrix::Matrix(const Format& format, const MatrixShape& shape, std::shared_ptr<u
       shape_(shape),
       layout_(layout_of(format, shape, codebook.get())),
       panels_(ceil_div(shape.rows, kPanelRows)),
+      stride_(panels_ * layout_.panel_bytes),
       memory_(std::move(memory)),
       codebook_(std::move(codebook)) {
   require(!format.needs_codebook || codebook_, "this tensor type needs a codebook");
@@ -49,9 +50,23 @@ size_t Matrix::source_row_bytes() const {
   return format_->source_lead_bytes + blocks * format_->source_bytes;
 }
 
+void Matrix::use_slots(int count, size_t stride) {
+  slot_count_ = count;
+  stride_ = stride;
+  slots_.assign(shape_.count, 0);
+}
+
+void Matrix::move_to_slot(int matrix, int slot) {
+  require(matrix >= 0 && matrix < shape_.count && slot >= 0 && slot < slot_count_,
+          "no such matrix or slot");
+  slots_[matrix] = slot;
+}
+
 void Matrix::pack_panel(int matrix, int index, const uint8_t* first_row, ptrdiff_t stride,
                         ptrdiff_t gap) {
   const int count = std::min(kPanelRows, shape_.rows - index * kPanelRows);
+  if (count < kPanelRows || shape_.columns % kBlockColumns != 0)  // a slot has had other tenants
+    std::fill_n(memory_.get() + offset(matrix, index), layout_.panel_bytes, 0);
   format_->pack(
       {first_row + format_->source_lead_bytes + gap, first_row, stride, count, shape_.columns},
       layout_, memory_.get() + offset(matrix, index));

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "quant/format.h"
 
@@ -42,19 +43,26 @@ class Matrix {
   void pack_panel(int matrix, int index, const uint8_t* first_row, ptrdiff_t stride,
                   ptrdiff_t gap = 0);
 
+  // From now on `memory` is `count` slots, `stride` bytes apart, and each matrix is in one of them.
+  void use_slots(int count, size_t stride);
+  void move_to_slot(int matrix, int slot);
+
   // Ops built after it is set multiply through it. Null leaves them to our kernels.
   const std::shared_ptr<const OneDnnMatmul>& onednn() const { return onednn_; }
   void use_onednn(std::shared_ptr<const OneDnnMatmul> matmul) { onednn_ = std::move(matmul); }
 
  private:
   size_t offset(int matrix, int index) const {
-    return (static_cast<size_t>(matrix) * panels_ + index) * layout_.panel_bytes;
+    return (slots_.empty() ? matrix : slots_[matrix]) * stride_ + index * layout_.panel_bytes;
   }
 
   const Format* format_;
   MatrixShape shape_;
   PanelLayout layout_;
   int panels_;
+  size_t stride_;
+  int slot_count_ = 0;
+  std::vector<int> slots_;  // of each matrix
   std::shared_ptr<uint8_t> memory_;
   std::shared_ptr<const Codebook> codebook_;
   std::shared_ptr<const OneDnnMatmul> onednn_;

@@ -50,6 +50,7 @@ class LLM:
         embeddings: bool = False,
         pooling: str | None = None,
         device: str = "auto",
+        memory: float | None = None,
         gpu_memory: float | None = None,
         threads: int | None = None,
         tensor_parallel: int | None = None,

@@ -10,6 +10,7 @@ from typing import Any
 
 from runtime.backends.common.hardware import sharing_pools
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint
@@ -93,6 +94,7 @@ class Loader:
     embeddings: bool = False
     pooling: str | None = None
     device: str = "auto"
+    memory: float | None = None
     gpu_memory: float | None = None
     threads: int | None = None
     tensor_parallel: int | None = None
@@ -157,32 +159,37 @@ class Loader:
         experts_late: bool = False,
         lookbacks: Mapping[str, int] | None = None,
         gpu_reserve: int = 0,
+        reserve: int = 0,
     ) -> Backend:
         """Under torchrun only rank 0 returns; the others work for it, and then exit.
 
         `lookbacks` are those of the outputs that a draft head takes.
         """
         graph = graph if self.all_rows else trimmed(graph, lookbacks)
+        options = replace(
+            self.backend_options(),
+            experts_late=experts_late,
+            gpu_reserve=gpu_reserve,
+            reserve=reserve,
+        )
         if ranks := read_ranks():
             from runtime.backends.pipeline.backend import open_pipeline
 
-            return open_pipeline(graph, ranks, self.backend_options(), progress)
-        options = replace(self.backend_options(), gpu_reserve=gpu_reserve)
-        return open_backend(graph, options, progress, experts_late=experts_late)
+            return open_pipeline(graph, ranks, options, progress)
+        return open_backend(graph, options, progress)
 
     def work_if_later_rank(self, progress: Progress | None = None) -> None:
         """Such a rank needs only its layers: the terminal, the port and the text are rank 0's."""
         if (ranks := read_ranks()) and ranks.own:
-            self.backend(build_graph(self.checkpoint(progress)), progress)
+            self.backend(build_graph(self.checkpoint(progress)), progress, experts_late=True)
 
     def responder(
-        self,
-        progress: Progress | None = None,
-        *,
-        max_queue: int = MAX_QUEUE,
-        experts_late: bool = False,
+        self, progress: Progress | None = None, *, max_queue: int = MAX_QUEUE
     ) -> Responder:
-        """The weights come last, so that any other fault shows within seconds."""
+        """The weights come last, so that any other fault shows within seconds.
+
+        It is ready once the dense weights are loaded. The experts follow.
+        """
         self.work_if_later_rank(progress)
         source = self._template_source()
         checkpoint = self.checkpoint(progress)
@@ -199,10 +206,16 @@ class Loader:
         graph = headed.graphs.model if headed else graph
         files = (checkpoint, draft) if draft and headed else (checkpoint,)
         identity = self._identity(*files) if self.disk_cache else None
+        host_reserve = self._reserve(graph, draft_graph, headed)
         with ExitStack() as on_failure, sharing_pools():
             taken, reserve = (headed.graphs.lookbacks, headed.gpu_reserve) if headed else (None, 0)
             backend = self.backend(
-                graph, progress, experts_late=experts_late, lookbacks=taken, gpu_reserve=reserve
+                graph,
+                progress,
+                experts_late=True,
+                lookbacks=taken,
+                gpu_reserve=reserve,
+                reserve=host_reserve,
             )
             on_failure.callback(backend.close)
             drafter = self._drafter(draft_graph, backend, progress)
@@ -304,17 +317,27 @@ class Loader:
     ) -> Drafter | None:
         if graph is None:
             return None if self.speculate in ("off", "mtp") else Lookup()
-        context = min(target.context, graph.context_length)
-        options = BackendOptions(
+        graph = graph if self.all_rows else trimmed(graph)
+        options = self._draft_options(graph, target.context)
+        return DraftModel(open_backend(graph, options, progress), target.vocab_size)
+
+    def _draft_options(self, graph: Graph, context: int) -> BackendOptions:
+        return BackendOptions(
             device="cpu",
+            memory=self.memory,
             threads=self.threads,
             tensor_parallel=self.tensor_parallel,  # the same teams, so that it shares their threads
-            context=context,
+            context=min(context, graph.context_length),
             max_sequences=self.max_sequences,
             kv_type=self.kv_type,
         )
-        graph = graph if self.all_rows else trimmed(graph)
-        return DraftModel(open_backend(graph, options, progress), target.vocab_size)
+
+    def _reserve(self, graph: Graph, draft: Graph | None, headed: Headed | None) -> int:
+        """Bytes that the model must leave for what drafts, or its experts might take them all."""
+        if draft is None:
+            return headed.plan.reserve if headed else 0
+        context = MemoryPlan(graph, self.backend_options()).context
+        return MemoryPlan(draft, self._draft_options(draft, context)).total().total
 
     def _identity(self, *files: Checkpoint) -> str:
         """Our own code counts, as any change to it may change a page's layout or its rounding."""

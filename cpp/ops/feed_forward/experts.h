@@ -38,6 +38,10 @@ class Experts : public Op {
   // Every expert is as likely as any other.
   void rehearse() override;
 
+  int rows() const { return rows_; }
+  // The only one that this task of the second stage reads.
+  int expert_of_task(int task) const { return groups_[task / gate_tiling_.column_tiles()].expert; }
+
  private:
   enum Stage : uint8_t { kGroup, kGateUp, kEncodeRows, kDown, kStageCount };
 

@@ -28,18 +28,13 @@ _LEAST_GAIN = 0.9  # further cards must cut what the CPU reads to this share
 
 
 def open_backend(
-    graph: Graph,
-    options: BackendOptions,
-    progress: Progress | None = None,
-    *,
-    experts_late: bool = False,
+    graph: Graph, options: BackendOptions, progress: Progress | None = None
 ) -> Backend:
-    """With `experts_late`, a model on the CPU alone is ready before its experts are loaded."""
     hybrid = _choose(graph, options)
     if hybrid is None:
         from runtime.backends.cpu import CpuBackend
 
-        return CpuBackend(graph, options, progress=progress, experts_late=experts_late)
+        return CpuBackend(graph, options, progress=progress)
     from runtime.backends.gpu.backend import HybridBackend
     from runtime.backends.gpu.stages import StagedBackend, StagedPlan
 

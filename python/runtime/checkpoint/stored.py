@@ -1,23 +1,19 @@
 """Tensors that lie in a file, read a range of rows at a time."""
 
-import mmap
 import os
 import stat
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime import _native
 from runtime.checkpoint.checkpoint import blaming
 from runtime.errors import ModelError
-from runtime.graph.weight import UNCACHED_READS, Bytes, Weight, block_size
-
-# A mapping holds a file descriptor while it lives, so small ranges are copied instead.
-_SMALLEST_MAPPING = 1 << 20
+from runtime.graph.weight import CACHING, Bytes, Weight, block_size
 
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -41,7 +37,8 @@ class WeightFile:
         if not stat.S_ISREG(status.st_mode):
             raise ModelError("not a regular file")
         self.size = status.st_size
-        self._identity = (status.st_ino, status.st_size)
+        identity = (status.st_ino, status.st_size, status.st_mtime_ns)
+        self._source = _native.SourceFile(os.fsencode(self.path), *identity)
         if not self.size:
             raise ModelError("the file is empty")
         start = self.read(0, min(self.size, 256)).tobytes()
@@ -49,17 +46,14 @@ class WeightFile:
             if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(mark):
                 raise ModelError(f"the file is {what}")
 
-    def read(self, offset: int, length: int, *, populate: bool = True) -> Bytes:
-        """A read-only array; a large one is a mapping that lasts as long as the array."""
-        with self._opened() as file:
-            if length < _SMALLEST_MAPPING:
-                return np.frombuffer(os.pread(file, length, offset), np.uint8, length)
-            lead = offset % mmap.ALLOCATIONGRANULARITY
-            flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-            mapping = mmap.mmap(file, lead + length, flags, mmap.PROT_READ, offset=offset - lead)
-        data = np.frombuffer(mapping, np.uint8, length, lead)
-        if UNCACHED_READS.get():
-            weakref.finalize(data, self._drop_from_cache, mapping, offset - lead)
+    def read(self, offset: int, length: int) -> Bytes:
+        """A read-only array. Raises ModelError if the file is no longer what it was."""
+        try:
+            data = self._source.read(offset, length, CACHING.get())
+        except RuntimeError as error:
+            with blaming(self.path):
+                raise ModelError(str(error)) from None
+        data.flags.writeable = False
         return data
 
     def announce(self, offsets: list[int], length: int) -> None:
@@ -75,18 +69,13 @@ class WeightFile:
             data = b"".join([os.pread(file, length, offset) for offset in offsets])
         return np.frombuffer(data, np.uint8).reshape(len(offsets), length)
 
-    def _drop_from_cache(self, mapping: mmap.mmap, offset: int) -> None:
-        mapping.madvise(mmap.MADV_DONTNEED)  # the kernel keeps pages that are mapped
-        with suppress(ModelError), self._opened() as file:  # the next read reports it
-            os.posix_fadvise(file, offset, len(mapping), os.POSIX_FADV_DONTNEED)
-
     @contextmanager
     def _opened(self) -> Iterator[int]:
+        """A descriptor. Raises ModelError if the file has changed, also at the end."""
+        self.read(0, 0)
         with blaming(self.path), self.path.open("rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            if (status.st_ino, status.st_size) != self._identity:
-                raise ModelError("the file changed while it was being loaded")
             yield file.fileno()
+        self.read(0, 0)
 
     def expect_size(self, needed: int) -> None:
         if needed > self.size:

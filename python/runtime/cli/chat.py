@@ -22,7 +22,7 @@ def main() -> None:
     conversation = Conversation(read_input(file).rstrip() if file else args.system_prompt)
     prompt = _one_shot_prompt(args)
     with progress_bars() as progress:
-        responder = loader.responder(progress, experts_late=True)
+        responder = loader.responder(progress)
     with closing(responder.engine):
         note(f"{responder.name}: {responder.engine.backend.describe()}")
         speaker = Speaker(responder, sampling, raw=args.raw)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runtime.backends.common.hardware import isa_name
+from runtime.backends.common.late.room import outlook
 from runtime.backends.cpu.dispatch import choose_linears, describe_linears, describe_onednn
 from runtime.backends.cpu.forecast import expected_speed
 from runtime.backends.cpu.limits import Limits, measure_limits
@@ -47,9 +48,12 @@ def main() -> int:
     if preview:
         print(f"download: {size_text(preview.size)}")
     graph, plan = found.graph, found.plan
+    on_disk = []
+    if graph and plan and not found.obstacles:
+        on_disk = outlook(graph, plan.share_on_disk, measures=not preview)
     notes = (f"note: {printable(note)}" for note in found.notes)
     planned = [line for each in (plan, found.head) if each for line in each.lines()]
-    print(*planned, *notes, "", sep="\n", flush=True)
+    print(*planned, *on_disk, *notes, "", sep="\n", flush=True)
     if found.obstacles or not (graph and plan):
         for obstacle in found.obstacles:
             report_error(obstacle)
@@ -61,7 +65,8 @@ def main() -> int:
         print(*describe_linears(choose_linears(plan.kernels, plan.spec)), sep="\n")
         print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
         print(f"prefill: up to {limits.prefill_rate(graph):.0f} tokens/s, by the arithmetic")
-        print(*expected_speed(graph, loader.backend_options()), sep="\n")
+        if not on_disk:
+            print(*expected_speed(graph, loader.backend_options()), sep="\n")
     elif plan.host_bytes_per_token:
         rate = limits.bytes_per_second / plan.host_bytes_per_token
         print(f"decode: up to {rate:.1f} tokens/s, by the bandwidth, if routing is even")

@@ -156,6 +156,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("-t", "--threads", **count, help="default: the usable physical cores")
     add("--tensor-parallel", **count, help="default: the NUMA nodes in use")
     add("--device", default="auto", help=f"{DEVICES}; auto takes a usable GPU")
+    add("--memory", type=float, metavar="GIB", help="the most to use; default: what is available")
     add("--gpu-memory", type=float, metavar="GIB", help="default: all that is free")
     add("--deterministic", action="store_true", help="the same logits whatever else runs (CPU)")
     add("--all-rows", action="store_true", help="compute a prompt's rows that nothing reads, too")

@@ -19,7 +19,7 @@ from runtime.cli.keys import key_list, read_keys
 from runtime.engine import Sampling
 from runtime.engine.engine import MAX_QUEUE
 from runtime.engine.sampling import overlay
-from runtime.graph.backend import MAX_SEQUENCES, Backend
+from runtime.graph.backend import LOADING_EXPERTS, MAX_SEQUENCES, Backend, load_state
 from runtime.loader import Loader
 from runtime.progress import ProgressLines, progress_bars
 from runtime.responder import Responder, Task
@@ -29,6 +29,7 @@ from runtime.server.listener import is_loopback, listen, url_of
 if TYPE_CHECKING:
     from runtime.server.runner import Runner
 
+_SECONDS_BETWEEN_LOOKS = 0.1
 _log = logging.getLogger("runtime.server")
 
 
@@ -66,7 +67,12 @@ def _listen(
     with ExitStack() as after_serving, Runner(service, listener, access, tls) as runner:
         _log.info("Listening on %s; loading the model", url)
         shown = progress_bars() if sys.stderr.isatty() else nullcontext(ProgressLines(_log))
-        with shown as progress:
+        with shown as show:
+
+            def progress(label: str, done: int, total: int) -> None:
+                service.note_progress(label, done, total)
+                show(label, done, total)
+
             responder = loader.responder(progress, max_queue=args.max_queue)
         after_serving.callback(responder.engine.close)
         responder = replace(responder, defaults=overlay(responder.defaults, sampling))
@@ -129,12 +135,28 @@ def _allow_many_connections() -> None:
 
 def _serve(runner: "Runner", backend: Backend) -> None:
     """A pipeline that has lost a rank can never answer again, so its server exits."""
-    if not isinstance(backend, PipelineBackend):
-        return runner.wait()
-    backend.ring.on_loss = runner.drain
-    backend.ring.check()
+    ring = backend.ring if isinstance(backend, PipelineBackend) else None
+    if ring:
+        ring.on_loss = runner.drain
+        ring.check()
+    _log_loading(runner, backend)
     runner.wait()
-    backend.ring.check()
+    if ring:
+        ring.check()
+
+
+def _log_loading(runner: "Runner", backend: Backend) -> None:
+    """Until the experts are loaded, or the server ends."""
+    lines, has_warned = ProgressLines(_log), False
+    while (state := load_state(backend)).done < state.total:
+        lines(LOADING_EXPERTS, state.done, state.total)
+        if state.problem and not has_warned:
+            has_warned = True
+            _log.error("error: some experts could not be loaded: %s", state.problem)
+        if runner.ends_within(_SECONDS_BETWEEN_LOOKS):
+            return
+    if state.total:
+        _log.info("The experts are loaded")
 
 
 def _drain_on_signals(runner: "Runner") -> None:

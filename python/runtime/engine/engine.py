@@ -8,6 +8,7 @@ readers in an event loop need a thread of the engine's own.
 import os
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Collection
 from contextlib import closing, suppress
@@ -18,7 +19,7 @@ from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.engine.cache.disk import DiskCache
 from runtime.engine.cache.pages import PagePool
 from runtime.engine.cache.states import StatePool
-from runtime.engine.interrupts import DeferredInterrupt
+from runtime.engine.interrupts import DeferredInterrupt, allow_interrupt
 from runtime.engine.job import Job, Update
 from runtime.engine.request import HIDDEN, FinishReason, Request
 from runtime.engine.restoring import restore
@@ -26,7 +27,15 @@ from runtime.engine.sampling.request import Token
 from runtime.engine.scheduler import Scheduler, Sequence
 from runtime.engine.speculation.speculator import Speculator
 from runtime.engine.stats import Stats
-from runtime.graph.backend import MAX_SEQUENCES, Backend, HasOutputs, PagedCache, max_draft
+from runtime.graph.backend import (
+    MAX_SEQUENCES,
+    Backend,
+    HasOutputs,
+    LoadsLate,
+    PagedCache,
+    PartlyFailedError,
+    max_draft,
+)
 from runtime.graph.weight import Floats
 
 MAX_QUEUE = 256
@@ -75,6 +84,8 @@ class Engine:
         self._closed = False
         self._thread: threading.Thread | None = None
         self._process = os.getpid()
+        if isinstance(backend, LoadsLate):
+            backend.on_loading = partial(Engine._while_loading, weakref.proxy(self))
 
     def submit(self, request: Request, *, has_place: bool = False) -> Job:
         """Raises ValueError or QueueFullError before any work. Read the job out, or cancel it.
@@ -191,6 +202,13 @@ class Engine:
         if self._is_forked:
             raise ValueError("a loaded model's threads do not survive fork()")
 
+    def _while_loading(self, *_: object) -> None:
+        """A step may wait minutes for a disk. It is given up if that costs nobody else a reply."""
+        if self._closed:
+            raise ValueError("the model is closed")
+        if len(self._jobs) <= 1:
+            allow_interrupt()
+
     def _empty_states(self) -> StatePool | None:
         count = self.backend.state_count
         return StatePool(count, self.backend.page_size) if count else None
@@ -249,14 +267,23 @@ class Engine:
                 self._decode_alone(jobs[sequence], chunk)
                 return
         batch, started = build_batch(list(chunks.values())), time.perf_counter()
-        logits = self.backend.step(batch)
+        failed: dict[Sequence, BaseException] = {}
+        try:
+            logits = self.backend.step(batch)
+        except PartlyFailedError as partly:
+            logits, sequences = partly.results, list(chunks)
+            failed = {sequences[index]: error for index, error in partly.errors.items()}
         if speculator:
             speculator.costs.observe(len(chunks), len(batch.tokens), time.perf_counter() - started)
         if self._head:
             self._head.follow(chunks, batch)
-        choices, row, hidden = [], 0, None
+        choices: list[list[Token | Exception | None]] = []
+        row, hidden = 0, None
         for sequence, chunk in chunks.items():
             job, rows = jobs[sequence], slice(row, row := row + chunk.outputs)
+            if sequence in failed:
+                choices.append([None])
+                continue
             if job.on_hidden and chunk.outputs:
                 assert isinstance(self.backend, HasOutputs)
                 hidden = self.backend.output(HIDDEN, batch) if hidden is None else hidden
@@ -265,6 +292,10 @@ class Engine:
         with self._changed:
             self._totals["steps"] += 1
             for (sequence, chunk), outcomes in zip(chunks.items(), choices, strict=True):
+                if sequence in failed:
+                    self._scheduler.spoil(sequence)
+                    self._end(jobs[sequence], "error", failed[sequence])
+                    continue
                 known, accepted = len(chunk.tokens) - chunk.drafted, len(outcomes) - 1
                 self._totals["prefilled"] += known * (chunk.past < jobs[sequence].prompt_length)
                 self._totals["drafted"] += chunk.drafted

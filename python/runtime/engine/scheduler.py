@@ -100,6 +100,11 @@ class Scheduler:
             self.states.commit(sequence.track, sequence.tokens, table.length)
         sequence.next_logits = max(sequence.next_logits, table.length)
 
+    def spoil(self, sequence: Sequence) -> None:
+        """In place of `commit`, for a sequence that is to end: nothing of its step is kept."""
+        if self.states and sequence.track:
+            self.states.discard(sequence.track)
+
     def drop_ended(self) -> None:
         for sequence in [s for s in self.running if s.ended]:
             self._release(sequence)

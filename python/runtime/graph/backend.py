@@ -6,11 +6,14 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from runtime.errors import ModelError
 from runtime.graph.batch import Batch
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
 MAX_SEQUENCES = 16  # that run at once, by default
+
+LOADING_EXPERTS = "Loading experts"  # the label of that progress
 
 MAX_DRAFT = 31  # guesses of one sequence in a step
 
@@ -110,11 +113,35 @@ def max_draft(backend: Backend) -> int:
     return backend.max_drafted if isinstance(backend, TakesBack) else 0
 
 
+class LoadState(NamedTuple):
+    """Of the experts that are loaded after the start."""
+
+    done: int = 0
+    total: int = 0
+    problem: BaseException | None = None  # the first read that failed
+
+
 @runtime_checkable
 class LoadsLate(Protocol):
-    """A back end whose steps may stop to load weights."""
+    """A back end whose steps may wait for weights."""
 
-    on_loading: Progress | None  # told of all the late weights; what it raises ends the step
+    on_loading: Progress | None  # called while one does; what it raises ends the step
+
+    def load_state(self) -> LoadState:
+        """Any thread may ask."""
+
+
+def load_state(backend: Backend) -> LoadState:
+    return backend.load_state() if isinstance(backend, LoadsLate) else LoadState()
+
+
+class PartlyFailedError(ModelError):
+    """A step could not read weights that some sequences needed. It did all for the others."""
+
+    def __init__(self, errors: dict[int, BaseException], results: Floats) -> None:
+        super().__init__(str(next(iter(errors.values()))))
+        self.errors = errors  # by a sequence's place in the batch
+        self.results = results
 
 
 def likeliest(logits: Floats) -> tuple[int, float]:

@@ -24,8 +24,8 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 # safetensors' own types, which are only ever parts of a row format, and the size of a value.
 PART_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
 INTEGER_TYPES = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}  # of tables and constants
-# While this is set, what `Weight.read` takes from a file leaves the page cache with its array.
-UNCACHED_READS = ContextVar("uncached_reads", default=False)
+# How `Weight.read` treats the page cache.
+CACHING = ContextVar("caching", default=_native.Caching.KEEP)
 
 
 def block_size(type_name: str) -> tuple[int, int]:

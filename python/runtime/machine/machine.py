@@ -1,14 +1,16 @@
 """One snapshot of the topology and the limits, and the thread plan that follows from it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runtime.machine import cgroup
+from runtime.machine.kernel_files import read_counters
 from runtime.machine.teams import Team, group_nodes, place_workers
 from runtime.machine.topology import Node, host_memory, read_nodes
 
 MAX_THREADS = 4096
+_SAFE_SHARE = 0.95  # of the available memory, which is an estimate
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,20 @@ class Machine:
     nodes: tuple[Node, ...]  # those with usable memory; some may have no usable cores
     available_memory: int  # bytes: the least of the host, the cpuset's nodes and the cgroup
     cpu_quota: float | None
+    limit: int | None = None  # bytes for the whole process, if that is what bounds its memory
+
+    @property
+    def fillable_memory(self) -> int:
+        """What may be taken to the last byte."""
+        return self.available_memory if self.limit else int(_SAFE_SHARE * self.available_memory)
+
+    def within(self, limit: int) -> "Machine":
+        """For a process that may hold `limit` bytes, counting those that it has already."""
+        left = max(0, limit - read_counters(Path("/proc/self/status")).get("VmRSS", 0))
+        if left >= self.available_memory:
+            return self
+        is_safe = left <= self.fillable_memory
+        return replace(self, available_memory=left, limit=limit if is_safe else None)
 
     @property
     def usable_threads(self) -> int:

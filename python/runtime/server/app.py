@@ -173,7 +173,8 @@ class _Routes:
 
     async def health(self, _: Request) -> Response:
         ready = self._service.ready
-        return _json({"status": "ok" if ready else "loading"}, 200 if ready else 503)
+        progress = {"loading": loading} if (loading := self._service.loading) else {}
+        return _json({"status": "ok" if ready else "loading", **progress}, 200 if ready else 503)
 
     async def scrape(self, _: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -69,8 +69,11 @@ class Runner:
 
     def wait(self) -> None:
         # Python runs a signal's handler only in this thread, even if another thread received it.
-        while not self._ended.wait(0.5):
+        while not self.ends_within(0.5):
             pass
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._ended.wait(seconds)
 
     def __exit__(self, *_: object) -> None:
         self._server.should_exit = self._server.dropping = True

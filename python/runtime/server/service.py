@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from runtime.graph.backend import LOADING_EXPERTS, load_state
 from runtime.responder import Generation, Responder
 from runtime.server.api import GenerationBody, Options, Setting
 from runtime.server.errors import ApiError
@@ -19,6 +20,21 @@ class Service:
         self._responder: Responder | None = None
         self._adapter: str | None = None
         self._stored = StoredItems()
+        self._progress: tuple[str, int, int] | None = None
+
+    def note_progress(self, label: str, done: int, total: int) -> None:
+        """Of the work before `open`."""
+        self._progress = label, done, total
+
+    @property
+    def loading(self) -> dict[str, object] | None:
+        """What is being loaded and how far that has come, until all is."""
+        progress = self._progress
+        if self._responder:
+            progress = (LOADING_EXPERTS, *load_state(self._responder.engine.backend)[:2])
+        if progress and progress[1] < progress[2]:
+            return {"stage": progress[0], "percent": 100 * progress[1] // progress[2]}
+        return None
 
     def open(self, responder: Responder, adapter: str | None = None) -> None:
         """`adapter` is for the requests that name neither an adapter nor the model."""

@@ -4,11 +4,11 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "loading/pack.h"
 #include "ops/combine.h"
 #include "ops/embed.h"
 #include "ops/feed_forward/gated.h"
 #include "ops/linear/linear.h"
-#include "program/load.h"
 #include "support/rig.h"
 #include "support/tiers.h"
 #include "support/weights.h"
@@ -187,32 +187,29 @@ TEST_P(ProgramTest, ARefusedStepLeavesTheProgramUsable) {
   EXPECT_EQ(worst_error(model.run({3}, {0}), before), 0);
 }
 
-TEST(LoadTest, TeamsPackPiecesOfAStack) {
+TEST(LoadTest, PacksPiecesOfAStack) {
   const Format& format = find_format("Q6_K");
   const MatrixShape shape{3, 37, 256, 0};
   Random random;
   const Bytes source = random_source(format, shape, random);
   const auto target = allocate_matrix(std::make_shared<Arena>(), format, shape, nullptr);
-  const auto piece = [&](int team, int matrix, int row, int count, int rows) {
+  const auto piece = [&](int matrix, int row, int count, int rows) {
     const ptrdiff_t stride = format.source_bytes;
     const uint8_t* data = &source[(matrix * shape.rows + row) * stride];
-    return Load{target, team,
-                matrix, row,
-                count,  rows,
-                data,   shape.rows * stride,
-                stride, target->source_row_bytes()};
+    return Load{
+        matrix, row, count, rows, data, shape.rows * stride, stride, target->source_row_bytes()};
   };
-  Pool pool({Pool::Team(2), Pool::Team(1)}, false);
-  pack(pool, {piece(0, 0, 0, 2, 37), piece(1, 2, 16, 1, 21), piece(0, 2, 0, 1, 16)});
+  for (const Load& load : {piece(0, 0, 2, 37), piece(2, 16, 1, 21), piece(2, 0, 1, 16)})
+    pack(*target, load);
 
   const Kernels& tier = *tested_tiers().back();
   const auto whole = packed(format, shape, source);
   for (int i = 0; i < shape.count; ++i) {
     EXPECT_EQ(worst_error(dequantized(tier, *target, i), dequantized(tier, *whole, i)), 0);
   }
-  for (const Load& bad : {piece(2, 0, 0, 1, 16), piece(0, 2, 0, 2, 16), piece(0, 0, 8, 1, 16),
-                          piece(0, 0, 0, 1, 20), piece(0, 0, 32, 1, 16)}) {
-    EXPECT_THROW(pack(pool, {bad}), std::invalid_argument);
+  for (const Load& bad :
+       {piece(2, 0, 2, 16), piece(0, 8, 1, 16), piece(0, 0, 1, 20), piece(0, 32, 1, 16)}) {
+    EXPECT_THROW(pack(*target, bad), std::invalid_argument);
   }
 }
 

@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
-from runtime.backends.cpu import late_experts
+from runtime.backends.common.late.cache import ExpertCache
 from runtime.cli.chat import main
 from runtime.loader import Loader
+from support.on_disk import never_idle
 from support.scripted_model import THINKING, scripted_responder
 from support.tiny_models import tiny_model
 
@@ -140,7 +141,7 @@ def test_a_second_run_reads_the_prompt_from_disk_unless_told_not_to(command, own
 
 @pytest.fixture
 def experts_loaded_by_steps(monkeypatch):
-    monkeypatch.setattr(late_experts, "_IDLE_SECONDS", 3600)
+    never_idle(monkeypatch)
     return ("-m", tiny_model("qwen3moe").folder, "--device", "cpu", "--raw", "-p", "Hi", "-n", 2)
 
 
@@ -153,13 +154,14 @@ def test_a_speed_that_includes_loading_says_so(command, experts_loaded_by_steps)
 def test_ctrl_c_does_not_wait_for_a_step_to_load_its_experts(
     command, experts_loaded_by_steps, monkeypatch
 ):
-    loads = []
+    loads, wait = [], ExpertCache.wait
 
-    def press_ctrl_c(*arguments, **options):
+    def press_ctrl_c(*arguments):
         loads.append(arguments)
         signal.raise_signal(signal.SIGINT)
+        return wait(*arguments)
 
-    monkeypatch.setattr(late_experts.loading, "load_weights", press_ctrl_c)
+    monkeypatch.setattr(ExpertCache, "wait", press_ctrl_c)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         assert command(main, *experts_loaded_by_steps).status == 128 + signal.SIGINT

@@ -2,8 +2,8 @@ import subprocess
 import sys
 from dataclasses import replace
 
+from runtime.backends.common import options
 from runtime.backends.common.hardware import isa_name
-from runtime.backends.cpu import plan
 from runtime.cli.doctor import describe_machine, find_gpus, main
 from runtime.machine import read_machine
 from support.machine_tree import write_machine
@@ -21,7 +21,7 @@ def test_it_measures_this_machine_without_torch():
 
 def test_a_model_gets_its_plan_even_when_it_does_not_fit(command, known_limits, monkeypatch):
     small = replace(read_machine(), available_memory=2**30)
-    monkeypatch.setattr(plan, "read_machine", lambda: small)
+    monkeypatch.setattr(options, "read_machine", lambda: small)
     flags = ("-m", tiny_model("v3").folder, "-c")
     fits, too_long = (
         command(main, *flags, 300),

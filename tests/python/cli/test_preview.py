@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runtime.backends.cpu import plan
+from runtime.backends.common import options as backend_options
 from runtime.cli import obstacles, preview
 from runtime.cli.doctor import main
 from runtime.machine import read_machine
@@ -114,7 +114,7 @@ def test_it_names_a_file_of_the_repository_that_runs(doctor, mock_hub, tmp_path)
 def test_a_model_that_is_too_large(doctor, mock_hub, tmp_path, monkeypatch):
     publish(mock_hub, tmp_path, F32=(llama(), {}), Q4_0=(llama(), {}))
     small = replace(read_machine(), available_memory=2**20)
-    for module in (plan, preview, obstacles):
+    for module in (backend_options, preview, obstacles):
         monkeypatch.setattr(module, "read_machine", lambda: small)
     result = doctor("a/b:F32")
     assert "1 MiB is available" in result.err and "nothing else was found" in result.err

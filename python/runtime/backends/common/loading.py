@@ -1,124 +1,90 @@
-"""Reads slices of weights and has each team pack its own, a bounded piece at a time.
+"""Cuts slices of weights into pieces, each of which one thread reads and packs."""
 
-The file is read once, however its rows are divided among teams. Threads read ahead while the pool
-packs, so a load takes as long as the slower of the two.
-"""
-
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from runtime import _native
-from runtime.backends.common.slices import BLOCK, PANEL, Slice, whole_panels
-from runtime.graph.weight import UNCACHED_READS, Bytes, Weight
-from runtime.progress import Progress
+from runtime.backends.common.slices import BLOCK, Slice
+from runtime.graph.weight import Weight
 
-PIECE_BYTES = 16 << 20
-_READS_PER_TEAM = 4
-
-_Load = tuple[_native.Matrix, int, int, int, Bytes]
+PIECE_BYTES = 3 << 20  # a reader's own buffer holds 4 MiB
 
 
-@dataclass
-class _Piece:
-    """Several whole matrices of a weight, or some rows of one, and the slices that want them."""
+class Target(NamedTuple):
+    team: int
+    matrix: _native.Matrix
+    source_bytes: slice  # of each row
+
+
+@dataclass(frozen=True)
+class Band:
+    """The same rows of some of a weight's matrices. Slices that differ in columns share a read."""
 
     weight: Weight
-    parts: list[tuple[Slice, range, range]] = field(default_factory=list)  # matrices, rows
+    matrices: range
+    rows: range
+    first_row: int  # in the targets
+    targets: list[Target]
+    nbytes: int  # of one matrix
 
     @property
-    def matrices(self) -> range:
-        return _hull([matrices for _, matrices, _ in self.parts])
+    def depth(self) -> int:
+        """The matrices that one piece may have."""
+        is_whole = len(self.rows) == self.weight.shape[-2]
+        return max(1, PIECE_BYTES // self.nbytes) if is_whole else 1
+
+    def pieces(self, wanted: range) -> Iterator["Piece"]:
+        """`wanted` counts from the band's first matrix."""
+        depth = self.depth
+        return (Piece(self, at, min(depth, wanted.stop - at)) for at in wanted[::depth])
+
+
+class Piece(NamedTuple):
+    band: Band
+    first: int
+    matrices: int
 
     @property
-    def rows(self) -> range:
-        if len(self.matrices) > 1:
-            return range(self.weight.shape[-2])
-        return _hull([rows for _, _, rows in self.parts])
+    def team(self) -> int:
+        return self.band.targets[self.first % len(self.band.targets)].team
 
     @property
     def nbytes(self) -> int:
-        return len(self.matrices) * len(self.rows) * self.weight.row_bytes
+        return self.matrices * self.band.nbytes
 
-    def read(self, targets: Mapping[Slice, _native.Matrix]) -> list[_Load]:
-        weight, matrices, rows = self.weight, self.matrices, self.rows
-        start = matrices.start * weight.shape[-2] + rows.start
-        data = weight.read(start, start + len(matrices) * len(rows))
-        stack = data.reshape(len(matrices), len(rows), weight.row_bytes)
-        loads = []
-        for part, own_matrices, own_rows in self.parts:
-            columns, size = part.format.source_columns, part.format.source_bytes
-            first, end = (
-                part.columns.start // columns * size,
-                -(-part.columns.stop // columns) * size,
-            )
-            if lead := part.format.source_lead_bytes:  # a row's scale comes before its blocks
-                first, end = 0, lead + end
-            source = stack[
-                own_matrices.start - matrices.start : own_matrices.stop - matrices.start,
-                own_rows.start - rows.start : own_rows.stop - rows.start,
-                first:end,
-            ]
-            corner = (own_matrices.start - part.matrices.start, own_rows.start - part.rows.start)
-            loads.append((targets[part], part.team, *corner, source))
-        return loads
+    def load(self, join: Callable[[int], None]) -> None:
+        """`join` moves the thread to a team, so that pages are first touched on their own node."""
+        band, height = self.band, len(self.band.rows)
+        start = band.matrices[self.first] * band.weight.shape[-2] + band.rows.start
+        join(self.team)
+        stack = band.weight.read(start, start + self.matrices * height)
+        stack = stack.reshape(self.matrices, height, -1)
+        turn = self.first % len(band.targets)
+        for team, matrix, source_bytes in band.targets[turn:] + band.targets[:turn]:
+            join(team)
+            _native.pack(matrix, self.first, band.first_row, stack[:, :, source_bytes])
 
 
-def _hull(ranges: list[range]) -> range:
-    return range(min(r.start for r in ranges), max(r.stop for r in ranges))
+def bands_of(parts: Iterable[tuple[Slice, _native.Matrix]]) -> list[Band]:
+    alike: dict[tuple[Weight, range, range], list[Target]] = defaultdict(list)
+    for part, matrix in parts:
+        target = Target(part.team, matrix, _source_bytes(part))
+        alike[part.weight, part.matrices, part.rows].append(target)
+    bands = []
+    for (weight, matrices, rows), targets in alike.items():
+        count = -(-len(rows) * weight.row_bytes // PIECE_BYTES)
+        height = -(-len(rows) // (count * BLOCK)) * BLOCK
+        for first in range(0, len(rows), height):
+            own = rows[first : first + height]
+            bands.append(Band(weight, matrices, own, first, targets, len(own) * weight.row_bytes))
+    return bands
 
 
-def _cut(whole: range, size: int, unit: int = 1) -> Iterator[tuple[int, range]]:
-    """Runs of whole `unit`s, each with the number of the stretch of `size` that it starts in."""
-    start = whole.start
-    while start < whole.stop:
-        length = size - start % size
-        stop = min(whole.stop, start + length + -length % unit)
-        yield start // size, range(start, stop)
-        start = stop
-
-
-def _pieces(runs: Iterable[tuple[Slice, range]]) -> list[_Piece]:
-    by_weight: dict[Weight, dict[object, _Piece]] = defaultdict(dict)
-    for part, wanted in runs:
-        weight, pieces = part.weight, by_weight[part.weight]
-        height = max(BLOCK, whole_panels(PIECE_BYTES // weight.row_bytes))
-        depth = max(1, height // weight.shape[-2])
-        for stack, matrices in _cut(wanted, depth):
-            for band, rows in _cut(part.rows, height, PANEL):
-                # Scattered matrices are read apart, and those between them not at all.
-                run = wanted.start if wanted != part.matrices else None
-                piece = pieces.setdefault((run, stack, band), _Piece(weight))
-                piece.parts.append((part, matrices, rows))
-    return [piece for pieces in by_weight.values() for piece in pieces.values()]
-
-
-def load_weights(
-    pool: _native.Pool,
-    matrices: Mapping[Slice, _native.Matrix],
-    runs: Iterable[tuple[Slice, range]],
-    progress: Progress | None,
-    uncached: bool = False,
-) -> None:
-    """Each run is a slice, and some of its matrices. With `uncached` the page cache keeps none."""
-    pieces = _pieces(runs)
-    teams = len({part.team for piece in pieces for part, _, _ in piece.parts})
-    reads = _READS_PER_TEAM * max(1, teams)
-    waiting, done, total = deque(pieces), 0, sum(piece.nbytes for piece in pieces)
-    ahead: deque[tuple[int, Future[list[_Load]]]] = deque()
-    with ThreadPoolExecutor(reads, "reader", UNCACHED_READS.set, (uncached,)) as readers:
-        while waiting or ahead:
-            while waiting and len(ahead) < reads + teams:
-                piece = waiting.popleft()
-                ahead.append((piece.nbytes, readers.submit(piece.read, matrices)))
-            done += _pack_next(pool, ahead, teams)
-            if progress:
-                progress("Loading", done, total)
-
-
-def _pack_next(pool: _native.Pool, ahead: deque[tuple[int, Future[list[_Load]]]], most: int) -> int:
-    """A piece may belong to one team alone, so several are packed at once. Gives their bytes."""
-    taken = [ahead.popleft() for _ in range(min(most, len(ahead)))]
-    _native.pack(pool, [load for _, future in taken for load in future.result()])
-    return sum(nbytes for nbytes, _ in taken)
+def _source_bytes(part: Slice) -> slice:
+    columns, size = part.format.source_columns, part.format.source_bytes
+    first, end = part.columns.start // columns * size, -(-part.columns.stop // columns) * size
+    if lead := part.format.source_lead_bytes:  # a row's scale comes before its blocks
+        return slice(0, lead + end)
+    return slice(first, end)

@@ -2,11 +2,11 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.graph import Graph
 from runtime.graph.backend import MAX_SEQUENCES
-from runtime.machine import Machine
+from runtime.machine import Machine, read_machine
 
 DEVICES = "auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or hybrid-cpu"
 _DEVICE = r"auto|cpu|hybrid-cpu(,hybrid-cpu)*|cuda|cuda:[0-9]{1,3}(, ?cuda:[0-9]{1,3})*"
@@ -27,6 +27,9 @@ class BackendOptions:
     """None leaves a choice to the plan. Raises ValueError for what no machine could take."""
 
     device: str = "auto"
+    memory: float | None = None  # GiB, for the whole process
+    experts_late: bool = False  # ready before the host has loaded them
+    reserve: int = 0  # bytes of host memory that a draft will take
     gpu_memory: float | None = None  # GiB, on each card
     gpu_reserve: int = 0  # bytes of that which the last card keeps for an MTP head
     threads: int | None = None
@@ -41,12 +44,13 @@ class BackendOptions:
     machine: Machine | None = None  # by default, all of this one
 
     def __post_init__(self) -> None:
-        name, size = self.device, self.gpu_memory
+        name = self.device
         if not (isinstance(name, str) and re.fullmatch(_DEVICE, name)):
             raise ValueError(f"device must be {DEVICES}, not {name!r}")
-        is_number = isinstance(size, int | float) and not isinstance(size, bool)
-        if size is not None and not (is_number and 0 < size < math.inf):
-            raise ValueError(f"gpu_memory must be a number of GiB above 0, not {size!r}")
+        for name, size in (("memory", self.memory), ("gpu_memory", self.gpu_memory)):
+            is_number = isinstance(size, int | float) and not isinstance(size, bool)
+            if size is not None and not (is_number and 0 < size < 2**30):
+                raise ValueError(f"{name} must be a number of GiB above 0, not {size!r}")
         for name, most in _MAXIMA.items():
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 1 <= value <= most):
@@ -56,6 +60,15 @@ class BackendOptions:
             raise ValueError(f"kv_type must be {' or '.join(KV_TYPES)}, not {self.kv_type!r}")
         if not isinstance(self.deterministic, bool):
             raise ValueError(f"deterministic must be True or False, not {self.deterministic!r}")
+
+    def usable_machine(self) -> Machine:
+        return self.machine or self.limited(read_machine())
+
+    def limited(self, machine: Machine) -> Machine:
+        """With only the memory that the limit and the draft leave."""
+        if self.memory:
+            machine = machine.within(int(self.memory * 2**30))
+        return replace(machine, available_memory=max(0, machine.available_memory - self.reserve))
 
     def sequence_limit(self, graph: Graph) -> int:
         return self.max_model_len or min(graph.context_length, MAX_CONTEXT)

@@ -4,16 +4,17 @@ import logging
 from typing import Any
 
 from runtime import _native
+from runtime.backends.common.late.supply import LateExperts
 from runtime.backends.common.pools import pool_number
 from runtime.backends.common.slices import Slice
 from runtime.backends.common.store import WeightStore
 from runtime.backends.common.tuning import tune
 from runtime.backends.cpu.channel_scales import Prober, set_channel_scales
 from runtime.backends.cpu.dispatch import choose_linears
-from runtime.backends.cpu.late_experts import LateExperts
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.cpu.ports import OpenPorts
 from runtime.backends.cpu.spec import Buffer, CachePages, Call, States, Task, Vector
+from runtime.graph import Graph
 from runtime.progress import Progress
 
 
@@ -21,8 +22,13 @@ class Assembly:
     """The plan's native ops, on memory that nothing has touched yet."""
 
     def __init__(
-        self, plan: MemoryPlan, arenas: list[_native.Arena], matrices: dict[Slice, _native.Matrix]
+        self,
+        plan: MemoryPlan,
+        arenas: list[_native.Arena],
+        matrices: dict[Slice, _native.Matrix],
+        late: LateExperts | None = None,
     ) -> None:
+        self._late, self._shards = late, {shard.call: shard for shard in plan.spec.experts}
         self._plan, self._arenas, self.matrices = plan, arenas, matrices
         pools = plan.pools
         numbers = {cache: pool_number(pools, cache.window) for cache in plan.spec.caches}
@@ -64,6 +70,10 @@ class Assembly:
                 made = argument.make(*map(self.real, argument.arguments))
                 if isinstance(made, _native.RecurrentOp):
                     self.recurrent.append(made)
+                if self._late and (shard := self._shards.get(argument)):
+                    on_outputs = shard.routes.row_set is _native.RowSet.OUTPUTS
+                    rows = self.real([shard.routes, shard.inputs])
+                    return self._late.wrap(made, shard.stacks, shard.phase, on_outputs, *rows)
                 return made
             case list():
                 return [self.real(item) for item in argument]
@@ -92,26 +102,28 @@ class Assembly:
 
 
 def assemble(
-    plan: MemoryPlan, context_length: int, progress: Progress | None, experts_late: bool = False
+    plan: MemoryPlan, graph: Graph, progress: Progress | None, experts_late: bool = False
 ) -> tuple[_native.Program, Assembly, OpenPorts, LateExperts | None, str]:
-    """The last is a digest of the caches' scales, for which `context_length` is the model's own."""
-    store = WeightStore(plan.machine, plan.teams)
+    """The last is a digest of the caches' scales."""
+    store = WeightStore(plan.machine, plan.teams, graph.weights)
+    late = None
+    if plan.slots or (experts_late and plan.expert_layers):
+        late = LateExperts(store, graph, plan.expert_layers, plan.slots)
     pool, arenas = store.pool, store.arenas
     tune(pool, plan.teams, plan.total().weights)
     matrices = {part: store.matrix(part) for part in plan.spec.slices}
     for part, choice in choose_linears(plan.kernels, plan.spec).items():
         if choice.onednn:
             choice.onednn.take_over(matrices[part])
-    built = Assembly(plan, arenas, matrices)
+    built = Assembly(plan, arenas, matrices, late)
     program = _native.Program(pool, arenas, built.phases)
-    shards = plan.spec.experts if experts_late else []
-    later = {part for shard in shards for part in shard.stacks}
-    store.load([part for part in matrices if part not in later], progress)
-    prober = Prober(pool, plan.kernels, matrices, context_length)
+    store.load([part for part in matrices if not (late and part in late)], progress)
+    prober = Prober(pool, plan.kernels, matrices, graph.context_length)
     scales = set_channel_scales(prober, built.caches, built.expansions)
     _warn_if_denied(pool, arenas)
     ports = OpenPorts(plan.spec.ports, built.real)
-    late = LateExperts(store, shards, built.real) if shards else None
+    if late:
+        late.start(experts_late, progress)
     return program, built, ports, late, scales
 
 

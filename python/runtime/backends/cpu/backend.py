@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from runtime import _native
+from runtime.backends.common.late.room import outlook
 from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import context_text
@@ -14,7 +15,7 @@ from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, size_text
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
-from runtime.graph.backend import Pool
+from runtime.graph.backend import LoadState, Pool
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
 
@@ -29,12 +30,7 @@ class CpuBackend:
     max_drafted = _native.MAX_DRAFTED
 
     def __init__(
-        self,
-        graph: Graph,
-        options: BackendOptions,
-        *,
-        progress: Progress | None = None,
-        experts_late: bool = False,
+        self, graph: Graph, options: BackendOptions, *, progress: Progress | None = None
     ) -> None:
         self.on_loading: Progress | None = None
         self.plan = plan = MemoryPlan(graph, options)
@@ -52,10 +48,11 @@ class CpuBackend:
         self._program: _native.Program | None = None
         try:
             self._program, built, self._ports, self._late, scales = assemble(
-                plan, graph.context_length, progress, experts_late
+                plan, graph, progress, options.experts_late
             )
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
+        self._outlook = outlook(graph, plan.share_on_disk)
         self.matrices = built.matrices  # which an MTP head may borrow
         self._images = [
             PageImage(
@@ -75,18 +72,21 @@ class CpuBackend:
     def step(self, batch: Batch) -> Floats:
         with self._ngrams.added_to(batch) as whole:
             self._latest = in_tiers(whole, self._tiers)
-            return self._step(self._latest.batch)
+            if not self._late or self._late.is_complete:
+                return self._step(self._latest.batch)
+            with self._late.step(self.on_loading):
+                results = self._step(self._latest.batch)
+        return self._late.checked(batch, results, self._latest.rows)
+
+    def load_state(self) -> LoadState:
+        return late.cache.state() if (late := self._late) else LoadState()
 
     def _step(self, batch: Batch) -> Floats:
         program, ports = self._running(), self._ports
         rows = (ports.write(batch), batch.offsets, batch.past, batch.pages, batch.outputs)
         width = padded(self._result_width) if ports.returns_logits else 0
         tiers = [] if batch.first_read is None else list(map(batch.sequences_within, self._tiers))
-        if self._late and self._late.missing_bytes:
-            with self._late.during_step(batch, self.on_loading) as pauses:
-                logits = program.run(*rows, width, batch.states, batch.drafted, pauses, tiers)
-        else:
-            logits = program.run(*rows, width, batch.states, batch.drafted, None, tiers)
+        logits = program.run(*rows, width, batch.states, batch.drafted, tiers)
         if ports.returns_logits:
             return logits[:, : self._result_width]
         return ports.read(ports.first_output, batch, self._latest)
@@ -119,7 +119,7 @@ class CpuBackend:
             context_text(plan.context, plan.capacity),
             f"{size_text(usage.weights)} of weights, up to {size_text(usage.cache)} of cache",
         ]
-        return ", ".join(facts)
+        return ", ".join([*facts, *self._outlook])
 
     def take_profile(self) -> dict[str, float]:
         """Seconds spent on each kind of phase since the last call, the largest first."""

@@ -43,6 +43,11 @@ class HeadPlan(MemoryPlan):
             if part in model.spec.slices:
                 self._weights[part.team] -= part.nbytes
 
+    @property
+    def reserve(self) -> int:
+        """Bytes that a model with experts on disk must keep its slots out of."""
+        return self.total().total if self.model.slots else 0
+
     def check(self) -> None:
         for place, usage, available in self._places(self.capacity):
             if usage.total > available:
@@ -54,11 +59,16 @@ class HeadPlan(MemoryPlan):
     def lines(self) -> list[str]:
         return [f"MTP head: {self.total()} more"]
 
+    def _leave_experts_on_disk(self, options: BackendOptions, limit: int) -> None:
+        """A head is held whole."""
+
     def _pools(self, capacity: int) -> list[Pool]:
         return list(self.model.pools)
 
     def _places(self, capacity: int) -> list[tuple[str, Usage, int]]:
         places = super()._places(capacity)
+        if self.model.slots:  # which give way
+            return places
         taken = self.model._places(self.model.capacity)
         return [
             (place, usage, available - other[1].total)
@@ -73,7 +83,7 @@ class CpuHead:
         plan.check()
         self.plan, self.chunk, self._model = plan, plan.chunk, model
         spec, lent = plan.spec, model.matrices
-        store = WeightStore(plan.machine, plan.teams)
+        store = WeightStore(plan.machine, plan.teams, (part.weight for part in spec.slices))
         matrices = {part: lent.get(part) or store.matrix(part) for part in spec.slices}
         built = Assembly(plan, store.arenas, matrices)
         meetings = spec.meetings(len(plan.teams))

@@ -6,6 +6,7 @@ from functools import partial
 
 from runtime import _native
 from runtime.backends.common.hardware import select_kernels
+from runtime.backends.common.late import room
 from runtime.backends.common.options import MAX_CONTEXT, BackendOptions
 from runtime.backends.common.pools import (
     SHORTEST,
@@ -20,7 +21,7 @@ from runtime.graph import Graph
 from runtime.graph.backend import Pool
 from runtime.graph.passes.rows import window_lookbacks
 from runtime.graph.passes.tensor_parallel import plan_shards, shard
-from runtime.machine import read_machine
+from runtime.machine import Machine
 
 _DEFAULT_CHUNK = 512
 _LONGEST_DEFAULT_CHUNK = 2048
@@ -29,6 +30,8 @@ _WORKER_SCRATCH = 9 << 20
 # Of the memory that the weights leave. Past prompts fill a default cache in time, which must not
 # starve the host.
 _SHARE_FOR_ONE_SEQUENCE, _SHARE_FOR_SEVERAL = 0.9, 0.5
+# Of what the dense weights leave, when the rest decides how many experts stay on disk.
+_SHARE_FOR_CACHE, _SHARE_FOR_WORKING = 1 / 8, 1 / 4
 _MIN_STATES, _MAX_STATES = 4, 32
 
 
@@ -44,6 +47,11 @@ def rows_to_fill_experts(graph: Graph) -> float:
 
 def size_text(nbytes: float) -> str:
     return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+
+
+def available_text(nbytes: int, machine: Machine) -> str:
+    text = f"{size_text(nbytes)} is available"
+    return f"{text} within --memory {machine.limit / 2**30:.3g}" if machine.limit else text
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class MemoryPlan:
         self.kernels = select_kernels()
         if options.deterministic:
             self.kernels = _native.deterministic_kernels(self.kernels)
-        self.machine = options.machine or read_machine()
+        self.machine = options.usable_machine()
         self.teams = self.machine.plan_teams(options.threads, tensor_parallel)
         self.shards = plan_shards(graph, tensor_parallel or len(self.teams), len(self.teams))
         self.spec = lower(shard(graph, self.shards), self.kernels, options.deterministic)
@@ -91,6 +99,8 @@ class MemoryPlan:
         spare = self.machine.available_memory - sum(self._weights)
         self.state_count = states_that_fit(sum(self._per_state), spare)
         self._buffers = set(self.buffer_owners.values())
+        self.expert_layers = room.layers_of(shard.stacks for shard in self.spec.experts)
+        self.slots: list[room.SlotClass] = []  # none if memory holds every expert
 
         limit = options.sequence_limit(graph)
         self.chunk = min(chunk or _DEFAULT_CHUNK, options.context or limit)
@@ -101,15 +111,23 @@ class MemoryPlan:
             for_all = options.max_sequences * pages_for(limit) * _native.PAGE_TOKENS
             fits = partial(self._fits, share=_SHARE_FOR_SEVERAL)
             self.capacity = most_that_fits(self.capacity, min(for_all, MAX_CONTEXT), fits)
+        if self.expert_layers and self.total().total > self.machine.available_memory:
+            self._leave_experts_on_disk(options, limit)
         self.context = min(limit, self.capacity)
 
     @property
     def pools(self) -> list[Pool]:
         return self._pools(self.capacity)
 
+    @property
+    def share_on_disk(self) -> float:
+        return room.share_on_disk(self.slots)
+
     def by_team(self, capacity: int | None = None) -> list[Usage]:
         capacity = capacity or self.capacity
         working = [len(team.workers) * _WORKER_SCRATCH for team in self.teams]
+        for index, team in enumerate(self.teams if self.slots else ()):
+            working[index] += room.working_bytes(team, self.expert_layers, len(self.teams))
         for buffer in self._buffers:
             rows = buffer.capacity(self.chunk, capacity, len(self.teams[buffer.team].workers))
             working[buffer.team] += rows * buffer.row_bytes
@@ -134,9 +152,10 @@ class MemoryPlan:
                 advice = "--tensor-parallel 1 lets it spill to other nodes"
             else:
                 advice = "use a smaller quantization"
+            on_disk = " and its experts on disk" * bool(self.slots)
             raise ModelError(
-                f"the model needs {usage} {place} with a cache of {self.capacity} tokens, "
-                f"but {size_text(available)} is available; {advice}"
+                f"the model needs {usage} {place} with a cache of {self.capacity} tokens{on_disk}, "
+                f"but {available_text(available, self.machine)}; {advice}"
             )
 
     def lines(self) -> list[str]:
@@ -168,6 +187,45 @@ class MemoryPlan:
             usage.cache + usage.working <= share * (available - usage.weights)
             for _, usage, available in self._places(capacity)
         )
+
+    def _leave_experts_on_disk(self, options: BackendOptions, limit: int) -> None:
+        """Sizes the cache and the chunk anew, and gives all that they leave to slots."""
+        dense, teams = self._weights.copy(), len(self.teams)
+        for part in {part for layer in self.expert_layers for part in layer}:
+            dense[part.team] -= part.nbytes
+        by_phase = {(shard.phase, shard.stacks[0].weight) for shard in self.spec.experts}
+        at_once = max(Counter(phase for phase, _ in by_phase).values())
+        fillable = self.machine.fillable_memory / max(1, self.machine.available_memory)
+
+        def fits(slot_bytes: list[int]) -> bool:
+            self._weights = [a + b for a, b in zip(dense, slot_bytes, strict=True)]
+            places = self._places(self.capacity)
+            return all(usage.total <= fillable * available for _, usage, available in places)
+
+        fewest = room.plan_slots(self.expert_layers, teams, lambda _: False, at_once)
+        if not room.share_on_disk(fewest):
+            return
+        self.slots = fewest
+        for each in self.spec.experts:  # the next layer's router reads them
+            each.inputs.encodings.add(_native.Encoding.F32)
+        self.buffer_owners = self.spec.share_buffers(teams)
+        self._buffers = set(self.buffer_owners.values())
+
+        spare = self.machine.fillable_memory - sum(dense) - sum(room.bytes_by_team(fewest))
+        self.state_count = states_that_fit(sum(self._per_state), spare // 4)
+        self.capacity = options.asked_capacity or most_that_fits(
+            SHORTEST, limit, lambda tokens: self.total(tokens).cache <= _SHARE_FOR_CACHE * spare
+        )
+        self.chunk = min(options.chunk or SHORTEST, self.capacity)
+        short = self.total()
+        most = short.working + _SHARE_FOR_WORKING * (spare - short.cache - short.working)
+        while not options.chunk and self.chunk < min(self.capacity, room.LONGEST_CHUNK):
+            shorter, self.chunk = self.chunk, min(2 * self.chunk, self.capacity)
+            if self.total().working + self.total().cache - short.cache > most:
+                self.chunk = shorter
+                break
+        self.slots = room.plan_slots(self.expert_layers, teams, fits, at_once)
+        fits(room.bytes_by_team(self.slots))
 
     def _lengthen_chunk(self, graph: Graph) -> None:
         """For the experts' sake, and only into memory that one sequence leaves."""

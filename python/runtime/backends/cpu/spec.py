@@ -119,6 +119,8 @@ class ExpertShard:
     """One team's part of a layer's experts. Only those that the routes name are read."""
 
     phase: int
+    call: Call
+    inputs: Buffer
     routes: Buffer  # each row's experts, then their weights
     stacks: tuple[Slice, ...]
 

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 from runtime import _native
+from runtime.backends.common.late.room import outlook
+from runtime.backends.common.late.supply import LateExperts
 from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.pools import context_text, pages_for
 from runtime.backends.common.store import WeightStore
@@ -21,6 +23,8 @@ from runtime.backends.common.tiers import Tiered, in_tiers
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.buckets import Bucket, Shape, shape_for
 from runtime.backends.gpu.device import Device
+from runtime.backends.gpu.experts.balance import PROBE_ROWS
+from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.inputs import (
     Inputs,
     Integers,
@@ -35,7 +39,7 @@ from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.spec import FEW_ROWS, MAX_RECORDINGS
 from runtime.errors import ModelError
 from runtime.graph import Batch
-from runtime.graph.backend import Pool
+from runtime.graph.backend import LoadState, Pool
 from runtime.graph.graph import EVERY_ROW
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
@@ -61,6 +65,8 @@ class HybridBackend:
         `counts_file` keeps how often each expert is picked, from one run to the next.
         """
         self.plan, self.device = plan, device
+        self.on_loading: Progress | None = None
+        self._late: LateExperts | None = None
         self.vocab_size = plan.vocab_size
         self._ngrams = NgramInputs(plan.graph.inputs.values(), plan.pools[0].pages)
         self.chunk = plan.chunk
@@ -83,9 +89,13 @@ class HybridBackend:
             else:
                 plan.check()
             with self._on_device():
-                store = store or WeightStore(plan.host.machine, plan.host.teams)
+                store = store or WeightStore(plan.host.machine, plan.host.teams, plan.graph.weights)
                 self._interpreter = self._interpret(store, progress, counts_file)
                 self._result_width = self._interpreter.results.shape[1]
+                if (host := self._host) and host.late:
+                    self._late = host.late
+                    host.late.start(plan.experts_late, progress)
+                self._outlook = outlook(plan.graph, plan.share_on_disk)
                 self._warm_up()
                 parts = map(self._pages, range(len(self.pools) + bool(self.state_count)))
                 self.page_bytes: Sequence[int] = [sum(p.shape[1] for p in pool) for pool in parts]
@@ -99,7 +109,42 @@ class HybridBackend:
             raise ValueError("the model is closed")
         return self._interpreter
 
+    @property
+    def _host(self) -> HostExperts | None:
+        return experts.host if (experts := self.interpreter.experts) else None
+
     def step(self, batch: Batch) -> Floats:
+        if (late := self._late) and (late.is_complete or len(batch.tokens) > self.plan.short_chunk):
+            self._settle()
+        return self._checked_step(batch)
+
+    def load_state(self) -> LoadState:
+        return late.cache.state() if (late := self._late) else LoadState()
+
+    def _settle(self) -> None:
+        """Ends the load, and warms up as a whole load would have, on pages that it restores."""
+        if not (host := self._host) or not host.is_loading:
+            return
+        with self._on_device():
+            host.settle(self.on_loading)
+            self._buckets.clear()
+            used = [pages_for(PROBE_ROWS)] * len(self.pools) + [1] * bool(self.state_count)
+            parts = [part[:count] for pool, count in enumerate(used) for part in self._pages(pool)]
+            saved = [part.to("cpu", copy=True) for part in parts]
+            try:
+                self._warm_up()
+            finally:
+                for part, copy in zip(parts, saved, strict=True):
+                    part.copy_(copy)
+
+    def _checked_step(self, batch: Batch) -> Floats:
+        if not (late := self._late) or late.is_complete:
+            return self._whole_step(batch)
+        with late.step(self.on_loading):
+            results = self._whole_step(batch)
+        return late.checked(batch, results, self._latest.rows if self._latest else None)
+
+    def _whole_step(self, batch: Batch) -> Floats:
         with self._ngrams.added_to(batch) as whole:
             places = locate(whole, self.vocab_size, self.pools)
             if not self.state_count:
@@ -179,7 +224,7 @@ class HybridBackend:
         if not plan.is_whole:
             cpu = f"{plan.host.kernels.name}, {threads} thread" + "s" * (threads > 1)
             facts.append(f"{size_text(plan.host_bytes)} of experts on the host ({cpu})")
-        return ", ".join([*facts, context_text(plan.context, plan.capacity)])
+        return ", ".join([*facts, context_text(plan.context, plan.capacity), *self._outlook])
 
     def calibrate(self) -> None:
         """Repeats the load's timings of the link and the CPU. It overwrites the first pages."""
@@ -192,6 +237,9 @@ class HybridBackend:
         if experts:
             experts.residency.save()
         host = experts and experts.host
+        if self._late:
+            self._late.close()
+        self._late = None
         self._interpreter, self._buckets, experts = None, {}, None
         self.device.close()
         del host
@@ -243,7 +291,9 @@ class HybridBackend:
                 for name, target in self.plan.spec.inputs.items()
             }
             start = time.perf_counter()
-            self.step(Batch(tokens, offsets, offsets[:1], pages, offsets[:1], inputs=inputs))
+            self._checked_step(
+                Batch(tokens, offsets, offsets[:1], pages, offsets[:1], inputs=inputs)
+            )
             return time.perf_counter() - start
 
         def prefill(most: int) -> None:

@@ -19,17 +19,16 @@ def bytes_of(matrix: _native.Matrix) -> Tensor:
 
 class Packer:
     def __init__(self, plan: HybridPlan, store: WeightStore, progress: Progress | None) -> None:
-        self.store = store
-        self._progress = progress
+        self.store, self.progress = store, progress
         self._done = 0
         self._total = sum(stack.nbytes for stack in plan.spec.every(Stack))
-        self._total += sum(part.nbytes for layer in plan.slices for s in layer for part in s)
+        if plan.is_whole or not (plan.experts_late or plan.slots):
+            self._total += sum(part.nbytes for layer in plan.slices for s in layer for part in s)
 
-    def keep(self, parts: list[Slice]) -> list[_native.Matrix]:
+    def keep(self, parts: list[Slice]) -> None:
         """Each part in its team's memory."""
         self.store.load(parts)
         self._report(parts)
-        return list(map(self.store.matrix, parts))
 
     def upload(self, stack: Stack, arena: Arena, lent: Packed | None = None) -> Packed:
         """The host holds a weight only until it is copied."""
@@ -47,5 +46,5 @@ class Packer:
 
     def _report(self, parts: list[Slice]) -> None:
         self._done += sum(part.nbytes for part in parts)
-        if self._progress:
-            self._progress("Loading", self._done, self._total)
+        if self.progress:
+            self.progress("Loading", self._done, self._total)

@@ -10,10 +10,19 @@ from collections import Counter
 from dataclasses import dataclass
 
 from runtime import _native
+from runtime.backends.common.late.room import (
+    SlotClass,
+    Stacks,
+    bytes_by_team,
+    layers_of,
+    plan_slots,
+    share_on_disk,
+    working_bytes,
+)
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, plan_pools
 from runtime.backends.common.slices import Slice, padded, whole_panels
-from runtime.backends.cpu.plan import MemoryPlan, size_text, states_that_fit
+from runtime.backends.cpu.plan import MemoryPlan, available_text, size_text, states_that_fit
 from runtime.backends.gpu.lowering.program import lower
 from runtime.backends.gpu.spec import (
     FEW_ROWS,
@@ -78,6 +87,8 @@ class HybridPlan:
         resident_share: float = 1.0,
     ) -> None:
         self.host = MemoryPlan(graph, options)  # forms the teams
+        self.experts_late = options.experts_late
+        self.slots: list[SlotClass] = []  # none if the host holds every expert
         self.card, self.graph, self.vocab_size = card, graph, graph.vocab_size
         self.budget = card.budget(options)
         self.quantized_cache = self.host.cache_type is _native.CacheType.Q8_0
@@ -131,10 +142,12 @@ class HybridPlan:
             least = self._tokens_in(least, useful, spare - 2 * self.slot_bytes)
             rest = spare - max(2, self._slots_in_layer()) * self.slot_bytes
             self.capacity = self._tokens_in(least, most, rest // 2)
-            if not options.chunk:
+            # Experts on disk do not stream, so no step outgrows the CPU or borrows their room.
+            streams = not self._leave_on_disk()
+            if streams and not options.chunk:
                 spare -= self._lengthen_chunk(spare, min(limit, self.capacity), resident_share)
             room = spare - self._cache_bytes(self.capacity)
-            self._place_experts(room + self._give_up_rows(room), resident_share)
+            self._place_experts(room + (streams and self._give_up_rows(room)), resident_share)
             self._cover_long_steps()
         self.context = min(limit, self.capacity)
         self.chunk = min(self.chunk, self.capacity)
@@ -191,8 +204,22 @@ class HybridPlan:
 
     @property
     def host_bytes(self) -> int:
-        """The host keeps every expert, so that any can leave the GPU."""
+        """The host keeps every expert if it can, so that any can leave the GPU."""
+        if self.slots:
+            return sum(bytes_by_team(self.slots)) + self._host_working_bytes()
+        return self.wanted_host_bytes
+
+    @property
+    def wanted_host_bytes(self) -> int:
         return 0 if self.is_whole else self._bytes_of(self.counts)
+
+    @property
+    def share_on_disk(self) -> float:
+        return share_on_disk(self.slots, sum(self.resident))
+
+    @property
+    def expert_layers(self) -> list[Stacks]:
+        return layers_of(shard for layer in self.slices for shard in layer)
 
     @property
     def host_bytes_per_token(self) -> float:
@@ -219,7 +246,13 @@ class HybridPlan:
     def check(self) -> None:
         """Raises ModelError if the model does not fit."""
         self.check_gpu()
-        check_host([self])
+        machine = self.host.machine
+        if self.host_bytes > machine.available_memory:
+            raise ModelError(
+                f"the model's experts need {size_text(self.host_bytes)} of host memory even if they"
+                f" stay on disk, but {available_text(machine.available_memory, machine)}; "
+                "use a smaller quantization"
+            )
 
     def placement(self) -> str:
         if self.is_whole:
@@ -289,6 +322,24 @@ class HybridPlan:
             for layer, count in zip(self.slices, self.counts, strict=True)
         ]
 
+    def _leave_on_disk(self) -> bool:
+        """Plans slots if the host cannot hold every expert, and says whether it did."""
+        machine, teams = self.host.machine, len(self.host.teams)
+        if self.host_bytes > machine.available_memory:
+            room = machine.fillable_memory - self._host_working_bytes()
+            self.slots = plan_slots(self.expert_layers, teams, lambda sizes: sum(sizes) <= room)
+        return bool(self.slots)
+
+    def _host_working_bytes(self) -> int:
+        """The readers', and the floats of the mailbox and of each shard's rows."""
+        teams, layers, shards = self.host.teams, self.expert_layers, self.host.shards.count
+        floats = max(
+            (2 + 3 * shards) * op.width + op.route.top_k * op.down.columns
+            for op in self.spec.experts
+        )
+        readers = sum(working_bytes(team, layers, len(teams)) for team in teams)
+        return readers + 4 * floats * self.short_chunk
+
     def _bytes_of(self, counts: list[int]) -> int:
         return sum(count * size for count, size in zip(counts, self.expert_bytes, strict=True))
 
@@ -352,12 +403,3 @@ class HybridPlan:
             if size <= room and self.resident[layer] + 1 <= most_share * self.counts[layer]:
                 self.resident[layer] += 1
                 room -= size
-
-
-def check_host(plans: list[HybridPlan]) -> None:
-    needed = sum(plan.host_bytes for plan in plans)
-    if needed > (available := plans[0].host.machine.available_memory):
-        raise ModelError(
-            f"the model's experts need {size_text(needed)} of host memory, "
-            f"but {size_text(available)} is available; use a smaller quantization"
-        )

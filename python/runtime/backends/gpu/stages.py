@@ -16,8 +16,9 @@ from runtime.backends.common.pools import pool_number, shared_pools
 from runtime.backends.common.store import WeightStore
 from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Device
-from runtime.backends.gpu.plan import Card, HybridPlan, check_host
+from runtime.backends.gpu.plan import Card, HybridPlan
 from runtime.graph import Batch, Graph
+from runtime.graph.backend import LoadState, PartlyFailedError
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
@@ -31,13 +32,24 @@ class StagedPlan:
     ) -> None:
         def plans(options: BackendOptions) -> list[HybridPlan]:
             return [
-                HybridPlan(stage, card, options, resident_share=resident_share)
-                for stage, card in zip(graphs, cards, strict=True)
+                HybridPlan(
+                    stage, card, replace(options, machine=host), resident_share=resident_share
+                )
+                for stage, card, host in zip(graphs, cards, hosts, strict=True)
             ]
 
         rooms = [max(1, card.budget(options) - card.overhead) for card in cards]
         graphs = cut_graph(graph, rooms, "GPUs")
+        self.graph, self.machine = graph, options.usable_machine()
+        hosts = [self.machine] * len(cards)
         self.stages = plans(options)
+        needs = [stage.wanted_host_bytes for stage in self.stages]
+        if sum(needs) > (available := self.machine.available_memory):
+            hosts = [
+                replace(self.machine, available_memory=available * need // sum(needs))
+                for need in needs
+            ]
+            self.stages = plans(options)
         # A stage's cache is of no use past the shortest one.
         if len(capacities := {stage.capacity for stage in self.stages}) > 1:
             self.stages = plans(replace(options, context=min(capacities)))
@@ -50,13 +62,18 @@ class StagedPlan:
     def fits(self) -> bool:
         return all(stage.fits for stage in self.stages)
 
+    @property
+    def share_on_disk(self) -> float:
+        counts = [(sum(stage.counts), stage.share_on_disk) for stage in self.stages]
+        return sum(n * share for n, share in counts) / max(1, sum(n for n, _ in counts))
+
     def check_gpu(self) -> None:
         for stage in self.stages:
             stage.check_gpu()
 
     def check(self) -> None:
-        self.check_gpu()
-        check_host(self.stages)
+        for stage in self.stages:
+            stage.check()
 
     def lines(self) -> list[str]:
         numbered = enumerate(self.stages, 1)
@@ -75,12 +92,13 @@ class StagedBackend:
         progress: Progress | None,
         counts_file: Callable[[Graph], Path | None],
     ) -> None:
+        self.on_loading: Progress | None = None
         self.plan, self.stages = plan, list[HybridBackend]()
         with ExitStack() as cleanup:
             for device in devices:
                 cleanup.enter_context(closing(device))
             plan.check()
-            store = WeightStore(plan.stages[0].host.machine, plan.stages[0].host.teams)
+            store = WeightStore(plan.machine, plan.stages[0].host.teams, plan.graph.weights)
             for part, device in zip(plan.stages, devices, strict=True):
                 stage = HybridBackend(part, device, progress, store, counts_file(part.graph))
                 self.stages.append(cleanup.enter_context(closing(stage)))
@@ -103,10 +121,21 @@ class StagedBackend:
         if batch.pages.ndim == 3 and len(batch.pages) != len(self.pools):
             raise ValueError("every pool needs page tables")
         inputs = dict(batch.inputs or {})
+        errors: dict[int, BaseException] = {}
         for stage, own in zip(self.stages, self._own_pools, strict=True):
             pages = batch.pages[own] if batch.pages.ndim == 3 else batch.pages
-            inputs[RESIDUAL] = stage.step(replace(batch, pages=pages, inputs=inputs))
+            stage.on_loading = self.on_loading
+            try:
+                inputs[RESIDUAL] = stage.step(replace(batch, pages=pages, inputs=inputs))
+            except PartlyFailedError as partly:
+                inputs[RESIDUAL], errors = partly.results, partly.errors | errors
+        if errors:
+            raise PartlyFailedError(errors, inputs[RESIDUAL])
         return inputs[RESIDUAL]
+
+    def load_state(self) -> LoadState:
+        done, total, problems = zip(*(stage.load_state() for stage in self.stages), strict=True)
+        return LoadState(sum(done), sum(total), next(filter(None, problems), None))
 
     def output(self, name: str, batch: Batch) -> Floats:
         return self.stages[-1].output(name, batch)

@@ -30,7 +30,7 @@ from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import Ranks
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
-from runtime.graph.backend import Backend, Pool
+from runtime.graph.backend import Backend, LoadsLate, LoadState, Pool, load_state
 from runtime.graph.passes.stages import RESIDUAL, cut_graph, outline
 from runtime.graph.weight import Floats
 from runtime.machine import read_machine
@@ -69,6 +69,7 @@ class PipelineBackend:
 
     def __init__(self, ring: Ring, last: Backend, stages: list[Message]) -> None:
         self.ring = ring
+        self.on_loading: Progress | None = None
         self.vocab_size, self.page_size = last.vocab_size, last.page_size
         # A stage with no recurrent layer has no states, and so sets no limit on them.
         least = {name: min(filter(None, (s[name] for s in stages)), default=0) for name in _SIZES}
@@ -92,6 +93,8 @@ class PipelineBackend:
                 raise ValueError("the model is closed")
             if (np.diff(batch.outputs, prepend=0, append=len(batch.tokens) - 1) < 0).any():
                 raise ValueError("an output row is out of range or of order")
+            if isinstance(self._last, LoadsLate):
+                self._last.on_loading = self.on_loading
             for piece in in_pieces(batch, self._piece_rows):
                 arrays = {field.name: getattr(piece, field.name) for field in fields(piece)}
                 self.ring.send(arrays | {"copies": self._copies})
@@ -103,6 +106,10 @@ class PipelineBackend:
                 logits[done : done + len(rows)] = rows
                 done += len(rows)
             return logits
+
+    def load_state(self) -> LoadState:
+        """Of this rank's stage."""
+        return load_state(self._last)
 
     def copy_page(self, source: int, target: int, pool: int = 0) -> None:
         self._copies.append((int(source), int(target), pool))
@@ -143,7 +150,7 @@ class PipelineBackend:
 def _load_stage(
     graph: Graph, ranks: Ranks, ring: Ring, progress: Progress | None, options: BackendOptions
 ) -> Backend:
-    machine = ranks.share_of(read_machine())
+    machine = options.limited(ranks.share_of(read_machine()))
     facts = {"memory": machine.available_memory, "sequences": options.max_sequences}
     hosts = ring.gather(facts | {"model": outline(graph)})
     if others := [rank for rank, host in enumerate(hosts) if host["model"] != hosts[0]["model"]]:

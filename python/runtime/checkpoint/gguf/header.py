@@ -16,6 +16,7 @@ from runtime.errors import ModelError
 from runtime.graph import Weight
 from runtime.graph.ggml_types import INTERLEAVED_TYPES, row_type, type_name, type_obstacle
 
+_FIRST_READ = 1 << 20
 MAX_HEADER_BYTES = 256 << 20
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
@@ -108,7 +109,7 @@ def _read_table(file: WeightFile) -> tuple[dict[str, Any], list[_Entry], int, in
 class _Cursor:
     def __init__(self, file: WeightFile) -> None:
         self._file = file
-        self._data = file.read(0, min(file.size, MAX_HEADER_BYTES), populate=False).data
+        self._data = memoryview(b"")  # the file's start
         self._array_values = self._inner_arrays = 0
         self.position = 0
 
@@ -118,6 +119,8 @@ class _Cursor:
             if self.position > MAX_HEADER_BYTES:
                 raise ModelError(f"the header is damaged or over {MAX_HEADER_BYTES >> 20} MiB")
             self._file.expect_size(self.position)
+            length = min(max(2 * self.position, _FIRST_READ), self._file.size, MAX_HEADER_BYTES)
+            self._data = self._file.read(0, length).data
         return self._data[start : self.position]
 
     def scalar(self, letter: str) -> Any:
@@ -148,8 +151,10 @@ class _Cursor:
         for _ in range(count):
             start = end + 8
             if start > size or (end := start + read_length(data, end)[0]) > size:
-                end = max(start, end)
-                break
+                self.position = start - 8
+                strings.append(self.string())
+                data, end, size = self._data, self.position, len(self._data)
+                continue
             strings.append(str(data[start:end], "utf-8", "replace"))
         self.take(end - self.position)
         return strings

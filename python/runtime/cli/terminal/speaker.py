@@ -89,11 +89,11 @@ def _watching(backend: Backend) -> Iterator[_Loading]:
     if not isinstance(backend, LoadsLate):
         yield loading
         return
-    backend.on_loading = loading.report
+    usual, backend.on_loading = backend.on_loading, loading.report
     try:
         yield loading
     finally:
-        backend.on_loading = None
+        backend.on_loading = usual
 
 
 def _await_prefill(generation: Generation, loading: _Loading) -> Piece:

@@ -99,6 +99,12 @@ class StatePool:
             if track.stops.pop(length):
                 self._keep_as_turn(track, track.source)
 
+    def discard(self, track: Track) -> None:
+        """Its latest step went wrong, so its slot must not become a snapshot."""
+        if track.slot is not None:
+            self._free.give_back(track.slot)
+        track.slot = None
+
     def release(self, track: Track, tokens: list[int]) -> None:
         """`tokens` are those computed, whose state stays as a snapshot."""
         self._leave_source(track)

@@ -131,7 +131,7 @@ def run_rewired(plan, call, index, value):
     original = call.arguments
     call.arguments = (*original[:index], value, *original[index + 1 :])
     try:
-        program, *_ = assemble(plan, GRAPH.context_length, None)
+        program, *_ = assemble(plan, GRAPH, None)
     finally:
         call.arguments = original
     return program.run(*ARRAYS.values(), padded(GRAPH.vocab_size))
@@ -163,15 +163,15 @@ def test_a_miswired_program_runs_or_is_refused(wiring, data):
 @seeded
 @given(
     shape=st.tuples(*[st.integers(1, 40)] * 2),
-    corner=st.tuples(st.integers(-1, 1), NUMBERS, NUMBERS),
+    corner=st.tuples(NUMBERS, NUMBERS),
 )
 def test_only_rows_inside_a_matrix_are_packed(shape, corner):
     matrix = _native.Matrix(_native.Arena(-1), FORMATS["Q4_K"], 33, 70, 256, 0, None)
-    (count, rows), (team, first_matrix, first_row) = shape, corner
-    inside = team == 0 and 0 <= first_matrix <= 33 - count and 0 <= first_row <= 70 - rows
+    (count, rows), (first_matrix, first_row) = shape, corner
+    inside = 0 <= first_matrix <= 33 - count and 0 <= first_row <= 70 - rows
     whole_panels = first_row % 16 == 0 and (rows % 16 == 0 or first_row + rows == 70)
     with nullcontext() if inside and whole_panels else pytest.raises(ValueError):
-        _native.pack(_native.Pool([[[]]], False), [(matrix, *corner, np.ones((*shape, 144), "B"))])
+        _native.pack(matrix, *corner, np.ones((*shape, 144), "B"))
 
 
 def test_bad_weights_and_memory_are_refused():
@@ -184,11 +184,16 @@ def test_bad_weights_and_memory_are_refused():
     rows = np.zeros((1, 16, 68), np.uint8)
     tokens, floats = _native.RowSet.TOKENS, [_native.Encoding.F32]
     attempts = [
-        (_native.pack, pool, [(matrix, 0, 0, 0, source)])
+        (_native.pack, matrix, 0, 0, source)
         for source in (rows, rows[..., ::2], rows[0, :, :34], rows[..., :34].astype(float), None)
     ] + [
-        (_native.pack, pool, [(None, 0, 0, 0, rows[..., :34])]),
-        (_native.pack, None, []),
+        (_native.pack, None, 0, 0, rows[..., :34]),
+        (_native.Slots, None, 1, 64),
+        (_native.Slots, arena, 0, 64),
+        (_native.Slots(arena, 2, 576).matrix, 64, FORMATS["Q8_0"], 1, 16, 32, 0, None),
+        (_native.move_to_slot, [matrix], 0, 0),
+        (_native.move_to_slot, [None], 0, 0),
+        (_native.LateExperts, None, None),
         (_native.Matrix, None, FORMATS["Q8_0"], 1, 16, 32, 0, None),
         (_native.Matrix, arena, None, 1, 16, 32, 0, None),
         (_native.Matrix, arena, FORMATS["IQ2_S"], 1, 16, 256, 0, None),

@@ -153,8 +153,8 @@ def test_one_node_needs_no_binding_and_no_warning(caplog):
 @pytest.mark.parametrize(
     ("free", "options", "message"),
     [
-        ([32], {}, r"needs 38\.\d+ GiB .* 32.00 GiB is available; use a smaller quantization"),
-        ([16, 16], {}, r"in all .* 32.00 GiB is available; use a smaller quantization"),
+        ([12], {}, r"needs 15\.\d+ GiB .* on disk, but 12.00 GiB is available; use a smaller"),
+        ([6, 6], {}, r"in all .* 12.00 GiB is available; use a smaller quantization"),
         ([64, 8], {}, r"on node 1 .* 8.00 GiB is available; --tensor-parallel 1"),
         ([64], {"context": 2**23}, r"cache 54.19 GiB.* 64.00 GiB is available; use a shorter"),
         ([64], {"max_model_len": 2**23}, r"cache 54.19 GiB.* 64.00 GiB is available"),
@@ -165,6 +165,16 @@ def test_what_does_not_fit_is_refused_before_any_read(free, options, message, ma
         CpuBackend(
             MODEL, BackendOptions(machine=machine_with([2] * len(free), free=free), **options)
         )
+
+
+@pytest.mark.parametrize("free", [[128], [64, 64], [96, 32]])
+def test_experts_that_do_not_fit_get_what_the_rest_leaves(free, machine_with):
+    machine = machine_with([2] * len(free), free=free)
+    plan = MemoryPlan(deepseek_v3(61), BackendOptions(machine=machine))
+    plan.check()
+    fullest = max(use.total / (size * GIB) for use, size in zip(plan.by_team(), free, strict=True))
+    assert 0.94 < fullest <= 0.95 and 0.8 < plan.share_on_disk < 1
+    assert plan.chunk == 4096 and plan.context >= 32768
 
 
 def test_the_advice_for_a_full_node_works(machine_with):
@@ -184,9 +194,8 @@ def test_a_cgroup_limit_counts(tmp_path):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_default_context_is_cut_to_fit(nodes, machine_with):
     spare = GIB
-    weights = (
-        MemoryPlan(MODEL, BackendOptions(machine=machine_with([1] * nodes))).by_team()[0].weights
-    )
+    ample = machine_with([1] * nodes, free=[64] * nodes)
+    weights = MemoryPlan(MODEL, BackendOptions(machine=ample)).by_team()[0].weights
     machine = machine_with([1] * nodes, free=[(weights + spare) / GIB] * nodes)
     plan = MemoryPlan(MODEL, BackendOptions(machine=machine))
     plan.check()

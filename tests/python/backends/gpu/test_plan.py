@@ -104,6 +104,10 @@ def test_too_small_a_card_gets_both_sizes_and_advice(lite, free, options, advice
         lite(free, **options).check()
 
 
-def test_experts_that_the_host_cannot_hold_are_refused(planner):
-    with pytest.raises(ModelError, match=r"8.94 GiB of host memory, but 4.00 GiB"):
-        planner("v2-lite", host=4)(4).check()
+def test_experts_that_the_host_cannot_hold_stay_on_disk(planner):
+    plan = planner("v2-lite", host=4)(4)
+    plan.check()
+    assert 0.94 < plan.host_bytes / (4 * GIB) <= 0.95 and 0.3 < plan.share_on_disk < 0.7
+    assert plan.chunk == plan.short_chunk and not plan.lent_bytes(plan.chunk)
+    with pytest.raises(ModelError, match=r"host memory even if they stay on disk, but 256 MiB"):
+        planner("v2-lite", host=0.25)(4).check()

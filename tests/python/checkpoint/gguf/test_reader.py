@@ -66,7 +66,7 @@ def test_rows_are_the_stored_blocks(name, tmp_path):
         weight.read(3, 11)
 
 
-def test_a_read_holds_nothing_once_dropped(tmp_path):
+def test_a_read_holds_no_mapping_or_descriptor(tmp_path):
     values = np.arange(1 << 20, dtype=np.float32).reshape(1024, -1)
     path = GgufContents("llama", {}, {"t": values}).write(tmp_path / "m.gguf")
 
@@ -79,19 +79,17 @@ def test_a_read_holds_nothing_once_dropped(tmp_path):
     small = [weight.read(row, row + 1) for row in range(100)]
     assert held() == before
     large = weight.read(3, 1000)
-    assert held()[0] == 1
+    assert held() == before
     assert not large.flags.writeable
     np.testing.assert_array_equal(large.view(np.float32), values[3:1000])
     np.testing.assert_array_equal(np.vstack(small).view(np.float32), values[:100])
-    del large
-    assert held() == before
 
 
 def test_a_file_that_shrinks_after_opening(tmp_path):
     path = small_llama().write(tmp_path / "m.gguf")
     weight = open_checkpoint(path).tensors["blk.0.ffn_up.weight"]
     os.truncate(path, 2000)
-    with pytest.raises(ModelError, match="changed while"):
+    with pytest.raises(ModelError, match="changed or replaced while"):
         weight.read(0, 1)
 
 

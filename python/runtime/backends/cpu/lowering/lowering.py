@@ -306,5 +306,5 @@ class _Lowering:
         extras = Call(expert_extras, op)
         call = Call(_native.Experts, x, routes, gate, up, down, hidden, output, extras, shared)
         phase = self.spec.add("experts", output.team, call, hidden, output)
-        self.spec.experts.append(ExpertShard(phase, routes, stacks))
+        self.spec.experts.append(ExpertShard(phase, call, x, routes, stacks))
         return output

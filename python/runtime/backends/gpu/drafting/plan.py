@@ -5,10 +5,11 @@ from dataclasses import replace
 from runtime._native import PAGE_TOKENS
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import check_head_windows, shared_pools
-from runtime.backends.cpu.plan import size_text
-from runtime.backends.gpu.plan import Card, HybridPlan, check_host
+from runtime.backends.cpu.plan import available_text, size_text
+from runtime.backends.gpu.plan import Card, HybridPlan
 from runtime.backends.gpu.spec import Stack
 from runtime.backends.gpu.stages import StagedPlan
+from runtime.errors import ModelError
 from runtime.graph import Graph
 from runtime.graph.backend import Pool
 from runtime.graph.passes.seeds import SEED
@@ -35,7 +36,7 @@ class GpuHeadPlan(HybridPlan):
             gpu_memory=None,
             context=self._pools[0].pages * PAGE_TOKENS,
             chunk=min(_CHUNK, *(stage.chunk for stage in stages)),
-            machine=stages[-1].host.machine,
+            machine=model.machine if isinstance(model, StagedPlan) else model.host.machine,
         )
         card, share = Card(stages[-1].card.name, _AMPLE, 0), all(s.is_whole for s in stages)
         super().__init__(graph, card, options, resident_share=share)
@@ -50,12 +51,26 @@ class GpuHeadPlan(HybridPlan):
     def pools(self) -> list[Pool]:
         return self._pools
 
+    @property
+    def reserve(self) -> int:
+        """Bytes that a model with experts on disk must keep its slots out of."""
+        return self.host_bytes * any(stage.slots for stage in self._stages)
+
     def check(self) -> None:
-        check_host([*self._stages, self])
+        taken = sum(stage.host_bytes for stage in self._stages if not stage.slots)
+        left = max(0, self.host.machine.available_memory - taken)
+        if self.host_bytes > left:
+            raise ModelError(
+                f"the MTP head's experts need {size_text(self.host_bytes)} of host memory, "
+                f"but {available_text(left, self.host.machine)} beside the model"
+            )
 
     def lines(self) -> list[str]:
         on_host = f", {size_text(self.host_bytes)} of experts on the host" * (not self.is_whole)
         return [f"MTP head: {self._usage_text()} more on {self.card.name}{on_host}"]
+
+    def _leave_on_disk(self) -> bool:
+        return False
 
     def _scratch(self, room: int, longest: int) -> int:
         return super()._scratch(_SCRATCH, self.chunk)

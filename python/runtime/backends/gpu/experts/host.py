@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
@@ -14,22 +15,31 @@ from torch import Tensor
 from runtime import _native
 from runtime._native import Encoding, RowSet
 from runtime.backends.common.experts import expert_extras
+from runtime.backends.common.late.supply import LateExperts
 from runtime.backends.common.slices import Slice
 from runtime.backends.common.tuning import tune
 from runtime.backends.gpu.device import Copies, Device
 from runtime.backends.gpu.loading import Packer, bytes_of
 from runtime.backends.gpu.memory import Mailbox
 from runtime.backends.gpu.plan import HybridPlan
-from runtime.graph.ops import Experts
 from runtime.graph.passes.tensor_parallel import experts_part
+from runtime.progress import Progress
 
 _PATIENCE = 0.25  # seconds between checks that the device is still at work
 _EVERY_TICKET = 2**31 - 1
 
 
 class HostExperts:
+    """The device may read the experts only once `is_in_place`. Until then the CPU runs them all.
+
+    With some on disk that never comes, and the device keeps the residents that it starts with.
+    """
+
     def __init__(self, plan: HybridPlan, device: Device, packer: Packer) -> None:
-        self._device = device
+        self._device, self._plan, self._packer, store = device, plan, packer, packer.store
+        self.late: LateExperts | None = None
+        if plan.experts_late or plan.slots:
+            self.late = LateExperts(store, plan.graph, plan.expert_layers, plan.slots)
         ops, kernels = plan.spec.experts, plan.host.kernels
         width, top_k = max(op.width for op in ops), max(op.route.top_k for op in ops)
         flags = (device.shared(size, dtype=torch.int32) for size in (plan.short_chunk, 1))
@@ -49,37 +59,66 @@ class HostExperts:
             arena, wanted = packer.store.arenas[team], sorted(set(encodings))
             return _native.Activations(kernels, arena, capacity, width, RowSet.OUTPUTS, wanted)
 
-        def shard(
-            index: int, layer: Experts, parts: tuple[Slice, ...], matrices: list[_native.Matrix]
-        ) -> _native.ExpertShard:
+        def shard(number: int, index: int, parts: tuple[Slice, ...]) -> _native.ExpertShard:
+            layer, matrices = ops[number], list(map(store.matrix, parts))
             gate, up, down = (kernels.input_of(part.format) for part in (parts[0], *parts[-2:]))
             top_k, extras = layer.route.top_k, expert_extras(experts_part(layer, parts[0].rows))
             team, (_, inner, width, _) = parts[0].team, parts[0].shape
-            x = activations(("input", index), team, plan.short_chunk, width, gate, up)
+            encodings = (gate, up, Encoding.F32) if plan.slots else (gate, up)
+            x = activations(("input", index), team, plan.short_chunk, width, *encodings)
             routes = activations(("routes", index), team, plan.short_chunk, 2 * top_k)
             hidden = activations(("hidden", index), team, plan.short_chunk * top_k, inner, down)
             output = activations(("output", index), team, plan.short_chunk, width)
             op = _native.Experts(
                 x, routes, matrices[0], matrices[-2], matrices[-1], hidden, output, extras
             )
-            return _native.ExpertShard(team, op, x, routes, output)
+            on_outputs = plan.spec.experts_on_outputs[number]
+            asking = self.late and self.late.wrap(op, parts, number, on_outputs, routes, x)
+            return _native.ExpertShard(team, asking or op, x, routes, output)
 
-        stacks = (weight for op in ops for weight in (op.up, op.down))
-        tune(packer.store.pool, plan.host.teams, sum(weight.nbytes for weight in stacks))
+        tune(store.pool, plan.host.teams, plan.host_bytes)
         layers = []
+        for number, shards in enumerate(plan.slices):
+            if not self.late:
+                packer.keep([part for parts in shards for part in parts])
+            layers.append([shard(number, index, parts) for index, parts in enumerate(shards)])
         self.weights: list[list[list[Tensor]]] = []  # [layer][shard][gate, up, down]
-        for op, shards in zip(ops, plan.slices, strict=True):
-            kept = packer.keep([part for parts in shards for part in parts])
-            count = len(op.stacks)
-            trios = [kept[start : start + count] for start in range(0, len(kept), count)]
-            layers.append([shard(i, op, shards[i], m) for i, m in enumerate(trios)])
-            self.weights.append([[bytes_of(matrix) for matrix in trio] for trio in trios])
-        self.is_pinned = device.pin(x for layer in self.weights for trio in layer for x in trio)
+        self.is_in_place = self.is_pinned = False
+        if not self.late:
+            self.settle()
         for arena in packer.store.arenas:  # so that a later stage pins no page of this one's
             _native.Activations(kernels, arena, 1, mmap.PAGESIZE, RowSet.OUTPUTS, [Encoding.F32])
         self._queue = _native.ExpertQueue(
             packer.store.pool, packer.store.arenas, layers, self._posted, self._answered, *arrays
         )
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether `settle` is yet to come."""
+        return not (self.is_in_place or self._plan.slots)
+
+    def settle(self, progress: Progress | None = None) -> None:
+        """Between steps, loads what is left and lets the device read it."""
+        if self.late and not self.late.is_complete:
+            self.late.cache.fill(progress)
+        self.weights = [
+            [[bytes_of(self._packer.store.matrix(part)) for part in shard] for shard in layer]
+            for layer in self._plan.slices
+        ]
+        self.is_pinned = self._device.pin(x for layer in self.weights for y in layer for x in y)
+        self.is_in_place = True
+
+    def hand_over(self, layer: int, experts: NDArray[np.intp], targets: list[list[Tensor]]) -> None:
+        """Reads experts into each shard's places on the device, past the host's slots, for good."""
+        assert self.late
+        self.late.leave_out(self._plan.slices[layer][0], experts)
+        for parts, places in zip(self._plan.slices[layer], targets, strict=True):
+            for part, place in zip(parts, places, strict=True):
+                for at, expert in enumerate(experts.tolist()):
+                    alone = replace(part, matrices=part.matrices[expert : expert + 1])
+                    place[at].copy_(bytes_of(self._packer.store.packed_once(alone))[0])
+        if progress := self._packer.progress:
+            progress("Loading the GPU's experts", layer + 1, len(self._plan.slices))
 
     def copies(
         self, layer: int, shard: int, experts: NDArray[np.intp], targets: list[Tensor]

@@ -65,6 +65,8 @@ class Experts:
         `prefill` runs up to so many rows. `decode` records a token's step
         anew, and gives its seconds.
         """
+        if self.host and not self.host.is_in_place:
+            return
         prefill(PROBE_ROWS)
         if self.host and self.host.is_pinned and self._device.has_link:
             self._choose_fetched(decode)
@@ -81,8 +83,8 @@ class Experts:
         lent = self._plan.lent_bytes(max(rows, outputs))
         self.residency.lend(lent)
         self._on_device, self._is_alone = self.residency.present, rows == outputs == 1
-        self._streamed_rows = rows if rows > FEW_ROWS else 0
-        if max(rows, outputs) > FEW_ROWS:
+        self._streamed_rows = rows if rows > FEW_ROWS and self.host.is_in_place else 0
+        if max(rows, outputs) > FEW_ROWS and self.host.is_in_place:
             fits_the_cpu = max(rows, outputs) <= self._plan.short_chunk
             share = self.streamed_share if fits_the_cpu else 1
             self._on_device = self._streamer.begin(rows, by_layer, share, lent)

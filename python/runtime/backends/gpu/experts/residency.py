@@ -37,7 +37,7 @@ class Residency:
     ) -> None:
         """The places are taken from `room`, and `file` keeps the counts between runs."""
         self._plan, self._device, self._host, self._policy = plan, device, host, Policy()
-        self._can_move = host is not None and any(plan.resident)
+        self._can_move = host is not None and any(plan.resident) and not plan.slots
         self._file, self._saved_at = file if self._can_move else None, time.monotonic()
         shape = (len(plan.counts), -(-max(plan.counts) // 4) * 4)  # rows aligned to 16 bytes
         self.indices = arena.take(*shape, dtype=torch.int32)
@@ -71,6 +71,11 @@ class Residency:
             )
         self._lent_layers = len(plan.counts) if host else 0
         self._write_indices(set(range(len(plan.counts))))
+        if host and plan.slots:
+            self._lent_layers = 0
+            for layer, count in enumerate(plan.resident):
+                places = [[weight.data for weight in shard] for shard in self.weights[layer]]
+                host.hand_over(layer, self.order[layer][:count], places)
         self.lend(0)
 
     @property
@@ -80,6 +85,8 @@ class Residency:
 
     def lend(self, nbytes: int) -> None:
         """Gives up the layers that lie in the first bytes of the room, and takes back the rest."""
+        if self._host and self._host.is_loading:
+            return
         layers = bisect_left(self._starts, nbytes)
         if returning := range(layers, self._lent_layers):
             residents = ((layer, range(self._plan.resident[layer])) for layer in returning)

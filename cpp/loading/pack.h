@@ -4,11 +4,9 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "quant/matrix.h"
 #include "threads/arena.h"
-#include "threads/pool.h"
 
 namespace runtime {
 
@@ -17,11 +15,24 @@ std::shared_ptr<Matrix> allocate_matrix(const std::shared_ptr<Arena>& arena, con
                                         const MatrixShape& shape,
                                         std::shared_ptr<const Codebook> codebook);
 
+// Equal places in memory, which the matrices of several stacks take turns in.
+class Slots {
+ public:
+  Slots(const std::shared_ptr<Arena>& arena, int count, size_t bytes);
+
+  // A stack whose matrices each lie `offset` bytes into some slot: at first, the first.
+  std::shared_ptr<Matrix> matrix(size_t offset, const Format& format, const MatrixShape& shape,
+                                 std::shared_ptr<const Codebook> codebook) const;
+
+ private:
+  int count_;
+  size_t bytes_;
+  std::shared_ptr<uint8_t> memory_;
+};
+
 // Source rows for part of a stack: `count` matrices from `first_matrix`, each with `rows` rows
 // from `first_row`. The rows cover whole panels, or run to the matrix's end.
 struct Load {
-  std::shared_ptr<Matrix> target;
-  int team;
   int first_matrix;
   int first_row;
   int count;
@@ -32,8 +43,7 @@ struct Load {
   size_t row_bytes;
 };
 
-// Each team packs its own loads, so pages are first touched on the node that will read them.
-void pack(Pool& pool, const std::vector<Load>& loads);
+void pack(Matrix& matrix, const Load& load);
 
 // Writes whole source rows of `row_bytes` as floats, each padded to a multiple of 32.
 void decode(const Format& format, int columns, std::shared_ptr<const Codebook> codebook,

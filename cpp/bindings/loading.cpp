@@ -1,0 +1,113 @@
+// Files, packing, and experts that come late.
+#include <pybind11/functional.h>
+#include <pybind11/native_enum.h>
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+#include "bindings/module.h"
+#include "loading/pack.h"
+#include "loading/source_file.h"
+#include "ops/feed_forward/late_experts.h"
+
+namespace runtime {
+namespace {
+
+using Bytes = py::array_t<uint8_t, 0>;
+using MaybeCodebook = std::optional<std::shared_ptr<Codebook>>;
+
+Bytes read_bytes(SourceFile& file, int64_t offset, size_t length, Caching caching) {
+  using Held = std::shared_ptr<const uint8_t>;
+  auto held = std::make_unique<Held>();
+  {
+    const py::gil_scoped_release release;
+    *held = file.read(offset, length, caching);
+  }
+  const uint8_t* data = held->get();
+  const py::capsule owner(held.release(), [](void* kept) { delete static_cast<Held*>(kept); });
+  return Bytes(static_cast<py::ssize_t>(length), data, owner);
+}
+
+// `rows` is [matrix][row][byte].
+void pack_array(Matrix& target, int first_matrix, int first_row, const Bytes& rows) {
+  require(rows.ndim() == 3 && rows.strides(2) == 1 &&
+              std::max(rows.shape(0), rows.shape(1)) < INT32_MAX,
+          "source rows are a 3-D array of contiguous bytes");
+  const Load load{first_matrix,
+                  first_row,
+                  static_cast<int>(rows.shape(0)),
+                  static_cast<int>(rows.shape(1)),
+                  rows.data(),
+                  rows.strides(0),
+                  rows.strides(1),
+                  static_cast<size_t>(rows.shape(2))};
+  const py::gil_scoped_release release;
+  pack(target, load);
+}
+
+void bind_files(py::module_& module) {
+  py::native_enum<Caching>(module, "Caching", "enum.IntEnum")
+      .value("KEEP", Caching::kKeep)
+      .value("BYPASS", Caching::kBypass)
+      .value("DROP", Caching::kDrop)
+      .value("IGNORE", Caching::kIgnore)
+      .finalize();
+  py::class_<SourceFile>(module, "SourceFile")
+      .def(py::init([](const py::bytes& path, uint64_t inode, int64_t size, int64_t modified_ns) {
+             return std::make_unique<SourceFile>(path, inode, size, modified_ns);
+           }),
+           "path"_a, "inode"_a, "size"_a, "modified_ns"_a)
+      .def("read", read_bytes, "offset"_a, "length"_a, "caching"_a)
+      .def("check", &SourceFile::check, "descriptor"_a);
+}
+
+void bind_slots(py::module_& module) {
+  py::class_<Slots>(module, "Slots")
+      .def(py::init<const std::shared_ptr<Arena>&, int, size_t>(), "arena"_a, "count"_a, "size"_a)
+      .def(
+          "matrix",
+          [](const Slots& slots, size_t offset, const Format& format, int count, int rows,
+             int columns, int skipped, const MaybeCodebook& codebook) {
+            return slots.matrix(offset, find_format(format.name), {count, rows, columns, skipped},
+                                codebook.value_or(nullptr));
+          },
+          "offset"_a, "format"_a, "count"_a, "rows"_a, "columns"_a, "skipped"_a, "codebook"_a);
+  module.def(
+      "move_to_slot",
+      [](const std::vector<MatrixPtr>& stacks, int matrix, int slot) {
+        require(std::ranges::count(stacks, nullptr) == 0, "a matrix is missing");
+        for (const MatrixPtr& stack : stacks) stack->move_to_slot(matrix, slot);
+      },
+      "stacks"_a, "matrix"_a, "slot"_a);
+}
+
+void bind_late_experts(py::module_& module) {
+  using Request = decltype(ExpertSupply::request);
+  using Await = decltype(ExpertSupply::await);
+  Shared<ExpertSupply>(module, "ExpertSupply")
+      .def(py::init([](Request request, Await await) {
+             return std::shared_ptr<ExpertSupply>(
+                 new ExpertSupply{std::move(request), std::move(await)});
+           }),
+           "request"_a, "wait"_a)
+      .def("complete", [](ExpertSupply& supply) { supply.is_complete = true; });
+  Shared<LateExperts, Op>(module, "LateExperts")
+      .def(py::init<std::shared_ptr<Experts>, std::shared_ptr<ExpertSupply>>(), "experts"_a,
+           "supply"_a);
+}
+
+}  // namespace
+
+void bind_loading(py::module_& module) {
+  module.def("pack", pack_array, "target"_a, "first_matrix"_a, "first_row"_a, "rows"_a);
+  bind_files(module);
+  bind_slots(module);
+  bind_late_experts(module);
+}
+
+}  // namespace runtime

@@ -1,0 +1,77 @@
+#include "loading/pack.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "kernels/dispatch.h"
+
+namespace runtime {
+
+std::shared_ptr<Matrix> allocate_matrix(const std::shared_ptr<Arena>& arena, const Format& format,
+                                        const MatrixShape& shape,
+                                        std::shared_ptr<const Codebook> codebook) {
+  require(arena != nullptr, "a matrix needs an arena");
+  const std::shared_ptr<uint8_t> memory(arena, arena->allocate(Matrix::bytes_for(format, shape)));
+  return std::make_shared<Matrix>(format, shape, memory, std::move(codebook));
+}
+
+Slots::Slots(const std::shared_ptr<Arena>& arena, int count, size_t bytes)
+    : count_(count), bytes_(bytes) {
+  require(arena && count > 0 && bytes % 64 == 0 && bytes <= SIZE_MAX / count,
+          "slots need an arena, and are whole cache lines");
+  memory_ = {arena, arena->allocate(count * bytes)};
+}
+
+std::shared_ptr<Matrix> Slots::matrix(size_t offset, const Format& format, const MatrixShape& shape,
+                                      std::shared_ptr<const Codebook> codebook) const {
+  const size_t stack_bytes = Matrix::bytes_for(format, shape);
+  require(offset % 64 == 0 && offset <= bytes_ && stack_bytes / shape.count <= bytes_ - offset,
+          "a matrix does not fit its slot");
+  auto stack = std::make_shared<Matrix>(format, shape,
+                                        std::shared_ptr<uint8_t>(memory_, memory_.get() + offset),
+                                        std::move(codebook));
+  stack->use_slots(count_, bytes_);
+  return stack;
+}
+
+void pack(Matrix& matrix, const Load& load) {
+  require(load.first_matrix >= 0 && load.count >= 0 &&
+              load.count <= matrix.count() - load.first_matrix && load.first_row >= 0 &&
+              load.rows >= 0 && load.rows <= matrix.rows() - load.first_row,
+          "the loaded rows lie outside their matrix");
+  require(load.first_row % kPanelRows == 0 &&
+              (load.rows % kPanelRows == 0 || load.first_row + load.rows == matrix.rows()),
+          "rows are loaded in whole panels");
+  const size_t least = matrix.source_row_bytes();
+  require(matrix.format().source_lead_bytes > 0 ? load.row_bytes >= least : load.row_bytes == least,
+          "the loaded rows have the wrong length");
+  for (int index = 0; index < load.count; ++index) {
+    for (int row = 0; row < load.rows; row += kPanelRows) {
+      matrix.pack_panel(load.first_matrix + index, (load.first_row + row) / kPanelRows,
+                        load.data + index * load.matrix_stride + row * load.row_stride,
+                        load.row_stride, static_cast<ptrdiff_t>(load.row_bytes - least));
+    }
+  }
+}
+
+void decode(const Format& format, int columns, std::shared_ptr<const Codebook> codebook,
+            std::span<const uint8_t> rows, size_t row_bytes, float* values) {
+  const Matrix matrix(format, {1, kPanelRows, columns, 0}, nullptr, std::move(codebook));
+  require(row_bytes == matrix.source_row_bytes(), "the rows have the wrong length");
+  const auto dequantize = select_kernels("").forms[format.form].dequantize;
+  std::vector<uint8_t> panel(matrix.layout().panel_bytes);
+  for (size_t at = 0; at < rows.size(); at += kPanelRows * row_bytes) {
+    const auto count =
+        static_cast<int>(std::min<size_t>(kPanelRows, (rows.size() - at) / row_bytes));
+    format.pack({&rows[at] + format.source_lead_bytes, &rows[at], static_cast<ptrdiff_t>(row_bytes),
+                 count, columns},
+                matrix.layout(), panel.data());
+    for (int row = 0; row < count; ++row, values += round_up(columns, kBlockColumns))
+      dequantize(matrix.layout(), panel.data(), row, values);
+  }
+}
+
+}  // namespace runtime

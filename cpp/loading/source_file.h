@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+namespace runtime {
+
+// How a read treats the page cache.
+enum class Caching : uint8_t {
+  kKeep,    // goes through it
+  kBypass,  // takes what it has, and adds nothing
+  kDrop,    // likewise, and frees each stretch of the file that has been read whole
+  kIgnore,  // always asks the disk
+};
+
+// A file of weights. It is copied and never mapped, so a failing disk or a file that shrinks gives
+// an error and no SIGBUS. No descriptor stays open, as a model may have hundreds of shards.
+// Failures throw std::runtime_error.
+class SourceFile {
+ public:
+  SourceFile(std::string path, uint64_t inode, int64_t size, int64_t modified_ns);
+
+  // Any thread may call it. The bytes are those that the file had when it was first seen.
+  std::shared_ptr<const uint8_t> read(int64_t offset, size_t length, Caching caching);
+  // Throws unless the descriptor is of this file, unchanged.
+  void check(int descriptor) const;
+
+ private:
+  bool is_cached(int descriptor, int64_t offset, size_t length) const;
+  void note_read(int descriptor, int64_t offset, size_t length, bool drop);
+
+  std::string path_;
+  uint64_t inode_;
+  int64_t size_;
+  int64_t modified_ns_;
+  std::mutex noting_;
+  std::unordered_map<int64_t, int64_t> bytes_read_;  // of each stretch that is partly read
+};
+
+}  // namespace runtime

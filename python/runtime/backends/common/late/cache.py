@@ -1,0 +1,208 @@
+"""Which experts are in memory, and the jobs that bring the others."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime import _native
+from runtime.backends.common.late.room import SlotClass, Stacks, expert_count
+from runtime.backends.common.late.slots import Numbers, SlotTable
+from runtime.backends.common.loading import Band, bands_of
+from runtime.backends.common.readers import Job
+from runtime.backends.common.store import WeightStore
+from runtime.graph.backend import LOADING_EXPERTS, LoadState
+from runtime.progress import Progress
+
+
+@dataclass(eq=False)
+class Layer:
+    index: int
+    first: int  # the number of its first expert among those of all layers
+    stacks: Stacks
+    matrices: list[_native.Matrix]
+    share: float  # of its experts, that memory has room for
+    is_own: NDArray[np.bool_]  # false for an expert that a device holds for good
+    jobs: dict[int, Job] = field(default_factory=dict)  # by expert, while they run
+    loaded: int = 0  # counts an expert each time that it comes
+
+    @cached_property
+    def count(self) -> int:
+        return expert_count(self.stacks)
+
+    @property
+    def own(self) -> Numbers:
+        return self.is_own.nonzero()[0]
+
+    @property
+    def quota(self) -> Numbers:
+        """The experts that are loaded without being asked for."""
+        return self.own[: int(self.share * self.count)]
+
+    @cached_property
+    def bands(self) -> list[Band]:
+        return bands_of(zip(self.stacks, self.matrices, strict=True))
+
+    @cached_property
+    def depth(self) -> int:
+        """The most experts in a job: neighbours share a read."""
+        return min(band.depth for band in self.bands)
+
+
+class ExpertCache:
+    """Without `classes` every expert has a place of its own, and stays once it has come.
+
+    An expert that was fetched stays at least until the turn changes.
+    """
+
+    def __init__(
+        self, store: WeightStore, layers: Sequence[Stacks], classes: Sequence[SlotClass] = ()
+    ) -> None:
+        self.readers = store.readers
+        self._table = SlotTable(store, layers, classes) if classes else None
+        shares = {layer: each.count / each.experts for each in classes for layer in each.layers}
+        firsts = [0, *accumulate(map(expert_count, layers))]
+        self.layers = []
+        for index, stacks in enumerate(layers):
+            share, is_own = shares.get(stacks, 1), np.ones(expert_count(stacks), np.bool_)
+            matrices = list(map(store.matrix, stacks))
+            self.layers.append(Layer(index, firsts[index], stacks, matrices, share, is_own))
+        # The last entry of each stands for nobody.
+        self._present, self._coming, self._pinned = np.zeros((3, firsts[-1] + 1), np.bool_)
+        self._turn: object = None
+        self._wanted = sum(len(layer.quota) for layer in self.layers)
+        self._problem: BaseException | None = None
+
+    def is_complete(self, layer: Layer) -> bool:
+        return not self._table and layer.loaded == layer.count
+
+    def state(self) -> LoadState:
+        done = min(self._wanted, sum(layer.loaded for layer in self.layers))
+        return LoadState(done, self._wanted, self._problem)
+
+    def leave_out(self, layer: Layer, experts: Numbers) -> None:
+        """Those that no step will ask for."""
+        layer.is_own[experts] = False
+        self._wanted = sum(len(layer.quota) for layer in self.layers)
+
+    def note_picks(self, layer: Layer, picks: Numbers, rows: int) -> None:
+        if self._table:
+            self._table.note_picks(layer.first, picks, rows)
+
+    def fetch(
+        self, layer: Layer, experts: Numbers, turn: object, is_scan: bool = False
+    ) -> dict[int, Job]:
+        """Starts on those that are absent, and gives the job of each."""
+        with self.readers.lock:
+            numbers = layer.first + experts
+            for expert in experts[self._coming[numbers]].tolist():
+                self.readers.hurry(layer.jobs[expert])
+            if turn != self._turn:
+                self._turn, self._pinned[:] = turn, False
+                self.readers.cancel_guesses()
+            self._pinned[numbers] = True
+            late = experts[~self._present[numbers]].tolist()
+            jobs = {expert: layer.jobs[expert] for expert in late if expert in layer.jobs}
+            while absent := [expert for expert in late if expert not in jobs]:
+                for job in self._start(layer, np.array(absent), layer.index if is_scan else None):
+                    self.readers.submit(job)
+                jobs |= {expert: layer.jobs[expert] for expert in absent if expert in layer.jobs}
+                if len(jobs) < len(late):  # guesses hold the slots
+                    self.readers.cancel_guesses()
+                    self.readers.ended.wait(0.01)
+            return jobs
+
+    def fetch_ahead(self, layer: Layer, experts: Numbers, is_scan: bool) -> None:
+        """Guesses, the likeliest first. The next turn drops those that have not begun."""
+        with self.readers.lock:
+            numbers = layer.first + experts
+            absent = experts[~(self._present[numbers] | self._coming[numbers])]
+            pinned = self._pinned[numbers]
+            self._pinned[numbers] = True
+            for job in self._start(layer, absent, layer.index - 1 if is_scan else None):
+                self.readers.submit(job, urgent=False)
+            self._pinned[numbers] = pinned
+
+    def wait(
+        self, layer: Layer, jobs: dict[int, Job], tick: Callable[[], None]
+    ) -> dict[int, BaseException]:
+        """Gives the experts that could not be read. None fails for a neighbour's sake."""
+        self.readers.wait(list(jobs.values()), tick)
+        failed = {}
+        for expert in [expert for expert, job in jobs.items() if job.error]:
+            again = self.fetch(layer, np.array([expert]), self._turn).values()
+            self.readers.wait(again, tick)
+            if error := next((job.error for job in again), None):
+                failed[expert] = error
+        return failed
+
+    def bring(self, layer: Layer, experts: Numbers, tick: Callable[[], None]) -> None:
+        """Between steps. Raises what a read raised."""
+        for error in self.wait(layer, self.fetch(layer, experts, object()), tick).values():
+            raise error
+
+    def fill_in_background(self) -> None:
+        self.readers.in_background(self._filling())
+
+    def fill(self, progress: Progress | None) -> None:
+        """Between steps, loads all that the background would."""
+
+        def tick() -> None:
+            if progress:
+                progress(LOADING_EXPERTS, *self.state()[:2])
+
+        for layer in self.layers:
+            self.bring(layer, layer.quota, tick)
+
+    def _filling(self) -> Iterator[Job]:
+        for layer in self.layers:
+            quota = layer.quota
+            for first in range(0, len(quota), layer.depth):
+                experts = quota[first : first + layer.depth]
+                while True:
+                    absent = experts[~(self._present | self._coming)[layer.first + experts]]
+                    if self._table:
+                        absent = absent[: self._table.free_count(layer.index)]
+                    if not len(absent):
+                        break
+                    run = absent[absent - absent[0] == np.arange(len(absent))]
+                    experts = experts[experts > run[-1]]
+                    yield from self._start(layer, run, None)
+
+    def _start(self, layer: Layer, experts: Numbers, scan_at: int | None) -> list[Job]:
+        """Jobs for as many of the first experts as find a slot."""
+        if self._table and len(experts):
+            held = self._pinned | self._coming
+            slots, leaving = self._table.take(layer.index, layer.first + experts, held, scan_at)
+            self._present[leaving], experts = False, experts[: len(slots)]
+            for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True):
+                _native.move_to_slot(layer.matrices, expert, slot)
+        self._coming[layer.first + experts] = True
+        runs: list[range] = []
+        for expert in experts.tolist():
+            if runs and runs[-1].stop == expert and len(runs[-1]) < layer.depth:
+                runs[-1] = range(runs[-1].start, expert + 1)
+            else:
+                runs.append(range(expert, expert + 1))
+        jobs = []
+        for run in runs:
+            pieces = (piece for band in layer.bands for piece in band.pieces(run))
+            jobs.append(Job(pieces, partial(self._end, layer, run)))
+            layer.jobs |= dict.fromkeys(run, jobs[-1])
+        return jobs
+
+    def _end(self, layer: Layer, run: range, job: Job) -> None:
+        numbers = slice(layer.first + run.start, layer.first + run.stop)
+        self._coming[numbers], self._present[numbers] = False, not job.error
+        for expert in run:
+            del layer.jobs[expert]
+        if not job.error:
+            layer.loaded += len(run)
+            return
+        if self._table:
+            self._table.release(layer.index, numbers)
+        if not isinstance(job.error, InterruptedError):
+            self._problem = self._problem or job.error
