@@ -4,26 +4,33 @@ import random
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
-from runtime.backends.pipeline.pieces import in_pieces
 
+from runtime.backends.common.pieces import in_pieces
 from runtime.engine import Engine
 from runtime.engine.batching import SequenceChunk, build_batch, in_chunks
 from runtime.engine.cache.disk import DiskCache
+from runtime.families import build_graph
 from runtime.graph import ops
+from runtime.graph.batch import NO_ADAPTER
 from runtime.graph.graph import EVERY_ROW
+from runtime.graph.passes.lora import LowRank, Updates, with_lora
 from runtime.graph.passes.rows import op_lookbacks, trimmed, window_lookbacks
 from runtime.graph.passes.seeds import SEED, HeadGraphs, with_seed
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from runtime.loader import Loader
+from runtime.locate import open_checkpoint
 from runtime.machine import read_machine
 from support.backend_runs import BYTE_NOISE, opened, worst_error
 from support.engine_jobs import finish, submit
 from support.hybrid import hybrid, tiny_graph
 from support.machine_tree import write_machine
 from support.random_graphs import Blocks, ending_in, graph_to
+from support.tiny_deepseek41 import write_folder
 from support.tiny_models import tiny_model
 
 TOKENS = np.random.default_rng(0).integers(6, 32, size=400).tolist()
@@ -39,7 +46,18 @@ def layers(*windows):
     return ending_in(x)
 
 
+@cache
+def _folder():
+    return TemporaryDirectory()
+
+
+@cache
+def v41():
+    return build_graph(open_checkpoint(write_folder(Path(_folder().name) / "m")))
+
+
 GRAPHS = {
+    "V4.1": v41,
     "windows above": lambda: layers(9, 0, 70, 9, 9),
     "windows alone": lambda: layers(5, 40),
     "shared caches": lambda: tiny_graph("gemma4-shared"),
@@ -62,6 +80,10 @@ def test_layers_that_share_caches_need_no_early_row():
     graph = GRAPHS["shared caches"]()
     assert set(lookbacks_of(graph, ops.Cache)) == {EVERY_ROW}
     assert lookbacks_of(graph, ops.Attend).count(0) > 1
+
+
+def test_the_upper_half_of_v4_1_needs_a_window_more_with_each_layer():
+    assert lookbacks_of(v41(), ops.Attend) == [*[EVERY_ROW] * 4, 21, 14, 7, 0]
 
 
 def test_a_last_layer_alone_is_not_spared():
@@ -99,14 +121,19 @@ def test_skipped_rows_are_not_cached():
             assert written_pages(backend) == [page >= first for page in range(6)]
 
 
-@pytest.mark.parametrize("lookback", [8, 16, 85])
-def test_one_row_fewer_in_any_tier_changes_the_bits(lookback):
+@pytest.mark.parametrize(
+    ("name", "lookback"),
+    [*(("windows above", n) for n in (8, 16, 85)), *(("V4.1", n) for n in (7, 14, 21, 28))],
+)
+def test_one_row_fewer_in_any_tier_changes_the_bits(name, lookback):
+    """Of some prompt: after several layers, a 16-bit cache may round one row's part away."""
+
     def logits(graph, short=None):
         with opened(graph, deterministic=True) as backend:
             backend._tiers = [n - (n == short) for n in backend._tiers]
-            return last_logits(backend).tobytes()
+            return [last_logits(backend, lookback + more).tobytes() for more in range(2, 10)]
 
-    graph = layers(9, 0, 70, 9, 9)
+    graph = GRAPHS[name]()
     assert logits(graph) == logits(trimmed(graph)) != logits(trimmed(graph), lookback)
 
 
@@ -163,6 +190,21 @@ def test_embeddings_and_per_token_outputs_keep_their_rows():
     (theirs, whole), (ours, kept) = results
     whole[1:-6] = 0
     assert (ours == theirs).all() and (kept == whole).all()
+
+
+def test_each_sequence_keeps_its_adapter():
+    blocks, plain = Blocks(), layers(0, 9, 9)
+    shapes = {op.weight: op.weight.shape for op in plain.ops if isinstance(op, ops.Linear)}
+    factors = {
+        weight: LowRank(blocks.matrix(2, 4, columns), blocks.matrix(2, rows, 4))
+        for weight, (rows, columns) in shapes.items()
+    }
+    graph = with_lora(plain, Updates(factors))
+    batch, results = replace(mixed_batch(), adapters=np.int32([0, NO_ADAPTER, 1])), []
+    for each in (graph, trimmed(graph)):
+        with opened(each, deterministic=True, context=1024) as backend:
+            results.append(backend.step(batch))
+    assert results[0].tobytes() == results[1].tobytes()
 
 
 def test_stages_hand_on_only_the_rows_that_later_ones_read():

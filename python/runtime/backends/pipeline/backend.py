@@ -152,11 +152,12 @@ def _load_stage(
 ) -> Backend:
     machine = options.limited(ranks.share_of(read_machine()))
     facts = {"memory": machine.available_memory, "sequences": options.max_sequences}
-    hosts = ring.gather(facts | {"model": outline(graph)})
+    hosts = ring.gather(facts | {"model": f"{outline(graph)} {graph.lookbacks}"})
     if others := [rank for rank, host in enumerate(hosts) if host["model"] != hosts[0]["model"]]:
         with suppress(ModelError):
             ring.gather({})  # nobody leaves before all know why
-        raise ModelError(f"rank {others[0]} has another model, precision or adapter than rank 0")
+        differing = "model, precision or adapter than rank 0, or differs in --all-rows"
+        raise ModelError(f"rank {others[0]} has another {differing}")
     stages = cut_graph(graph, [host["memory"] for host in (*hosts[1:], hosts[0])])
     threads = options.threads or max(1, machine.usable_threads // ranks.on_this_host)
 

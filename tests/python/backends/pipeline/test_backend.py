@@ -12,6 +12,7 @@ from runtime.backends.common.pools import shared_pools
 from runtime.backends.pipeline.backend import PipelineBackend, _run
 from runtime.engine import Engine
 from runtime.engine.batching import SequenceChunk, in_chunks
+from runtime.graph.passes.rows import trimmed
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from support.backend_runs import batch_of, feed, integers, opened
 from support.engine_jobs import complete
@@ -115,3 +116,25 @@ def test_a_failure_under_way_fails_one_later_step(pipeline):
 def test_outputs_that_no_piece_would_bring_back(pipeline, outputs):
     with pytest.raises(ValueError, match="out of range or of order"):
         pipeline.step(replace(batch_of((range(CHUNK), 0, [0])), outputs=integers(outputs)))
+
+
+def test_stages_that_skip_rows_change_no_bit_after_a_hit():
+    blocks, tokens = Blocks(), np.random.default_rng(0).integers(32, size=300).tolist()
+    x = blocks.embed(32)
+    for window in (0, 9, 20, 20):
+        x += blocks.attention(blocks.norm(x), 4, 2, window=window)
+
+    def answers(backend):
+        engine = Engine(backend)
+        return [complete(engine, tokens[:n], 1, top_logprobs=32)[1] for n in (250, 300, 200)]
+
+    options = {"chunk": 64, "deterministic": True}
+    first, last = cut_graph(trimmed(graph := ending_in(x)), [1, 1])
+    with opened(first, **options) as first, opened(last, **options) as last:
+        sizes = SIZES | {"chunk": 64, "piece": 24, "description": ""}
+        stages = [sizes | {"pools": stage.pools} for stage in (first, last)]
+        with closing(PipelineBackend(OneRankRing(first, stages), last, stages)) as backend:
+            ours = answers(backend)
+    with opened(graph, **options) as whole:
+        assert [update.tokens for update in ours] == [update.tokens for update in answers(whole)]
+    assert [update.cached_tokens for update in ours] == [0, 250, 128]
