@@ -19,6 +19,7 @@ namespace runtime {
 namespace {
 
 using Bytes = py::array_t<uint8_t, 0>;
+using Offsets = py::array_t<int64_t, py::array::c_style>;
 using MaybeCodebook = std::optional<std::shared_ptr<Codebook>>;
 
 Bytes read_bytes(SourceFile& file, int64_t offset, size_t length, Caching caching) {
@@ -31,6 +32,20 @@ Bytes read_bytes(SourceFile& file, int64_t offset, size_t length, Caching cachin
   const uint8_t* data = held->get();
   const py::capsule owner(held.release(), [](void* kept) { delete static_cast<Held*>(kept); });
   return Bytes(static_cast<py::ssize_t>(length), data, owner);
+}
+
+void announce(const SourceFile& file, const Offsets& offsets, size_t length) {
+  const py::gil_scoped_release release;
+  file.announce({offsets.data(), static_cast<size_t>(offsets.size())}, length);
+}
+
+// [offset][byte]
+Bytes read_each(const SourceFile& file, const Offsets& offsets, uint32_t length) {
+  Bytes rows({offsets.size(), py::ssize_t{length}});
+  uint8_t* target = rows.mutable_data();
+  const py::gil_scoped_release release;
+  file.read_each({offsets.data(), static_cast<size_t>(offsets.size())}, length, target);
+  return rows;
 }
 
 // `rows` is [matrix][row][byte].
@@ -63,7 +78,8 @@ void bind_files(py::module_& module) {
            }),
            "path"_a, "inode"_a, "size"_a, "modified_ns"_a)
       .def("read", read_bytes, "offset"_a, "length"_a, "caching"_a)
-      .def("check", &SourceFile::check, "descriptor"_a);
+      .def("announce", announce, "offsets"_a, "length"_a)
+      .def("read_each", read_each, "offsets"_a, "length"_a);
 }
 
 void bind_slots(py::module_& module) {

@@ -106,6 +106,23 @@ std::shared_ptr<const uint8_t> SourceFile::read(int64_t offset, size_t length, C
   return {buffer, buffer.get() + lead};
 }
 
+void SourceFile::announce(std::span<const int64_t> offsets, size_t length) const {
+  const Descriptor file(path_);
+  for (const int64_t offset : offsets)
+    posix_fadvise(file.number, offset, static_cast<int64_t>(length), POSIX_FADV_WILLNEED);
+}
+
+void SourceFile::read_each(std::span<const int64_t> offsets, size_t length, uint8_t* target) const {
+  const Descriptor file(path_);
+  check(file.number);
+  posix_fadvise(file.number, 0, 0, POSIX_FADV_RANDOM);
+  for (const int64_t offset : offsets) {
+    if (const int error = fill(file.number, target, offset, length, length)) fail(error);
+    target += length;
+  }
+  check(file.number);
+}
+
 void SourceFile::check(int descriptor) const {
   struct stat status{};
   if (fstat(descriptor, &status) != 0) fail(errno);

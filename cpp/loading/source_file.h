@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <unordered_map>
 
@@ -26,10 +27,14 @@ class SourceFile {
 
   // Any thread may call it. The bytes are those that the file had when it was first seen.
   std::shared_ptr<const uint8_t> read(int64_t offset, size_t length, Caching caching);
-  // Throws unless the descriptor is of this file, unchanged.
-  void check(int descriptor) const;
+  // Has the kernel start on equally long reads, so that a disk works on many at once.
+  void announce(std::span<const int64_t> offsets, size_t length) const;
+  // Those reads, one after the other in `target`, through the page cache.
+  void read_each(std::span<const int64_t> offsets, size_t length, uint8_t* target) const;
 
  private:
+  // Throws unless the descriptor is of this file, unchanged.
+  void check(int descriptor) const;
   bool is_cached(int descriptor, int64_t offset, size_t length) const;
   void note_read(int descriptor, int64_t offset, size_t length, bool drop);
 

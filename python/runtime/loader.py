@@ -147,7 +147,7 @@ class Loader:
         path = locate_model(model, hf=self.hf, offline=self.offline, progress=progress)
         checkpoint = overridden(open_checkpoint(path), self.override_kv or {}, self._rope_settings)
         if self.quantize is not None:
-            checkpoint = quantized(checkpoint, self.quantize)
+            checkpoint = quantized(checkpoint, self.quantize, tables=False)
         paths = (Path(os.path.expanduser(path)) for path in self._adapter_paths)  # noqa: PTH111
         return with_adapters(checkpoint, [read_adapter(path, checkpoint) for path in paths])
 

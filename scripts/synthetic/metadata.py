@@ -51,11 +51,12 @@ def write_v4_metadata(w: gguf.GGUFWriter, s: Shape) -> None:
 def write_keys(w: gguf.GGUFWriter, s: Shape, keys: dict[str, Any]) -> None:
     for key, value in keys.items():
         w.kv_data[0].pop(f"{s.arch}.{key}", None)
-        kinds = [Type.UINT32 if type(value) is int else None]
         if isinstance(value, np.ndarray | np.generic):  # whose exact type llama.cpp insists on
             kinds = [Type.ARRAY] * value.ndim + [Type[value.dtype.name.upper()]]
             value = value.tolist()
-        w.add_key_value(f"{s.arch}.{key}", value, kinds[0] or Type.get_type(value), *kinds[1:])
+        else:
+            kinds = [Type.UINT32 if type(value) is int else Type.get_type(value)]
+        w.add_key_value(f"{s.arch}.{key}", value, *kinds)
 
 
 def write_metadata(w: gguf.GGUFWriter, s: Shape) -> None:

@@ -21,6 +21,7 @@ from runtime.checkpoint.spellings import respelled
 from runtime.errors import ModelError
 from runtime.graph import Weight
 
+LOOKUP_TABLE = "per_layer_token_embd.weight"  # which is only ever read by row
 _ONE_EXPERT = re.compile(r"(ffn_(?:gate|up|down))\.(\d{1,9})(\.weight\w*)")
 _SMALL_MATRICES = re.compile(
     r".*(\.bias|ssm_[ad]|(ffn_gate_inp(_shexp)?|conv1d(_[qkv])?|hc_(\w+_)?fn|_ape|tid2eid)\.weight)"

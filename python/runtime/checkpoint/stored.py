@@ -48,34 +48,28 @@ class WeightFile:
 
     def read(self, offset: int, length: int) -> Bytes:
         """A read-only array. Raises ModelError if the file is no longer what it was."""
-        try:
+        with self._reporting():
             data = self._source.read(offset, length, CACHING.get())
-        except RuntimeError as error:
-            with blaming(self.path):
-                raise ModelError(str(error)) from None
         data.flags.writeable = False
         return data
 
-    def announce(self, offsets: list[int], length: int) -> None:
+    def announce(self, offsets: NDArray[np.int64], length: int) -> None:
         """Starts these reads, so that a disk works on many at once."""
-        with self._opened() as file:
-            for offset in offsets:
-                os.posix_fadvise(file, offset, length, os.POSIX_FADV_WILLNEED)
+        with self._reporting():
+            self._source.announce(offsets, length)
 
-    def read_each(self, offsets: list[int], length: int) -> Bytes:
+    def read_each(self, offsets: NDArray[np.int64], length: int) -> Bytes:
         """[offset, byte]"""
-        with self._opened() as file:
-            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
-            data = b"".join([os.pread(file, length, offset) for offset in offsets])
-        return np.frombuffer(data, np.uint8).reshape(len(offsets), length)
+        with self._reporting():
+            return self._source.read_each(offsets, length)
 
     @contextmanager
-    def _opened(self) -> Iterator[int]:
-        """A descriptor. Raises ModelError if the file has changed, also at the end."""
-        self.read(0, 0)
-        with blaming(self.path), self.path.open("rb", buffering=0) as file:
-            yield file.fileno()
-        self.read(0, 0)
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            with blaming(self.path):
+                raise ModelError(str(error)) from None
 
     def expect_size(self, needed: int) -> None:
         if needed > self.size:
@@ -110,9 +104,9 @@ class _StoredRows:
     def announce(self, rows: NDArray[np.int64]) -> None:
         self.file.announce(self._offsets(rows), self.layout.row_bytes)
 
-    def _offsets(self, rows: NDArray[np.int64]) -> list[int]:
+    def _offsets(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         self._check(int(rows.min()), int(rows.max()) + 1)
-        return list((self.offset + rows * self.layout.row_bytes).tolist())
+        return self.offset + rows * self.layout.row_bytes
 
     def _check(self, start: int, stop: int) -> None:
         name, rows = self.layout.name, self.layout.rows

@@ -17,6 +17,8 @@ from runtime.backends.cpu.plan import MemoryPlan, size_text
 from runtime.cli import flags
 from runtime.cli.common import Parser, printable, report_error
 from runtime.cli.obstacles import Findings, examine
+from runtime.graph import Graph
+from runtime.graph.ops import Lookup
 from runtime.loader import Loader
 from runtime.locate import locate_model, named_model
 from runtime.machine import Machine, read_machine
@@ -51,6 +53,7 @@ def main() -> int:
     on_disk = []
     if graph and plan and not found.obstacles:
         on_disk = outlook(graph, plan.share_on_disk, measures=not preview)
+    on_disk += describe_tables(graph) if graph else ()
     notes = (f"note: {printable(note)}" for note in found.notes)
     planned = [line for each in (plan, found.head) if each for line in each.lines()]
     print(*planned, *on_disk, *notes, "", sep="\n", flush=True)
@@ -100,6 +103,16 @@ def describe_machine(machine: Machine) -> Iterator[str]:
     yield f"NUMA nodes: {len(machine.nodes)}"
     for node in machine.nodes:
         yield f"  node {node.id}: {len(node.cores)} cores, {node.available_memory / 2**30:.1f} GiB"
+
+
+def describe_tables(graph: Graph) -> Iterator[str]:
+    if parameters := sum(table.rows * table.columns for table in graph.tables):
+        lookups = (op for op in graph.ops if isinstance(op, Lookup))
+        rows = sum(op.width // op.table.columns for op in lookups)
+        yield (
+            f"lookup tables: {parameters:,} parameters stay in the model's file, which must not"
+            f" move or change; a token reads {rows} row{'s' * (rows > 1)}"
+        )
 
 
 def find_gpus(root: Path) -> Iterator[str]:

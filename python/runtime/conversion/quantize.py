@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from runtime.checkpoint.checkpoint import Checkpoint
-from runtime.checkpoint.layout import stays_float32
+from runtime.checkpoint.layout import LOOKUP_TABLE, stays_float32
 from runtime.checkpoint.views import computed
 from runtime.conversion.k_quants import K_QUANTS
 from runtime.graph.weight import FLOAT_TYPES, Bytes, Weight, block_size
@@ -36,12 +36,17 @@ RECIPES = {
 _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0", "Q8_0": "F16", "Q5_0": "F16", "Q4_0": "F16"}
 
 
-def quantized(checkpoint: Checkpoint, type_name: str) -> Checkpoint:
-    """The same model, with each tensor encoded by the named recipe whenever it is read."""
+def quantized(checkpoint: Checkpoint, type_name: str, *, tables: bool = True) -> Checkpoint:
+    """The same model, with each tensor encoded by the named recipe whenever it is read.
+
+    Lookup `tables` are never loaded, so only a file gains by encoding them.
+    """
     if not (recipe := RECIPES.get(type_name.lower())):
         raise ValueError(f"cannot quantize to {type_name!r}; choose from {', '.join(RECIPES)}")
     tensors = {
         name: encoded(weight, _type_for(recipe, checkpoint, name))
+        if tables or name != LOOKUP_TABLE
+        else weight
         for name, weight in checkpoint.tensors.items()
     }
     labels = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
-from runtime.graph.ops import Embed, Input, Op, OutputRows
+from runtime.graph.ops import Embed, Input, Lookup, Op, OutputRows
 from runtime.graph.weight import Weight
 
 EVERY_ROW = 1 << 30  # a lookback longer than any text
@@ -76,6 +76,11 @@ class Graph:
     @property
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
+
+    @property
+    def tables(self) -> list[Weight]:
+        """Those that stay in the model's file, and are not among the `weights`."""
+        return list(dict.fromkeys(op.table for op in self.ops if isinstance(op, Lookup)))
 
     def weights_per_token(self) -> list[tuple[Weight, float]]:
         """Each weight that a decoded token multiplies by, and the share of it that is read."""

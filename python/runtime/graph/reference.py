@@ -53,9 +53,8 @@ class Reference:
     def evaluate(self, op: ops.Op, *xs: Rows) -> Rows:
         match op:
             case ops.Lookup():
-                return op.embeddings(np.vstack(list(map(op.rows, self._tokens)))).astype(
-                    self._dtype
-                )
+                found = op.table.pick_floats(np.vstack(list(map(op.rows, self._tokens))).ravel())
+                return found.reshape(-1, op.width).astype(self._dtype)
             case ops.Input():
                 return self._inputs[op.name].astype(self._dtype)
             case ops.Embed():

@@ -7,6 +7,7 @@ from runtime.backends.common.hardware import isa_name
 from runtime.cli.doctor import describe_machine, find_gpus, main
 from runtime.machine import read_machine
 from support.machine_tree import write_machine
+from support.tiny_deepseek41 import write_folder
 from support.tiny_models import tiny_model
 
 
@@ -33,6 +34,12 @@ def test_a_model_gets_its_plan_even_when_it_does_not_fit(command, known_limits, 
     assert too_long.status == 1
     assert f"cache of {2**24} tokens" in too_long.out and "is available" in too_long.err
     assert "bandwidth" in fits.out and "bandwidth" not in too_long.out
+
+
+def test_tables_are_said_to_stay_on_disk(command, known_limits, tmp_path):
+    out = command(main, "-m", write_folder(tmp_path / "v41", packed=True, draft=True)).out
+    assert "lookup tables: 23,296 parameters stay in the model's file" in out
+    assert "a token reads 12 rows" in out and "DSpark head: " in out
 
 
 def test_offline_the_hub_is_not_asked(command, monkeypatch, tmp_path):

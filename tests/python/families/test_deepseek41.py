@@ -7,15 +7,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from runtime.checkpoint.quantized.eight_bit import scaled_bytes
 from runtime.checkpoint.settings import Settings
 from runtime.conversion import quantized, save_gguf
 from runtime.errors import ModelError
 from runtime.families import build_graph
-from runtime.families.common.engram import token_keys
+from runtime.families.common.engram import config_keys, token_keys
 from runtime.families.common.streams import LaggedConnections
 from runtime.graph import ops
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from runtime.graph.reference import Reference
+from runtime.graph.weight import Weight
 from runtime.locate import open_checkpoint
 from runtime.machine import read_machine
 from support.backend_runs import feed, logits_of, worst_error
@@ -90,6 +92,36 @@ def test_fp8_tiles_and_mxfp4_stay_packed_and_keep_their_values(folder, packed):
     )
 
 
+def stored(name, kind, values):
+    return Weight(name, values.shape, kind, lambda start, stop: values[start:stop].view(np.uint8))
+
+
+def test_fp8_tiles_of_any_scales_round_only_subnormals():
+    import torch
+
+    random = np.random.default_rng(0)
+    codes = (random.integers(127, size=(70, 160)) | random.integers(2, size=(70, 160)) << 7).astype(
+        "u1"
+    )
+    scales = np.exp2(random.integers(-26, 0, (3, 5))).astype(np.float32)
+
+    def joined():
+        parts = {"w": stored("w", "F8_E4M3", codes), "w_scale": stored("s", "F32", scales)}
+        return scaled_bytes(parts, "w", (32, 32)).floats()
+
+    each = scales.repeat(32, axis=0)[:70].repeat(32, axis=1)
+    largest = np.maximum.reduceat(each, [0, 128], axis=1).repeat([128, 32], axis=1)
+    values = torch.from_numpy(codes).view(torch.float8_e4m3fn).float() * torch.from_numpy(
+        each / largest
+    )
+    np.testing.assert_array_equal(
+        joined(), values.to(torch.float8_e4m3fn).float().numpy() * largest
+    )
+    scales[1, 2] *= 3
+    with pytest.raises(ModelError, match="not a power of two"):
+        joined()
+
+
 def test_llama_cpp_converts_to_the_same_keys_and_values(folder, converted):
     ours, theirs = open_checkpoint(folder), open_checkpoint(converted[0])
     for key, value in theirs.metadata.items():
@@ -135,6 +167,15 @@ def test_fails_if_a_branch_reads_by_its_own_weights(folder, monkeypatch):
 
     monkeypatch.setattr(LaggedConnections, "through", through)
     assert error_of(logits_of(build_graph(open_checkpoint(folder)), TOKENS)) > 0.05
+
+
+def test_the_published_model_s_hashes():
+    """The multipliers are those in llama.cpp's tests, and the sizes those in the model's config."""
+    config = {"engram_layer_ids": [1, 14], "engram_num_embeddings": [384006168, 384016682]}
+    config |= {"engram_vocab_size": 16000000, "engram_compressed_vocab_size": 99092}
+    keys = config_keys(Settings(config | {"engram_n_heads": 8, "engram_head_dim": 256}))
+    assert keys["ple.layer_multipliers"][::4] == [76632096046245, 67716810739261]
+    assert keys["ple.head_offsets"][24] == 384006168
 
 
 def test_tokens_that_are_spelled_alike_share_an_id():

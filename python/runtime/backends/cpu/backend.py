@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from runtime import _native
 from runtime.backends.common.late.room import outlook
-from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import context_text
 from runtime.backends.common.slices import padded
+from runtime.backends.common.tables import TableInputs
 from runtime.backends.common.tiers import Tiered, in_tiers
 from runtime.backends.cpu.assembly import assemble
 from runtime.backends.cpu.page_image import PageImage
@@ -37,7 +37,7 @@ class CpuBackend:
         plan.check()
         self.vocab_size = graph.vocab_size
         self._result_width = next(iter(graph.outputs.values())).width
-        self._ngrams = NgramInputs(graph.inputs.values(), plan.pools[0].pages)
+        self._tables = TableInputs(graph.inputs.values(), plan.pools[0].pages)
         self._tiers = plan.spec.tiers()
         self._latest: Tiered | None = None
         self.chunk = plan.chunk
@@ -57,7 +57,7 @@ class CpuBackend:
         self._images = [
             PageImage(
                 (pair for pair in built.caches.items() if pair[0].window == pool.window),
-                () if pool.window else self._ngrams.pages,
+                () if pool.window else self._tables.pages,
             )
             for pool in self.pools
         ]
@@ -70,7 +70,7 @@ class CpuBackend:
         )
 
     def step(self, batch: Batch) -> Floats:
-        with self._ngrams.added_to(batch) as whole:
+        with self._tables.added_to(batch) as whole:
             self._latest = in_tiers(whole, self._tiers)
             if not self._late or self._late.is_complete:
                 return self._step(self._latest.batch)

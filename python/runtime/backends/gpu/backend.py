@@ -16,9 +16,9 @@ import torch
 from runtime import _native
 from runtime.backends.common.late.room import outlook
 from runtime.backends.common.late.supply import LateExperts
-from runtime.backends.common.ngrams import NgramInputs
 from runtime.backends.common.pools import context_text, pages_for
 from runtime.backends.common.store import WeightStore
+from runtime.backends.common.tables import TableInputs
 from runtime.backends.common.tiers import Tiered, in_tiers
 from runtime.backends.cpu.plan import size_text
 from runtime.backends.gpu.buckets import Bucket, Shape, shape_for
@@ -68,7 +68,7 @@ class HybridBackend:
         self.on_loading: Progress | None = None
         self._late: LateExperts | None = None
         self.vocab_size = plan.vocab_size
-        self._ngrams = NgramInputs(plan.graph.inputs.values(), plan.pools[0].pages)
+        self._tables = TableInputs(plan.graph.inputs.values(), plan.pools[0].pages)
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
@@ -145,7 +145,7 @@ class HybridBackend:
         return late.checked(batch, results, self._latest.rows if self._latest else None)
 
     def _whole_step(self, batch: Batch) -> Floats:
-        with self._ngrams.added_to(batch) as whole:
+        with self._tables.added_to(batch) as whole:
             places = locate(whole, self.vocab_size, self.pools)
             if not self.state_count:
                 stateless = whole if whole.states is None else replace(whole, states=None)
@@ -253,7 +253,7 @@ class HybridBackend:
         """Every part of a pool, as `[page, byte]`."""
         if pool == len(self.pools):
             return [*self.interpreter.state_slots(), torch.from_numpy(self._journals.slots)]
-        tokens = () if pool else map(torch.from_numpy, self._ngrams.pages)
+        tokens = () if pool else map(torch.from_numpy, self._tables.pages)
         return [*self.interpreter.cache_pages(pool), *tokens]
 
     def _page_parts(

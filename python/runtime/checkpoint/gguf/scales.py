@@ -7,7 +7,7 @@ whatever it makes of those.
 import numpy as np
 
 from runtime.checkpoint.layer import Tensors
-from runtime.checkpoint.layout import HARMLESS_EXTRA
+from runtime.checkpoint.layout import HARMLESS_EXTRA, LOOKUP_TABLE
 from runtime.checkpoint.quantized.eight_bit import scaled_table
 from runtime.checkpoint.quantized.nvfp4 import scaled_nvfp4, scales_by_row
 from runtime.checkpoint.quantized.parts import VALUES_PER_JOIN, take
@@ -22,7 +22,6 @@ _HALVES = {"Q2_K": (80, 2), "Q3_K": (108, 1), "Q6_K": (208, 1), "TQ1_0": (52, 1)
 _HALVES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))
 _HALVES |= dict.fromkeys(("Q1_0", "Q2_0", "Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), (0, 1))
 _HALVES |= dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), (0, 1))
-_TABLE = "per_layer_token_embd.weight"  # which is read by row
 _ONE = Weight("one", (1,), "F32", lambda start, stop: np.ones((1, 1), "f4").view(np.uint8))
 
 
@@ -58,7 +57,7 @@ def _scale_is_the_routers(stem: str, tensors: Tensors) -> bool:
 def _scaled(weight: Weight, scale: Weight) -> Weight:
     if weight.type == "NVFP4":
         return scaled_nvfp4(weight, scale)
-    if weight.name == _TABLE and (weight.type == "F8_E4M3" or scale.shape == (1,)):
+    if weight.name == LOOKUP_TABLE and (weight.type == "F8_E4M3" or scale.shape == (1,)):
         expect_shape(scale, 1)
         return scaled_table(weight, scale)
     scales = scales_by_row(weight, scale)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.graph.ops.basic import Input, expect, expect_shape
-from runtime.graph.weight import Floats, Weight
+from runtime.graph.weight import Weight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,10 +38,6 @@ class Lookup(Input):
     def rows(self, text: NDArray[np.integer]) -> NDArray[np.int64]:
         """[tokens, rows that lie side by side]. Back ends refuse a token that is out of range."""
         return text.astype(np.int64).clip(0, self.table.rows - 1)[:, None]
-
-    def embeddings(self, rows: NDArray[np.int64]) -> Floats:
-        self.table.announce(rows.ravel())
-        return self.table.pick_floats(rows.ravel()).reshape(len(rows), self.columns)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
