@@ -1,6 +1,6 @@
 // Attention of many queries to one page. Lanes are keys or value columns, never queries, so a
 // query's result does not depend on which others share its tile.
-#include "kernels/strip.h"
+#include "kernels/in_place.h"
 
 namespace runtime::RUNTIME_ISA {
 namespace {
@@ -156,6 +156,24 @@ template <int Rows>
   }
 }
 
+template <int Rows>
+[[gnu::noinline]] void attend_in_place(const Attend& shared, ptrdiff_t first, int visible,
+                                       float* softmaxes, Prefetch& upcoming) {
+  const Attend job = shared;
+  RunFetcher fetcher{upcoming, ceil_div(kPageTokens * Rows, job.query_count)};
+  alignas(64) Scores scores[Rows];
+  score_in_place<Rows>(job.queries + first * job.key_width, job.key_width, job.rows, visible,
+                       fetcher, scores);
+  float scales[Rows];
+  weigh(shared, first, Rows, scores, softmaxes, scales);
+  const ptrdiff_t stride = job.value_width + kSoftmaxTail;
+  sum_in_place<Rows>(scores, job.rows, visible, job.value_column, job.value_width, fetcher,
+                     [&](ptrdiff_t r, ptrdiff_t column, F32 sums) RUNTIME_INLINE {
+                       store_unaligned(softmaxes + r * stride + column, sums * scales[r]);
+                     });
+  upcoming = fetcher.prefetch;
+}
+
 [[gnu::noinline]] void see_nothing(float* softmaxes, int count, ptrdiff_t value_width) {
   for (int r = 0; r < count; ++r, softmaxes += value_width + kSoftmaxTail) {
     for (ptrdiff_t i = 0; i < value_width + kSoftmaxTail; i += kLanes)
@@ -182,6 +200,8 @@ void attend(const Attend& job, Prefetch& prefetch) {
     float* top = level(job.depth, merges > 0 ? 0 : first);
     if (visible <= 0 || job.positions[first] - job.first_position + 1 - job.window >= kPageTokens) {
       see_nothing(top, Rows, job.value_width);
+    } else if (job.rows != nullptr) {
+      attend_in_place<Rows>(job, first, lesser(kPageTokens, visible), top, prefetch);
     } else {
       attend_tile<Rows>(job, first, lesser(kPageTokens, visible), top, prefetch);
     }

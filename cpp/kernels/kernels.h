@@ -128,6 +128,10 @@ struct Attend {
   float* softmaxes;  // [level][query]
   int depth;         // the levels in use
   int merges;
+  // If set, 64 readable kI16 rows that are used where they lie, with their values from
+  // `value_column`. `keys` and `values` then hold nothing but the scales.
+  const uint8_t* const* rows = nullptr;
+  int value_column = 0;
 };
 
 // Scores a page of packed keys for each run of `heads` queries: the sum of their products, each
