@@ -48,12 +48,12 @@ RUNTIME_INLINE inline void score_in_place(const float* queries, ptrdiff_t width,
       do {
         fetcher.step();
         for_each_sum<Rows, kKeys>([&](ptrdiff_t r, ptrdiff_t k) RUNTIME_INLINE {
-          sums[r][k].add(load_words(queries + r * width + word), load_words(keys[k] + kI16Codes + 4 * word));
+          sums[r][k].add(load_words(queries + r * width + word),
+                         load_words(keys[k] + kI16Codes + 4 * word));
         });
       } while ((word += kLanes) < width / 2);
-      for_each_sum<Rows, kKeys>([&](ptrdiff_t r, ptrdiff_t k) RUNTIME_INLINE {
-        products[r][key + k] = sums[r][k].finish();
-      });
+      for_each_sum<Rows, kKeys>([&](ptrdiff_t r, ptrdiff_t k)
+                                    RUNTIME_INLINE { products[r][key + k] = sums[r][k].finish(); });
     }
     for (int r = 0; r < Rows; ++r) {
       I32 vectors[kLanes];

@@ -59,8 +59,8 @@ void Attention::attend(const Step& /*step*/, const Tile& tile, int first_page, i
     Prefetch prefetch = (number + 1) * kPageTokens < end
                             ? source_->memory_of(pages[number + 1], tile.key_head)
                             : source_->memory_of(pages[first_page], tile.key_head + 1);
-    const PackedPage page = source_->pack({pages[number], tile.key_head, count}, work.keys,
-                                          work.values, work.scratch, prefetch);
+    const PackedPage page = source_->pack({pages[number], tile.key_head, count, tile.count},
+                                          work.keys, work.values, work.scratch, prefetch);
     attend_page(tile, page, {number, number * kPageTokens, number + 1 == end_page},
                 writer_.window(), pending, work.softmaxes, work, prefetch);
   }
@@ -72,7 +72,7 @@ Cost Attention::attend_cost(const Tile& tile, int first_page, int end_page) cons
     const int first = std::max(first_page * kPageTokens, first_key(position(tile, i)));
     return std::max(0, std::min(end_page * kPageTokens, position(tile, i) + 1) - first);
   };
-  return source_->pack_cost(keys_for(tile.count - 1)) +
+  return source_->pack_cost(keys_for(tile.count - 1), tile.count) +
          source_->attend_cost(keys_for(tile.count / 2), tile.count);
 }
 

@@ -11,13 +11,15 @@ constexpr double kPartialTime = 0.28;  // to write one, and again to merge it
 // Of a task, by which the slowest worker is late. It favours small tasks, which can be stolen.
 constexpr double kLateness = 0.15;
 constexpr int kMaxRounds = 8;
+constexpr double kCrowding = 1.7;  // how much slower memory is for each worker while all read it
+constexpr double kRemoteSlowness = 3.6;  // the same for another team's
 
 double pages_of(const AttentionJob& job, int first, int end) {
   return end - first - (end == job.end_page ? 1.0 - job.last_page_share : 0);
 }
 
 double page_time(int queries, const SplitRule& rule) {
-  return std::max(queries + rule.pack_time, rule.fetch_time);
+  return std::max(queries + rule.pack_time.for_tile(queries), rule.fetch_time);
 }
 
 double longest_task(const AttentionJob& job, const SplitRule& rule) {
@@ -35,7 +37,9 @@ int64_t partial_rows(const AttentionJob& job, const SplitRule& rule) {
 double merge_time(const AttentionJob& job, const SplitRule& rule, int workers) {
   if (!job.has_partials()) return 0;
   const int queries = rule.key_heads * job.queries / job.teams;
-  return rule.barrier_time + ceil_div(queries, workers) * job.runs() * kPartialTime;
+  return rule.barrier_time +
+         std::max<double>(ceil_div(queries, workers), kCrowding * queries / workers) * job.runs() *
+             kPartialTime;
 }
 
 double work_of(const AttentionJob& job, const SplitRule& rule) {
@@ -80,6 +84,8 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
   double total = 0;
   double merging = 0;
   double tasks = 0;  // of one team
+  double reading = 0;
+  double sending = 0;
   int64_t used = 0;
   for (AttentionJob& job : jobs) {
     const double share = work_of(job, rule) / work * (1 + 1e-9);
@@ -93,14 +99,18 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
     merging = std::max(merging, merge_time(job, rule, workers));
     total += count * time;
     tasks += count;
+    reading += rule.key_heads * job.pages() * rule.fetch_time / job.teams;
+    sending += count * job.tile * (kQueryTime + kPartialTime) * (job.teams - 1) / job.teams;
   }
   const double in_rounds = std::ceil(tasks / workers - 1e-9) * longest;
-  return std::min(in_rounds, total / workers + longest) + kLateness * longest + merging;
+  const double moving = std::max(kCrowding * reading, kRemoteSlowness * sending) / workers;
+  return std::max(std::min(in_rounds, total / workers + longest), moving) + kLateness * longest +
+         merging;
 }
 
 }  // namespace
 
-void split_jobs(std::span<AttentionJob> jobs, const SplitRule& rule, int workers) {
+double split_jobs(std::span<AttentionJob> jobs, const SplitRule& rule, int workers) {
   double work = 0;
   for (const AttentionJob& job : jobs) work += work_of(job, rule);
   int best_rounds = kMaxRounds;
@@ -112,7 +122,7 @@ void split_jobs(std::span<AttentionJob> jobs, const SplitRule& rule, int workers
       best_rounds = rounds;
     }
   }
-  cut_all(jobs, rule, best_rounds, workers, work);
+  return cut_all(jobs, rule, best_rounds, workers, work);
 }
 
 }  // namespace runtime

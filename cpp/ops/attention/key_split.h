@@ -11,6 +11,7 @@
 
 #include "base/arithmetic.h"
 #include "kernels/kernels.h"
+#include "ops/cache/key_source.h"
 #include "ops/step.h"
 
 namespace runtime {
@@ -49,15 +50,16 @@ struct AttentionJob {
 struct SplitRule {
   int key_heads;
   int max_tile;
-  int stack_rows;     // a task's room for softmaxes
-  int partial_rows;   // the team's
-  double pack_time;   // of a page
+  int stack_rows;    // a task's room for softmaxes
+  int partial_rows;  // the team's
+  PackTime pack_time;
   double fetch_time;  // of a page, which passes while the last is worked on
   double barrier_time;
 };
 
 // Cuts the jobs so that these workers, in each team, are predicted to finish soonest.
-void split_jobs(std::span<AttentionJob> jobs, const SplitRule& rule, int workers);
+// Returns that time.
+double split_jobs(std::span<AttentionJob> jobs, const SplitRule& rule, int workers);
 
 // The subtrees that wait for their right neighbours, during a walk over some pages.
 class PendingSubtrees {

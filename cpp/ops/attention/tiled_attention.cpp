@@ -15,9 +15,6 @@ constexpr int kMergeLevels = 32;
 // What a core multiplies in the time of a barrier, and of reading a byte from memory.
 constexpr double kBarrierMacs = 250e3;
 constexpr double kByteMacs = 8;
-// What each worker must be spared reading, to pay for two meetings of all the teams.
-constexpr int64_t kMinSparedBytes = 64 << 10;
-constexpr int kRemoteSlowness = 4;  // of a byte to or from another team, while all do the same
 
 }  // namespace
 
@@ -91,13 +88,19 @@ void TiledAttention::introduce(std::span<Op* const> twins, int /*team*/) {
 }
 
 // With a whole tile of queries of its own, a team is bound by arithmetic and not by its memory.
-int64_t TiledAttention::bytes_spared(const AttentionJob& job) const {
-  const int64_t teams = std::ssize(twins_);
+// And a short text's pages weigh less than the queries and results that would cross between teams.
+bool TiledAttention::may_pool(const AttentionJob& job) const {
   const int64_t queries = int64_t{job.sequence.length} * group_;
-  if (teams < 2 || queries >= rule_.max_tile) return 0;
   const int64_t sent = queries * (query_.width() + softmax_width_) * int64_t{sizeof(float)};
-  const int64_t spared = std::max<int64_t>(0, page_bytes_ * job.pages() - kRemoteSlowness * sent);
-  return rule_.key_heads * (spared - spared / teams);
+  return twins_.size() > 1 && queries < rule_.max_tile && page_bytes_ * job.pages() > 2 * sent;
+}
+
+double TiledAttention::split(bool pools, int workers) {
+  for (AttentionJob& job : jobs_) {
+    job.teams = pools && may_pool(job) ? static_cast<int>(twins_.size()) : 1;
+    job.queries = job.sequence.length * group_ * job.teams;
+  }
+  return split_jobs(jobs_, rule_, workers);
 }
 
 void TiledAttention::prepare(const Step& step, int workers) {
@@ -108,14 +111,12 @@ void TiledAttention::prepare(const Step& step, int workers) {
 
   // Teams that share keys must cut them alike, so all reckon with the smallest team's workers.
   const int common_workers = std::max(1, rule_.partial_rows / kPartialsPerWorker);
-  int64_t spared = 0;
-  for (const AttentionJob& job : jobs_) spared += bytes_spared(job);
-  is_pooled_ = spared >= kMinSparedBytes * common_workers;
-  for (AttentionJob& job : jobs_) {
-    job.teams = is_pooled_ && bytes_spared(job) > 0 ? static_cast<int>(twins_.size()) : 1;
-    job.queries = job.sequence.length * group_ * job.teams;
+  is_pooled_ = std::ranges::any_of(jobs_, [&](const auto& job) { return may_pool(job); });
+  if (is_pooled_) {
+    const double apart = split(false, common_workers);
+    is_pooled_ = split(true, common_workers) + 2 * rule_.barrier_time < apart;
   }
-  split_jobs(jobs_, rule_, is_pooled_ ? common_workers : workers);
+  if (!is_pooled_) split(false, workers);
 
   tasks_[0] = tasks_[1] = 0;
   for (AttentionJob& job : jobs_) {
@@ -196,10 +197,11 @@ void TiledAttention::attend_page(const Tile& tile, const PackedPage& page, const
                                  int window, PendingSubtrees& pending, float* softmaxes,
                                  const Workspace& work, Prefetch& prefetch) const {
   const int depth = pending.depth();
-  query_.kernels().attend({work.queries, work.positions, tile.count, page.keys, page.values,
-                           leaf.first_position, query_.width(), softmax_width_ - kSoftmaxTail,
-                           window, softmaxes, depth, pending.add(leaf.number, leaf.is_last)},
-                          prefetch);
+  query_.kernels().attend(
+      {work.queries, work.positions, tile.count, page.keys, page.values, leaf.first_position,
+       query_.width(), softmax_width_ - kSoftmaxTail, window, softmaxes, depth,
+       pending.add(leaf.number, leaf.is_last), page.rows, page.value_column},
+      prefetch);
 }
 
 void TiledAttention::scale_results(const Tile& tile, const KeySource& source,

@@ -15,8 +15,9 @@ namespace runtime {
 // What dense and sparse attention share: tasks that take a tile of queries through runs of pages,
 // and a second stage that merges the runs if they were tasks of their own (see key_split.h).
 //
-// Teams that keep copies of one cache would each read all the keys. Where those outweigh the
-// queries, the teams pool their queries instead and divide the pages. That changes no bit.
+// Teams that keep copies of one cache would each read all the keys. Where it is predicted to
+// repay two meetings, the teams pool their queries instead and divide the pages. That changes no
+// bit.
 class TiledAttention : public Op {
  public:
   // Room for so many partial results lets the cut be as fine as pays.
@@ -96,7 +97,8 @@ class TiledAttention : public Op {
   };
 
   bool is_shaped_like(const TiledAttention& other) const;
-  int64_t bytes_spared(const AttentionJob& job) const;
+  bool may_pool(const AttentionJob& job) const;
+  double split(bool pools, int workers);
   std::pair<int, int> own_tasks(const AttentionJob& job) const;
   Task task_of(const AttentionJob& job, int number) const;
   Owner owner_of(const Tile& tile, int i) const;

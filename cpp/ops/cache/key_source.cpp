@@ -7,16 +7,6 @@
 #include "base/error.h"
 
 namespace runtime {
-namespace {
-
-// The queries that could attend to a page in the time that it takes to pack it.
-int packing_time(CacheType type) {
-  if (type == CacheType::kFixed) return 0;
-  return type == CacheType::kI16 ? 4 : 13;
-}
-
-}  // namespace
-
 Prefetch GatheredRows::memory() {
   Prefetch* run = runs_.data();
   *run = {rows_[0], rows_[0]};
@@ -42,9 +32,9 @@ Prefetch KeySource::memory_of(int page, int head) const {
   return {rows, rows + kPageTokens * cache_->row_bytes()};
 }
 
-Cost KeySource::pack_cost(int keys) const {
+Cost KeySource::pack_cost(int keys, int queries) const {
   return {.memory_bytes = static_cast<double>(keys * cache_->row_bytes()),
-          .int16_macs = 1.0 * keys * packing_time(cache_->type()) * (key_width_ + value_width_)};
+          .int16_macs = keys * pack_time().for_tile(queries) * (key_width_ + value_width_)};
 }
 
 // A score's softmax takes about as long as 16 multiply-adds in floats.
@@ -78,20 +68,32 @@ int CachedKeys::query_tile() const {
   return std::clamp(kFloats / (key_width_ + value_width_), 64, 256);
 }
 
-double CachedKeys::pack_time() const { return packing_time(cache_->type()); }
+PackTime CachedKeys::pack_time() const {
+  if (cache_->type() == CacheType::kFixed) return {0};
+  if (cache_->type() != CacheType::kI16) return {13};
+  return {4, value_width_ > 0 && value_width_ % kValueStrip == 0};
+}
 
-PackedPage CachedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* /*scratch*/,
+PackedPage CachedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
                             Prefetch& prefetch) const {
   const uint8_t* first = cache_->rows(rows.page, rows.head);
   if (cache_->type() != CacheType::kI16)
     return pack_rows(first, rows.count, keys, values, prefetch);
   GatheredRows page;
   page.find(*cache_, &rows.page, rows.head, rows.count, [](int i) { return i; });
-  return gather(page, keys, values, nullptr);
+  return gather(page, rows.queries, keys, values, scratch);
 }
 
-PackedPage CachedKeys::gather(const GatheredRows& rows, float* keys, float* values,
+PackedPage CachedKeys::gather(const GatheredRows& rows, int queries, float* keys, float* values,
                               uint8_t* scratch) const {
+  if (pack_time().skips_for(queries)) {
+    auto* addresses = reinterpret_cast<const uint8_t**>(scratch);
+    std::copy_n(rows.rows(), kPageTokens, addresses);
+    float* key_scales = keys + ptrdiff_t{kPageTokens} * (key_width_ / 2);
+    for (int i = 0; i < rows.count(); ++i)
+      key_scales[i] = values[i] = load_unaligned<float>(addresses[i]);
+    return {keys, values, addresses, value_column_};
+  }
   if (cache_->type() == CacheType::kI16) {
     kernels_->gather_keys(rows.rows(), rows.count(), key_width_, keys);
     if (values != nullptr)

@@ -10,17 +10,33 @@
 
 namespace runtime {
 
-// The first `count` tokens of a page, for one head.
+// The first `count` tokens of a page, for some queries of one head.
 struct PageRows {
   int page;
   int head;
   int count;
+  int queries;
 };
 
 // As Kernels::attend reads them.
 struct PackedPage {
   const float* keys;
   const float* values;
+  const uint8_t* const* rows = nullptr;
+  int value_column = 0;
+};
+
+// What it takes to ready a page for a tile of queries, over one query's attention to it.
+struct PackTime {
+  double whole = 0;
+  bool is_optional = false;  // the rows can be used where they lie, which slows each query
+
+  bool skips_for(int queries) const { return is_optional && in_place(queries) < whole; }
+  double for_tile(int queries) const { return skips_for(queries) ? in_place(queries) : whole; }
+  bool operator==(const PackTime&) const = default;
+
+ private:
+  static double in_place(int queries) { return 0.5 + 0.22 * queries; }
 };
 
 // Up to a page's worth of one head's rows, from anywhere in a sequence.
@@ -60,9 +76,8 @@ class KeySource {
 
   // How many queries should share one packing of a page.
   virtual int query_tile() const = 0;
-  // The time to pack a page, over that of one query's attention to it.
-  virtual double pack_time() const = 0;
-  virtual Cost pack_cost(int keys) const;
+  virtual PackTime pack_time() const = 0;
+  virtual Cost pack_cost(int keys, int queries) const;
   Cost attend_cost(int keys, int queries) const;
   virtual size_t scratch_bytes() const { return 0; }
   // `keys` and `values` are room for the result, if it is not in the cache already.
@@ -94,16 +109,16 @@ class CachedKeys : public KeySource {
              int value_width);
 
   int query_tile() const override;
-  double pack_time() const override;
+  PackTime pack_time() const override;
+  size_t scratch_bytes() const override { return kPageTokens * cache_->row_bytes(); }
   PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
                   Prefetch& prefetch) const override;
   void scale_query(int head, float* query) const override;
   void scale_result(int head, float* result) const override;
 
-  // As `pack`, with `gather_bytes` of scratch. `values` may be null. The rows of a kFixed cache
-  // must be the first of a page.
-  PackedPage gather(const GatheredRows& rows, float* keys, float* values, uint8_t* scratch) const;
-  size_t gather_bytes() const { return kPageTokens * cache_->row_bytes(); }
+  // As `pack`. `values` may be null. The rows of a kFixed cache must be the first of a page.
+  PackedPage gather(const GatheredRows& rows, int queries, float* keys, float* values,
+                    uint8_t* scratch) const;
 
  private:
   PackedPage pack_rows(const uint8_t* first, int count, float* keys, float* values,

@@ -34,13 +34,13 @@ ExpandedKeys::ExpandedKeys(const Kernels& kernels, CachePtr cache, MatrixPtr lat
 }
 
 // A projection's multiply-add is taken to be as fast as attention's.
-double ExpandedKeys::pack_time() const {
-  return 1.0 * latent_width_ * (to_key_.weight().rows() + value_width_) /
-         (key_width_ + value_width_);
+PackTime ExpandedKeys::pack_time() const {
+  return {1.0 * latent_width_ * (to_key_.weight().rows() + value_width_) /
+          (key_width_ + value_width_)};
 }
 
 // All but one of the heads find the latents in a cache.
-Cost ExpandedKeys::pack_cost(int keys) const {
+Cost ExpandedKeys::pack_cost(int keys, int /*queries*/) const {
   Cost total = to_key_.cost(to_key_.weight().panels(), keys) +
                to_value_.cost(to_value_.weight().panels(), keys);
   const auto bytes = static_cast<double>(keys * cache_->row_bytes());

@@ -15,8 +15,8 @@ class ExpandedKeys : public KeySource {
 
   Prefetch memory_of(int page, int /*head*/) const override { return for_keys_.memory_of(page); }
   int query_tile() const override { return 1024; }
-  double pack_time() const override;
-  Cost pack_cost(int keys) const override;
+  PackTime pack_time() const override;
+  Cost pack_cost(int keys, int queries) const override;
   size_t scratch_bytes() const override;
   PackedPage pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,
                   Prefetch& prefetch) const override;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <span>
 #include <utility>
@@ -17,6 +18,9 @@ constexpr int kQueriesPerTile = 512;  // which stay in the second-level cache
 constexpr int kChoicesPerTile = 64;
 constexpr int kSampling = 8;      // keys for each that is sampled
 constexpr int kPagesPerRun = 16;  // with fewer, reading the queries is much of a task
+// In units of one query's scores for a page: to fetch a page, and to read a query.
+constexpr double kFetchTime = 16;
+constexpr double kQueryTime = 0.5;
 
 // The chosen spans that end after `key`.
 std::span<const int32_t> spans_from(const Candidates& within, int row, int key) {
@@ -104,7 +108,7 @@ struct Select::Workspace : ScratchLayout {
     const size_t choices = op.max_tile_ * op.rule_.groups;
     queries = take<float>(width * op.max_tile_ * op.heads_);
     keys = take<float>(width * kPageTokens);
-    copies = take<uint8_t>(op.keys_->gather_bytes());
+    copies = take<uint8_t>(op.keys_->scratch_bytes());
     ranks = take<int32_t>(choices * kPageTokens);
     best = take<int32_t>(choices * TopK::room(op.rule_.top_k));
   }
@@ -179,20 +183,36 @@ void Select::prepare(const Step& step, int workers) {
     const int segments = ceil_div(job.end_key - job.first_key, kSegmentTokens);
     const int64_t needed = int64_t{choices} * segments;
     job.tile = std::clamp(tokens / wanted, 1, max_tile_);
-    const int pages = job.pages();
-    if (tokens < wanted && pages > 1 && used + needed <= ranks_->capacity()) {
-      const int share = std::max(1, workers * job.sequence.length / tokens);
-      const int min_tiles = std::max(ceil_div(job.sequence.length, max_tile_), share / pages);
-      job.tile = ceil_div(job.sequence.length, min_tiles);
-      const int tiles = ceil_div(job.sequence.length, job.tile);
-      const int rounds = std::clamp(pages * tiles / share / kPagesPerRun, 1, kTasksPerWorker);
+    if (tokens < wanted && job.pages() > 1 && used + needed <= ranks_->capacity()) {
+      split_keys(job, std::max(1, workers * job.sequence.length / tokens));
       job.segments = segments;
-      job.runs = std::clamp(rounds * share / std::gcd(tiles, rounds * share), 1, pages);
       job.first_rank = static_cast<int>(std::exchange(used, used + needed));
     }
     std::ranges::copy(tasks_, job.first_task);
     tasks_[0] += ceil_div(job.sequence.length, job.tile) * job.runs;
     if (job.segments > 0) tasks_[1] += choices;
+  }
+}
+
+// Takes the tile with which these workers end soonest. Runs are whole pages, so a few long ones for
+// each token are often more even than many short ones for all.
+void Select::split_keys(Job& job, int workers) const {
+  const int tokens = job.sequence.length;
+  const int pages = job.pages();
+  const double pack_time = keys_->pack_time().whole + kFetchTime / 8;  // a fetch is not all hidden
+  double best = std::numeric_limits<double>::max();
+  for (int widest = std::min(tokens, max_tile_); widest > 0; --widest) {
+    const int tiles = ceil_div(tokens, widest);
+    const int tile = ceil_div(tokens, tiles);
+    const int rounds = std::clamp(pages * tiles / workers / kPagesPerRun, 1, kTasksPerWorker);
+    const int runs = std::clamp(rounds * workers / std::gcd(tiles, rounds * workers), 1, pages);
+    const double page_time = std::max(tile * heads_ + pack_time, kFetchTime);
+    const double task_time = ceil_div(pages, runs) * page_time + tile * heads_ * kQueryTime;
+    if (const double time = ceil_div(tiles * runs, workers) * task_time; time < best) {
+      best = time;
+      job.tile = tile;
+      job.runs = runs;
+    }
   }
 }
 
@@ -252,8 +272,9 @@ void Select::score(const Job& job, int token, int tokens, int first_key, int end
   for (int first = first_key; first < end_key; first += kPageTokens) {
     const int count = std::min(job.end_key - first, kPageTokens);
     if (first == wanted) {
-      const float* keys = has_pages ? reinterpret_cast<const float*>(next.next)
-                                    : keys_->gather(rows, work.keys, nullptr, work.copies).keys;
+      const float* keys =
+          has_pages ? reinterpret_cast<const float*>(next.next)
+                    : keys_->gather(rows, tokens * heads_, work.keys, nullptr, work.copies).keys;
       wanted = next_page(job, token, tokens, first + kPageTokens);
       Prefetch prefetch = next = find(wanted);
       kernels.score_keys({work.queries, tokens * heads_, heads_ / rule_.groups, keys,

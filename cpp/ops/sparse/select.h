@@ -69,6 +69,7 @@ class Select : public Op {
   class Chooser;
   struct Workspace;
 
+  void split_keys(Job& job, int workers) const;
   template <class Take>
   void score(const Job& job, int token, int tokens, int first_key, int end_key,
              const Workspace& work, Take take) const;

@@ -85,7 +85,7 @@ bool SparseAttention::lists_jobs_like(const TiledAttention& other) const {
 }
 
 size_t SparseAttention::source_scratch_bytes() const {
-  return std::max(sources_.front()->gather_bytes(), sources_.back()->gather_bytes());
+  return std::max(sources_.front()->scratch_bytes(), sources_.back()->scratch_bytes());
 }
 
 SparseAttention::List SparseAttention::list_of(size_t source, int row, int position) const {
@@ -159,7 +159,7 @@ void SparseAttention::attend_list(const Step& step, const Tile& tile, size_t ind
   find(part.first);
   PendingSubtrees pending;
   for (int number = part.first; number < part.end; ++number) {
-    const PackedPage page = source.gather(rows, work.keys, work.values, work.scratch);
+    const PackedPage page = source.gather(rows, tile.count, work.keys, work.values, work.scratch);
     find(number + 1);
     Prefetch prefetch = rows.memory();
     const Leaf leaf{number, (number - part.origin) * kPageTokens, number + 1 == part.end};
@@ -175,7 +175,8 @@ Cost SparseAttention::attend_cost(const Tile& tile, int first_page, int end_page
     if (first >= end) continue;
     const int most = list_of(index, tile.job->sequence.first_row, tile.job->sequence.past).most();
     const int keys = std::min(most, (end - origin) * kPageTokens) - (first - origin) * kPageTokens;
-    total += sources_[index]->pack_cost(keys) + sources_[index]->attend_cost(keys, tile.count);
+    total += sources_[index]->pack_cost(keys, tile.count) +
+             sources_[index]->attend_cost(keys, tile.count);
   }
   return total;
 }
