@@ -11,49 +11,62 @@ constexpr double kPartialTime = 0.28;  // to write one, and again to merge it
 // Of a task, by which the slowest worker is late. It favours small tasks, which can be stolen.
 constexpr double kLateness = 0.15;
 constexpr int kMaxRounds = 8;
-constexpr double kCrowding = 1.7;  // how much slower memory is for each worker while all read it
-constexpr double kRemoteSlowness = 3.6;  // the same for another team's
+// How much slower than alone a worker reads while all do: from its own memory, and another team's.
+constexpr double kCrowding = 1.7;
+constexpr double kRemoteCrowding = 3.6;
 
 double pages_of(const AttentionJob& job, int first, int end) {
   return end - first - (end == job.end_page ? 1.0 - job.last_page_share : 0);
 }
 
-double page_time(int queries, const SplitRule& rule) {
-  return std::max(queries + rule.pack_time.for_tile(queries), rule.fetch_time);
+// Of the tiles that read a page, all but one find it in a cache, which is twice as fast.
+double page_time(int queries, int tiles, const SplitRule& rule) {
+  return std::max(queries + rule.pack_time.for_tile(queries),
+                  rule.fetch_time * (tiles + 1) / (2 * tiles));
+}
+
+int end_of_lanes(const AttentionJob& job) {
+  return job.start_of(job.first_run() + job.lane_runs());
 }
 
 double longest_task(const AttentionJob& job, const SplitRule& rule) {
   const int last_lane = job.start_of(job.first_run() + job.lanes - 1);
-  const double pages = std::max(pages_of(job, last_lane, job.end_page),
+  const double pages = std::max(pages_of(job, last_lane, end_of_lanes(job)),
                                 1.0 * std::min(job.run, last_lane - job.first_page));
-  const double partials = job.has_partials() ? job.runs() - job.lanes + 1 : 0;
-  return pages * page_time(job.tile, rule) + job.tile * (kQueryTime + partials * kPartialTime);
+  const double partials = job.has_partials() ? job.lane_runs() - job.lanes + 1 : 0;
+  const double rows = job.tile * (kQueryTime + partials * kPartialTime);
+  return std::max({pages * page_time(job.tile, job.tiles(), rule) + rows,
+                   kCrowding * (pages * rule.fetch_time / job.tiles() + rows),
+                   kRemoteCrowding * rows * (job.teams - 1) / job.teams});
 }
 
 int64_t partial_rows(const AttentionJob& job, const SplitRule& rule) {
   return job.has_partials() ? int64_t{rule.key_heads} * job.runs() * (job.queries / job.teams) : 0;
 }
 
-double merge_time(const AttentionJob& job, const SplitRule& rule, int workers) {
+// `workers` is the job's share of a team.
+double merge_time(const AttentionJob& job, const SplitRule& rule, double workers) {
   if (!job.has_partials()) return 0;
-  const int queries = rule.key_heads * job.queries / job.teams;
-  return rule.barrier_time +
-         std::max<double>(ceil_div(queries, workers), kCrowding * queries / workers) * job.runs() *
-             kPartialTime;
+  const int queries = job.queries / job.teams;
+  const double each = rule.key_heads * queries / workers;
+  const double deferred = job.defers_last_run ? pages_of(job, end_of_lanes(job), job.end_page) : 0;
+  return rule.barrier_time + std::ceil(each) * deferred * page_time(1, queries, rule) +
+         std::max(std::ceil(each), kCrowding * each) * job.runs() * kPartialTime;
 }
 
 double work_of(const AttentionJob& job, const SplitRule& rule) {
-  return job.pages() * page_time(job.queries, rule) / job.teams;
+  return job.pages() * page_time(job.queries, 1, rule) / job.teams;
 }
 
 // Into at most `tasks` for each key head, unless even the widest tiles are more.
-void cut(AttentionJob& job, const SplitRule& rule, int tasks, int rounds, int workers,
+void cut(AttentionJob& job, const SplitRule& rule, int tasks, int rounds, double workers,
          int64_t room) {
   const int max_tile =
       std::min(rule.max_tile, rule.stack_rows / PendingSubtrees::max_levels(job.pages()));
   const int min_tiles = ceil_div(job.queries, max_tile);
   job.run = AttentionJob::kAllPages;
   job.lanes = 1;
+  job.defers_last_run = false;
   job.tile = ceil_div(job.queries, std::max(min_tiles, tasks));
   if (tasks < 2 * min_tiles) return;
 
@@ -69,9 +82,12 @@ void cut(AttentionJob& job, const SplitRule& rule, int tasks, int rounds, int wo
     for (other.lanes = std::max(2, runs - 1); other.lanes <= runs; ++other.lanes) {
       if (other.lanes * min_tiles > tasks || partial_rows(other, rule) > room) break;
       other.tile = ceil_div(job.queries, tasks / other.lanes);
-      if (const double time = time_of(other); time < best) {
-        best = time;
-        job = other;
+      for (const bool defers : {false, true}) {
+        other.defers_last_run = defers && other.lanes < runs;
+        if (const double time = time_of(other); time < best) {
+          best = time;
+          job = other;
+        }
       }
     }
   }
@@ -84,28 +100,23 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
   double total = 0;
   double merging = 0;
   double tasks = 0;  // of one team
-  double reading = 0;
-  double sending = 0;
   int64_t used = 0;
   for (AttentionJob& job : jobs) {
     const double share = work_of(job, rule) / work * (1 + 1e-9);
     const auto wanted = static_cast<int>(share * rounds * workers * job.teams / rule.key_heads);
-    cut(job, rule, wanted, rounds, workers, static_cast<int64_t>(share * rule.partial_rows));
+    cut(job, rule, wanted, rounds, share * workers,
+        static_cast<int64_t>(share * rule.partial_rows));
     job.first_partial = static_cast<int>(used);
     used += partial_rows(job, rule);
     const double count = 1.0 * rule.key_heads * job.tiles() * job.lanes / job.teams;
     const double time = longest_task(job, rule);
     longest = std::max(longest, time);
-    merging = std::max(merging, merge_time(job, rule, workers));
+    merging = std::max(merging, merge_time(job, rule, share * workers));
     total += count * time;
     tasks += count;
-    reading += rule.key_heads * job.pages() * rule.fetch_time / job.teams;
-    sending += count * job.tile * (kQueryTime + kPartialTime) * (job.teams - 1) / job.teams;
   }
   const double in_rounds = std::ceil(tasks / workers - 1e-9) * longest;
-  const double moving = std::max(kCrowding * reading, kRemoteSlowness * sending) / workers;
-  return std::max(std::min(in_rounds, total / workers + longest), moving) + kLateness * longest +
-         merging;
+  return std::min(in_rounds, total / workers + longest) + kLateness * longest + merging;
 }
 
 }  // namespace

@@ -34,7 +34,10 @@ struct AttentionJob {
 
   int tile = 0;
   int run = kAllPages;  // pages
-  int lanes = 1;        // one for each run, but the last may also take a short last run
+  // One for each run, but a short last run may go to the last lane, or be left to the tasks that
+  // merge. Those take a query each, which spreads it over all the workers.
+  int lanes = 1;
+  bool defers_last_run = false;
   int first_partial = 0;
   int first_task[2] = {};
 
@@ -43,6 +46,7 @@ struct AttentionJob {
   int first_run() const { return first_page / run; }
   int runs() const { return (end_page - 1) / run - first_run() + 1; }
   int start_of(int number) const { return std::clamp(number * run, first_page, end_page); }
+  int lane_runs() const { return runs() - (defers_last_run ? 1 : 0); }
   bool has_partials() const { return lanes > 1; }
 };
 

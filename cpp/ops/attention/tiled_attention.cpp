@@ -143,7 +143,7 @@ TiledAttention::Task TiledAttention::task_of(const AttentionJob& job, int number
   const int lane = number / tiles % job.lanes;
   return {{&job, number / tiles / job.lanes, first, std::min(job.tile, job.queries - first)},
           job.first_run() + lane,
-          job.first_run() + (lane + 1 == job.lanes ? job.runs() : lane + 1)};
+          job.first_run() + (lane + 1 == job.lanes ? job.lane_runs() : lane + 1)};
 }
 
 TiledAttention::Owner TiledAttention::owner_of(const Tile& tile, int i) const {
@@ -157,12 +157,7 @@ void TiledAttention::run(const Step& step, int stage, int task, uint8_t* scratch
   const AttentionJob& job = job_of(jobs_, stage, task);
   Workspace work(*this, scratch);
   if (stage == 1) {
-    const int key_head = (task - job.first_task[1]) / (job.queries / job.teams);
-    const int query = (task - job.first_task[1]) % (job.queries / job.teams);
-    const auto count = static_cast<int>(std::bit_ceil(0U + job.first_run() + job.runs()));
-    const float* total = merged(job, key_head, query, 0, count, work.softmaxes);
-    if (total != work.softmaxes) std::copy_n(total, softmax_width_, work.softmaxes);
-    finish(job, key_head, query, work.softmaxes);
+    merge(step, tile_to_merge(job, task), work);
     return;
   }
   const auto [tile, first_run, end_run] = task_of(job, task);
@@ -216,19 +211,42 @@ float* TiledAttention::partial(const AttentionJob& job, int key_head, int query,
 }
 
 // The subtree of `count` runs, some of which are the job's. It is a partial result, or in `room`.
-const float* TiledAttention::merged(const AttentionJob& job, int key_head, int query, int first_run,
-                                    int count, float* room) const {
-  if (count == 1) return partial(job, key_head, query, first_run);
+const float* TiledAttention::merged(const Query& query, int first_run, int count,
+                                    float* room) const {
+  const AttentionJob& job = *query.job;
+  if (count == 1) {
+    const ptrdiff_t index = first_run - job.first_run();
+    return index < job.lane_runs() ? query.partials + index * partials_->float_stride()
+                                   : query.deferred;
+  }
   const int middle = first_run + count / 2;
-  const auto half = [&](int first, float* place) {
-    return merged(job, key_head, query, first, count / 2, place);
-  };
+  const auto half = [&](int first, float* place) { return merged(query, first, count / 2, place); };
   if (middle <= job.first_run()) return half(middle, room);
   const float* earlier = half(first_run, room);
   if (middle >= job.first_run() + job.runs()) return earlier;
   query_.kernels().merge_softmaxes(earlier, half(middle, room + softmax_width_), 1,
                                    softmax_width_ - kSoftmaxTail, room);
   return room;
+}
+
+// One query of this team.
+TiledAttention::Tile TiledAttention::tile_to_merge(const AttentionJob& job, int task) const {
+  const int queries = job.queries / job.teams;
+  const int query = (task - job.first_task[1]) % queries;
+  const int first = (query / group_ * job.teams + rank_ % job.teams) * group_ + query % group_;
+  return {&job, (task - job.first_task[1]) / queries, first, 1};
+}
+
+void TiledAttention::merge(const Step& step, const Tile& tile, Workspace& work) const {
+  const AttentionJob& job = *tile.job;
+  const int end_run = job.first_run() + job.runs();
+  if (job.defers_last_run) attend(step, tile, job.start_of(end_run - 1), job.end_page, work);
+  const int query = owner_of(tile, 0).query;
+  float* total = work.softmaxes + softmax_width_;
+  // There are two runs at least, so the result is in the room.
+  merged({&job, partial(job, tile.key_head, query, job.first_run()), work.softmaxes}, 0,
+         static_cast<int>(std::bit_ceil(0U + end_run)), total);
+  finish(job, tile.key_head, query, total);
 }
 
 void TiledAttention::finish(const AttentionJob& job, int key_head, int query,
@@ -239,18 +257,27 @@ void TiledAttention::finish(const AttentionJob& job, int key_head, int query,
 
 Cost TiledAttention::cost(const Step& /*step*/, int stage, int task) const {
   const AttentionJob& job = job_of(jobs_, stage, task);
-  if (stage == 1) return Cost::of_floats((job.runs() + 1.0) * softmax_width_);
+  // Tiles that read the same pages are neighbours, so those come from memory once for them all.
+  const auto shared_by = [](int readers, Cost pages) {
+    pages.shared_bytes += pages.memory_bytes * (readers - 1) / readers;
+    pages.memory_bytes /= readers;
+    return pages;
+  };
+  if (stage == 1) {
+    const Cost merging = Cost::of_floats((job.lane_runs() + 1.0) * softmax_width_);
+    if (!job.defers_last_run) return merging;
+    const int first_page = job.start_of(job.first_run() + job.lane_runs());
+    return merging + Cost::of_floats(query_.width()) +
+           shared_by(job.queries / job.teams,
+                     attend_cost(tile_to_merge(job, task), first_page, job.end_page));
+  }
   const auto [tile, first_run, end_run] = task_of(job, task);
   Cost rows =
       Cost::of_floats(tile.count * (query_.width() + (end_run - first_run) * softmax_width_));
   rows.remote_bytes = rows.row_bytes * (job.teams - 1) / job.teams;
   rows.row_bytes -= rows.remote_bytes;
-  Cost pages = attend_cost(tile, job.start_of(first_run), job.start_of(end_run));
-  // The tiles of a lane are neighbours, so its pages come from memory once for them all.
-  const int readers = std::min(job.tiles(), std::max(1, tasks_[0]));
-  pages.shared_bytes += pages.memory_bytes * (readers - 1) / readers;
-  pages.memory_bytes /= readers;
-  return rows + pages;
+  return rows + shared_by(std::min(job.tiles(), std::max(1, tasks_[0])),
+                          attend_cost(tile, job.start_of(first_run), job.start_of(end_run)));
 }
 
 }  // namespace runtime

@@ -96,6 +96,13 @@ class TiledAttention : public Op {
     int query;  // among its own
   };
 
+  // One of this team's, whose runs are to be merged.
+  struct Query {
+    const AttentionJob* job;
+    const float* partials;
+    const float* deferred;  // the last run's softmax, unless it is among them
+  };
+
   bool is_shaped_like(const TiledAttention& other) const;
   bool may_pool(const AttentionJob& job) const;
   double split(bool pools, int workers);
@@ -103,8 +110,9 @@ class TiledAttention : public Op {
   Task task_of(const AttentionJob& job, int number) const;
   Owner owner_of(const Tile& tile, int i) const;
   float* partial(const AttentionJob& job, int key_head, int query, int run) const;
-  const float* merged(const AttentionJob& job, int key_head, int query, int first_run, int count,
-                      float* room) const;
+  const float* merged(const Query& query, int first_run, int count, float* room) const;
+  Tile tile_to_merge(const AttentionJob& job, int task) const;
+  void merge(const Step& step, const Tile& tile, Workspace& work) const;
   void finish(const AttentionJob& job, int key_head, int query, float* softmax) const;
 
   float scale_;

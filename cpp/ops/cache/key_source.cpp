@@ -7,6 +7,9 @@
 #include "base/error.h"
 
 namespace runtime {
+// Fitted to timings of both ways, on latents.
+double PackTime::in_place(int queries) { return 0.5 + 0.22 * queries; }
+
 Prefetch GatheredRows::memory() {
   Prefetch* run = runs_.data();
   *run = {rows_[0], rows_[0]};

@@ -36,7 +36,7 @@ struct PackTime {
   bool operator==(const PackTime&) const = default;
 
  private:
-  static double in_place(int queries) { return 0.5 + 0.22 * queries; }
+  static double in_place(int queries);
 };
 
 // Up to a page's worth of one head's rows, from anywhere in a sequence.

@@ -113,6 +113,32 @@ TEST_P(KeySplitTest, NoCutChangesABit) {
   }
 }
 
+// Tiles of many queries pack their pages, and those of few use the rows where they lie.
+TEST_P(KeySplitTest, PackingChangesNoBit) {
+  for (const bool gathers : {false, true}) {
+    Teams teams(tier(), {.heads = 64, .workers = 64, .window = 150, .gathers = gathers});
+    for (const int depth : {0, 17, 64, 300}) {
+      const Step step(batch_at({depth}, 1), {});
+      const Table packed = teams.run(step, 1);
+      for (const int workers : {11, 13, 16, 22, 32, 64})
+        EXPECT_EQ(teams.run(step, workers), packed) << depth << ", " << workers;
+    }
+  }
+}
+
+TEST_P(KeySplitTest, TheMergeTakesAShortLastRunAndChangesNoBit) {
+  for (const Shape& shape : {Shape{.heads = 32, .workers = 32}, Shape{4, 4, 8}}) {
+    Teams teams(tier(), shape);
+    const Step step(batch_at({8192}, 2), {});
+    const Table whole = teams.run(step, 1);
+    teams.introduce();
+    EXPECT_EQ(teams.run(step, shape.workers), whole);
+    EXPECT_EQ(teams.op(0).meets(0), shape.teams > 1);
+    ASSERT_GT(teams.op(0).tasks(1), 0);
+    EXPECT_GT(teams.op(0).cost(step, 1, 0).int16_macs, 0);
+  }
+}
+
 TEST_P(KeySplitTest, TeamsPoolLongContextsAndChangeNoBit) {
   Teams teams(tier(), {.heads = 3, .teams = 3, .workers = 2});
   const Step step(batch_at({70, 2111, 1500}, 2), {});
