@@ -35,22 +35,33 @@ void HeadWriter::start(float* softmaxes, int count) const {
   for (ptrdiff_t i = 1; i <= count; ++i) softmaxes[i * stride - kSoftmaxTail] = kNoScore;
 }
 
-void HeadWriter::finish(int row, int head, float* softmax) const {
+int HeadWriter::max_pieces() const {
+  const int turned = extras_.cos_sin ? extras_.cos_sin->width() / 2 : 1;
+  const auto divides_into = [&](int pieces) {
+    const int width = width_ / pieces;
+    return width_ % (pieces * kValueStrip) == 0 && extras_.turned_from % width + turned <= width;
+  };
+  int pieces = 1;
+  while (divides_into(2 * pieces)) pieces *= 2;
+  return pieces;
+}
+
+void HeadWriter::finish(int row, int head, float* softmax, int piece, int pieces) const {
   const Kernels& kernels = output_->kernels();
-  const float* tail = softmax + softmax_width(width_) - kSoftmaxTail;
+  const int width = width_ / pieces;
+  const int column = head * width_ + piece * width;
+  const float* tail = softmax + softmax_width(width) - kSoftmaxTail;
   float total = tail[1];
   if (!extras_.sinks.empty())
     total += std::exp2(extras_.sinks[head] * std::numbers::log2e_v<float> - tail[0]);
-  kernels.scale(softmax, 1 / total, width_, softmax);
-  if (const auto& table = extras_.cos_sin) {
-    kernels.rotate(softmax + extras_.turned_from, table->floats(row), table->width() / 2,
+  kernels.scale(softmax, 1 / total, width, softmax);
+  if (const auto& table = extras_.cos_sin; table && extras_.turned_from / width == piece) {
+    kernels.rotate(softmax + extras_.turned_from % width, table->floats(row), table->width() / 2,
                    extras_.pairing);
   }
-  if (extras_.gate) {
-    const float* gate = extras_.gate->floats(row) + extras_.gate_column + head * width_;
-    kernels.sigmoid_multiply(softmax, gate, width_);
-  }
-  output_->store(row, head * width_, softmax, width_);
+  if (const auto& gate = extras_.gate)
+    kernels.sigmoid_multiply(softmax, gate->floats(row) + extras_.gate_column + column, width);
+  output_->store(row, column, softmax, width);
 }
 
 }  // namespace runtime

@@ -33,7 +33,9 @@ class HeadWriter {
   void check_rows(const Step& step) const;
   // Makes `count` softmaxes that have seen no key.
   void start(float* softmaxes, int count) const;
-  void finish(int row, int head, float* softmax) const;
+  // The most equal pieces of whole strips, a power of two, in which a head can be finished.
+  int max_pieces() const;
+  void finish(int row, int head, float* softmax, int piece = 0, int pieces = 1) const;
 
  private:
   int width_;

@@ -8,7 +8,7 @@ namespace {
 
 constexpr double kQueryTime = 0.25;    // to read one and turn it to fixed point
 constexpr double kPartialTime = 0.28;  // to write one, and again to merge it
-// Of a task, by which the slowest worker is late. It favours small tasks, which can be stolen.
+// The slowest worker is late by this share of its work, unless the others can steal that much.
 constexpr double kLateness = 0.15;
 constexpr int kMaxRounds = 8;
 // How much slower than alone a worker reads while all do: from its own memory, and another team's.
@@ -50,8 +50,9 @@ double merge_time(const AttentionJob& job, const SplitRule& rule, double workers
   const int queries = job.queries / job.teams;
   const double each = rule.key_heads * queries / workers;
   const double deferred = job.defers_last_run ? pages_of(job, end_of_lanes(job), job.end_page) : 0;
-  return rule.barrier_time + std::ceil(each) * deferred * page_time(1, queries, rule) +
-         std::max(std::ceil(each), kCrowding * each) * job.runs() * kPartialTime;
+  const double tasks = std::ceil(each * job.pieces);
+  return rule.barrier_time + tasks * deferred * page_time(1, queries, rule) +
+         std::max(tasks / job.pieces, kCrowding * each) * job.runs() * kPartialTime;
 }
 
 double work_of(const AttentionJob& job, const SplitRule& rule) {
@@ -69,6 +70,8 @@ void cut(AttentionJob& job, const SplitRule& rule, int tasks, int rounds, double
   job.defers_last_run = false;
   job.tile = ceil_div(job.queries, std::max(min_tiles, tasks));
   if (tasks < 2 * min_tiles) return;
+  const auto spare = static_cast<unsigned>(workers * job.teams / rule.key_heads / job.queries);
+  job.pieces = std::clamp(static_cast<int>(std::bit_floor(spare)), 1, rule.max_pieces);
 
   const auto time_of = [&](const AttentionJob& each) {
     return rounds * longest_task(each, rule) + merge_time(each, rule, workers);
@@ -116,7 +119,8 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
     tasks += count;
   }
   const double in_rounds = std::ceil(tasks / workers - 1e-9) * longest;
-  return std::min(in_rounds, total / workers + longest) + kLateness * longest + merging;
+  const double busy = std::min(in_rounds, total / workers + longest);
+  return busy + (workers > 1 ? std::min(kLateness * busy, longest / 2) : 0) + merging;
 }
 
 }  // namespace

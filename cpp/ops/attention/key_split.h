@@ -38,6 +38,7 @@ struct AttentionJob {
   // merge. Those take a query each, which spreads it over all the workers.
   int lanes = 1;
   bool defers_last_run = false;
+  int pieces = 1;  // of a query's value columns, each merged by a task of its own
   int first_partial = 0;
   int first_task[2] = {};
 
@@ -56,6 +57,7 @@ struct SplitRule {
   int max_tile;
   int stack_rows;    // a task's room for softmaxes
   int partial_rows;  // the team's
+  int max_pieces;    // a power of two
   PackTime pack_time;
   double fetch_time;  // of a page, which passes while the last is worked on
   double barrier_time;

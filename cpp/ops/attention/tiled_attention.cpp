@@ -51,6 +51,7 @@ TiledAttention::TiledAttention(std::vector<HeadPart> query, int heads, float sca
            .max_tile = source.query_tile(),
            .stack_rows = kStackLevels * source.query_tile(),
            .partial_rows = partials_->capacity(),
+           .max_pieces = writer_.max_pieces(),
            .pack_time = source.pack_time(),
            .fetch_time = kByteMacs * static_cast<double>(page_bytes_) / page_macs,
            .barrier_time = kBarrierMacs / page_macs};
@@ -61,7 +62,8 @@ size_t TiledAttention::scratch_bytes() const { return Workspace(*this, nullptr).
 bool TiledAttention::is_shaped_like(const TiledAttention& other) const {
   const auto shape = [](const TiledAttention& op) {
     return std::tuple(op.query_.width(), op.softmax_width_, op.scale_, op.group_, op.page_bytes_,
-                      op.rule_.key_heads, op.rule_.pack_time, op.writer_.window());
+                      op.rule_.key_heads, op.rule_.pack_time, op.rule_.max_pieces,
+                      op.writer_.window());
   };
   return shape(*this) == shape(other);
 }
@@ -123,7 +125,7 @@ void TiledAttention::prepare(const Step& step, int workers) {
     std::ranges::copy(tasks_, job.first_task);
     const auto [first, end] = own_tasks(job);
     tasks_[0] += end - first;
-    if (job.has_partials()) tasks_[1] += rule_.key_heads * job.queries / job.teams;
+    if (job.has_partials()) tasks_[1] += rule_.key_heads * job.queries / job.teams * job.pieces;
   }
 }
 
@@ -157,7 +159,7 @@ void TiledAttention::run(const Step& step, int stage, int task, uint8_t* scratch
   const AttentionJob& job = job_of(jobs_, stage, task);
   Workspace work(*this, scratch);
   if (stage == 1) {
-    merge(step, tile_to_merge(job, task), work);
+    merge(step, tile_to_merge(job, task), (task - job.first_task[1]) % job.pieces, work);
     return;
   }
   const auto [tile, first_run, end_run] = task_of(job, task);
@@ -214,45 +216,51 @@ float* TiledAttention::partial(const AttentionJob& job, int key_head, int query,
 const float* TiledAttention::merged(const Query& query, int first_run, int count,
                                     float* room) const {
   const AttentionJob& job = *query.job;
+  const int width = piece_width(job);
   if (count == 1) {
     const ptrdiff_t index = first_run - job.first_run();
-    return index < job.lane_runs() ? query.partials + index * partials_->float_stride()
-                                   : query.deferred;
+    const float* whole = index < job.lane_runs()
+                             ? query.partials + index * partials_->float_stride()
+                             : query.deferred;
+    if (job.pieces == 1) return whole;
+    std::copy_n(whole + ptrdiff_t{query.piece} * width, width, room);
+    std::copy_n(whole + softmax_width_ - kSoftmaxTail, kSoftmaxTail, room + width);
+    return room;
   }
   const int middle = first_run + count / 2;
   const auto half = [&](int first, float* place) { return merged(query, first, count / 2, place); };
   if (middle <= job.first_run()) return half(middle, room);
   const float* earlier = half(first_run, room);
   if (middle >= job.first_run() + job.runs()) return earlier;
-  query_.kernels().merge_softmaxes(earlier, half(middle, room + softmax_width_), 1,
-                                   softmax_width_ - kSoftmaxTail, room);
+  query_.kernels().merge_softmaxes(earlier, half(middle, room + softmax_width_), 1, width, room);
   return room;
 }
 
 // One query of this team.
 TiledAttention::Tile TiledAttention::tile_to_merge(const AttentionJob& job, int task) const {
   const int queries = job.queries / job.teams;
-  const int query = (task - job.first_task[1]) % queries;
+  const int index = (task - job.first_task[1]) / job.pieces;
+  const int query = index % queries;
   const int first = (query / group_ * job.teams + rank_ % job.teams) * group_ + query % group_;
-  return {&job, (task - job.first_task[1]) / queries, first, 1};
+  return {&job, index / queries, first, 1};
 }
 
-void TiledAttention::merge(const Step& step, const Tile& tile, Workspace& work) const {
+void TiledAttention::merge(const Step& step, const Tile& tile, int piece, Workspace& work) const {
   const AttentionJob& job = *tile.job;
   const int end_run = job.first_run() + job.runs();
   if (job.defers_last_run) attend(step, tile, job.start_of(end_run - 1), job.end_page, work);
   const int query = owner_of(tile, 0).query;
   float* total = work.softmaxes + softmax_width_;
   // There are two runs at least, so the result is in the room.
-  merged({&job, partial(job, tile.key_head, query, job.first_run()), work.softmaxes}, 0,
+  merged({&job, partial(job, tile.key_head, query, job.first_run()), work.softmaxes, piece}, 0,
          static_cast<int>(std::bit_ceil(0U + end_run)), total);
-  finish(job, tile.key_head, query, total);
+  finish(job, tile.key_head, query, total, piece, job.pieces);
 }
 
-void TiledAttention::finish(const AttentionJob& job, int key_head, int query,
-                            float* softmax) const {
+void TiledAttention::finish(const AttentionJob& job, int key_head, int query, float* softmax,
+                            int piece, int pieces) const {
   writer_.finish(job.sequence.first_row + query / group_, key_head * group_ + query % group_,
-                 softmax);
+                 softmax, piece, pieces);
 }
 
 Cost TiledAttention::cost(const Step& /*step*/, int stage, int task) const {
@@ -264,11 +272,12 @@ Cost TiledAttention::cost(const Step& /*step*/, int stage, int task) const {
     return pages;
   };
   if (stage == 1) {
-    const Cost merging = Cost::of_floats((job.lane_runs() + 1.0) * softmax_width_);
+    const Cost merging =
+        Cost::of_floats((job.lane_runs() + 1.0) * (piece_width(job) + kSoftmaxTail));
     if (!job.defers_last_run) return merging;
     const int first_page = job.start_of(job.first_run() + job.lane_runs());
     return merging + Cost::of_floats(query_.width()) +
-           shared_by(job.queries / job.teams,
+           shared_by(job.queries / job.teams * job.pieces,
                      attend_cost(tile_to_merge(job, task), first_page, job.end_page));
   }
   const auto [tile, first_run, end_run] = task_of(job, task);

@@ -96,11 +96,12 @@ class TiledAttention : public Op {
     int query;  // among its own
   };
 
-  // One of this team's, whose runs are to be merged.
+  // A piece of one of this team's, whose runs are to be merged.
   struct Query {
     const AttentionJob* job;
     const float* partials;
     const float* deferred;  // the last run's softmax, unless it is among them
+    int piece;
   };
 
   bool is_shaped_like(const TiledAttention& other) const;
@@ -112,8 +113,12 @@ class TiledAttention : public Op {
   float* partial(const AttentionJob& job, int key_head, int query, int run) const;
   const float* merged(const Query& query, int first_run, int count, float* room) const;
   Tile tile_to_merge(const AttentionJob& job, int task) const;
-  void merge(const Step& step, const Tile& tile, Workspace& work) const;
-  void finish(const AttentionJob& job, int key_head, int query, float* softmax) const;
+  void merge(const Step& step, const Tile& tile, int piece, Workspace& work) const;
+  int piece_width(const AttentionJob& job) const {
+    return (softmax_width_ - kSoftmaxTail) / job.pieces;
+  }
+  void finish(const AttentionJob& job, int key_head, int query, float* softmax, int piece = 0,
+              int pieces = 1) const;
 
   float scale_;
   int content_;

@@ -13,6 +13,7 @@ namespace {
 constexpr int kWidth = 128;
 constexpr int kPages = 16;  // which a long sequence repeats in no order
 constexpr int kMaxRows = 16;
+constexpr int kTurned = 32;
 
 struct Shape {
   int heads;  // on each team
@@ -20,6 +21,7 @@ struct Shape {
   int workers = 1;
   int window = 0;
   bool gathers = false;  // each token its own rows, as sparse attention does
+  int turned_from = -1;  // if set, the results are turned, and have sinks and a gate
 };
 
 // Latent attention on several teams, whose workers are played in turn by one thread.
@@ -33,6 +35,12 @@ class Teams {
              kPages * kPageTokens);
     AttentionExtras extras;
     extras.window = shape.window;
+    if (shape.turned_from >= 0) {
+      extras.sinks.assign(shape.heads, 2);
+      extras.gate = rig_.holding(random.table(kMaxRows, shape.heads * kWidth));
+      extras.cos_sin = rig_.holding(random.table(kMaxRows, 2 * kTurned));
+      extras.turned_from = shape.turned_from;
+    }
     for (int team = 0; team < shape.teams; ++team) {
       outputs_.push_back(rig_.rows(kMaxRows, shape.heads * kWidth));
       const std::vector query{heads_of(rig_.holding(random.table(kMaxRows, shape.heads * kWidth)))};
@@ -136,6 +144,16 @@ TEST_P(KeySplitTest, TheMergeTakesAShortLastRunAndChangesNoBit) {
     EXPECT_EQ(teams.op(0).meets(0), shape.teams > 1);
     ASSERT_GT(teams.op(0).tasks(1), 0);
     EXPECT_GT(teams.op(0).cost(step, 1, 0).int16_macs, 0);
+  }
+}
+
+TEST_P(KeySplitTest, SpareWorkersMergeColumnsApartUnlessRopeJoinsThem) {
+  for (const auto& [turned_from, pieces] : {std::pair{0, 2}, {96, 2}, {48, 1}}) {
+    Teams teams(tier(), {.heads = 3, .workers = 16, .turned_from = turned_from});
+    const Step step(batch_at({2048}, 1), {});
+    const Table whole = teams.run(step, 1);
+    EXPECT_EQ(teams.run(step, 16), whole) << turned_from;
+    EXPECT_EQ(teams.op(0).tasks(1), 3 * pieces);
   }
 }
 
