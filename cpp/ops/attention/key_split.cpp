@@ -29,14 +29,16 @@ int end_of_lanes(const AttentionJob& job) {
   return job.start_of(job.first_run() + job.lane_runs());
 }
 
-double longest_task(const AttentionJob& job, const SplitRule& rule) {
+// A team has room for `slots` tasks.
+double longest_task(const AttentionJob& job, const SplitRule& rule, int slots) {
+  const int readers = std::min(job.tiles(), slots);
   const int last_lane = job.start_of(job.first_run() + job.lanes - 1);
   const double pages = std::max(pages_of(job, last_lane, end_of_lanes(job)),
                                 1.0 * std::min(job.run, last_lane - job.first_page));
   const double partials = job.has_partials() ? job.lane_runs() - job.lanes + 1 : 0;
   const double rows = job.tile * (kQueryTime + partials * kPartialTime);
-  return std::max({pages * page_time(job.tile, job.tiles(), rule) + rows,
-                   kCrowding * (pages * rule.fetch_time / job.tiles() + rows),
+  return std::max({pages * page_time(job.tile, readers, rule) + rows,
+                   kCrowding * (pages * rule.fetch_time / readers + rows),
                    kRemoteCrowding * rows * (job.teams - 1) / job.teams});
 }
 
@@ -59,9 +61,11 @@ double work_of(const AttentionJob& job, const SplitRule& rule) {
   return job.pages() * page_time(job.queries, 1, rule) / job.teams;
 }
 
-// Into at most `tasks` for each key head, unless even the widest tiles are more.
-void cut(AttentionJob& job, const SplitRule& rule, int tasks, int rounds, double workers,
-         int64_t room) {
+// Into its share of `rounds` tasks for each worker, unless even the widest tiles are more.
+void cut(AttentionJob& job, const SplitRule& rule, int rounds, int team_size) {
+  const double workers = job.share * team_size;
+  const auto tasks = static_cast<int>(rounds * workers * job.teams / rule.key_heads);
+  const auto room = static_cast<int64_t>(job.share * rule.partial_rows);
   const int max_tile =
       std::min(rule.max_tile, rule.stack_rows / PendingSubtrees::max_levels(job.pages()));
   const int min_tiles = ceil_div(job.queries, max_tile);
@@ -74,7 +78,7 @@ void cut(AttentionJob& job, const SplitRule& rule, int tasks, int rounds, double
   job.pieces = std::clamp(static_cast<int>(std::bit_floor(spare)), 1, rule.max_pieces);
 
   const auto time_of = [&](const AttentionJob& each) {
-    return rounds * longest_task(each, rule) + merge_time(each, rule, workers);
+    return rounds * longest_task(each, rule, rounds * team_size) + merge_time(each, rule, workers);
   };
   double best = time_of(job);
   AttentionJob other = job;
@@ -105,16 +109,14 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
   double tasks = 0;  // of one team
   int64_t used = 0;
   for (AttentionJob& job : jobs) {
-    const double share = work_of(job, rule) / work * (1 + 1e-9);
-    const auto wanted = static_cast<int>(share * rounds * workers * job.teams / rule.key_heads);
-    cut(job, rule, wanted, rounds, share * workers,
-        static_cast<int64_t>(share * rule.partial_rows));
+    job.share = work_of(job, rule) / work * (1 + 1e-9);
+    cut(job, rule, rounds, workers);
     job.first_partial = static_cast<int>(used);
     used += partial_rows(job, rule);
     const double count = 1.0 * rule.key_heads * job.tiles() * job.lanes / job.teams;
-    const double time = longest_task(job, rule);
+    const double time = longest_task(job, rule, rounds * workers);
     longest = std::max(longest, time);
-    merging = std::max(merging, merge_time(job, rule, share * workers));
+    merging = std::max(merging, merge_time(job, rule, job.share * workers));
     total += count * time;
     tasks += count;
   }
@@ -138,6 +140,23 @@ double split_jobs(std::span<AttentionJob> jobs, const SplitRule& rule, int worke
     }
   }
   return cut_all(jobs, rule, best_rounds, workers, work);
+}
+
+void deal_tasks(std::span<AttentionJob> jobs, int key_heads, int team) {
+  double pooled = 0;
+  for (const AttentionJob& job : jobs) pooled += job.teams > 1 ? job.share : 0;
+  double before = 0;
+  for (AttentionJob& job : jobs) {
+    const int tasks = key_heads * job.lanes * job.tiles();
+    const auto edge = [&](int next_team) {
+      if (next_team == job.teams) return tasks;
+      const double part = (pooled * next_team / job.teams - before) / job.share;
+      return static_cast<int>(std::lround(std::clamp(part, 0.0, 1.0) * tasks));
+    };
+    job.first_own = job.teams > 1 ? edge(team) : 0;
+    job.end_own = job.teams > 1 ? edge(team + 1) : tasks;
+    if (job.teams > 1) before += job.share;
+  }
 }
 
 }  // namespace runtime

@@ -32,6 +32,7 @@ struct AttentionJob {
   int teams = 1;              // that pool their queries and divide the pages
   int queries = 0;            // in all those teams
 
+  double share = 0;  // of the step's work
   int tile = 0;
   int run = kAllPages;  // pages
   // One for each run, but a short last run may go to the last lane, or be left to the tasks that
@@ -41,6 +42,8 @@ struct AttentionJob {
   int pieces = 1;  // of a query's value columns, each merged by a task of its own
   int first_partial = 0;
   int first_task[2] = {};
+  int first_own = 0;  // of the tasks of all its teams, those that fall to this one
+  int end_own = 0;
 
   int pages() const { return end_page - first_page; }
   int tiles() const { return ceil_div(queries, tile); }
@@ -66,6 +69,10 @@ struct SplitRule {
 // Cuts the jobs so that these workers, in each team, are predicted to finish soonest.
 // Returns that time.
 double split_jobs(std::span<AttentionJob> jobs, const SplitRule& rule, int workers);
+
+// Deals the tasks of pooled jobs to the teams in runs of equal work, so that those which read the
+// same pages are on one team.
+void deal_tasks(std::span<AttentionJob> jobs, int key_heads, int team);
 
 // The subtrees that wait for their right neighbours, during a walk over some pages.
 class PendingSubtrees {

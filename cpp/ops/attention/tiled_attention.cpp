@@ -119,27 +119,18 @@ void TiledAttention::prepare(const Step& step, int workers) {
     is_pooled_ = split(true, common_workers) + 2 * rule_.barrier_time < apart;
   }
   if (!is_pooled_) split(false, workers);
+  deal_tasks(jobs_, rule_.key_heads, rank_);
 
   tasks_[0] = tasks_[1] = 0;
   for (AttentionJob& job : jobs_) {
     std::ranges::copy(tasks_, job.first_task);
-    const auto [first, end] = own_tasks(job);
-    tasks_[0] += end - first;
+    tasks_[0] += job.end_own - job.first_own;
     if (job.has_partials()) tasks_[1] += rule_.key_heads * job.queries / job.teams * job.pieces;
   }
 }
 
-// Each team takes neighbouring lanes, and so reads its own part of the pages. Runs of jobs begin
-// with each team in turn, as they may have fewer tasks than there are teams.
-std::pair<int, int> TiledAttention::own_tasks(const AttentionJob& job) const {
-  const int64_t tasks = int64_t{rule_.key_heads} * job.lanes * job.tiles();
-  const int64_t turn = (&job - jobs_.data()) * job.teams / std::ssize(jobs_);
-  const int64_t part = (rank_ + turn) % job.teams;
-  return {tasks * part / job.teams, tasks * (part + 1) / job.teams};
-}
-
 TiledAttention::Task TiledAttention::task_of(const AttentionJob& job, int number) const {
-  number += own_tasks(job).first - job.first_task[0];
+  number += job.first_own - job.first_task[0];
   const int tiles = job.tiles();
   const int first = number % tiles * job.tile;
   const int lane = number / tiles % job.lanes;
@@ -285,7 +276,7 @@ Cost TiledAttention::cost(const Step& /*step*/, int stage, int task) const {
       Cost::of_floats(tile.count * (query_.width() + (end_run - first_run) * softmax_width_));
   rows.remote_bytes = rows.row_bytes * (job.teams - 1) / job.teams;
   rows.row_bytes -= rows.remote_bytes;
-  return rows + shared_by(std::min(job.tiles(), std::max(1, tasks_[0])),
+  return rows + shared_by(std::min(job.tiles(), job.end_own - job.first_own),
                           attend_cost(tile, job.start_of(first_run), job.start_of(end_run)));
 }
 

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "ops/attention/head_writer.h"
@@ -107,7 +106,6 @@ class TiledAttention : public Op {
   bool is_shaped_like(const TiledAttention& other) const;
   bool may_pool(const AttentionJob& job) const;
   double split(bool pools, int workers);
-  std::pair<int, int> own_tasks(const AttentionJob& job) const;
   Task task_of(const AttentionJob& job, int number) const;
   Owner owner_of(const Tile& tile, int i) const;
   float* partial(const AttentionJob& job, int key_head, int query, int run) const;

@@ -114,8 +114,8 @@ TEST_P(KeySplitTest, NoCutChangesABit) {
       const Table whole = teams.run(step, 1);
       for (const int workers : {5, 16, 64}) {
         EXPECT_EQ(teams.run(step, workers), whole) << workers;
-        // A few workers may do best to divide only the queries.
-        EXPECT_TRUE(workers < 16 || teams.op(0).tasks(1) > 0) << workers;
+        // Workers that are fewer than the queries may do best to divide only those.
+        EXPECT_TRUE(workers < 7 * step.rows() || teams.op(0).tasks(1) > 0) << workers;
       }
     }
   }
