@@ -158,9 +158,9 @@ TEST_P(KeySplitTest, SpareWorkersMergeColumnsApartUnlessRopeJoinsThem) {
 }
 
 TEST_P(KeySplitTest, TeamsPoolLongContextsAndChangeNoBit) {
-  Teams teams(tier(), {.heads = 3, .teams = 3, .workers = 2});
+  Teams teams(tier(), {.heads = 3, .teams = 3, .workers = 8});
   const Step step(batch_at({70, 2111, 1500}, 2), {});
-  const Table apart = teams.run(step, 2);
+  const Table apart = teams.run(step, 8);
   const auto bytes_read = [&] {
     Cost total;
     for (int task = 0; task < teams.op(1).tasks(0); ++task)
@@ -171,11 +171,11 @@ TEST_P(KeySplitTest, TeamsPoolLongContextsAndChangeNoBit) {
   EXPECT_FALSE(teams.op(1).meets(0));
 
   teams.introduce();
-  EXPECT_EQ(teams.run(step, 2), apart);
+  EXPECT_EQ(teams.run(step, 8), apart);
   EXPECT_TRUE(teams.op(1).meets(0) && teams.op(1).meets(1));
   EXPECT_LT(bytes_read(), all_pages / 2);
 
-  teams.run(Step(batch_at({70}, 1), {}), 2);
+  teams.run(Step(batch_at({70}, 1), {}), 8);
   EXPECT_FALSE(teams.op(1).meets(0) || teams.op(1).meets(1));
 }
 
