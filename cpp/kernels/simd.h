@@ -164,6 +164,13 @@ RUNTIME_INLINE inline float largest_magnitude(const float* x, int count) {
   return as_float(across_lanes(largest, larger))[0];
 }
 
+// Of values that are signed bytes.
+template <int Count>
+RUNTIME_INLINE inline void store_bytes(uint8_t* target, const I32 (&x)[Count]) {
+#pragma GCC unroll 8
+  for (ptrdiff_t v = 0; v < Count; ++v) store_i8(target + v * kLanes, x[v]);
+}
+
 // Scales 32 floats to signed bytes, which it also leaves in `codes`. Returns the scale.
 RUNTIME_INLINE inline float quantize_block(const float* x, uint8_t* target,
                                            I32 (&codes)[kBlockVectors]) {
@@ -171,10 +178,9 @@ RUNTIME_INLINE inline float quantize_block(const float* x, uint8_t* target,
   const F32 inverse = splat(limit > 1e-30F ? 127 / limit : 0);
 
 #pragma GCC unroll 8
-  for (ptrdiff_t v = 0; v < kBlockVectors; ++v) {
+  for (ptrdiff_t v = 0; v < kBlockVectors; ++v)
     codes[v] = round_to_int(load_floats(x + v * kLanes) * inverse);
-    store_i8(target + v * kLanes, codes[v]);
-  }
+  store_bytes(target, codes);
   return limit * (1.0F / 127);
 }
 

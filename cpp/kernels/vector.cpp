@@ -178,11 +178,15 @@ void encode_q8(const float* x, int count, uint8_t* out) {
     const F32 inverse = splat(scale > 1e-30F / 127 ? 16 / scale : 0);
     const auto rest = [&](ptrdiff_t v) RUNTIME_INLINE {
       const F32 sixteenths = load_floats(x + i + v * kLanes) * inverse;
-      return round_to_int(min(sixteenths - to_float(codes[v]) * 16, splat(7.0F))) + 8;
+      return round_to_int(
+          min(multiply_subtract(to_float(codes[v]), splat(16.0F), sixteenths), splat(7.0F)));
     };
-#pragma GCC unroll 4
-    for (ptrdiff_t v = 0; v < kBlockVectors / 2; ++v)
-      store_i8(block->rests + v * kLanes, rest(v) | rest(v + kBlockVectors / 2) << 4);
+    // Each nibble is raised by 8, and the byte then taken as signed.
+    I32 pairs[kBlockVectors / 2];
+    unroll<kBlockVectors / 2>([&]<int V>() RUNTIME_INLINE {
+      pairs[V] = (rest(V) + (rest(V + kBlockVectors / 2) << 4) + 0x88) << 24 >> 24;
+    });
+    store_bytes(block->rests, pairs);
   }
 }
 

@@ -23,7 +23,7 @@ inline constexpr Tile kBlockTile = {2, 5};
 inline constexpr Tile kFixedTile = {2, 4};
 inline constexpr Tile kPlainTile = {2, 5};
 inline constexpr Tile kAttentionTile = {2, 6};
-inline constexpr int kDirectRows = 4;
+inline constexpr int kDirectRows = 5;
 inline constexpr int kRegisters = 16;
 
 using F32 = float __attribute__((vector_size(32)));
@@ -46,6 +46,19 @@ inline __m128i narrow(I32 x) {
 inline void store_i8(uint8_t* target, I32 x) {
   const __m128i halves = narrow(x & 255);
   store_unaligned(target, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+}
+// As simd.h's, in a quarter of the instructions.
+inline __m256i in_order(__m256i packed) {
+  return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+inline void store_bytes(uint8_t* target, const I32 (&x)[4]) {
+  const __m256i first = _mm256_packs_epi32(raw(x[0]), raw(x[1]));
+  const __m256i second = _mm256_packs_epi32(raw(x[2]), raw(x[3]));
+  store_unaligned(target, in_order(_mm256_packs_epi16(first, second)));
+}
+inline void store_bytes(uint8_t* target, const I32 (&x)[2]) {
+  const __m256i halves = _mm256_packs_epi32(raw(x[0]), raw(x[1]));
+  store_unaligned(target, _mm256_castsi256_si128(in_order(_mm256_packs_epi16(halves, halves))));
 }
 inline void store_u16(uint8_t* target, I32 x) { store_unaligned(target, narrow(x & 0xffff)); }
 

@@ -5,7 +5,8 @@
 
 #ifdef RUNTIME_HAS_X86_KERNELS
 #include "kernels/x86/fixed_point.h"
-#include "kernels/x86/scaled_tiles.h"
+#include "kernels/x86/run_tiles.h"
+#include "kernels/x86/strassen.h"
 #endif
 #ifdef __AVX512VNNI__
 #include "kernels/x86/vnni_tiles.h"
@@ -14,53 +15,93 @@
 namespace runtime::RUNTIME_ISA {
 namespace {
 
-// The panels are cut into a few runs, which are read side by side. Each is fetched a fixed distance
-// ahead, and past its end from the same run of the caller's next panels.
+// Fetches runs of panels side by side, `Bytes` of each in turn, and past their ends from the same
+// runs of the caller's next panels.
+template <int Bytes>
+class StreamFetcher {
+ public:
+  StreamFetcher(const Matmul& job, ptrdiff_t run_bytes)
+      : panels_(job.panels), upcoming_(job.upcoming), run_bytes_(run_bytes), how_(tuning.fetch) {}
+
+  void start(ptrdiff_t position, ptrdiff_t streams) {
+    position_ = position;
+    streams_ = streams;
+    left_ = 0;
+  }
+
+  RUNTIME_INLINE void step() {
+    if (left_ == 0) {
+      next_ = position_ < run_bytes_ ? panels_ + position_ : upcoming_ + (position_ - run_bytes_);
+      position_ += Bytes;
+      left_ = streams_;
+    }
+    prefetch_stream<Bytes>(next_, how_);
+    next_ += run_bytes_;
+    --left_;
+  }
+
+ private:
+  const uint8_t* panels_;
+  const uint8_t* upcoming_;
+  ptrdiff_t run_bytes_;
+  Fetch how_;
+  const uint8_t* next_ = nullptr;
+  ptrdiff_t position_ = 0;
+  ptrdiff_t streams_ = 0;
+  ptrdiff_t left_ = 0;
+};
+
+// The panels are cut into a few runs. The arithmetic stays with each for a turn of a few blocks, so
+// that its sums keep their registers, while the fetches go round them block by block.
 template <Form F, int Rows>
 [[gnu::noinline]] void multiply_direct(const Matmul& job) {
   constexpr int kBytes = F.block_bytes() + F.header_bytes() / F.superblock;
-  using Dot = ByteDot<F.max_code()>;
-  // Where the arithmetic takes longer than the reading, one run is faster: it keeps its registers.
-  constexpr bool kLight = kAnyCodeIsFree || F.block_bytes() >= kPanelRows * kBlockColumns;
-  constexpr int kStreams = Rows <= (kLight ? kDirectRows / 2 : 1) ? kMaxStreams : 1;
+  constexpr ptrdiff_t kTurn = kBytes > 512 ? greater(F.superblock, 4) : 8;
   const PanelLayout layout = *job.layout;
   const auto panel_bytes = static_cast<ptrdiff_t>(layout.panel_bytes);
-  const ptrdiff_t run = ceil_div(job.panel_count, lesser(tuning.streams, kStreams));
-  const ptrdiff_t distance = kStreams == 1 ? stream_distance() : tuning.stream_distance;
-  const Fetch fetch =
-      kStreams == 1 && tuning.fetch == Fetch::kFirstLine ? Fetch::kIntoL2 : tuning.fetch;
+  const ptrdiff_t run = ceil_div(job.panel_count, tuning.streams);
   const ptrdiff_t run_bytes = run * panel_bytes;
-  const uint8_t* panels = job.panels;
-  const uint8_t* upcoming = job.upcoming;
   const Q8Block* rows[Rows];
   for_each_sum<Rows, 1>([&](ptrdiff_t r, ptrdiff_t) RUNTIME_INLINE {
     rows[r] = reinterpret_cast<const Q8Block*>(job.rows[r]);
   });
 
+  StreamFetcher<kBytes> fetcher(job, run_bytes);
+  ptrdiff_t streams = ceil_div<ptrdiff_t>(job.panel_count, run);
+  // In its turn a run gains on the fetches.
+  const ptrdiff_t gain = kTurn * kBytes - kTurn * kBytes / streams;
+  const ptrdiff_t distance = lesser(tuning.stream_distance + gain, run_bytes);
   for (ptrdiff_t first = 0; first < run; ++first) {
-    const Streams streams{kStreams == 1 ? 1 : ceil_div(job.panel_count - first, run), run_bytes};
-    ptrdiff_t at = first * panel_bytes + lesser(distance, run_bytes);
-    const uint8_t* ahead = nullptr;
-    F32 sums[kStreams][Rows][kPanelVectors];
-    for (ptrdiff_t stream = 0; stream < streams.count; ++stream) {
+    if (first + (streams - 1) * run == job.panel_count) --streams;
+    fetcher.start(first * panel_bytes + distance, streams);
+    F32 totals[kMaxStreams][Rows][kPanelVectors];
+    for (ptrdiff_t stream = 0; stream < streams; ++stream) {
       for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v)
-                                            RUNTIME_INLINE { sums[stream][r][v] = F32{}; });
+                                            RUNTIME_INLINE { totals[stream][r][v] = F32{}; });
     }
-    for_each_block<F, kStreams>(
-        layout, panels + first * panel_bytes, streams, 0, layout.blocks,
-        [&](const auto& blocks, int index, ptrdiff_t stream) RUNTIME_INLINE {
-          if (stream == 0) {
-            ahead = at < run_bytes ? panels + at : upcoming + (at - run_bytes);
-            at += kBytes;
-          }
-          prefetch_stream<kBytes>(ahead, fetch);
-          ahead += run_bytes;
-          add_block<packed_codes(F), Dot>(blocks, rows, index, sums[stream]);
-        });
-    for (ptrdiff_t stream = 0; stream < streams.count; ++stream) {
+    for (ptrdiff_t from = 0, to = kTurn - layout.skipped % F.superblock; from < layout.blocks;
+         from = to, to += kTurn) {
+#pragma GCC unroll 1
+      for (ptrdiff_t stream = 0; stream < streams; ++stream) {
+        F32 sums[Rows][kPanelVectors];
+        for_each_sum<Rows, kPanelVectors>(
+            [&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE { sums[r][v] = totals[stream][r][v]; });
+        for_each_block<F>(layout, job.panels + first * panel_bytes + stream * run_bytes, from,
+                          lesser<ptrdiff_t>(to, layout.blocks),
+                          [&](const auto& blocks, ptrdiff_t index) RUNTIME_INLINE {
+                            fetcher.step();
+                            add_block<packed_codes(F), ByteDot<F.max_code()>>(blocks, rows, index,
+                                                                              sums);
+                            spill_if_crowded(sums);
+                          });
+        for_each_sum<Rows, kPanelVectors>(
+            [&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE { totals[stream][r][v] = sums[r][v]; });
+      }
+    }
+    for (ptrdiff_t stream = 0; stream < streams; ++stream) {
       float* out = job.out + (first + stream * run) * kPanelRows;
       for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        store_unaligned(out + r * job.out_stride + v * kLanes, sums[stream][r][v]);
+        store_unaligned(out + r * job.out_stride + v * kLanes, totals[stream][r][v]);
       });
     }
   }
@@ -72,27 +113,27 @@ template <Form F>
   static constexpr Codes kCodes = unpacked_codes(F);
   constexpr uint32_t kRaise = (kCodes.zero - F.zero) * 0x01010101;
   auto* unpacked = static_cast<UnpackedBlock<kCodes>*>(target);
-  for_each_block<F, 1>(
-      layout, panel, {1, 0}, from, to, [&](const auto& blocks, int, ptrdiff_t) RUNTIME_INLINE {
-        for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+  for_each_block<F>(layout, panel, from, to, [&](const auto& blocks, ptrdiff_t) RUNTIME_INLINE {
+    for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
 
 #pragma GCC unroll 8
-          for (int step = 0; step < kBlockSteps; ++step) {
-            const U32 raised = reinterpret_cast<U32>(blocks[v].codes(step)) + kRaise;
-            unpacked[v].steps[step] = reinterpret_cast<I32>(raised);
-          }
-          for (int group = 0; group < kCodes.groups(); ++group) {
-            unpacked[v].factors[group] = blocks[v].scale(group);
-            if constexpr (kCodes.has_minimum)
-              unpacked[v].factors[kCodes.groups() + group] = blocks[v].minimum(group);
-          }
-        });
-        unpacked += stride;
-      });
+      for (int step = 0; step < kBlockSteps; ++step) {
+        const U32 raised = reinterpret_cast<U32>(blocks[v].codes(step)) + kRaise;
+        unpacked[v].steps[step] = reinterpret_cast<I32>(raised);
+      }
+      for (int group = 0; group < kCodes.groups(); ++group) {
+        unpacked[v].factors[group] = blocks[v].scale(group);
+        if constexpr (kCodes.has_minimum)
+          unpacked[v].factors[kCodes.groups() + group] = blocks[v].minimum(group);
+      }
+    });
+    unpacked += stride;
+  });
 }
 
 template <Form F>
 void exact_matmul(const Matmul& job) {
+  if (job.panel_count == 0) return;
   constexpr int kRows = F.direct_rows < kDirectRows ? F.direct_rows : kDirectRows;
   using Tiles = ExactTiles<unpacked_codes(F), ByteDot<unpacked_codes(F).max>>;
   if (job.row_count > kRows) return multiply_by_slabs(job, Tiles::kKernels, unpack<F>);
@@ -107,11 +148,21 @@ template <Form F>
 void rounding_matmul(const Matmul& job) {
   static constexpr SlabKernels kKernels = []() consteval {
     constexpr Codes kCodes = unpacked_codes(F);
-    if constexpr (sums_fit_halves(kCodes))
+    if constexpr (sums_fit_halves(kCodes) && rounds_to_bytes(F))
+      return RunTiles<kCodes>::kKernels;
+    else if constexpr (sums_fit_halves(kCodes))
       return scaled_kernels<kCodes>();
     else
       return fixed_kernels(unpack_fixed<kCodes>, Encoding::kQ8);
   }();
+  if constexpr (F.group == kBlockColumns && !sums_fit_halves(unpacked_codes(F))) {
+    if (job.row_count >= kMinStrassenRows && job.panel_count % kStrassenPanels == 0) {
+      const auto unpack_halves = [](const Slab& slab) {
+        unpack_for_strassen(slab, kKernels.unpack);
+      };
+      return multiply_by_strassen(job, unpack_halves, unpack<F>);
+    }
+  }
   job.row_count < kMinRoundedRows ? exact_matmul<F>(job)
                                   : multiply_by_slabs(job, kKernels, unpack<F>);
 }

@@ -10,8 +10,8 @@ namespace runtime::RUNTIME_ISA {
 template <Form F>
 class PackedBlock {
  public:
-  RUNTIME_INLINE void open(const uint8_t* block, ptrdiff_t lane, const Header<F>& header, int index,
-                           const Codebook* codebook) {
+  RUNTIME_INLINE void open(const uint8_t* block, ptrdiff_t lane, const Header<F>& header,
+                           ptrdiff_t index, const Codebook* codebook) {
     words_ = block + 4 * lane;
     header_ = &header;
     first_field_ = F.fields() > 1 ? index * (kBlockColumns / F.group) : 0;
@@ -201,62 +201,46 @@ class PackedBlock {
   const uint8_t* words_;
   const Header<F>* header_;
   const Codebook* codebook_;
-  int first_field_;
+  ptrdiff_t first_field_;
   I32 extras_;
   I32 octets_[4];
 };
 
-// Panels that are read side by side, `stride` bytes apart.
-struct Streams {
-  ptrdiff_t count;
-  ptrdiff_t stride;
-};
-
-// Calls `visit(blocks, index, stream)` for blocks `from` to `to` of each panel, with one
-// PackedBlock for each vector of its rows.
-template <Form F, int MaxStreams, class Visit>
+// Calls `visit(blocks, index)` for blocks `from` to `to` of a panel, with one PackedBlock for each
+// vector of its rows.
+template <Form F, class Visit>
 RUNTIME_INLINE inline void for_each_block(const PanelLayout& layout, const uint8_t* panel,
-                                          Streams streams, int from, int to, Visit&& visit) {
+                                          ptrdiff_t from, ptrdiff_t to, Visit&& visit) {
   const bool bf16_scales = layout.bf16_scales;
   const Codebook* codebook = layout.codebook;
   const uint8_t* row_scales = panel;
   panel += F.row_scale_bytes();
-  const ptrdiff_t superblocks_before = (layout.skipped + from) / F.superblock;
-  int within = (layout.skipped + from) % F.superblock;
+  const size_t position = layout.skipped + from;
+  const size_t superblocks_before = position / F.superblock;
+  ptrdiff_t within = position % F.superblock;
   const uint8_t* header = panel + superblocks_before * F.header_bytes() +
-                          ptrdiff_t{greater(from - within, 0)} * F.block_bytes();
+                          greater<ptrdiff_t>(from - within, 0) * F.block_bytes();
   const uint8_t* block =
-      panel + (superblocks_before + 1) * F.header_bytes() + ptrdiff_t{from} * F.block_bytes();
+      panel + (superblocks_before + 1) * F.header_bytes() + from * F.block_bytes();
 
-  for (int index = from; index < to; within = 0, header = block, block += F.header_bytes()) {
-    Header<F> headers[F.superblock == 1 ? 1 : MaxStreams][kPanelVectors];
-    const auto read_header = [&](ptrdiff_t stream, Header<F>* target) RUNTIME_INLINE {
-      const uint8_t* source = header + stream * streams.stride;
-      const uint8_t* scales =
-          F.scale == ScaleType::kRow ? row_scales + stream * streams.stride : source;
+  for (ptrdiff_t index = from; index < to; within = 0, header = block, block += F.header_bytes()) {
+    Header<F> headers[kPanelVectors];
+    const uint8_t* scales = F.scale == ScaleType::kRow ? row_scales : header;
+    if constexpr (F.fields() > 4) {
+      Header<F>::read_panel(headers, header, scales, codebook);
+    } else {
       for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
-        F.fields() > 4 ? target[v].read_apart(source, scales, v * kLanes, codebook)
-                       : target[v].read(source, scales, v * kLanes, codebook, bf16_scales);
+        headers[v].read(header, scales, v * kLanes, codebook, bf16_scales);
       });
-    };
-    if constexpr (F.superblock > 1) {
-#pragma GCC unroll 1
-      for (ptrdiff_t stream = 0; stream < streams.count; ++stream)
-        read_header(stream, headers[stream]);
     }
-    const int end = F.superblock == 1 ? index + 1 : lesser(to, index + F.superblock - within);
+    const ptrdiff_t end = F.superblock == 1 ? index + 1 : lesser(to, index + F.superblock - within);
 #pragma GCC unroll 1
     for (; index < end; ++index, ++within, block += F.block_bytes()) {
-#pragma GCC unroll 1
-      for (ptrdiff_t stream = 0; stream < streams.count; ++stream) {
-        Header<F>* own = headers[F.superblock == 1 ? 0 : stream];
-        if constexpr (F.superblock == 1) read_header(stream, own);
-        PackedBlock<F> blocks[kPanelVectors];
-        for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
-          blocks[v].open(block + stream * streams.stride, v * kLanes, own[v], within, codebook);
-        });
-        visit(blocks, index, stream);
-      }
+      PackedBlock<F> blocks[kPanelVectors];
+      for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+        blocks[v].open(block, v * kLanes, headers[v], within, codebook);
+      });
+      visit(blocks, index);
     }
   }
 }

@@ -8,6 +8,7 @@ namespace runtime::RUNTIME_ISA {
 
 using I8 = int8_t __attribute__((vector_size(sizeof(I32))));
 using U8 = uint8_t __attribute__((vector_size(sizeof(I32))));
+using U16 = uint16_t __attribute__((vector_size(sizeof(I32))));
 
 RUNTIME_INLINE inline I32 add_bytes(I32 a, I32 b) {
   return reinterpret_cast<I32>(reinterpret_cast<U8>(a) + reinterpret_cast<U8>(b));

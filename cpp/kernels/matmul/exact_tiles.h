@@ -26,19 +26,13 @@ struct ExactTiles {
     const Q8Block* rows[Rows];
     find_blocks(slab, rows);
     F32 sums[Rows][Vectors];
-    for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v)
-                                    RUNTIME_INLINE { sums[r][v] = F32{}; });
-    if (slab.from > 0) {
-      for_each_output<Rows, Vectors>(slab, [&](float* out, ptrdiff_t r, ptrdiff_t v)
-                                               RUNTIME_INLINE { sums[r][v] = load_floats(out); });
-    }
+    start_sums(slab, sums);
     const auto* weights = reinterpret_cast<const UnpackedBlock<C>*>(slab.weights);
     for_each_slab_block(slab, [&](ptrdiff_t block) RUNTIME_INLINE {
       add_block<C, Dot>(weights + block * Vectors, rows, block, sums);
       spill_if_crowded(sums);
     });
-    for_each_output<Rows, Vectors>(slab, [&](float* out, ptrdiff_t r, ptrdiff_t v)
-                                             RUNTIME_INLINE { store_unaligned(out, sums[r][v]); });
+    store_sums(slab, sums);
   }
 
   static constexpr SlabKernels kKernels = {.tile_rows = kBlockTile.rows,

@@ -38,9 +38,11 @@ struct Header {
   I32 flags[F.flag_bits > 0 ? F.fields() : 1];  // spread over the bytes that they belong to
 
   // A header with many fields is long and rare enough for a form's kernels to share one copy.
-  [[gnu::noinline]] void read_apart(const uint8_t* header, const uint8_t* scale_plane,
-                                    ptrdiff_t lane, const Codebook* codebook) {
-    read(header, scale_plane, lane, codebook, false);
+  [[gnu::noinline]] static void read_panel(Header* __restrict vectors, const uint8_t* header,
+                                           const uint8_t* scale_plane, const Codebook* codebook) {
+#pragma GCC unroll 1
+    for (ptrdiff_t v = 0; v < kPanelVectors; ++v)
+      vectors[v].read(header, scale_plane, v * kLanes, codebook, false);
   }
 
   RUNTIME_INLINE void read(const uint8_t* header, const uint8_t* scale_plane, ptrdiff_t lane,

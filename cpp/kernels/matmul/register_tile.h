@@ -44,6 +44,21 @@ RUNTIME_INLINE inline void for_each_output(const Slab& slab, Visit&& visit) {
   });
 }
 
+// Takes up the sums of earlier slabs.
+template <int Rows, int Vectors>
+RUNTIME_INLINE inline void start_sums(const Slab& slab, F32 (&sums)[Rows][Vectors]) {
+  for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE { sums[r][v] = F32{}; });
+  if (slab.from == 0) return;
+  for_each_output<Rows, Vectors>(slab, [&](float* out, ptrdiff_t r, ptrdiff_t v)
+                                           RUNTIME_INLINE { sums[r][v] = load_floats(out); });
+}
+
+template <int Rows, int Vectors>
+RUNTIME_INLINE inline void store_sums(const Slab& slab, const F32 (&sums)[Rows][Vectors]) {
+  for_each_output<Rows, Vectors>(slab, [&](float* out, ptrdiff_t r, ptrdiff_t v)
+                                           RUNTIME_INLINE { store_unaligned(out, sums[r][v]); });
+}
+
 // Adds `sum(row, vector) * scales[vector]` to the sums of earlier slabs.
 template <int Rows, int Vectors, class Sum>
 RUNTIME_INLINE inline void add_to_output(const Slab& slab, const F32* scales, Sum&& sum) {
@@ -66,8 +81,8 @@ RUNTIME_INLINE inline void for_each_slab_block(const Slab& slab, Add&& add) {
 }
 
 // Leaves the registers to a block's integer sums, where they cannot hold its float sums too.
-template <int Rows, int Vectors>
-RUNTIME_INLINE inline void spill_if_crowded(F32 (&sums)[Rows][Vectors]) {
+template <class Vector, int Rows, int Vectors>
+RUNTIME_INLINE inline void spill_if_crowded(Vector (&sums)[Rows][Vectors]) {
   if constexpr (2 * Rows * Vectors + Vectors + 2 > kRegisters) asm("" : "+m"(sums));
 }
 

@@ -5,6 +5,7 @@ namespace {
 
 constexpr int kDepthGranule = 8;  // the longest superblock, whose header is then read once
 constexpr int kMaxRuns = 256;
+constexpr int kMaxTiles = 128;
 
 // Cuts `total` into even pieces of at most `limit`, a multiple of `granule` as all but the last
 // are.
@@ -30,24 +31,31 @@ class Pieces {
   int larger_;
 };
 
-// What to fetch during one slab, dealt out evenly to its calls.
+// What to fetch during one slab, dealt out to its calls. Those with a run more come first, as a
+// pattern that the branch predictor can follow.
 class Runs {
  public:
   void add(const uint8_t* start, ptrdiff_t bytes, int blocks) {
     for (ptrdiff_t at = 0; at < bytes && count_ < kMaxRuns; at += ptrdiff_t{blocks} * kCacheLine)
       runs_[count_++] = start + at;
   }
-  void divide(int shares) { per_share_ = (count_ << 16) / shares + 1; }
+  void divide(int shares) {
+    per_share_ = count_ / shares;
+    extra_ = count_ % shares;
+  }
   Lookahead take(int shares) {
-    const int first = taken_ >> 16;
-    taken_ += shares * per_share_;
-    return {runs_ + first, runs_ + (taken_ >> 16)};
+    const int first = taken_;
+    const int extra = lesser(extra_, shares);
+    extra_ -= extra;
+    taken_ += shares * per_share_ + extra;
+    return {runs_ + first, runs_ + taken_};
   }
 
  private:
   const uint8_t* runs_[kMaxRuns];
   int count_ = 0;
-  int per_share_ = 0;  // this and `taken_` have 16 bits of fraction
+  int per_share_ = 0;
+  int extra_ = 0;
   int taken_ = 0;
 };
 
@@ -68,15 +76,21 @@ void multiply_part(const Matmul& job, const SlabKernels& kernels, Slab slab, con
   slab.from = part.from;
   slab.blocks = part.blocks;
   uint8_t* inputs = slab.input;
-  const auto select = [&](int tile) {
-    slab.rows = job.rows + part.first_row + tiles.start(tile);
-    slab.row_count = tiles.size(tile);
-    slab.input = inputs + ptrdiff_t{tile} * kernels.tile_rows * part.blocks * kernels.input_bytes;
+  const ptrdiff_t input_bytes =
+      ptrdiff_t{kernels.tile_rows} * round_up(part.blocks, kDepthGranule) * kernels.input_bytes;
+  int heights[kMaxTiles];
+  for (int tile = 0; tile < tiles.count(); ++tile) heights[tile] = tiles.size(tile);
+  const auto for_each_row_tile = [&](auto visit) RUNTIME_INLINE {
+    slab.rows = job.rows + part.first_row;
+    slab.input = inputs;
+    for (int tile = 0; tile < tiles.count(); ++tile) {
+      slab.row_count = heights[tile];
+      visit();
+      slab.rows += slab.row_count;
+      slab.input += input_bytes;
+    }
   };
-  for (int tile = 0; kernels.convert != nullptr && tile < tiles.count(); ++tile) {
-    select(tile);
-    kernels.convert(slab);
-  }
+  if (kernels.convert != nullptr) for_each_row_tile([&] { kernels.convert(slab); });
 
   const int rows_per_slab = ceil_div(next.rows, ceil_div(job.panel_count, kernels.tile_panels));
   for (int first = 0, fetched = 0; first < job.panel_count; first += kernels.tile_panels) {
@@ -99,12 +113,12 @@ void multiply_part(const Matmul& job, const SlabKernels& kernels, Slab slab, con
 
     slab.ahead = runs.take(kernels.unpack_cost);
     kernels.unpack(slab);
-    for (int tile = 0; tile < tiles.count(); ++tile) {
-      select(tile);
-      slab.out = job.out + (slab.rows - job.rows) * job.out_stride + ptrdiff_t{first} * kPanelRows;
+    slab.out = job.out + part.first_row * job.out_stride + ptrdiff_t{first} * kPanelRows;
+    for_each_row_tile([&] {
       slab.ahead = runs.take(1);
       kernels.multiply(slab);
-    }
+      slab.out += slab.row_count * slab.out_stride;
+    });
   }
 }
 
@@ -119,7 +133,8 @@ void multiply_by_slabs(const Matmul& job, const SlabKernels& kernels, Unpack unp
   const int slab_bytes = round_up((depth + 1) * block_bytes, kCacheLine);
   const int room = (static_cast<int>(kMatmulScratchBytes) - slab_bytes) /
                    greater(1, depth * kernels.input_bytes) / kernels.tile_rows;
-  const int tiles = lesser(room, ceil_div(tuning.block_rows, kernels.tile_rows));
+  const int tiles = lesser(lesser(room, kMaxTiles),
+                           ceil_div(kernels.row_blocks * tuning.block_rows, kernels.tile_rows));
   const Pieces rows(job.row_count, tiles * kernels.tile_rows, kernels.row_granule);
   const Pieces blocks(job.layout->blocks, depth, kDepthGranule);
 

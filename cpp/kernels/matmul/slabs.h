@@ -14,10 +14,14 @@ struct Lookahead {
   const uint8_t* const* runs;
   const uint8_t* const* end;
 
+  template <int Blocks = 1>
   RUNTIME_INLINE void fetch(ptrdiff_t block) const {
 #pragma GCC unroll 1
-    for (const uint8_t* const* run = runs; run != end; ++run)
-      __builtin_prefetch(*run + block * kCacheLine, 0, 2);
+    for (const uint8_t* const* run = runs; run != end; ++run) {
+      unroll<Blocks>([&]<int I>() RUNTIME_INLINE {
+        __builtin_prefetch(*run + (block + I) * kCacheLine, 0, 2);
+      });
+    }
   }
 };
 
@@ -51,6 +55,7 @@ struct SlabKernels {
   int depth = 0;        // blocks in a slab, if its rounding depends on them; else as tuned
   int row_granule = 1;  // every tile but the last has a multiple of this many rows
   int unpack_cost = 0;  // in tiles; an `unpack` that costs any fetches its share
+  int row_blocks = 1;   // of the tuned size, that share one `unpack`
 };
 
 void multiply_by_slabs(const Matmul&, const SlabKernels&, Unpack);

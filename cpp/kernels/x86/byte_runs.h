@@ -21,8 +21,6 @@ consteval float reach_of(Form form) {
   return static_cast<float>(greater(form.zero, form.max_code() - form.zero));
 }
 
-using U16 = uint16_t __attribute__((vector_size(sizeof(I32))));
-
 // Adding this leaves a float's nearest whole number in its low bits.
 inline constexpr float kWholeNumbers = 0x1.8p23F;
 

@@ -3,6 +3,7 @@
 // overflow, and nothing is scaled between blocks.
 #pragma once
 
+#include "kernels/matmul/byte_codes.h"
 #include "kernels/matmul/exact_tiles.h"
 
 namespace runtime::RUNTIME_ISA {
@@ -32,6 +33,63 @@ struct FixedUnit {
   explicit FixedUnit(Value unit) : size(unit), inverse(unit > 1e-21F ? 1 / unit : Value{}) {}
 };
 
+// Of an input row.
+struct FixedBlock {
+  int32_t pairs[2][kBlockSteps];
+};
+
+struct EvenAndOdd {
+  __m256i even;
+  __m256i odd;
+};
+
+RUNTIME_INLINE inline FixedUnit<float> unit_of_blocks(const Q8Block* blocks, ptrdiff_t count) {
+  float squares = 0;
+  for (ptrdiff_t i = 0; i < count; ++i) squares += blocks[i].scale * blocks[i].scale;
+  return FixedUnit(__builtin_sqrtf(squares * kBlockColumns) * (127 / kFixedNorm));
+}
+
+// A scale that is not finite gives zeros.
+RUNTIME_INLINE inline EvenAndOdd to_fixed(const Q8Block& block, float inverse_unit) {
+  const __m256i whole = _mm256_cvtps_epi32(_mm256_set1_ps(block.scale) * (128 * inverse_unit));
+  const __m256i scale = _mm256_shuffle_epi8(whole, _mm256_set1_epi16(0x0100));
+  const auto codes = load_unaligned<__m256i>(block.codes);
+  return {_mm256_mulhrs_epi16(_mm256_slli_epi16(codes, 8), scale),
+          _mm256_mulhrs_epi16(codes & _mm256_set1_epi16(-256), scale)};
+}
+
+RUNTIME_INLINE inline int32_t sum_of_words(__m256i words) {
+  __m128i sum = _mm_add_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  sum = _mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0x4e));
+  return _mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0xb1)));
+}
+
+// Without VNNI, by Winograd's identity: (x0 + w1)(x1 + w0) = x0 w0 + x1 w1 + x0 x1 + w0 w1. That
+// trades half of the multiplies for adds, which more ports can do. The caller takes off the last
+// two, the cross terms.
+template <int Rows, int Vectors>
+RUNTIME_INLINE inline void add_fixed_block(const FixedWeights::Vector* weights,
+                                           const FixedBlock* rows, PairDot (&dots)[Rows][Vectors]) {
+#pragma GCC unroll 8
+  for (int step = 0; step < kBlockSteps; ++step) {
+    for_each_sum<Rows, 1>([&](ptrdiff_t r, ptrdiff_t) RUNTIME_INLINE {
+      const I32 even = splat(rows[r].pairs[0][step]);
+      const I32 odd = splat(rows[r].pairs[1][step]);
+      for_each_sum<1, Vectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+        const I32* w = weights[v].pairs[step];
+        if constexpr (kAnyCodeIsFree) {
+          dots[r][v].add(w[0], even);
+          dots[r][v].add(w[1], odd);
+        } else {
+          dots[r][v].add(add_halves(even, w[1]), add_halves(odd, w[0]));
+        }
+      });
+      // Keeps this order. Those that schedulers choose are up to a third slower on Zen 3.
+      asm volatile("");
+    });
+  }
+}
+
 void multiply_fixed(const Slab&);
 void convert_blocks_to_fixed(const Slab&);
 void convert_floats_to_fixed(const Slab&);
@@ -52,7 +110,6 @@ consteval SlabKernels fixed_kernels(void (*unpack)(const Slab&), Encoding input)
 // A row's length is bounded from its scales alone, which also keeps it below kFixedPeak.
 template <Codes C>
 void unpack_fixed(const Slab& slab) {
-  using U16 = uint16_t __attribute__((vector_size(sizeof(I32))));
   static constexpr int kCentre = C.has_minimum ? (C.max + 1) / 2 : C.zero;
   static constexpr int kBits = 32 - __builtin_clz(greater(kCentre - 1, C.max - kCentre) | 1);
   static constexpr float kReach = 1 << kBits;

@@ -20,11 +20,36 @@ consteval bool sums_fit_halves(Codes codes) {
   return reach * 127 * codes.group / 2 <= INT16_MAX;
 }
 
+// One group's byte products. `bytes(row)` is the input's block, and `start(row)` is -`C.zero` times
+// the sums of those of its bytes that each half takes.
+template <Codes C, int Group, int Rows, int Vectors, class Block>
+RUNTIME_INLINE inline void sum_in_halves(const Block* weights, auto bytes, auto start,
+                                         I32 (&pairs)[Rows][Vectors]) {
+  constexpr int kSteps = C.group / 4;
+#pragma GCC unroll 8
+  for (int step = Group * kSteps; step < (Group + 1) * kSteps; ++step) {
+    I32 codes[Vectors];
+    for_each_sum<1, Vectors>([&](ptrdiff_t, ptrdiff_t v)
+                                 RUNTIME_INLINE { codes[v] = weights[v].codes(step); });
+    for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      const I32 four = splat(load_unaligned<int32_t>(bytes(r) + ptrdiff_t{4} * step));
+      const I32 products = multiply_bytes(codes[v], four);
+      if (step % kSteps > 0) {
+        pairs[r][v] = add_halves(pairs[r][v], products);
+      } else {
+        pairs[r][v] = C.zero > 0 ? add_halves(splat(start(r)), products) : products;
+      }
+      // Keeps this order, in which no sum is spilled.
+      asm volatile("" : "+v"(pairs[r][v]));
+    });
+  }
+}
+
 // `C.zero` is the centre. The slab is each vector's unit, then UnpackedBlocks whose scales are
 // pairs of halves and whose minimums are in units.
 template <Codes C>
 struct ScaledTiles {
-  using Starts = int32_t[2];  // for each group, -centre * the sums of the bytes that a half takes
+  using Starts = int32_t[2];  // for each group
 
   static void convert(const Slab& slab) {
     const ptrdiff_t blocks = slab.blocks;
@@ -88,24 +113,10 @@ struct ScaledTiles {
   RUNTIME_INLINE static void add(const UnpackedBlock<C>* weights, const Q8Block* const* rows,
                                  ptrdiff_t block, const Starts* starts,
                                  F32 (&sums)[Rows][Vectors]) {
-    constexpr int kSteps = C.group / 4;
     I32 pairs[Rows][Vectors];
-#pragma GCC unroll 8
-    for (int step = Group * kSteps; step < (Group + 1) * kSteps; ++step) {
-      I32 codes[Vectors];
-      for_each_sum<1, Vectors>([&](ptrdiff_t, ptrdiff_t v)
-                                   RUNTIME_INLINE { codes[v] = weights[v].codes(step); });
-      for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        const int8_t* bytes = &rows[r][block].codes[ptrdiff_t{4} * step];
-        const I32 products = multiply_bytes(codes[v], splat(load_unaligned<int32_t>(bytes)));
-        if (step % kSteps > 0) {
-          pairs[r][v] = add_halves(pairs[r][v], products);
-        } else {
-          pairs[r][v] = C.zero > 0 ? add_halves(splat(starts[r][Group]), products) : products;
-        }
-        asm("" : "+v"(pairs[r][v]));
-      });
-    }
+    sum_in_halves<C, Group>(
+        weights, [&](ptrdiff_t r) RUNTIME_INLINE { return rows[r][block].codes; },
+        [&](ptrdiff_t r) RUNTIME_INLINE { return starts[r][Group]; }, pairs);
     for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
       const I32 dot = multiply_halves(pairs[r][v], as_int(weights[v].scale(Group)));
       sums[r][v] = multiply_add(to_float(dot), splat(rows[r][block].scale), sums[r][v]);

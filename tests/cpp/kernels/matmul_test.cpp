@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "base/arithmetic.h"
 #include "kernels/tuning.h"
@@ -9,6 +10,25 @@
 
 namespace runtime {
 namespace {
+
+// A row of Q8Blocks under one scale for each 256 columns. A block's share of that scale has 11
+// bits.
+Row in_runs(const uint8_t* bytes, int width) {
+  const std::span blocks(reinterpret_cast<const Q8Block*>(bytes), width / kBlockColumns);
+  Row row;
+  for (size_t first = 0; first < blocks.size(); first += 8) {
+    const auto run = blocks.subspan(first, std::min<size_t>(8, blocks.size() - first));
+    const float unit = std::ranges::max(run, {}, &Q8Block::scale).scale;
+    for (const Q8Block& block : run) {
+      const double share = unit > 0 ? std::nearbyint(double{block.scale} * (2048 / unit)) : 0;
+      for (int i = 0; i < kBlockColumns; ++i) {
+        const int sixteenths = 16 * block.codes[i] + (block.rests[i % 16] >> (i / 16 * 4) & 15) - 8;
+        row.push_back(unit * std::floor(sixteenths * share / 32768 + 0.5));
+      }
+    }
+  }
+  return row;
+}
 
 // The reference multiplies what the encoded rows hold, so only the kernel's own error remains.
 class Product {
@@ -23,6 +43,9 @@ class Product {
       rows_.push_back(owned_.emplace_back(encoded(tier, kernel_.input, input)).get());
       const Row x = decoded(kernel_.input, rows_.back(), weights_.matrix->columns());
       expected_.push_back(times(weights_.values[0], x));
+      if (rounds_input_to_bytes(tier, weights_.matrix->format().name))
+        expected_of_many_.push_back(
+            times(weights_.values[0], in_runs(rows_.back(), weights_.matrix->columns())));
       norms_.push_back(plus({}, weight_norms, norm(x)));
     }
   }
@@ -54,14 +77,17 @@ class Product {
   void check(int count) const {
     const Table results = multiply(0, count);
     // The terms' roundings are independent, so they add up as a random walk does.
-    const double rounding = tile_noise(*tier_, weights_.matrix->format().name, count);
+    const bool is_rounded = count > 16 && !expected_of_many_.empty();
+    const Table& expected = is_rounded ? expected_of_many_ : expected_;
+    const double rounding =
+        is_rounded ? 2 * kFixedNoise : tile_noise(*tier_, weights_.matrix->format().name, count);
     const double noise = kFloatNoise + 4 * rounding / std::sqrt(weights_.matrix->columns());
     for (int row = 0; row < count; ++row) {
       for (size_t i = 0; i < results[row].size(); ++i) {
-        if (std::abs(results[row][i] - expected_[row][i]) <= noise * norms_[row][i]) continue;
+        if (std::abs(results[row][i] - expected[row][i]) <= noise * norms_[row][i]) continue;
         FAIL() << weights_.matrix->format().name << ", " << weights_.matrix->columns()
                << " columns, row " << row << " of " << count << ", output " << i << ": "
-               << results[row][i] << " is not " << expected_[row][i];
+               << results[row][i] << " is not " << expected[row][i];
       }
     }
   }
@@ -73,7 +99,8 @@ class Product {
   std::vector<std::shared_ptr<uint8_t>> owned_;
   std::vector<const uint8_t*> rows_;
   Table expected_;
-  Table norms_;  // the input's times the weight's
+  Table expected_of_many_;  // where many rows are rounded as `in_runs` says
+  Table norms_;             // the input's times the weight's
 };
 
 Product random_product(const Kernels& tier, const Format& format, MatrixShape shape, int rows) {
@@ -135,7 +162,7 @@ TEST_P(MatmulTest, RowIsTheSameAloneAndAmongOthers) {
   for (const Format& format : all_formats()) {
     const Product product = random_product(tier(), format, {1, 40, 320, 32}, kRows);
     const Table together = product.multiply(0, kRows);
-    for (const int count : {1, 2, 3, 4, 9}) {
+    for (const int count : {1, 2, 3, 4, 5, 9}) {
       const int first = kRows - 2 * count;
       const Table among(together.begin() + first, together.begin() + first + count);
       EXPECT_LE(worst_error(product.multiply(first, count), among),
@@ -161,6 +188,33 @@ TEST_P(MatmulTest, OutliersZerosAndNansStayInTheirRows) {
     EXPECT_EQ(Table(results.begin(), results.end() - 1), product.multiply(0, 17)) << name;
     EXPECT_TRUE(std::ranges::none_of(results[17], [](double x) { return std::isfinite(x); }))
         << name;
+  }
+}
+
+// Strassen's sums of rows are exact, and no row's outlier or NaN reaches its partner.
+TEST_P(MatmulTest, ManyRowsGiveTheBitsOfFewer) {
+  constexpr int kRows = 139;
+  constexpr int kFewer = 32;
+  for (const char* name : {"Q8_0", "IQ4_XS", "IQ4_NL"}) {
+    for (const int blocks : {1, 21}) {
+      Random random;
+      Table inputs = random.table(kRows, blocks * kBlockColumns);
+      std::fill_n(inputs[0].begin(), 32, 1e6);
+      std::fill_n(inputs[1].begin(), 32, -1e6);
+      inputs[3][7] = NAN;
+      inputs[4][7] = INFINITY;
+      const Product product(
+          tier(), random_weights(name, {1, 64, blocks * kBlockColumns, 0}, random), inputs);
+      const Table together = product.multiply(0, kRows);
+      for (const int first : {0, 50, kRows - kFewer}) {
+        const Table fewer = product.multiply(first, kFewer);
+        for (int row = first; row < first + kFewer; ++row) {
+          if (row != 3 && row != 4) {
+            EXPECT_EQ(together[row], fewer[row - first]) << name << ", row " << row;
+          }
+        }
+      }
+    }
   }
 }
 

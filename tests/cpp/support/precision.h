@@ -25,6 +25,16 @@ inline constexpr double kAttentionNoise = 6e-4;
 // fixed point. There a slab's 512 values are at most 46,000 long, so each is off by √(512 / 12) /
 // 46000 of that bound, which the scales of uneven blocks overstate by up to four times.
 inline constexpr double kFixedNoise = 6e-4;
+// Without VNNI, those of the types with blocks of 256 whose group's products fit two 16-bit sums
+// have their input rounded to bytes under one scale for 256 columns.
+inline bool rounds_input_to_bytes(const Kernels& tier, std::string_view format) {
+  const int index = find_format(format).form;
+  const Form& form = forms::kAll[index];
+  const std::string_view name = tier.name;
+  const int reach = form.minimum == Minimum::kNone ? form.zero : 1 << (form.bits - 1);
+  return (name == "avx2" || name == "avx512bw") && tier.forms[index].exact_matmul != nullptr &&
+         form.superblock == 8 && form.bits < 8 && reach * form.group <= 512;
+}
 // With AMX or VNNI, types with blocks of 256 have both sides rounded to bytes instead.
 inline bool rounds_to_bytes(const Kernels& tier, std::string_view format) {
   const int index = find_format(format).form;
@@ -36,7 +46,7 @@ inline bool rounds_to_bytes(const Kernels& tier, std::string_view format) {
 inline double tile_noise(const Kernels& tier, std::string_view format, int rows) {
   const FormKernels& kernel = tier.forms[find_format(format).form];
   if (rows <= 16) return 0;
-  if (rounds_to_bytes(tier, format)) return 2 * kByteNoise;
+  if (rounds_to_bytes(tier, format) || rounds_input_to_bytes(tier, format)) return 2 * kByteNoise;
   if (kernel.uses_tiles && (kernel.input == Encoding::kQ8 || kernel.input == Encoding::kF32))
     return 2 * kBf16Noise;
   return kernel.exact_matmul != nullptr ? 2 * kFixedNoise : 0;
