@@ -1,4 +1,6 @@
+import itertools
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -6,7 +8,13 @@ import pytest
 from runtime import _native
 from runtime.backends.common.formats import FORMATS
 from runtime.backends.common.hardware import ANY_NODE, select_kernels
-from runtime.backends.common.tuning import Tuning, fastest, kept_or_tried, try_tunings
+from runtime.backends.common.tuning import (
+    BusyMachineError,
+    Tuning,
+    fastest,
+    kept_or_tried,
+    try_tunings,
+)
 
 FOUND = Tuning(streams=2, block_rows=64)
 
@@ -29,7 +37,7 @@ def test_a_machine_is_tried_once():
     [
         lambda entry: "",
         lambda entry: "[]",
-        lambda entry: json.dumps(entry | {"version": 2}),
+        lambda entry: json.dumps(entry | {"version": 1}),
         lambda entry: json.dumps(entry | {"tuning": {"streams": 99}}),
         lambda entry: json.dumps(entry | {"tuning": {"streams": "2"}}),
         lambda entry: json.dumps(entry | {"tuning": {"lanes": 2}}),
@@ -52,6 +60,27 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
 def test_the_default_loses_only_clearly(seconds, winner):
     ways = [FOUND, *(replace(FOUND, stream_distance=distance) for distance in range(8))]
     assert fastest(Tuning(), ways, lambda way: seconds if way == FOUND else 1) == winner
+
+
+def test_neither_noise_nor_drift_makes_a_winner():
+    ways = [replace(FOUND, stream_distance=distance) for distance in range(40)]
+    noise = random.Random(0)
+    for _ in range(20):
+        assert fastest(Tuning(), ways, lambda way: noise.uniform(1, 1.2)) == Tuning()
+    falling = itertools.count(1, -0.002)
+    assert fastest(Tuning(), ways, lambda way: next(falling)) == Tuning()
+
+
+def test_a_busy_machine_keeps_nothing():
+    def busy_trial():
+        FOUND.apply()
+        return fastest(Tuning(), [FOUND], lambda way: next(timings))
+
+    timings = itertools.cycle([1, 2, 3])
+    with pytest.raises(BusyMachineError):
+        busy_trial()
+    assert kept_or_tried("one", busy_trial) == Tuning()
+    assert kept_or_tried("one", lambda: FOUND) == FOUND
 
 
 def test_the_kernels_take_every_way_that_is_tried():

@@ -18,12 +18,17 @@ from runtime.backends.common.hardware import node_of, select_kernels
 from runtime.files import cache_dir
 from runtime.machine import Team
 
-VERSION = 1
+VERSION = 2
 # A worker's weights in the trial: with its team's, well past any cache.
 _MIN_WORKER_BYTES, _MIN_TEAM_BYTES = 32 << 20, 256 << 20
-_FINALISTS, _FINAL_ROUNDS = 4, 3
+_FINALISTS, _ROUNDS = 3, 5
 _MIN_SPEEDUP = 1.02  # over the defaults; anything less is noise
+_MAX_SPREAD = 1.25  # of one way's timings, on a machine that is quiet enough
 _first_model = threading.Lock()
+
+
+class BusyMachineError(Exception):
+    """The same work took too different times for a trial to tell anything."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,10 @@ def tune(pool: _native.Pool, teams: Sequence[Team], weight_bytes: int) -> None:
 
 
 def kept_or_tried(machine: str, trial: Callable[[], Tuning]) -> Tuning:
-    """Applies what was kept for `machine`. The trial replaces a missing or unreadable entry."""
+    """Applies what was kept for `machine`. The trial replaces a missing or unreadable entry.
+
+    A busy machine gets the defaults, and another trial at its next start.
+    """
     name = f"tuning/{sha256(machine.encode()).hexdigest()[:16]}.json"
     with suppress(OSError, RuntimeError, ValueError, TypeError, KeyError):
         entry = json.loads((cache_dir() / name).read_bytes())
@@ -64,7 +72,11 @@ def kept_or_tried(machine: str, trial: Callable[[], Tuning]) -> Tuning:
             kept = Tuning(**entry["tuning"])
             kept.apply()
             return kept
-    found = trial()
+    try:
+        found = trial()
+    except BusyMachineError:
+        Tuning().apply()
+        return Tuning()
     found.apply()
     with suppress(OSError, RuntimeError):  # the latter where there is no home folder
         path = cache_dir() / name
@@ -91,12 +103,29 @@ def try_tunings(trial: _native.MatmulTrial) -> Tuning:
 
 
 def fastest(default: Tuning, ways: list[Tuning], seconds: Callable[[Tuning], float]) -> Tuning:
-    """Times every way once, and then the best few and the default in turns."""
-    finalists = list(dict.fromkeys([default, *sorted(ways, key=seconds)[:_FINALISTS]]))
-    rounds = [[seconds(way) for way in finalists] for _ in range(_FINAL_ROUNDS)]
-    medians = dict(zip(finalists, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    medians[default] /= _MIN_SPEEDUP
-    return min(medians, key=medians.__getitem__)
+    """Times every way once, and then the best few, each beside the default.
+
+    Only neighbours in time are compared, as a shared host's speed drifts, and a winner must be
+    ahead in every round.
+    """
+    _require_steady([seconds(default) for _ in range(_ROUNDS)])
+    finalists = sorted((way for way in ways if way != default), key=seconds)[:_FINALISTS]
+    speedups: dict[Tuning, list[float]] = {way: [] for way in finalists}
+    usual = [seconds(default)]
+    for way in finalists * _ROUNDS:
+        own = seconds(way)
+        usual.append(seconds(default))
+        speedups[way].append(min(usual[-2:]) / own)
+    _require_steady(usual)
+    sure = {way: statistics.median(each) for way, each in speedups.items() if min(each) > 1}
+    sure[default] = _MIN_SPEEDUP
+    return max(sure, key=sure.__getitem__)
+
+
+def _require_steady(timings: list[float]) -> None:
+    """The slowest fifth is let off: even a quiet machine has its interrupts."""
+    if sorted(timings)[-1 - len(timings) // 5] > _MAX_SPREAD * min(timings):
+        raise BusyMachineError
 
 
 def _cpu_model() -> str:
