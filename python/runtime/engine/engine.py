@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from itertools import islice
 
@@ -36,7 +36,6 @@ from runtime.graph.backend import (
     PartlyFailedError,
     max_draft,
 )
-from runtime.graph.weight import Floats
 
 MAX_QUEUE = 256
 # A state is large, so those between turns, as in a tool loop, are not written as they come.
@@ -252,7 +251,7 @@ class Engine:
             chunks = self._scheduler.plan()
             for sequence, chunk in chunks.items():
                 if jobs[sequence].begin(chunk.past):
-                    _wake(jobs[sequence])
+                    jobs[sequence].notify()
             restoring = [sequence for sequence in self._scheduler.running if sequence.restoring]
         if chunks:
             self._compute(chunks, jobs)
@@ -288,7 +287,7 @@ class Engine:
                 assert isinstance(self.backend, HasOutputs)
                 hidden = self.backend.output(HIDDEN, batch) if hidden is None else hidden
                 job.on_hidden(chunk.past + len(chunk.tokens) - chunk.outputs, hidden[rows])
-            choices.append(_outcomes(job, logits[rows], chunk))
+            choices.append(job.outcomes(logits[rows], chunk))
         with self._changed:
             self._totals["steps"] += 1
             for (sequence, chunk), outcomes in zip(chunks.items(), choices, strict=True):
@@ -371,7 +370,7 @@ class Engine:
         if reason := job.advance(stop, outcome):
             self._end(job, reason)
         if job.announce():
-            _wake(job)
+            job.notify()
 
     def _end(self, job: Job, reason: FinishReason, error: BaseException | None = None) -> None:
         if self._jobs.pop(job.sequence, None) is None:
@@ -381,7 +380,7 @@ class Engine:
         if job.sequence.cached_tokens is not None:
             self._totals["prompt"] += job.prompt_length
             self._totals["cached"] += job.sequence.cached_tokens
-        _wake(job)
+        job.notify()
 
     def _recover(self, error: BaseException) -> None:
         """After a failed step the cache cannot be trusted: its users fail, and it starts empty."""
@@ -396,21 +395,3 @@ class Engine:
                 self._disk.abandon()
             self._scheduler.pool = PagePool(self._pages)
             self._scheduler.states = self._empty_states()
-
-
-def _outcomes(job: Job, logits: Floats, chunk: SequenceChunk) -> list[Token | Exception | None]:
-    """One for the chunk itself, and one more for each guess that was right."""
-    outcomes: list[Token | Exception | None] = []
-    try:
-        for token in job.choose(logits, chunk):
-            outcomes.append(token)
-    except Exception as error:
-        outcomes.append(error)
-    return outcomes or [None]
-
-
-def _wake(job: Job) -> None:
-    wake, job.wake = job.wake, None
-    if wake:
-        with suppress(RuntimeError):  # the reader's event loop has closed
-            wake()

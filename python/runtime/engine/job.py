@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from runtime.engine.batching import SequenceChunk
@@ -81,7 +82,17 @@ class Job:
         self.has_update |= self.prompt_length - past > _SHORT_PREFILL
         return self.has_update
 
-    def choose(self, logits: Floats, chunk: SequenceChunk) -> Iterator[Token]:
+    def outcomes(self, logits: Floats, chunk: SequenceChunk) -> list[Token | Exception | None]:
+        """One for the chunk itself, and one more for each guess that was right."""
+        outcomes: list[Token | Exception | None] = []
+        try:
+            for token in self._choose(logits, chunk):
+                outcomes.append(token)
+        except Exception as error:
+            outcomes.append(error)
+        return outcomes or [None]
+
+    def _choose(self, logits: Floats, chunk: SequenceChunk) -> Iterator[Token]:
         """Uses the chunk's logits, and samples if it is time to."""
         known = len(chunk.tokens) - chunk.drafted
         observe, stop = self._request.on_prompt_logits, chunk.past + known
@@ -115,6 +126,12 @@ class Job:
             starting or self._interval != last or len(self._unread) >= _MAX_UNREAD // 2
         )
         return self.has_update
+
+    def notify(self) -> None:
+        wake, self.wake = self.wake, None
+        if wake:
+            with suppress(RuntimeError):  # the reader's event loop has closed
+                wake()
 
     def end(self, reason: FinishReason, error: BaseException | None) -> None:
         self._finish_reason, self._error = reason, error

@@ -11,8 +11,8 @@ from runtime.engine.cache.disk import DiskCache
 from runtime.engine.speculation.draft_model import DraftModel
 from runtime.engine.speculation.lookup import Lookup
 from runtime.engine.speculation.speculator import Speculator
-from support.engine_jobs import FreeRows, complete, finish, submit
-from support.scripted_backend import ScriptedBackend, checksum_script, continuation
+from support.engine_jobs import FreeRows, check_traffic, complete
+from support.scripted_backend import ScriptedBackend, continuation, often_copying
 
 
 class SkippingBackend(ScriptedBackend):
@@ -110,10 +110,6 @@ def test_the_disk_knows_what_its_pages_lack_and_takes_fuller_ones(tmp_path):
     assert counts == [403, 3, 1 + LOOKBACK, 1, 3]
 
 
-def often_copying(history):
-    return history[-5] if len(history) > 5 and len(history) % 7 else checksum_script(3)(history)
-
-
 @pytest.mark.parametrize("seed", range(48))
 def test_no_traffic_reads_a_row_that_was_skipped(seed, tmp_path):
     draw = random.Random(seed)
@@ -131,15 +127,4 @@ def test_no_traffic_reads_a_row_that_was_skipped(seed, tmp_path):
         disk = DiskCache(backend, "model", tmp_path, 1 << 30) if seed % 2 else None
         engine = Engine(backend, speculator=drafter and Speculator(drafter, FreeRows()), disk=disk)
         with closing(engine):
-            for _ in range(4):
-                starts = [known[: draw.randint(1, 55)] for known in draw.choices(texts, k=4)]
-                prompts = [x + draw.choices(range(3), k=draw.randint(0, 25)) for x in starts]
-                jobs = [submit(engine, prompt, 9) for prompt in prompts]
-                engine.read(jobs[0])
-                engine.cancel(jobs[0])
-                for prompt, job in zip(prompts[1:], jobs[1:], strict=True):
-                    reply, _ = finish(engine, job)
-                    assert reply == continuation(often_copying, prompt, 9)
-                    texts.append(prompt + reply)
-            assert engine.stats().pages_in_use == 0
-            assert all(w.available == w.pool.pages for w in engine._scheduler.pool.windows)
+            check_traffic(engine, draw, texts, 4, most_new=25, reply_length=9)

@@ -11,8 +11,8 @@ from runtime.engine.cache.disk import DiskCache
 from runtime.engine.speculation.draft_model import DraftModel
 from runtime.engine.speculation.lookup import Lookup
 from runtime.engine.speculation.speculator import Speculator
-from support.engine_jobs import FreeRows, complete, finish, submit
-from support.scripted_backend import ScriptedBackend, checksum_script, continuation
+from support.engine_jobs import FreeRows, check_traffic, complete, finish, submit
+from support.scripted_backend import ScriptedBackend, continuation, often_copying
 
 
 def like_gpt_oss():
@@ -96,11 +96,6 @@ def test_a_damaged_entry_leaves_no_sequence_without_its_window(tmp_path, age):
     assert computed_after_a_restart(tmp_path, prompt) == 3
 
 
-def often_copying(history):
-    slip = checksum_script(3)(history)
-    return history[-5] if len(history) > 5 and len(history) % 7 else slip
-
-
 @pytest.mark.parametrize("seed", range(36))
 def test_any_traffic_sees_whole_windows_and_leaks_no_page(seed, tmp_path):
     draw = random.Random(seed)
@@ -118,17 +113,5 @@ def test_any_traffic_sees_whole_windows_and_leaks_no_page(seed, tmp_path):
     drafter = [None, Lookup(), DraftModel(scripted(1), 3)][seed % 3]
     options = {"speculator": drafter and Speculator(drafter, FreeRows())}
     engine = with_disk(backend, tmp_path, **options) if seed % 2 else Engine(backend, **options)
-    texts = [[1]]
     with closing(engine):
-        for _ in range(6):
-            starts = [known[: draw.randint(1, 55)] for known in draw.choices(texts, k=4)]
-            prompts = [start + draw.choices(range(3), k=draw.randint(0, 15)) for start in starts]
-            jobs = [submit(engine, prompt, 18) for prompt in prompts]
-            engine.read(jobs[0])
-            engine.cancel(jobs[0])
-            for prompt, job in zip(prompts[1:], jobs[1:], strict=True):
-                reply, _ = finish(engine, job)
-                assert reply == continuation(often_copying, prompt, 18)
-                texts.append(prompt + reply)
-        assert engine.stats().pages_in_use == 0
-        assert all(w.available == w.pool.pages for w in engine._scheduler.pool.windows)
+        check_traffic(engine, draw, [[1]], 6, most_new=15, reply_length=18)

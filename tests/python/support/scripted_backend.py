@@ -148,3 +148,9 @@ class RecurrentBackend(ScriptedBackend):
             assert batch.drafted[index] <= self.max_drafted
             states[target, : 2 + len(text)] = len(text) - batch.drafted[index], len(text), *text
         return logits
+
+
+def often_copying(history):
+    """A script of three tokens, whose guesses by lookup are often right."""
+    slip = checksum_script(3)(history)
+    return history[-5] if len(history) > 5 and len(history) % 7 else slip
