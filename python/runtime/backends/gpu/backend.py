@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -43,8 +42,6 @@ from runtime.graph.backend import LoadState, Pool
 from runtime.graph.graph import EVERY_ROW
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
-
-_TIMED_STEPS = 7
 
 
 class HybridBackend:
@@ -280,7 +277,7 @@ class HybridBackend:
     def _warm_up(self) -> None:
         """Compiles the usual kernels, records the smallest bucket and times the experts."""
 
-        random = np.random.default_rng(0)
+        random, recordings = np.random.default_rng(0), dict[int, dict[Shape, Bucket]]()
 
         def step(rows: int) -> float:
             tokens = random.integers(self.vocab_size, size=rows, dtype=np.int32)
@@ -300,14 +297,16 @@ class HybridBackend:
             step(min(most, self.plan.short_chunk))
 
         def decode() -> float:
-            self._buckets.clear()
-            step(1)
-            seconds = median(step(1) for _ in range(_TIMED_STEPS))
-            self._buckets.clear()
-            return seconds
+            """A recording keeps its number of fetched experts, so each number has its own."""
+            assert experts
+            self._buckets = recordings.setdefault(experts.fetched, {})
+            if not self._buckets:
+                step(1)
+            return step(1)
 
         if experts := self.interpreter.experts:
             experts.calibrate(prefill, decode)
+            self._buckets = recordings.get(experts.fetched, self._buckets)
         step(1)
         if experts:
             experts.residency.start_counting()

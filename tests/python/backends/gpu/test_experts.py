@@ -1,10 +1,13 @@
 """Experts that move: into residence, out for a long step, and over the link for one token."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from runtime import LLM
 from runtime.backends.gpu.experts.policy import Policy, read_counts, write_counts
+from runtime.backends.gpu.experts.streaming import Streamer
 from support.hybrid import hybrid, logits_of, tiny_graph
 from support.logits import row_errors
 from support.tiny_models import tiny_model
@@ -84,6 +87,28 @@ def test_a_lone_token_has_some_absent_experts_fetched(device, name, resident, sh
         gpu._buckets.clear()
         assert row_errors(logits_of(gpu, model.tokens[:8], 1), model.logits[:8]).max() < 0.01
         assert resident or (experts.host.mailbox.routes[:top_k] == -1).sum() == top_k // 2
+
+
+@pytest.mark.parametrize("failing", ["_serve", "kernel"])
+def test_a_streamed_step_that_fails_leaves_nothing_waiting(device, failing, monkeypatch):
+    model = tiny_model("v3")
+    with hybrid(tiny_graph("v3"), device, streamed=0.5) as backend:
+        host, kernels = backend.interpreter.experts.host, backend.device.kernels
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="broken"):
+            target = (host, "_serve") if failing == "_serve" else (kernels, "collect")
+            patch.setattr(*target, Mock(side_effect=OSError("broken")))
+            logits_of(backend, model.tokens, 128)
+        assert row_errors(logits_of(backend, model.tokens, 128), model.logits).max() < 0.01
+
+
+def test_calibration_fetches_as_many_experts_as_are_fastest(monkeypatch):
+    with hybrid(tiny_graph("v3"), "hybrid-cpu") as backend:
+        experts, plan = backend.interpreter.experts, backend.plan
+        monkeypatch.setattr(experts.host, "take_busy_seconds", lambda: 1.0)
+        monkeypatch.setattr(Streamer, "link_rate", plan.host_bytes_per_token / 0.6)
+        for seconds, best in [([1, 0.8, 0.6, 0.5], 3), ([1, 0.8, 0.9, 1], 1), ([1, 0.99, 1, 1], 0)]:
+            experts._choose_fetched(lambda seconds=seconds: seconds[experts.fetched])
+            assert experts.fetched == best
 
 
 @pytest.mark.parametrize(("resident", "chunk"), [(0, None), (0.5, None), (0.5, 128)])

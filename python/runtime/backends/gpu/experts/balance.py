@@ -61,6 +61,10 @@ class Balance:
         share = (cpu + self._times.pause.value) / (cpu + link)
         return 1.0 if share > _NEARLY_ALL else share
 
+    @property
+    def link_rate(self) -> float:
+        return 1 / max(self._link.value, 1e-15)
+
     def note_copy(self, nbytes: int, seconds: float) -> None:
         self._link.append(seconds / nbytes)
 

@@ -1,7 +1,8 @@
 """The experts in host memory, and the queue through which the device has the CPU run them."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -15,6 +16,7 @@ from torch import Tensor
 from runtime import _native
 from runtime._native import Encoding, RowSet
 from runtime.backends.common.experts import expert_extras
+from runtime.backends.common.hardware import start_pool
 from runtime.backends.common.late.supply import LateExperts
 from runtime.backends.common.slices import Slice
 from runtime.backends.common.tuning import tune
@@ -23,10 +25,12 @@ from runtime.backends.gpu.loading import Packer, bytes_of
 from runtime.backends.gpu.memory import Mailbox
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.graph.passes.tensor_parallel import experts_part
+from runtime.machine import Machine, Team
 from runtime.progress import Progress
 
 _PATIENCE = 0.25  # seconds between checks that the device is still at work
 _EVERY_TICKET = 2**31 - 1
+_MIN_SPARING_TEAM = 4  # workers
 
 
 class HostExperts:
@@ -88,9 +92,12 @@ class HostExperts:
             self.settle()
         for arena in packer.store.arenas:  # so that a later stage pins no page of this one's
             _native.Activations(kernels, arena, 1, mmap.PAGESIZE, RowSet.OUTPUTS, [Encoding.F32])
-        self._queue = _native.ExpertQueue(
-            packer.store.pool, packer.store.arenas, layers, self._posted, self._answered, *arrays
-        )
+        memory = (store.arenas, layers, self._posted, self._answered, *arrays)
+        self._queue = self._side_queue = _native.ExpertQueue(store.pool, *memory)
+        if fewer := _leaving_a_cpu(plan.host.machine, plan.host.teams):
+            self._side_queue = _native.ExpertQueue(start_pool(plan.host.machine, fewer), *memory)
+        self._thread = ThreadPoolExecutor(1, "runtime-experts")
+        self._answers: list[Future[None]] = []  # of this step, on that thread
 
     @property
     def is_loading(self) -> bool:
@@ -136,20 +143,61 @@ class HostExperts:
     def step(self) -> Iterator[None]:
         """Tickets start again. However the step ends, no kernel is left waiting for one."""
         self._posted[:] = self._answered[:] = 0
+        self._side_queue.take_busy_seconds()
+        self._answers = []
         try:
             yield
         finally:
-            self._answered[:] = _EVERY_TICKET
-            self._device.synchronize()
+            try:
+                wait(self._answers)
+            finally:
+                self._answered[:] = _EVERY_TICKET
+                self._device.synchronize()
+        for answer in self._answers:
+            answer.result()
 
     def answer(self, first: int, stop: int, rows: int) -> None:
         """Runs these layers as the device posts them."""
+        self._serve(self._queue, first, stop, rows)
+
+    def answer_aside(self, layer: int, rows: int, then: Callable[[float], None]) -> None:
+        """Queues a layer for another thread, which gives `then` its seconds of arithmetic.
+
+        Returns when the layer before it is done, so the caller launches a layer ahead of the CPU.
+        """
+        before = self._answers[-1:]
+
+        def work() -> None:
+            try:
+                for answer in before:
+                    answer.result()
+                self._serve(self._side_queue, layer, layer + 1, rows)
+                then(self._side_queue.take_busy_seconds())
+            except BaseException:
+                self._answered[:] = _EVERY_TICKET  # the caller may be waiting for the device
+                raise
+
+        self._answers.append(self._thread.submit(work))
+        for answer in before:
+            answer.result()
+
+    def take_busy_seconds(self) -> float:
+        """Of `answer`."""
+        return self._queue.take_busy_seconds()
+
+    def _serve(self, queue: _native.ExpertQueue, first: int, stop: int, rows: int) -> None:
         was_idle = False
-        while (first := self._queue.serve(first, stop, rows, _PATIENCE)) < stop:
+        while (first := queue.serve(first, stop, rows, _PATIENCE)) < stop:
             if was_idle:
                 self._device.synchronize()  # raises the device's own error, if it has one
                 raise RuntimeError(f"the device stopped before layer {first} of the experts")
             was_idle = self._device.is_idle()
 
-    def take_busy_seconds(self) -> float:
-        return self._queue.take_busy_seconds()
+
+def _leaving_a_cpu(machine: Machine, teams: list[Team]) -> list[Team] | None:
+    """If the teams take every CPU. A worker that shared one with Python would hold up its team."""
+    cpus = sum(len(core) for node in machine.nodes for core in node.cores)
+    *others, last = teams
+    if sum(len(team.workers) for team in teams) < cpus or len(last.workers) < _MIN_SPARING_TEAM:
+        return None
+    return [*others, replace(last, workers=last.workers[:-1])]

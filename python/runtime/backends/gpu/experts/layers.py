@@ -3,11 +3,13 @@
 `indices` holds the residency index of each `[row, choice]`.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ from runtime.backends.gpu.torch_ops.gates import (
     write_routes,
 )
 
+_ROUNDS = 7
 _LEAST_GAIN = 1.03  # that is not taken for noise
 
 
@@ -62,8 +65,7 @@ class Experts:
     def calibrate(self, prefill: Callable[[int], None], decode: Callable[[], float]) -> None:
         """Measures the link and the CPU.
 
-        `prefill` runs up to so many rows. `decode` records a token's step
-        anew, and gives its seconds.
+        `prefill` runs up to so many rows. `decode` replays a token's step, and gives its seconds.
         """
         if self.host and not self.host.is_in_place:
             return
@@ -88,7 +90,6 @@ class Experts:
             fits_the_cpu = max(rows, outputs) <= self._plan.short_chunk
             share = self.streamed_share if fits_the_cpu else 1
             self._on_device = self._streamer.begin(rows, by_layer, share, lent)
-        self.host.take_busy_seconds()
         with self.host.step():
             yield
         self.residency.note_rows(rows)
@@ -185,11 +186,21 @@ class Experts:
 
     def answer(self, layer: int, rows: int) -> None:
         """The CPU's part of one layer."""
-        if self.host and self._needs_cpu(layer):
+        if not (self.host and (streamer := self._streamer) and self._needs_cpu(layer)):
+            return
+        if not self._streamed_rows:
             self.host.answer(layer, layer + 1, rows)
-            if self._streamer and rows == self._streamed_rows:
-                left = self._plan.counts[layer] - self._on_device[layer]
-                self._streamer.note_answer(left * self._plan.expert_bytes[layer])
+            return
+        nbytes = (self._plan.counts[layer] - self._on_device[layer]) * self._plan.expert_bytes[
+            layer
+        ]
+        is_typical = rows == self._streamed_rows
+
+        def note(busy: float) -> None:
+            if is_typical:
+                streamer.note_answer(layer, nbytes, busy)
+
+        self.host.answer_aside(layer, rows, note)
 
     def finish(
         self,
@@ -207,15 +218,22 @@ class Experts:
 
     def _choose_fetched(self, decode: Callable[[], float]) -> None:
         """The link adds to the CPU's reading, unless the host's memory is already the limit."""
+        assert self.host
+        assert self._streamer
         top_k = min(op.route.top_k for op in self._plan.spec.experts)
-        counts = range(min(top_k // 2, self._plan.group_size) + 1)
-        seconds: list[float] = []
-        for self.fetched in counts:
-            seconds.append(decode())
-            if seconds[-1] > _LEAST_GAIN * min(seconds):
-                break
-        best = seconds.index(min(seconds))
-        self.fetched = best if _LEAST_GAIN * seconds[best] < seconds[0] else 0
+        self.fetched, busy = 0, []
+        for _ in range(_ROUNDS):
+            decode()
+            busy.append(self.host.take_busy_seconds())
+        cpu, link = median(busy), self._plan.host_bytes_per_token / self._streamer.link_rate
+        even = top_k * cpu / (cpu + link)  # at which both would finish together
+        counts = {0, math.floor(even), math.ceil(even), math.ceil(even) - 2}
+        seconds = {n: list[float]() for n in counts if 0 <= n <= self._plan.group_size}
+        for _ in range(_ROUNDS):  # in turns, since a shared host's speed drifts
+            for self.fetched, times in seconds.items():
+                times.append(decode())
+        medians = {n: median(times) * (_LEAST_GAIN if n else 1) for n, times in seconds.items()}
+        self.fetched = min(medians, key=medians.__getitem__)
 
     def _needs_cpu(self, layer: int) -> bool:
         return self._on_device[layer] < self._plan.counts[layer]

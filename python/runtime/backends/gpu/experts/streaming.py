@@ -38,7 +38,7 @@ class Streamer:
         self._balance = Balance()
         self._waiting: Iterator[Group] = iter(())
         self._coming: deque[tuple[Group, int, list[Packed], Upload]] = deque()
-        self._awaited: deque[tuple[int, Upload]] = deque()  # by kernels, with their bytes
+        self._awaited: deque[tuple[int, int, Upload]] = deque()  # by kernels; layer and bytes
         self._paused_at: float | None = None  # when the CPU last answered
         self._was_late = False  # whether that layer's copies were still under way then
 
@@ -64,19 +64,24 @@ class Streamer:
         while self._coming and self._coming[0][0].layer == layer:
             group, slot, weights, upload = self._coming.popleft()
             self._device.wait_for(upload)
-            self._awaited.append((sum(weight.data.numel() for weight in weights), upload))
+            self._awaited.append((layer, sum(weight.data.numel() for weight in weights), upload))
             yield group, weights
             self._fill(slot, self._device.mark())
 
-    def note_answer(self, nbytes: int) -> None:
-        """Called when the CPU has just run so many bytes of experts on all of the step's rows."""
-        now, busy = time.perf_counter(), self._host.take_busy_seconds()
+    def note_answer(self, layer: int, nbytes: int, busy: float) -> None:
+        """Called by the thread that has just run so many bytes of experts, for `busy` seconds."""
+        now, awaited = time.perf_counter(), self._awaited
         self._balance.note_answer(nbytes, busy)
         if self._paused_at:
             self._balance.note_pause(None if self._was_late else now - busy - self._paused_at)
-        while self._awaited and (seconds := self._awaited[0][1].seconds()) is not None:
-            self._balance.note_copy(self._awaited.popleft()[0], seconds)
-        self._paused_at, self._was_late = now, bool(self._awaited)
+        while awaited and (seconds := awaited[0][2].seconds()) is not None:
+            self._balance.note_copy(awaited.popleft()[1], seconds)
+        self._paused_at, self._was_late = now, bool(awaited) and awaited[0][0] <= layer
+
+    @property
+    def link_rate(self) -> float:
+        """Bytes a second, as lately measured."""
+        return self._balance.link_rate
 
     def places(self, layer: int, shard: int, count: int, slot: int = 0) -> list[Packed]:
         """For so many experts' gate, up and down. Between long steps, anyone may use them."""

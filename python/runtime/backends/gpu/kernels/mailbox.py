@@ -18,10 +18,8 @@ from runtime.backends.gpu.memory import Fetch, Mailbox
 from runtime.backends.gpu.spec import FEW_ROWS
 
 _COLUMNS = constexpr(1024)
-_FETCHERS, _FETCHED_BYTES = (
-    32,
-    constexpr(8192),
-)  # programs for a matrix, and each one's reads
+_FETCHERS = 32  # programs for a matrix
+_FETCHED_BYTES = constexpr(8192)  # that each reads at once
 
 
 @triton.jit
@@ -119,6 +117,13 @@ def fetch_experts(
     )
 
 
+@triton.jit(do_not_specialize=["ticket"])
+def _await(answered: tensor, ticket: tensor) -> None:
+    while tl.load(answered, volatile=True) < ticket:
+        pass
+    _fence()
+
+
 @triton.jit(do_not_specialize=["on_device", "ticket"])
 def _collect(
     products: tensor,
@@ -151,9 +156,7 @@ def _collect(
         total += tl.where(mine, product * weight, 0.0)
     if results is not None:
         if answered is not None:
-            while tl.load(answered, volatile=True) < ticket:
-                pass
-            _fence()
+            _await(answered, ticket)
         total += tl.load(results + row * WIDTH + column, inside, volatile=True)
     tl.store(out + row * out_stride + column, total, inside)
 
@@ -168,8 +171,10 @@ def collect(
     out: Tensor,
 ) -> None:
     rows, top_k, width = products.shape
-    # Only a recorded step, which has few rows, gets here before the CPU has answered.
-    answered = mailbox.answered if mailbox and rows <= FEW_ROWS else None
+    answered = mailbox and mailbox.answered
+    if answered is not None and rows > FEW_ROWS:  # so many programs polling would choke the link
+        _await[(1,)](answered, ticket, num_warps=1)
+        answered = None
     _collect[rows, ceil_div(width, _COLUMNS.value)](
         *(products, products.stride(0), routes, routes.stride(0), indices, indices.stride(0)),
         *(on_device, answered, mailbox and mailbox.results, ticket),
