@@ -11,6 +11,10 @@ that ends the first round far behind the fastest peer is not run again, and its 
 Scenarios: prefill[:TOKENS][@DEPTH] (512, 0), decode[:DEPTH] (0), parallel[:SEQUENCES] (8), and
 start[:TOKENS] (1), the time from launch to the first token after a prompt of that length, with the
 file cached and the peers repacking. A deep cache is filled from a few computed tokens.
+
+Three more time `serve` from its launch: reply[:TOKENS] (32), to the end of a reply with that many
+in and out; load, to the end of the load, against the peers repacking; and cold, the same with the
+file not cached, against reading it and nothing else. --cap puts each engine in a cgroup.
 """
 
 import argparse
@@ -18,13 +22,15 @@ import os
 import platform
 import re
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from compare.lib import results, table
-from compare.lib.engines import Engine, IkLlamaCpp, Job, LlamaCpp, Ours
+from compare.lib.engines import Disk, Engine, IkLlamaCpp, Job, LlamaCpp, Ours
+from compare.lib.memory import cache_file, capped, evict_file
 from compare.lib.process import EngineError
 from compare.lib.scenario import Scenario, launches
 from runtime.machine import read_machine
@@ -39,20 +45,14 @@ def describe_conditions(threads: int) -> str:
     return f"{processor}, {threads} threads" + (f", RUNTIME_ISA={cap}" if cap else "")
 
 
-def cache_file(path: Path) -> None:
-    buffer = bytearray(1 << 24)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(buffer):
-            pass
-
-
 def alternate(engines: list[Engine], job: Job, rounds: int) -> dict[Scenario, list[results.Sample]]:
     turns = [(engine, flags, job) for engine in engines for flags in engine.settings(job)]
     samples: dict[Scenario, list[results.Sample]] = {scenario: [] for scenario in job.scenarios}
     for round_index in range(rounds):
         # Every other round runs backwards, so that a steady drift favours nobody.
         for engine, settings, part in turns[:: -1 if round_index % 2 else 1]:
-            cache_file(job.model)
+            # A cgroup pays only for the pages that it is the first to cache.
+            (evict_file if job.cap or job.kind == "cold" else cache_file)(job.model)
             for scenario, sample in zip(
                 part.scenarios, engine.measure(part, settings), strict=True
             ):
@@ -80,8 +80,8 @@ def run(args: argparse.Namespace) -> list[results.Row]:
     scenarios = [Scenario.parse(name) for name in args.scenarios]
     if min(args.rounds, args.repeats, args.generated) < 1:
         raise ValueError("--rounds, -r and -n must be at least 1")
-    if args.warm_up < 0:
-        raise ValueError("--warm-up must be at least 0")
+    if min(args.warm_up, args.cap) < 0:
+        raise ValueError("--cap and --warm-up must be at least 0")
     folders = [folder for folder in (args.llama_cpp, args.ik) if folder]
     for path in [*args.models, *(folder / "llama-bench" for folder in folders)]:
         if not path.is_file():
@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> list[results.Row]:
     machine = read_machine()
     threads = args.threads or machine.usable_threads
     several_nodes = len(machine.plan_teams(threads)) > 1
-    engines: list[Engine] = [Ours()]
+    engines: list[Engine] = [Ours(), Disk()]
     if args.llama_cpp:
         engines.append(LlamaCpp(args.llama_cpp, several_nodes, args.llama_cpp_flags))
     if args.ik:
@@ -98,12 +98,14 @@ def run(args: argparse.Namespace) -> list[results.Row]:
 
     rows = []
     for model in args.models:
+        conditions, limit = describe_conditions(threads), int(args.cap * model.stat().st_size)
+        conditions += f", memory capped at {args.cap:.0%} of the file" * bool(limit)
         for together in launches(scenarios):
-            job = Job(model, together, threads, args.generated, args.repeats, args.warm_up)
-            for scenario, samples in alternate(engines, job, args.rounds).items():
-                rows.append(
-                    results.Row(model.stem, scenario, describe_conditions(threads), samples)
-                )
+            with capped(limit) if limit else nullcontext([]) as cap:
+                sizes = (args.generated, args.repeats, args.warm_up)
+                job = Job(model, together, threads, *sizes, tuple(cap))
+                for scenario, samples in alternate(engines, job, args.rounds).items():
+                    rows.append(results.Row(model.stem, scenario, conditions, samples))
             if args.output:
                 results.save(rows, args.output)
     return rows
@@ -139,6 +141,9 @@ def parse_arguments() -> argparse.Namespace:
     runner.add_argument("-r", dest="repeats", type=int, default=1, help="runs per launch (1)")
     runner.add_argument(
         "--warm-up", type=int, default=0, metavar="TOKENS", help="before a prefill (all of it)"
+    )
+    runner.add_argument(
+        "--cap", type=float, default=0, metavar="SHARE", help="memory, over the size of the file"
     )
     runner.add_argument("--rounds", type=int, default=3, help="launches of each engine (3)")
     runner.add_argument("-o", dest="output", type=Path, help="save every sample as JSON")

@@ -155,8 +155,7 @@ def _log_loading(runner: "Runner", backend: Backend) -> None:
             _log.error("error: some experts could not be loaded: %s", state.problem)
         if runner.ends_within(_SECONDS_BETWEEN_LOOKS):
             return
-    if state.total:
-        _log.info("The experts are loaded")
+    _log.info("Memory is full of experts" if state.is_partial else "The whole model is loaded")
 
 
 def _drain_on_signals(runner: "Runner") -> None:

@@ -119,6 +119,7 @@ class LoadState(NamedTuple):
     done: int = 0
     total: int = 0
     problem: BaseException | None = None  # the first read that failed
+    is_partial: bool = False  # whether others stay on disk
 
 
 @runtime_checkable

@@ -12,7 +12,7 @@ _UNIFIED = ""  # v2 lists no controllers in /proc/self/cgroup
 def cpu_quota(root: Path) -> float | None:
     """How many CPUs' worth of time the process may use."""
     quotas = []
-    for group in _groups(root, "cpu"):
+    for group in groups(root, "cpu"):
         budget = read_numbers(group / "cpu.max") or (
             read_numbers(group / "cpu.cfs_quota_us") + read_numbers(group / "cpu.cfs_period_us")
         )
@@ -24,7 +24,7 @@ def cpu_quota(root: Path) -> float | None:
 def memory_headroom(root: Path) -> int | None:
     """Bytes left under the limit, counting the caches that the kernel would drop first."""
     headrooms = []
-    for group in _groups(root, "memory"):
+    for group in groups(root, "memory"):
         stat = read_counters(group / "memory.stat")
         # Past memory.high the kernel throttles the group to a crawl, so it is a limit too.
         names = ("memory.max", "memory.high", "memory.limit_in_bytes")
@@ -44,7 +44,7 @@ def memory_headroom(root: Path) -> int | None:
     return min(headrooms, default=None)
 
 
-def _groups(root: Path, controller: str) -> Iterator[Path]:
+def groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of the process's group and of each ancestor that is mounted."""
     memberships = _memberships(root)
     hierarchy = controller if controller in memberships else _UNIFIED

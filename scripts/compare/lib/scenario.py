@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-_DEFAULT_SIZES = {"prefill": 512, "decode": 0, "parallel": 8, "start": 1}
+_DEFAULT_SIZES = {"prefill": 512, "decode": 0, "parallel": 8, "start": 1, "reply": 32}
+_LOADS = ("load", "cold")  # which take no size
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Scenario:
     def parse(cls, name: str) -> "Scenario":
         found = re.fullmatch(r"([a-z]+)(?::([0-9]*))?(?:@([0-9]+))?", name)
         kind, digits, before = found.groups() if found else ("", "", "")
+        if name in _LOADS:
+            return cls(name, 0)
         if kind not in _DEFAULT_SIZES or (before and kind != "prefill"):
             raise ValueError(f"unknown scenario {name!r}")
         size = int(digits or _DEFAULT_SIZES[kind])
@@ -29,7 +32,7 @@ class Scenario:
 
     @property
     def is_duration(self) -> bool:
-        return self.kind == "start"
+        return self.kind in ("start", "reply", *_LOADS)
 
     def speed(self, value: float) -> float:
         return 1 / value if self.is_duration else value
@@ -42,6 +45,9 @@ class Scenario:
             "decode": f"Decode{depth}",
             "parallel": f"Decode of {self.size} sequences at once, total",
             "start": f"Start to first token, prompt of {self.size}",
+            "reply": f"Start to the end of a reply, {self.size} tokens in and out",
+            "load": "Whole load, file cached",
+            "cold": "Whole load, file not cached",
         }[self.kind]
 
 

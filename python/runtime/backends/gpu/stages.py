@@ -134,8 +134,9 @@ class StagedBackend:
         return inputs[RESIDUAL]
 
     def load_state(self) -> LoadState:
-        done, total, problems = zip(*(stage.load_state() for stage in self.stages), strict=True)
-        return LoadState(sum(done), sum(total), next(filter(None, problems), None))
+        states = (stage.load_state() for stage in self.stages)
+        done, total, problems, partial = zip(*states, strict=True)
+        return LoadState(sum(done), sum(total), next(filter(None, problems), None), any(partial))
 
     def output(self, name: str, batch: Batch) -> Floats:
         return self.stages[-1].output(name, batch)

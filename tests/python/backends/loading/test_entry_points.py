@@ -104,7 +104,7 @@ def test_a_server_keeps_within_its_memory_and_gives_the_same_scores(model, tmp_p
     body = {"prompt": prompt, "max_tokens": 6, "temperature": 0, "logprobs": 1, "ignore_eos": True}
     with server_process(log, *flags, "--memory", limit / 2**30) as client:
         found = client.fetch(COMPLETIONS, body).json["choices"][0]["logprobs"]["token_logprobs"]
-        wait_until(lambda: "The experts are loaded" in log.read_text())
+        wait_until(lambda: "Memory is full of experts" in log.read_text())
         assert client.fetch("/health").json == {"status": "ok"}
         with open(f"/proc/{client.process.pid}/status") as status:  # noqa: PTH123
             peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read())[1])

@@ -81,7 +81,7 @@ class ExpertCache:
 
     def state(self) -> LoadState:
         done = min(self._wanted, sum(layer.loaded for layer in self.layers))
-        return LoadState(done, self._wanted, self._problem)
+        return LoadState(done, self._wanted, self._problem, self._table is not None)
 
     def leave_out(self, layer: Layer, experts: Numbers) -> None:
         """Those that no step will ask for."""

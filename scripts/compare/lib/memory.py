@@ -1,0 +1,38 @@
+"""Controls what an engine finds in the page cache, and how much memory it may have."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runtime.machine import cgroup
+
+
+def cache_file(path: Path) -> None:
+    buffer = bytearray(1 << 24)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
+def evict_file(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fdatasync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def capped(nbytes: int) -> Iterator[list[str]]:
+    """What to put before a command, so that it and the files that it caches get so much."""
+    own = next(cgroup.groups(Path("/"), "memory"), None)
+    if not (own and (own / "memory.limit_in_bytes").exists()):  # cgroup v2
+        limits = [f"-pMemoryMax={nbytes}", "-pMemorySwapMax=0"]
+        yield ["systemd-run", "--user", "--scope", "--quiet", *limits]
+        return
+    (group := own / f"compare-{os.getpid()}").mkdir()
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(nbytes))
+        (group / "memory.swappiness").write_text("0")
+        yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+    finally:
+        group.rmdir()
