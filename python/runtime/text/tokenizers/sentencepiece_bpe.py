@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
@@ -15,18 +16,25 @@ from runtime.text.tokenizers.vocabulary import (
     sentencepiece_bytes,
 )
 
+_TAIL = struct.Struct("<BfBB")  # of a piece: its score and its type, each after its field's tag
+
 
 def _varint(value: int) -> bytes:
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
-def _field(number: int, value: int | float | bytes) -> bytes:
+def _field(number: int, value: int | bytes) -> bytes:
     """One field of a protocol buffer; the library takes its model in no other form."""
     if isinstance(value, bytes):
         return _varint(number << 3 | 2) + _varint(len(value)) + value
-    if isinstance(value, float):
-        return _varint(number << 3 | 5) + struct.pack("<f", value)
     return _varint(number << 3) + _varint(value)
+
+
+@cache
+def _head(length: int) -> bytes:
+    """What precedes a piece's text of so many bytes. Start-up waits for every piece."""
+    rest = length + _TAIL.size
+    return _field(1, _field(1, bytes(length)) + bytes(_TAIL.size))[:-rest]
 
 
 def _model_proto(vocabulary: Vocabulary, scores: list[float]) -> bytes:
@@ -35,14 +43,15 @@ def _model_proto(vocabulary: Vocabulary, scores: list[float]) -> bytes:
     The unknown piece that the library requires goes after the last real one.
     """
     pieces: dict[str, tuple[float, int]] = {}
+    ordinary = (TokenType.NORMAL, TokenType.BYTE)
     for token, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
-        if kind in (TokenType.NORMAL, TokenType.BYTE) and text and text not in pieces:
+        if kind in ordinary and text and text not in pieces:
             pieces[text] = (float(scores[token]), kind)
         else:
             pieces[f"<inert {token}>"] = (0.0, TokenType.CONTROL)
     pieces["<inert unknown>"] = (0.0, TokenType.UNKNOWN)
     listed = b"".join(
-        _field(1, _field(1, text.encode()) + _field(2, score) + _field(3, kind))
+        _head(len(data := text.encode())) + data + _TAIL.pack(2 << 3 | 5, score, 3 << 3, kind)
         for text, (score, kind) in pieces.items()
     )
     bpe, byte_fallback = _field(3, 2), _field(35, TokenType.BYTE in vocabulary.types)
