@@ -1,19 +1,22 @@
 // ggml's types with blocks of 32 to 128 columns.
+#include <array>
+
 #include "quant/packer.h"
 
 namespace runtime {
 namespace {
 
-// Bit j of `bits` becomes bit 4 of column j.
-void add_fifth_bits(uint32_t bits, Bytes16* codes) {
-  using Octets = uint64_t __attribute__((vector_size(16)));
-  constexpr uint64_t kEveryByte = 0x0101010101010101;
-  constexpr Bytes16 kOwnBit = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
-  for (int half = 0; half < 2; ++half, bits >>= 16) {
-    const Octets repeated = {(bits & 255) * kEveryByte, (bits >> 8 & 255) * kEveryByte};
-    const auto is_set = (reinterpret_cast<Bytes16>(repeated) & kOwnBit) == kOwnBit;
-    codes[half] |= reinterpret_cast<Bytes16>(is_set) & 16;
-  }
+// Bit 4s + j, which is that of a column, becomes bit s of byte j.
+uint32_t plane_of_bits(uint32_t bits) {
+  static constexpr auto kOfByte = [] {
+    std::array<uint32_t, 256> table{};
+    for (uint32_t byte = 0; byte < 256; ++byte) {
+      for (int bit = 0; bit < 8; ++bit) table[byte] |= (byte >> bit & 1) << (bit % 4 * 8 + bit / 4);
+    }
+    return table;
+  }();
+  return kOfByte[bits & 255] | kOfByte[bits >> 8 & 255] << 2 | kOfByte[bits >> 16 & 255] << 4 |
+         kOfByte[bits >> 24] << 6;
 }
 
 void import_q8_0(const uint8_t* source, Superblock& superblock) {
@@ -29,7 +32,8 @@ void import_nibbles(const uint8_t* source, Superblock& superblock) {
   if constexpr (HasMinimum) superblock.minimum_scale = read_u16(source + 2) ^ 0x8000;
   source += HasMinimum ? 4 : 2;
   split_nibbles(source + (Bits == 5 ? 4 : 0), superblock.codes);
-  if constexpr (Bits == 5) add_fifth_bits(read_u32(source), superblock.codes);
+  superblock.has_fifth_bits = Bits == 5;
+  if constexpr (Bits == 5) superblock.words[0][0] = plane_of_bits(read_u32(source));
 }
 
 void import_mxfp4(const uint8_t* source, Superblock& superblock) {

@@ -24,6 +24,7 @@ struct Superblock {
   Bytes16 codes[16];     // columns 16i to 16i + 15
   uint32_t words[8][4];  // the blocks of forms that have no plain run of codes
   uint32_t extras[8];
+  bool has_fifth_bits;  // then each block's first word is their plane, and the codes are nibbles
 };
 
 using Importer = void (*)(const uint8_t* source, Superblock& superblock);
@@ -111,9 +112,7 @@ void write_codes(Bytes16 first, Bytes16 second, uint8_t* target) {
     for (int word = 0; word < 4; ++word) put(word, low[word]), put(word + 4, high[word]);
   } else {
     const Words4 both = low | high << 4;
-    if constexpr (Bits == 4) {
-      for (int word = 0; word < 4; ++word) put(word, both[word]);
-    } else if constexpr (Bits == 2) {
+    if constexpr (Bits == 2) {
       for (int word = 0; word < 2; ++word) put(word, both[word] | both[word + 2] << 2);
     } else {
       put(0, bit_word(first, second));
@@ -122,9 +121,47 @@ void write_codes(Bytes16 first, Bytes16 second, uint8_t* target) {
 }
 
 template <Form F>
+constexpr bool kHasCodes = F.coding < Coding::kGrid && !F.spare_bits;
+
+// A block's first words, where there are 4 or 8, go to their planes four rows at a time: a quarter
+// of the stores. A quad is four words of one row.
+template <Form F>
+constexpr int kQuads = kHasCodes<F> ? F.low_bits() / 4 : 0;
+using FourRows = Words4[4];
+
+inline void write_transposed(const FourRows& rows, uint8_t* target) {
+  const Words4 low[] = {__builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5),
+                        __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5)};
+  const Words4 high[] = {__builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7),
+                         __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7)};
+  const auto put = [&](const Words4* pairs, ptrdiff_t word) {
+    uint8_t* plane = target + word * kWordPlane;
+    store_unaligned(plane, __builtin_shufflevector(pairs[0], pairs[1], 0, 1, 4, 5));
+    store_unaligned(plane + kWordPlane, __builtin_shufflevector(pairs[0], pairs[1], 2, 3, 6, 7));
+  };
+  put(low, 0), put(high, 2);
+}
+
+template <Form F>
+void stage_quads(const Superblock& superblock, ptrdiff_t row, FourRows* quads) {
+  constexpr uint8_t kMask = (1 << F.low_bits()) - 1;
+#pragma GCC unroll 8
+  for (ptrdiff_t block = 0; block < F.superblock; ++block) {
+    const auto low = reinterpret_cast<Words4>(superblock.codes[2 * block] & kMask);
+    const auto high = reinterpret_cast<Words4>(superblock.codes[2 * block + 1] & kMask);
+    if constexpr (kQuads<F> == 2) {
+      quads[2 * block][row] = low, quads[2 * block + 1][row] = high;
+    } else {
+      quads[block][row] = low | high << 4;
+    }
+  }
+}
+
+// All but the block's quads.
+template <Form F>
 void write_block(const Superblock& superblock, ptrdiff_t block, ptrdiff_t row, uint8_t* target) {
   uint8_t* words = target + 4 * row;
-  if constexpr (F.coding >= Coding::kGrid || F.spare_bits) {
+  if constexpr (!kHasCodes<F>) {
     for (ptrdiff_t word = 0; word < F.words(); ++word) {
       store_unaligned(words + word * kWordPlane, superblock.words[block][word]);
     }
@@ -137,10 +174,12 @@ void write_block(const Superblock& superblock, ptrdiff_t block, ptrdiff_t row, u
     constexpr uint8_t kMask = (1 << kLow) - 1;
     const Bytes16 first = superblock.codes[2 * block];
     const Bytes16 second = superblock.codes[2 * block + 1];
-    write_codes<kLow>(first & kMask, second & kMask, words);
-    if constexpr (F.bits > kLow) {
-      write_codes<F.bits - kLow>(first >> kLow, second >> kLow,
-                                 words + ptrdiff_t{kLow} * kWordPlane);
+    if constexpr (kQuads<F> == 0) write_codes<kLow>(first & kMask, second & kMask, words);
+    words += ptrdiff_t{kLow} * kWordPlane;
+    if (F.bits == 5 && superblock.has_fifth_bits) {
+      store_unaligned(words, superblock.words[block][0]);
+    } else if constexpr (F.bits > kLow) {
+      write_codes<F.bits - kLow>(first >> kLow, second >> kLow, words);
     }
   }
 }
@@ -208,22 +247,42 @@ template <Form F, int SourceBytes, auto Import, Lead L>
   // The next panel's rows are fetched in file order; reading 16 rows at once defeats the hardware.
   const uint8_t* ahead = rows.data + kPanelRows * rows.stride;
   Superblock superblock{};
-  for (int left = layout.blocks, first = layout.skipped; left > 0; first = 0) {
-    const int count = std::min(F.superblock - first, left);
-    for (int row = 0; row < rows.count; ++row, ahead += kBytes) {
+  FourRows quads[std::max(1, F.superblock * kQuads<F>)];
+  const SourceRows from = rows;  // a copy, which no store to the panel can change
+  for (int left = layout.blocks, first = layout.skipped % F.superblock; left > 0; first = 0) {
+    const int count = F.superblock == 1 ? 1 : std::min(F.superblock - first, left);
+    uint8_t* blocks = panel + F.header_bytes();
+    const auto take_row = [&](ptrdiff_t row, ptrdiff_t place) {
+#pragma GCC unroll 8
       for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+      ahead += kBytes;
       if constexpr (kImportsBlocks<Import>) {
-        const uint8_t* lead = rows.scales + row * rows.stride;
+        const uint8_t* lead = from.scales + row * from.stride;
         superblock.scale = L == Lead::kHalf ? read_u16(lead) : read_u32(lead);
         for (ptrdiff_t block = 0; block < count; ++block)
-          Import(source + row * rows.stride + block * SourceBytes, block, superblock);
+          Import(source + row * from.stride + block * SourceBytes, block, superblock);
       } else {
-        Import(source + row * rows.stride, superblock);
+        Import(source + row * from.stride, superblock);
       }
+      if constexpr (kQuads<F> > 0) stage_quads<F>(superblock, place, quads);
       write_header<F>(superblock, row, panel);
+      for (ptrdiff_t block = 0; block < count; ++block)
+        write_block<F>(superblock, first + block, row, blocks + block * F.block_bytes());
+    };
+    for (ptrdiff_t row = 0; row < from.count; row += 4) {
+      if (F.superblock == 1 && row + 4 <= from.count) {
+        take_row(row, 0), take_row(row + 1, 1), take_row(row + 2, 2), take_row(row + 3, 3);
+      } else {
+        if (row + 4 > from.count) __builtin_memset(quads, 0, sizeof(quads));
+        for (int place = 0; place < 4 && row + place < from.count; ++place)
+          take_row(row + place, place);
+      }
       for (ptrdiff_t block = 0; block < count; ++block) {
-        write_block<F>(superblock, first + block, row,
-                       panel + F.header_bytes() + block * F.block_bytes());
+#pragma GCC unroll 2
+        for (ptrdiff_t quad = 0; quad < kQuads<F>; ++quad) {
+          write_transposed(quads[(first + block) * kQuads<F> + quad],
+                           blocks + block * F.block_bytes() + 4 * (quad * kWordPlane + row));
+        }
       }
     }
     source += kBytes;
