@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from runtime.backends.gpu.plan import HybridPlan
     from runtime.backends.gpu.stages import StagedPlan
 
+_CONTEXT_BEFORE_HEAD = 32768  # a default context is cut no further: agents need as much
+
 
 class Headed(NamedTuple):
     graphs: HeadGraphs | BlockGraphs
@@ -56,23 +58,20 @@ class HeadChoice:
         """From the headers alone."""
         if read_ranks() and not (self.forced or self.file):
             return None
+        # A head that -md names must be this model's, and whole.
+        named = self._graphs(model, graph) if self.file and not dspark.is_draft(self.file) else None
         with self._giving_way():
             if read_ranks():
                 raise ModelError("a pipeline cannot draft with an MTP head")
             draft = self.file or dspark.own_draft(model)
             if draft and dspark.is_draft(draft):
                 return self._with_blocks(draft, model, graph)
-            source = replace(model, head=partial(self._tensors, model))
-            if not (graphs := build_head(source, graph)):
-                if self.forced or self.file:
-                    holder = self.file.path if self.file else "the model"
-                    raise ModelError(f"{holder} has no MTP head; -md names one in another file")
+            if not (graphs := named or self._graphs(model, graph)):
                 return None
             if alone := plan_on_gpus(graphs.model, self.options):
                 headed = self._on_gpus(graphs, alone)
             else:
-                beside = MemoryPlan(graphs.model, self.options)
-                headed = Headed(graphs, HeadPlan(graphs.head, self.options, beside))
+                headed = Headed(graphs, self._on_cpu(graphs))
             headed.plan.check()
             return headed
         return None
@@ -94,6 +93,13 @@ class HeadChoice:
             return Head(model, head, forced=self.forced)
         return None
 
+    def _graphs(self, model: Checkpoint, graph: Graph) -> HeadGraphs | None:
+        graphs = build_head(replace(model, head=partial(self._tensors, model)), graph)
+        if not graphs and (self.forced or self.file):
+            holder = self.file.path if self.file else "the model"
+            raise ModelError(f"{holder} has no MTP head; -md names one in another file")
+        return graphs
+
     def _open_on_cpu(
         self, graphs: HeadGraphs | BlockGraphs, model: CpuBackend, progress: Progress | None
     ) -> Head | BlockHead:
@@ -114,6 +120,17 @@ class HeadChoice:
         plan = BlockHeadPlan(graphs, self.options, MemoryPlan(graphs.model, self.options))
         plan.check()
         return Headed(graphs, plan)
+
+    def _on_cpu(self, graphs: HeadGraphs) -> HeadPlan:
+        """A default context that would leave the head no room gives way to it."""
+        alone = MemoryPlan(graphs.model, self.options)
+        plan = HeadPlan(graphs.head, self.options, alone)
+        if plan.fits:
+            return plan
+        model = MemoryPlan(graphs.model, replace(self.options, reserve=plan.total().total))
+        if model.slots or model.context < min(alone.context, _CONTEXT_BEFORE_HEAD):
+            return plan
+        return HeadPlan(graphs.head, self.options, model)
 
     def _on_gpus(self, graphs: HeadGraphs, alone: HybridPlan | StagedPlan) -> Headed:
         """The head's cache is as long as the model's, which depends on what the head takes."""

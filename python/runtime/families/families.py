@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from runtime.checkpoint.checkpoint import Checkpoint, blaming
+from runtime.checkpoint.head import is_head_alone
 from runtime.checkpoint.unread import refuse_unread_keys
 from runtime.errors import ModelError
 from runtime.families.common.family import Family
@@ -85,6 +86,8 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
             )
         if not checkpoint.tensors:
             raise ModelError("the file holds a vocabulary or metadata, but no weights")
+        if is_head_alone(checkpoint):
+            raise ModelError("the file holds only an MTP head; give it with -md, beside its model")
         model = ModelReader(checkpoint.settings, checkpoint.tensors)
         logits = family.wire(model)
         if leftover := [w.name for name, w in checkpoint.tensors.items() if name not in model.used]:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-import numpy as np
-
+from runtime import _native
 from runtime.errors import ModelError
 from runtime.graph.batch import Batch
 from runtime.graph.weight import Bytes, Floats
@@ -16,6 +15,7 @@ MAX_SEQUENCES = 16  # that run at once, by default
 LOADING_EXPERTS = "Loading experts"  # the label of that progress
 
 MAX_DRAFT = 31  # guesses of one sequence in a step
+_RIVALS = 32
 
 
 class Pool(NamedTuple):
@@ -146,10 +146,12 @@ class PartlyFailedError(ModelError):
 
 
 def likeliest(logits: Floats) -> tuple[int, float]:
-    """A token and its probability."""
-    token = int(logits.argmax())
-    best = logits.item(token)
-    return token, 1 / float(np.exp(logits - best).sum()) if math.isfinite(best) else 0.0
+    """A token, and its probability among the few likeliest."""
+    tokens, values = _native.best_logits(logits, _RIVALS)
+    best = max(values, default=math.nan)
+    if not math.isfinite(best):
+        return (tokens or [0])[0], 0.0
+    return tokens[values.index(best)], 1 / sum([math.exp(value - best) for value in values])
 
 
 class Guessed(NamedTuple):

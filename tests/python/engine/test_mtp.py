@@ -20,7 +20,7 @@ from runtime.machine import read_machine
 from runtime.mtp import HeadChoice
 from support.engine_jobs import FreeRows, complete, finish
 from support.hybrid import open_device
-from support.llama_cpp_heads import folder_with_head
+from support.llama_cpp_heads import converted, folder_with_head
 from support.logits import row_errors
 from support.synthetic import write_synthetic
 from support.tiny_heads import tiny_head
@@ -189,22 +189,21 @@ def test_the_head_sees_the_whole_text(name, start, device, monkeypatch):
 
 
 def test_a_shortlist_guesses_the_first_tokens_and_those_of_the_text(monkeypatch):
-    monkeypatch.setattr("runtime.backends.cpu.shortlist.ROWS", 128)
-    monkeypatch.setattr("runtime.backends.cpu.shortlist.FIXED_ROWS", 32)
+    monkeypatch.setattr("runtime.backends.cpu.shortlist.LEAST_ROWS", 96)
     tiny, seen = tiny_head("glm4moe"), []
     with opened(tiny.folder, "mtp", tensor_parallel=2, threads=2) as engine:
         shortlist = engine._head.backend._shortlist
 
         def note(at, last, token, seed):
-            listed = [shortlist.token(row) for row in range(128)]
+            listed = [shortlist.token(row) for row in range(96)]
             assert last in listed
-            assert listed[:32] == list(range(32))
+            assert listed[:48] == list(range(48))
             seen.append((token, listed, seed.copy()))
 
         watch(engine, note)
         complete(engine, tiny.tokens, 20)
         matrix = engine._head.backend.plan.output.weight.floats()
-    assert max(token for token, _, _ in seen) >= 128
+    assert max(token for token, _, _ in seen) >= 96
     for token, listed, seed in seen:
         assert matrix[token] @ seed == pytest.approx((matrix[listed] @ seed).max(), rel=0.02)
 
@@ -259,6 +258,27 @@ def test_a_head_that_does_not_fit_gives_way(caplog):
         machine = replace(read_machine(), available_memory=needed + spare)
         headed = HeadChoice(replace(options, machine=machine)).wire(checkpoint, graph)
         assert (headed is None) == ("the model leaves" in caplog.text) == (spare < 0)
+
+
+def test_a_default_context_makes_room_for_the_head(monkeypatch, caplog):
+    machine = replace(read_machine(), available_memory=72 << 20)
+    monkeypatch.setattr("runtime.backends.common.options.read_machine", lambda: machine)
+    options = {"context": None, "override_kv": {"deepseek2.context_length": 1 << 20}}
+    with opened(tiny_head("v3").folder, "lookup", **options) as engine:
+        longest = engine.backend.context
+    with opened(tiny_head("v3").folder, None, **options) as engine:
+        assert engine._head, caplog.text
+        assert 32768 <= engine.backend.context < longest
+        plans = engine.backend.plan, engine._head.backend.plan
+        assert sum(plan.total().total for plan in plans) <= machine.available_memory
+
+
+def test_a_head_s_file_in_the_wrong_place_is_refused(tmp_path):
+    _, head = converted(tiny_head("v4").folder, tmp_path / "m.gguf")
+    with pytest.raises(ModelError, match="only an MTP head; give it with -md"):
+        opened(head, None)
+    with pytest.raises(ModelError, match="another model's head"):
+        opened(tiny_model("v3").folder, None, model_draft=head)
 
 
 def test_on_a_gpu_the_model_is_planned_around_its_head(caplog):

@@ -45,8 +45,12 @@ class HeadPlan(MemoryPlan):
 
     @property
     def reserve(self) -> int:
-        """Bytes that a model with experts on disk must keep its slots out of."""
-        return self.total().total if self.model.slots else 0
+        """Bytes that the model must keep its cache, or the slots of its experts, out of."""
+        return self.total().total if self.model.slots else self.model.reserved
+
+    @property
+    def fits(self) -> bool:
+        return all(usage.total <= room for _, usage, room in self._places(self.capacity))
 
     def check(self) -> None:
         for place, usage, available in self._places(self.capacity):
@@ -69,6 +73,8 @@ class HeadPlan(MemoryPlan):
         places = super()._places(capacity)
         if self.model.slots:  # which give way
             return places
+        (place, usage, available), *nodes = places
+        places = [(place, usage, available + self.model.reserved), *nodes]
         taken = self.model._places(self.model.capacity)
         return [
             (place, usage, available - other[1].total)

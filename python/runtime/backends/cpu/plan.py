@@ -81,6 +81,7 @@ class MemoryPlan:
         if options.deterministic:
             self.kernels = _native.deterministic_kernels(self.kernels)
         self.machine = options.usable_machine()
+        self.reserved = 0 if options.machine else options.reserve  # left out of its memory
         self.teams = self.machine.plan_teams(options.threads, tensor_parallel)
         self.shards = plan_shards(graph, tensor_parallel or len(self.teams), len(self.teams))
         self.spec = lower(shard(graph, self.shards), self.kernels, options.deterministic)

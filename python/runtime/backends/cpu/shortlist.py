@@ -1,7 +1,7 @@
 """A shorter output matrix for drafts, of which a large vocabulary's would be most of the bytes.
 
-Tokenizers number their commonest tokens first, so it starts as the first rows. Its later panels
-then give way to those of the tokens that texts use. A token that it lacks is only never guessed.
+Tokenizers number their commonest tokens first, so it starts as the first rows. Its second half
+then gives way to the panels of the tokens that texts use. A token that it lacks is only never guessed.
 """
 
 from collections.abc import Container, Iterator, Mapping
@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime import _native
-from runtime.backends.common.slices import PANEL, Slice, whole_panels
+from runtime.backends.common.slices import BLOCK, PANEL, Slice, whole_panels
 from runtime.graph import Graph, Weight, ops
 from runtime.graph.weight import Bytes
 
-ROWS, FIXED_ROWS = 32768, 16384
+LEAST_ROWS, _MOST_ROWS = 8192, 32768
+_SHARE = 3  # a row for so many tokens
 
 
 def with_shortlist(head: Graph, lent: Container[Weight]) -> Graph:
@@ -23,10 +24,10 @@ def with_shortlist(head: Graph, lent: Container[Weight]) -> Graph:
     logits = head.outputs["logits"]
     if not isinstance(logits, ops.Linear) or logits.bias or logits.weight not in lent:
         return head
-    if logits.width < 2 * ROWS:
+    whole, rows = logits.weight, min(_MOST_ROWS, logits.width // _SHARE // BLOCK * BLOCK)
+    if rows < LEAST_ROWS:
         return head
-    whole = logits.weight
-    short = Weight(f"{whole.name}:shortlist", (ROWS, whole.columns), whole.type, whole.read)
+    short = Weight(f"{whole.name}:shortlist", (rows, whole.columns), whole.type, whole.read)
     return Graph(head.outputs | {"logits": replace(logits, weight=short)}, head.context_length)
 
 
@@ -38,15 +39,16 @@ class Shortlist:
     ) -> None:
         self._sources, self._targets = (list(_panels(weight, packed)) for weight in (whole, short))
         self._last_token = whole.rows - 1
-        self._panels = list(range(ROWS // PANEL))  # that each place holds
-        places = range(FIXED_ROWS // PANEL, ROWS // PANEL)
+        self._panels = list(range(short.rows // PANEL))  # that each place holds
+        self._fixed_rows = short.rows // 2
+        places = range(self._fixed_rows // PANEL, len(self._panels))
         self._places = {place: place for place in reversed(places)}  # by panel
 
     def token(self, row: int) -> int:
         return min(self._panels[row // PANEL] * PANEL + row % PANEL, self._last_token)
 
     def admit(self, tokens: NDArray[np.int32]) -> None:
-        for panel in dict.fromkeys([t // PANEL for t in tokens.tolist() if t >= FIXED_ROWS]):
+        for panel in dict.fromkeys([t // PANEL for t in tokens.tolist() if t >= self._fixed_rows]):
             if (place := self._places.pop(panel, None)) is None:
                 place = self._places.pop(next(iter(self._places)))
                 _panel(self._targets, place)[:] = _panel(self._sources, panel)

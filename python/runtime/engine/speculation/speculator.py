@@ -108,12 +108,13 @@ class Speculator:
         for gone in [sequence for sequence in self._followed if sequence not in room]:
             self._followed.pop(gone).guesser.close()
         count, offers = len(room), {}
-        row_cost = count * (self.costs.relative(count, count + 4) - 1) / 4
         if drafter := self._drafter:
+            row_cost = self._row_cost(count, 4)
             for sequence, most in room.items():
                 guesser, _, guesses = self._guess(drafter, sequence, most, count, row_cost)
                 offers[sequence] = _Offer(guesses, guesser.odds.reaches(guesses))
         if head := self.head:
+            row_cost = self._row_cost(count, 2)  # its drafts are shorter, and first rows cheaper
             rivals = {sequence: offer.reaches for sequence, offer in offers.items()}
             made = head.guess(chunks, room, rivals, self.costs.plain_seconds, row_cost)
             for sequence, guesses in made.items():
@@ -121,6 +122,10 @@ class Speculator:
                 if best_rate(reaches, row_cost) >= best_rate(rivals.get(sequence, []), row_cost):
                     offers[sequence] = _Offer(guesses, reaches)
         return offers
+
+    def _row_cost(self, sequences: int, guesses: int) -> float:
+        """Of each of so many more rows, as a share of the time that one token takes."""
+        return sequences * (self.costs.relative(sequences, sequences + guesses) - 1) / guesses
 
     def _guess(
         self, drafter: Drafter, sequence: Sequence, most: int, count: int, row_cost: float
