@@ -11,10 +11,8 @@ machine treats them alike. For `useless` the model is in memory twice.
 
 import argparse
 import time
-from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from statistics import median
 from unittest.mock import patch
 
 import numpy as np
@@ -79,19 +77,18 @@ def _seconds(engine: Engine, request: Request) -> tuple[float, float]:
 
 
 def useless_head(loader: Loader, rounds: int, prompt: int, reply: int) -> None:
-    """Against lookup alone. The first round, in which the head is given up, is reported apart."""
-    ratios = defaultdict(list)
+    """Against lookup alone, after a round that loads the experts and gives the head up."""
+    added = []
     with ExitStack() as stack:
         loaders = (replace(loader, speculate=kind) for kind in ("lookup", "auto"))
         engines = [stack.enter_context(closing(each.responder().engine)) for each in loaders]
         for seed in range(1 + rounds):
             tokens = _RANDOM.integers(engines[0].backend.vocab_size, size=prompt).tolist()
             request = Request(tokens, Sampling(temperature=1, seed=seed, max_tokens=reply))
-            without, with_head = (_seconds(engine, request) for engine in engines)
-            for name, before, after in zip(("prefill", "decode"), without, with_head, strict=True):
-                ratios[name].append(after / before - 1)
-    for name, (first, *later) in ratios.items():
-        print(f"a useless head adds {median(later):+.1%} to {name} ({first:+.1%} at first)")
+            seconds = {each: _seconds(each, request) for each in engines[:: -1 if seed % 2 else 1]}
+            added.append(np.divide(seconds[engines[1]], seconds[engines[0]]) - 1)
+    prefill, decode = np.median(added[1:], axis=0)
+    print(f"a useless head adds {prefill:+.1%} to prefill and {decode:+.1%} to decode")
 
 
 class _Dictation:
