@@ -1,7 +1,7 @@
 """A shorter output matrix for drafts, of which a large vocabulary's would be most of the bytes.
 
 Tokenizers number their commonest tokens first, so it starts as the first rows. Its second half
-then gives way to the panels of the tokens that texts use. A token that it lacks is only never guessed.
+then gives way to the panels of the tokens that texts use. Others are never guessed.
 """
 
 from collections.abc import Container, Iterator, Mapping
