@@ -20,6 +20,7 @@ import numpy as np
 from runtime.engine import Engine, Request, Sampling
 from runtime.engine.batching import SequenceChunk, build_batch, ring_tables
 from runtime.engine.speculation.backlog import Rows, batch_of
+from runtime.engine.speculation.head import Head
 from runtime.families import build_graph
 from runtime.graph.passes.seeds import SEED
 from runtime.graph.weight import Floats
@@ -39,7 +40,7 @@ def steps_against_bytes(loader: Loader, rounds: int) -> None:
     graph, head_graph = headed.graphs.model, headed.plan.graph
     model = loader.backend(graph, gpu_reserve=headed.gpu_reserve)
     head = choice.open(headed.graphs, model)
-    assert head
+    assert isinstance(head, Head)
     pages = ring_tables(model.pools, range(2))
     seed = np.ones(head_graph.inputs[SEED].width, np.float32)
 

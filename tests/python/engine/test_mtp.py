@@ -38,6 +38,11 @@ def opened(path, speculate, device="cpu", **options):
     return closing(loader.responder().engine)
 
 
+def with_head(name):
+    is_drawn = name in (*DRAWN, "qwen4-moe")
+    return replace(tiny_model(name), folder=folder_with_head(name)) if is_drawn else tiny_head(name)
+
+
 def watch(engine, observe):
     """Hands each guess's position, token and new seed to `observe`, which may overrule it."""
     backend = engine._head.backend
@@ -92,9 +97,9 @@ def drafted_replies(engine, asked, to_cancel):
     return replies
 
 
-@pytest.mark.parametrize("name", ["v3", "v4", "glm-5", "qwen3.5"])
+@pytest.mark.parametrize("name", ["v3", "v4", "glm-5", "qwen3.5", "qwen4exp"])
 def test_replies_are_those_of_plain_decoding(name):
-    tiny = tiny_head(name)
+    tiny = with_head(name)
     asked = requests(tiny.tokens)
     with opened(tiny.folder, "off") as engine:
         expected = [finish(engine, engine.submit(request))[0] for request in asked]
@@ -158,8 +163,7 @@ def test_on_a_gpu_each_token_is_drawn_from_the_right_logits(device, name, kind):
 def test_the_head_sees_the_whole_text(name, start, device, monkeypatch):
     """Only the seed before the first computed token is lost, and zeros stand in for it."""
     monkeypatch.setattr("runtime.backends.gpu.drafting.plan._CHUNK", 20)
-    seen, is_drawn = {}, name in (*DRAWN, "qwen4-moe")
-    tiny = replace(tiny_model(name), folder=folder_with_head(name)) if is_drawn else tiny_head(name)
+    tiny, seen = with_head(name), {}
     options = {"disk_cache": float(start == "disk cache"), "device": device}
     if start == "disk cache":
         with opened(tiny.folder, "mtp", **options) as engine:
