@@ -1,5 +1,6 @@
 """DeepSeek V4.1's draft head: against llama.cpp's stored predictions, and in an engine."""
 
+import os
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -21,7 +22,15 @@ from runtime.mtp import with_head_kept
 from support.backend_runs import batch_of, worst_error
 from support.engine_jobs import FreeRows, complete, finish
 from support.machine_tree import write_machine
-from support.tiny_deepseek41 import ANCHORS, BLOCK, STORED, VOCABULARY, convert, write_folder
+from support.tiny_deepseek41 import (
+    ANCHORS,
+    BLOCK,
+    STORED,
+    VOCABULARY,
+    convert,
+    llama_cpp_logits,
+    write_folder,
+)
 
 TOKENS = np.load(STORED)["tokens"].tolist()
 
@@ -87,6 +96,16 @@ def converted(folder):
 def test_convert_writes_it_beside_the_model(converted):
     assert [path.name for path in converted] == ["m.gguf", "dspark-m.gguf"]
     assert max(errors_of(graphs_of(*map(open_checkpoint, converted)))) < 0.01
+
+
+@pytest.mark.skipif("LLAMA_CPP_BIN" not in os.environ, reason="needs llama.cpp's binaries")
+@pytest.mark.usefixtures("llama_cpp_dir")
+def test_llama_cpp_runs_our_file(converted):
+    drafts = llama_cpp_logits(converted[0], TOKENS, converted[1])[1]
+    rows = (
+        x.astype(np.float32).reshape(-1, VOCABULARY) for x in (drafts, np.load(STORED)["drafts"])
+    )
+    assert worst_error(*rows) < 0.001
 
 
 @pytest.mark.parametrize("part", ["the Markov head", "the filler", "the layers read"])
