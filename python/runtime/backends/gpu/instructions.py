@@ -283,3 +283,4 @@ class FinishExperts(Instruction):
     products: Rows
     bias: Vector | None
     out: Rows
+    then: list[object] | None = None  # a `NormedSum` that adds `out` to the residual

@@ -142,6 +142,18 @@ class Fetch(NamedTuple):
     places: Tensor  # for each choice, where its expert is copied to, or -1
 
 
+class NormedSum(NamedTuple):
+    """What `combine` takes, less the term that the experts give, which has `factor`."""
+
+    terms: list[Tensor]
+    factors: tuple[float, ...]
+    factor: float
+    total: Tensor | None
+    norm: Tensor
+    eps: float
+    out: Tensor
+
+
 class Arena:
     """One allocation of the planned size. Nothing is taken from it once the model is loaded."""
 

@@ -102,11 +102,12 @@ class Vector:
     source: Weight | ops.Rope
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape if isinstance(self.source, Weight) else (self.source.width // 2,)
+
+    @property
     def nbytes(self) -> int:
-        source = self.source
-        return 4 * (
-            source.rows * source.columns if isinstance(source, Weight) else source.width // 2
-        )
+        return 4 * math.prod(self.shape)
 
 
 @dataclass(frozen=True, eq=False)

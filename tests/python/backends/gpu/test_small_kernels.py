@@ -1,11 +1,11 @@
-"""Activations and an indexer's choice, on a GPU or else with TRITON_INTERPRET=1."""
+"""Activations, choices and sums, on a GPU or else with TRITON_INTERPRET=1."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from runtime.backends.gpu.memory import ExpertRows
+from runtime.backends.gpu.memory import ExpertRows, Mailbox, NormedSum
 from runtime.backends.gpu.torch_ops import reference
 from runtime.graph.ops import Glu
 from support.hybrid import open_device
@@ -51,3 +51,19 @@ def test_the_best_spans_are_chosen_and_the_earliest_of_equals(device, block, loc
     device.kernels.choose(op, scores, positions, found)
     reference.choose(op, scores, positions, expected)
     assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 2048), (70, 96)])
+def test_experts_are_gathered_into_the_next_norm(device, rows, width):
+    def floats(*shape):
+        return torch.randn(*shape, device=device.place)
+
+    indices = torch.randint(4, (rows, 3), dtype=torch.int32, device=device.place)
+    ticket = torch.tensor([5], dtype=torch.int32, device=device.place)
+    mailbox = Mailbox(ticket, ticket, None, None, floats(rows * width))
+    given = (floats(rows, 3, width), floats(rows, 6), indices, 2, mailbox, 5)
+    terms, norm = [floats(rows, width), floats(rows, width).half()], floats(width)
+    results = [floats(3, rows, width) for _ in range(2)]
+    for kernels, (out, total, normed) in zip((device.kernels, reference), results, strict=True):
+        kernels.collect(*given, out, NormedSum(terms, (1.0, 0.5), 0.25, total, norm, 1e-6, normed))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)

@@ -11,6 +11,7 @@ from runtime.backends.gpu.memory import (
     Fetch,
     Lists,
     Mailbox,
+    NormedSum,
     Packed,
     Partials,
     States,
@@ -222,4 +223,5 @@ class KernelSet(Protocol):
         mailbox: Mailbox | None,
         ticket: int,
         out: Tensor,
+        then: NormedSum | None = None,
     ) -> None: ...

@@ -23,7 +23,7 @@ from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.experts.streaming import Streamer
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.loading import Packer
-from runtime.backends.gpu.memory import Arena, ExpertRows, Fetch, Lists, Packed
+from runtime.backends.gpu.memory import Arena, ExpertRows, Fetch, Lists, NormedSum, Packed
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.spec import FEW_ROWS, Store
 from runtime.backends.gpu.torch_ops.gates import (
@@ -210,11 +210,13 @@ class Experts:
         products: Tensor,
         bias: Tensor | None,
         out: Tensor,
+        then: list[Any] | None,
     ) -> None:
         mailbox = self.host.mailbox if self.host and self._needs_cpu(layer) else None
         on_device = self._on_device[layer]
         add_expert_bias(products, bias if on_device or self.fetched else None, routes)
-        self._kernels.collect(products, routes, indices, on_device, mailbox, layer + 1, out)
+        given = (products, routes, indices, on_device, mailbox, layer + 1, out)
+        self._kernels.collect(*given, NormedSum(*then) if then else None)
 
     def _choose_fetched(self, decode: Callable[[], float]) -> None:
         """The link adds to the CPU's reading, unless the host's memory is already the limit."""

@@ -14,10 +14,11 @@ from runtime.backends.gpu.kernels.common import (
     power_of_two,
     starts_early,
 )
-from runtime.backends.gpu.memory import Fetch, Mailbox
+from runtime.backends.gpu.kernels.rows import sum_terms, write_normed
+from runtime.backends.gpu.memory import Fetch, Mailbox, NormedSum
 from runtime.backends.gpu.spec import FEW_ROWS
 
-_COLUMNS = constexpr(1024)
+_COLUMNS = 1024
 _FETCHERS = 32  # programs for a matrix
 _FETCHED_BYTES = constexpr(8192)  # that each reads at once
 
@@ -138,27 +139,40 @@ def _collect(
     ticket: tensor,
     out: tensor,
     out_stride: tensor,
+    terms: tl.tuple,
+    strides: tl.tuple,
+    factors: tl.tuple,
+    factor: tensor,
+    total: tensor,
+    norm: tensor,
+    eps: tensor,
+    normed: tensor,
+    normed_stride: tensor,
     WIDTH: constexpr,
     TOP_K: constexpr,
+    COLUMNS: constexpr,
 ) -> None:
     follow()
-    row, column = (
-        tl.program_id(0).to(tl.int64),
-        tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS),
-    )
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < WIDTH
-    total = tl.zeros((_COLUMNS,), tl.float32)
+    x = tl.zeros((COLUMNS,), tl.float32)
     for choice in tl.static_range(TOP_K):
         mine = tl.load(indices + row * indices_stride + choice) < on_device
         weight = tl.load(routes + row * routes_stride + TOP_K + choice)
         # Masking by `mine` would make each load wait for another.
-        product = tl.load(products + row * products_stride + choice * WIDTH + column, inside)
-        total += tl.where(mine, product * weight, 0.0)
+        product = tl.load(products + row * products_stride + choice * WIDTH + column, inside, 0.0)
+        x += tl.where(mine, product * weight, 0.0)
+    if norm is not None:
+        others = sum_terms(terms, strides, factors, row, column, inside)
+        gains = tl.load(norm + column, inside)
     if results is not None:
         if answered is not None:
             _await(answered, ticket)
-        total += tl.load(results + row * WIDTH + column, inside, volatile=True)
-    tl.store(out + row * out_stride + column, total, inside)
+        x += tl.load(results + row * WIDTH + column, inside, 0.0, volatile=True)
+    tl.store(out + row * out_stride + column, x, inside)
+    if norm is not None:
+        at = row * normed_stride + column
+        write_normed(others + x * factor, gains, eps, WIDTH, total, normed, at, inside)
 
 
 def collect(
@@ -169,15 +183,23 @@ def collect(
     mailbox: Mailbox | None,
     ticket: int,
     out: Tensor,
+    then: NormedSum | None = None,
 ) -> None:
     rows, top_k, width = products.shape
-    answered = mailbox and mailbox.answered
+    answered = mailbox.answered if mailbox else None
     if answered is not None and rows > FEW_ROWS:  # so many programs polling would choke the link
         _await[(1,)](answered, ticket, num_warps=1)
         answered = None
-    _collect[rows, ceil_div(width, _COLUMNS.value)](
+    fused: tuple[object, ...] = (None,) * 9
+    columns = power_of_two(width) if then else _COLUMNS
+    if then:
+        terms, factors, factor, total, norm, eps, normed = then
+        strides = tuple(term.stride(0) for term in terms)
+        fused = (tuple(terms), strides, factors, factor, total, norm, eps, normed, normed.stride(0))
+    _collect[rows, ceil_div(width, columns)](
         *(products, products.stride(0), routes, routes.stride(0), indices, indices.stride(0)),
         *(on_device, answered, mailbox and mailbox.results, ticket),
-        *(out, out.stride(0), width, top_k),
+        *(out, out.stride(0), *fused, width, top_k, columns),
+        num_warps=16 if columns > _COLUMNS else 4,
         launch_pdl=starts_early(out),
     )

@@ -42,6 +42,39 @@ def embed(table: Packed, step: Inputs, out: Tensor) -> None:
 
 
 @triton.jit
+def sum_terms(
+    terms: tl.tuple,
+    strides: tl.tuple,
+    factors: tl.tuple,
+    row: tensor,
+    column: tensor,
+    inside: tensor,
+) -> tensor:
+    x = tl.zeros(column.shape, tl.float32)
+    for i in tl.static_range(len(terms)):
+        x += tl.load(terms[i] + row * strides[i] + column, inside, 0.0) * factors[i]
+    return x
+
+
+@triton.jit
+def write_normed(
+    x: tensor,
+    weight: tensor,
+    eps: tensor,
+    width: tensor,
+    total: tensor,
+    out: tensor,
+    at: tensor,
+    inside: tensor,
+) -> None:
+    if weight is not None:
+        if total is not None:
+            tl.store(total + at, x, inside)
+        x *= tl.rsqrt(tl.sum(x * x) / width + eps) * weight
+    write(out + at, x, inside)
+
+
+@triton.jit
 def _combine(
     terms: tl.tuple,
     strides: tl.tuple,
@@ -60,15 +93,11 @@ def _combine(
     row, within = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     source = row if picks is None else tl.load(picks + row).to(tl.int64)
     column, inside = tl.program_id(1) * width + within, within < width
-    x = tl.zeros((WIDTH,), tl.float32)
-    for i in tl.static_range(len(terms)):
-        x += tl.load(terms[i] + source * strides[i] + column, inside, 0.0) * factors[i]
+    x = sum_terms(terms, strides, factors, source, column, inside)
+    weight = None
     if norm is not None:
         weight = tl.load(norm + (column if OWN_WEIGHTS else within), inside)
-        if total is not None:
-            tl.store(total + row * out_stride + column, x, inside)
-        x *= tl.rsqrt(tl.sum(x * x) / width + eps) * weight
-    write(out + row * out_stride + column, x, inside)
+    write_normed(x, weight, eps, width, total, out, row * out_stride + column, inside)
 
 
 def combine(

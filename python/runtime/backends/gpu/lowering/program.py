@@ -5,6 +5,7 @@ product. Experts are started where the graph has them and finished at the first 
 so what lies between overlaps them.
 """
 
+from dataclasses import replace
 from functools import cache
 
 from runtime.backends.gpu import instructions as do
@@ -26,6 +27,7 @@ from runtime.graph import Graph, Weight, ops
 from runtime.graph.patterns import as_product, ends_block, gate_and_up, without_cap, without_scale
 
 _Terms = list[tuple[Rows, float]]
+_MAX_FUSED_WIDTH = 4096  # of a row whose experts one processor gathers as fast as several
 _IN_TORCH = ops.StreamScores | ops.MatchGate
 
 
@@ -187,7 +189,9 @@ class _Lowering:
         keeps_sum = norm and not self._graph.has_one_user(op) and not self._is_whole(op)
         total = self._rows(op) if keeps_sum else None
         weight, eps = (Vector(norm.weight), norm.eps) if norm else (None, 0.0)
-        self._emit(do.Combine(list(terms), factors, picks, total, weight, eps, out))
+        combine = do.Combine(list(terms), factors, picks, total, weight, eps, out)
+        if not self._finish_experts_in(combine):
+            self._emit(combine)
         if total:
             self._terms[op] = [(total, 1.0)]
         return out
@@ -287,6 +291,22 @@ class _Lowering:
         out = self._rows(op)
         self._unfinished = do.FinishExperts(layer, *choices, products, _vector(op.down_bias), out)
         return out
+
+    def _finish_experts_in(self, op: do.Combine) -> bool:
+        """Lets one kernel gather the experts and make the next norm, if it can."""
+        finish, width = self._unfinished, op.out.width
+        if not (finish and op.norm and op.terms.count(finish.out) == 1 < len(op.terms)):
+            return False
+        terms, factors = list(op.terms), list(op.factors)
+        factor = factors.pop(at := terms.index(finish.out))
+        del terms[at]
+        is_plain = not op.picks and width <= _MAX_FUSED_WIDTH and op.norm.shape == (width,)
+        if not is_plain or any(term.buffer is finish.out.buffer for term in terms):
+            return False
+        then = [terms, tuple(factors), factor, op.total, op.norm, op.eps, op.out]
+        self._unfinished = replace(finish, then=then)
+        self._finish_experts()
+        return True
 
     def _finish_experts(self) -> None:
         if self._unfinished:

@@ -13,7 +13,7 @@ from runtime.backends.common.formats import FORMATS, codebook_of
 from runtime.backends.common.hardware import select_kernels
 from runtime.backends.common.slices import BLOCK
 from runtime.backends.gpu.inputs import Inputs
-from runtime.backends.gpu.memory import Cache, Fetch, Lists, Mailbox, Packed, Partials
+from runtime.backends.gpu.memory import Cache, Fetch, Lists, Mailbox, NormedSum, Packed, Partials
 from runtime.backends.gpu.spec import LARGEST_HALF, HeadPart, Store
 from runtime.backends.gpu.torch_ops.caches import cached_parts, turned
 from runtime.backends.gpu.torch_ops.caches import compress as compress
@@ -344,6 +344,7 @@ def collect(
     mailbox: Mailbox | None,
     ticket: int,
     out: Tensor,
+    then: NormedSum | None = None,
 ) -> None:
     """The weighted sum of the device's products, and of the CPU's answer once that has come."""
     weighted = products * routes[:, indices.shape[1] :, None]
@@ -352,3 +353,6 @@ def collect(
         while mailbox.answered < ticket:
             time.sleep(0)
         out += mailbox.results[: out.numel()].view(out.shape).to(out.device)
+    if then:
+        terms, factors = [*then.terms, out], (*then.factors, then.factor)
+        combine(terms, factors, None, then.total, then.norm, then.eps, then.out)
