@@ -1,6 +1,6 @@
 // Block-quantized weights times Q8 rows. A few rows unpack the weights in registers as they
 // stream past; more rows unpack them once into slabs.
-#include "kernels/matmul/block_reader.h"
+#include "kernels/matmul/direct.h"
 #include "kernels/matmul/exact_tiles.h"
 
 #ifdef RUNTIME_HAS_X86_KERNELS
@@ -14,98 +14,6 @@
 
 namespace runtime::RUNTIME_ISA {
 namespace {
-
-// Fetches runs of panels side by side, `Bytes` of each in turn, and past their ends from the same
-// runs of the caller's next panels.
-template <int Bytes>
-class StreamFetcher {
- public:
-  StreamFetcher(const Matmul& job, ptrdiff_t run_bytes)
-      : panels_(job.panels), upcoming_(job.upcoming), run_bytes_(run_bytes), how_(tuning.fetch) {}
-
-  void start(ptrdiff_t position, ptrdiff_t streams) {
-    position_ = position;
-    streams_ = streams;
-    left_ = 0;
-  }
-
-  RUNTIME_INLINE void step() {
-    if (left_ == 0) {
-      next_ = position_ < run_bytes_ ? panels_ + position_ : upcoming_ + (position_ - run_bytes_);
-      position_ += Bytes;
-      left_ = streams_;
-    }
-    prefetch_stream<Bytes>(next_, how_);
-    next_ += run_bytes_;
-    --left_;
-  }
-
- private:
-  const uint8_t* panels_;
-  const uint8_t* upcoming_;
-  ptrdiff_t run_bytes_;
-  Fetch how_;
-  const uint8_t* next_ = nullptr;
-  ptrdiff_t position_ = 0;
-  ptrdiff_t streams_ = 0;
-  ptrdiff_t left_ = 0;
-};
-
-// The panels are cut into a few runs. The arithmetic stays with each for a turn of a few blocks, so
-// that its sums keep their registers, while the fetches go round them block by block.
-template <Form F, int Rows>
-[[gnu::noinline]] void multiply_direct(const Matmul& job) {
-  constexpr int kBytes = F.block_bytes() + F.header_bytes() / F.superblock;
-  constexpr ptrdiff_t kTurn = kBytes > 512 ? greater(F.superblock, 4) : 8;
-  const PanelLayout layout = *job.layout;
-  const auto panel_bytes = static_cast<ptrdiff_t>(layout.panel_bytes);
-  const ptrdiff_t run = ceil_div(job.panel_count, tuning.streams);
-  const ptrdiff_t run_bytes = run * panel_bytes;
-  const Q8Block* rows[Rows];
-  for_each_sum<Rows, 1>([&](ptrdiff_t r, ptrdiff_t) RUNTIME_INLINE {
-    rows[r] = reinterpret_cast<const Q8Block*>(job.rows[r]);
-  });
-
-  StreamFetcher<kBytes> fetcher(job, run_bytes);
-  ptrdiff_t streams = ceil_div<ptrdiff_t>(job.panel_count, run);
-  // In its turn a run gains on the fetches.
-  const ptrdiff_t gain = kTurn * kBytes - kTurn * kBytes / streams;
-  const ptrdiff_t distance = lesser(tuning.stream_distance + gain, run_bytes);
-  for (ptrdiff_t first = 0; first < run; ++first) {
-    if (first + (streams - 1) * run == job.panel_count) --streams;
-    fetcher.start(first * panel_bytes + distance, streams);
-    F32 totals[kMaxStreams][Rows][kPanelVectors];
-    for (ptrdiff_t stream = 0; stream < streams; ++stream) {
-      for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v)
-                                            RUNTIME_INLINE { totals[stream][r][v] = F32{}; });
-    }
-    for (ptrdiff_t from = 0, to = kTurn - layout.skipped % F.superblock; from < layout.blocks;
-         from = to, to += kTurn) {
-#pragma GCC unroll 1
-      for (ptrdiff_t stream = 0; stream < streams; ++stream) {
-        F32 sums[Rows][kPanelVectors];
-        for_each_sum<Rows, kPanelVectors>(
-            [&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE { sums[r][v] = totals[stream][r][v]; });
-        for_each_block<F>(layout, job.panels + first * panel_bytes + stream * run_bytes, from,
-                          lesser<ptrdiff_t>(to, layout.blocks),
-                          [&](const auto& blocks, ptrdiff_t index) RUNTIME_INLINE {
-                            fetcher.step();
-                            add_block<packed_codes(F), ByteDot<F.max_code()>>(blocks, rows, index,
-                                                                              sums);
-                            spill_if_crowded(sums);
-                          });
-        for_each_sum<Rows, kPanelVectors>(
-            [&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE { totals[stream][r][v] = sums[r][v]; });
-      }
-    }
-    for (ptrdiff_t stream = 0; stream < streams; ++stream) {
-      float* out = job.out + (first + stream * run) * kPanelRows;
-      for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        store_unaligned(out + r * job.out_stride + v * kLanes, totals[stream][r][v]);
-      });
-    }
-  }
-}
 
 template <Form F>
 [[gnu::noinline]] void unpack(const PanelLayout& layout, const uint8_t* panel, int from, int to,

@@ -12,7 +12,7 @@ class PackedBlock {
  public:
   RUNTIME_INLINE void open(const uint8_t* block, ptrdiff_t lane, const Header<F>& header,
                            ptrdiff_t index, const Codebook* codebook) {
-    words_ = block + 4 * lane;
+    open_codes(block, lane);
     header_ = &header;
     first_field_ = F.fields() > 1 ? index * (kBlockColumns / F.group) : 0;
     codebook_ = codebook;
@@ -22,6 +22,11 @@ class PackedBlock {
     if constexpr (F.coding == Coding::kGrid) read_grid();
     if constexpr (F.coding == Coding::kPairs || F.coding == Coding::kTrits)
       extras_ |= extras_ << 12;
+  }
+
+  // Enough for the codes of a linear form.
+  RUNTIME_INLINE void open_codes(const uint8_t* block, ptrdiff_t lane) {
+    words_ = block + 4 * lane;
   }
 
   // Callers unroll their steps, which makes every shift and mask a constant.

@@ -50,35 +50,18 @@ class RunTiles {
   }
 
   RUNTIME_INLINE static void sum_groups(typename Input::Row& row) {
-    const auto halves = [&](ptrdiff_t block) RUNTIME_INLINE {
-      return _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_unaligned<__m256i>(row.bytes[block]));
-    };
-    const auto neighbours = [](__m256i a, __m256i b) RUNTIME_INLINE {
-      const __m256 x = _mm256_castsi256_ps(a);
-      const __m256 y = _mm256_castsi256_ps(b);
-      return _mm256_add_epi16(_mm256_castps_si256(_mm256_shuffle_ps(x, y, 0x88)),
-                              _mm256_castps_si256(_mm256_shuffle_ps(x, y, 0xdd)));
-    };
-    const auto four_blocks = [&](ptrdiff_t first) RUNTIME_INLINE {
-      return neighbours(neighbours(halves(first), halves(first + 1)),
-                        neighbours(halves(first + 2), halves(first + 3)));
-    };
-    const __m256i early = four_blocks(0);
-    const __m256i late = four_blocks(4);
-    __m256i groups[2] = {_mm256_permute2x128_si256(early, late, 0x20),
-                         _mm256_permute2x128_si256(early, late, 0x31)};
-    if constexpr (C.groups() == 1) groups[0] = _mm256_add_epi16(groups[0], groups[1]);
-    unroll<C.groups()>([&]<int Group>() RUNTIME_INLINE {
-      if constexpr (C.zero > 0) {
-        store_unaligned(row.starts[Group],
-                        _mm256_mullo_epi16(groups[Group], _mm256_set1_epi16(-C.zero)));
-      }
-      if constexpr (C.has_minimum) {
-        store_unaligned(row.sums + Group * kRunBlocks,
-                        _mm_hadd_epi16(_mm256_castsi256_si128(groups[Group]),
-                                       _mm256_extracti128_si256(groups[Group], 1)));
-      }
-    });
+    sum_halves_of_groups<C.groups()>(
+        [&](ptrdiff_t block) RUNTIME_INLINE { return row.bytes[block]; },
+        [&](ptrdiff_t group, __m256i sums) RUNTIME_INLINE {
+          if constexpr (C.zero > 0)
+            store_unaligned(row.starts[group],
+                            _mm256_mullo_epi16(sums, _mm256_set1_epi16(-C.zero)));
+          if constexpr (C.has_minimum) {
+            store_unaligned(
+                row.sums + group * kRunBlocks,
+                _mm_hadd_epi16(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1)));
+          }
+        });
   }
 
   template <int Vectors>

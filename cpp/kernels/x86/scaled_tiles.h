@@ -20,6 +20,31 @@ consteval bool sums_fit_halves(Codes codes) {
   return reach * 127 * codes.group / 2 <= INT16_MAX;
 }
 
+// Of eight blocks of input, calls `store(group, sums)` with a word for each block: the sums of the
+// bytes that each half takes.
+template <int Groups>
+RUNTIME_INLINE inline void sum_halves_of_groups(auto bytes, auto store) {
+  const auto halves = [&](ptrdiff_t block) RUNTIME_INLINE {
+    return _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_unaligned<__m256i>(bytes(block)));
+  };
+  const auto neighbours = [](__m256i a, __m256i b) RUNTIME_INLINE {
+    const __m256 x = _mm256_castsi256_ps(a);
+    const __m256 y = _mm256_castsi256_ps(b);
+    return _mm256_add_epi16(_mm256_castps_si256(_mm256_shuffle_ps(x, y, 0x88)),
+                            _mm256_castps_si256(_mm256_shuffle_ps(x, y, 0xdd)));
+  };
+  const auto four_blocks = [&](ptrdiff_t first) RUNTIME_INLINE {
+    return neighbours(neighbours(halves(first), halves(first + 1)),
+                      neighbours(halves(first + 2), halves(first + 3)));
+  };
+  const __m256i early = four_blocks(0);
+  const __m256i late = four_blocks(4);
+  __m256i groups[2] = {_mm256_permute2x128_si256(early, late, 0x20),
+                       _mm256_permute2x128_si256(early, late, 0x31)};
+  if constexpr (Groups == 1) groups[0] = _mm256_add_epi16(groups[0], groups[1]);
+  unroll<Groups>([&]<int Group>() RUNTIME_INLINE { store(Group, groups[Group]); });
+}
+
 // One group's byte products. `bytes(row)` is the input's block, and `start(row)` is -`C.zero` times
 // the sums of those of its bytes that each half takes.
 template <Codes C, int Group, int Rows, int Vectors, class Block>

@@ -172,6 +172,20 @@ TEST_P(MatmulTest, RowIsTheSameAloneAndAmongOthers) {
   }
 }
 
+// Speculation rests on this.
+TEST_P(MatmulTest, ADraftsRowsHaveTheBitsOfOne) {
+  constexpr int kRows = 16;
+  for (const Format& format : all_formats()) {
+    if (tier().forms[format.form].input != Encoding::kQ8) continue;
+    const Product product = random_product(tier(), format, {1, 100, 576, 96}, kRows);
+    const Table together = product.multiply(0, kRows);
+    for (int count = 1; count <= 9; ++count) {
+      EXPECT_EQ(product.multiply(0, count), Table(together.begin(), together.begin() + count))
+          << format.name << ", " << count << " rows";
+    }
+  }
+}
+
 // Fixed point takes its unit from a whole slab, of which one block may be nearly all.
 TEST_P(MatmulTest, OutliersZerosAndNansStayInTheirRows) {
   for (const char* name : {"Q8_0", "Q4_K", "Q6_K", "IQ4_XS", "MXFP4", "FP8_128"}) {

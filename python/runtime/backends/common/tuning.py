@@ -95,7 +95,7 @@ def try_tunings(trial: _native.MatmulTrial) -> Tuning:
 
         return seconds
 
-    streaming = itertools.product((1, 2, 4), (512, 1024, 2048, 4096, 8192), range(3))
+    streaming = itertools.product((1, 2, 4), (1024, 2048, 3072, 4096, 8192), range(3))
     best = fastest(Tuning(), [Tuning(*way) for way in streaming], timer((1, 0.25)))
     slabs = itertools.product((20 << 10, 36 << 10, 72 << 10), (64, 128, 256))
     ways = [replace(best, slab_bytes=size, block_rows=rows) for size, rows in slabs]
