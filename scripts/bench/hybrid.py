@@ -7,16 +7,13 @@ The model is loaded once for each row. Speeds are medians, in tokens a second.
 """
 
 import argparse
-import os
 import statistics
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 
-from runtime.backends.common.hardware import isa_name
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.limits import measure_limits
 from runtime.backends.gpu.backend import HybridBackend
@@ -29,7 +26,6 @@ from runtime.locate import open_checkpoint
 
 PLACED = [Trial(0, 128, 0, 1), Trial(512, 0, 0, 1), Trial(4096, 0, 0, 1)]
 BATCHED = [Trial(0, 32, 0, 16)]
-ON_THE_CPU = [Trial(512, 0, 0, 1), Trial(2048, 0, 0, 1)]
 REPETITIONS = 3
 
 
@@ -59,12 +55,6 @@ def speeds(backend: HybridBackend, trials: list[Trial]) -> list[str]:
     return [f"{statistics.median(runs):,.1f}" for runs in samples]
 
 
-def speeds_on_the_cpu(backend: HybridBackend) -> list[str]:
-    assert backend.interpreter.experts
-    backend.interpreter.experts.streamed_share = 0
-    return [backend.plan.host.kernels.name, *speeds(backend, ON_THE_CPU)]
-
-
 def print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -87,7 +77,6 @@ def main() -> None:
     print(f"host memory {memory / 1e9:.0f} GB/s, link {link_rate() / 1e9:.0f} GB/s")
     torch.cuda.empty_cache()
 
-    cpu_rows = []
     names = [trial.name for trial in PLACED + BATCHED]
     print_header("Experts on the GPU", *names, "Decode limit", "Planned GiB", "Peak GiB")
     for resident in args.resident:
@@ -98,15 +87,6 @@ def main() -> None:
             free, total = torch.cuda.mem_get_info()
             sizes = (f"{size / 2**30:.2f}" for size in (plan.total, total - free))
             print_row(f"{resident}%", *cells, *sizes)
-            if resident == 0:
-                cpu_rows.append(speeds_on_the_cpu(backend))
-    if cpu_rows and isa_name() == "amx":
-        with patch.dict(os.environ, RUNTIME_ISA="avx512"), loaded(graph, 0, args.threads) as other:
-            cpu_rows.append(speeds_on_the_cpu(other))
-    if cpu_rows:
-        print_header("Every expert run on the CPU", *(trial.name for trial in ON_THE_CPU))
-        for cells in cpu_rows:
-            print_row(*cells)
 
 
 if __name__ == "__main__":
