@@ -1,6 +1,7 @@
 // Attention of many queries to one page. Lanes are keys or value columns, never queries, so a
 // query's result does not depend on which others share its tile.
 #include "kernels/in_place.h"
+#include "kernels/softmax.h"
 
 namespace runtime::RUNTIME_ISA {
 namespace {
@@ -42,6 +43,8 @@ RUNTIME_INLINE inline void merge(const float* earlier, const float* later, ptrdi
   total[width] = exponent;
 }
 
+}  // namespace
+
 [[gnu::noinline]] void merge_softmaxes(const float* earlier, const float* later, int count,
                                        int value_width, float* total) {
   const ptrdiff_t stride = value_width + kSoftmaxTail;
@@ -49,11 +52,6 @@ RUNTIME_INLINE inline void merge(const float* earlier, const float* later, ptrdi
     merge(earlier + at, later + at, value_width, total + at);
 }
 
-using Scores = float[kPageTokens];
-
-// Replaces each row of scores by fixed-point weights, and gives the scale of their products with
-// the values. Writes the tails of the page's softmaxes.
-//
 // Each step is taken for every row before the next, as one row alone is a chain of latencies.
 [[gnu::noinline]] void weigh(const Attend& shared, ptrdiff_t first, ptrdiff_t rows, Scores* scores,
                              float* softmaxes, float* scales) {
@@ -64,7 +62,7 @@ using Scores = float[kPageTokens];
   };
   const bool masks = visible_to(0) < kPageTokens || visible_to(rows - 1) > job.window;
   constexpr float kMasked = 2 * kNoScore;
-  F32 factors[kAttentionTile.rows];
+  F32 factors[kMaxWeighedRows];
   for (ptrdiff_t r = 0; r < rows; ++r) {
     const float query_scale = job.queries[(first + r) * job.key_width + job.key_width / 2];
     F32 largest = splat(kNoScore);
@@ -121,7 +119,16 @@ using Scores = float[kPageTokens];
   }
 }
 
-// Writes the softmaxes of this page alone.
+[[gnu::noinline]] void see_nothing(float* softmaxes, int count, ptrdiff_t value_width) {
+  for (int r = 0; r < count; ++r, softmaxes += value_width + kSoftmaxTail) {
+    for (ptrdiff_t i = 0; i < value_width + kSoftmaxTail; i += kLanes)
+      store_unaligned(softmaxes + i, F32{});
+    softmaxes[value_width] = kNoScore;
+  }
+}
+
+namespace {
+
 template <int Rows>
 [[gnu::noinline]] void attend_tile(const Attend& shared, ptrdiff_t first, int visible,
                                    float* softmaxes, Prefetch& upcoming) {
@@ -174,41 +181,13 @@ template <int Rows>
   upcoming = fetcher.prefetch;
 }
 
-[[gnu::noinline]] void see_nothing(float* softmaxes, int count, ptrdiff_t value_width) {
-  for (int r = 0; r < count; ++r, softmaxes += value_width + kSoftmaxTail) {
-    for (ptrdiff_t i = 0; i < value_width + kSoftmaxTail; i += kLanes)
-      store_unaligned(softmaxes + i, F32{});
-    softmaxes[value_width] = kNoScore;
-  }
-}
-
 void attend(const Attend& job, Prefetch& prefetch) {
-  // Each tile fetches its share, or the first would wait for memory and the rest leave it idle.
-  const uint8_t* end = prefetch.end;
-  const bool is_scattered = prefetch.later != nullptr;
-  const ptrdiff_t share = ceil_div<ptrdiff_t>(end - prefetch.next, job.query_count);
-  const ptrdiff_t stride = job.value_width + kSoftmaxTail;
-  const auto level = [&](ptrdiff_t number, ptrdiff_t row) {
-    return job.softmaxes + (number * job.query_count + row) * stride;
-  };
+  const SoftmaxStack stack(job, prefetch);
   for_each_tile<kAttentionTile.rows>(job.query_count, [&]<int Rows>(int first) RUNTIME_INLINE {
-    if (!is_scattered) prefetch.end = end - share * (job.query_count - first - Rows);
-    const int visible = job.positions[first + Rows - 1] - job.first_position + 1;
-    if (visible <= 0 && job.depth > 0) return;  // an earlier page was their last
-    const int merges = visible <= kPageTokens ? job.depth : job.merges;
-    // Sums that are merged at once all pass through the same rows, which stay in the cache.
-    float* top = level(job.depth, merges > 0 ? 0 : first);
-    if (visible <= 0 || job.positions[first] - job.first_position + 1 - job.window >= kPageTokens) {
-      see_nothing(top, Rows, job.value_width);
-    } else if (job.rows != nullptr) {
-      attend_in_place<Rows>(job, first, lesser(kPageTokens, visible), top, prefetch);
-    } else {
-      attend_tile<Rows>(job, first, lesser(kPageTokens, visible), top, prefetch);
-    }
-    for (int below = job.depth - 1; below >= job.depth - merges; --below) {
-      merge_softmaxes(level(below, first), top, Rows, job.value_width, level(below, first));
-      top = level(below, first);
-    }
+    stack.push(first, Rows, [&](int visible, float* softmaxes) RUNTIME_INLINE {
+      job.rows != nullptr ? attend_in_place<Rows>(job, first, visible, softmaxes, prefetch)
+                          : attend_tile<Rows>(job, first, visible, softmaxes, prefetch);
+    });
   });
 }
 

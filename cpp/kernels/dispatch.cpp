@@ -147,6 +147,7 @@ const Kernels* deterministic_kernels(const Kernels* tier) {
       }
       for (FormKernels& form : changed.forms) {
         if (form.exact_matmul != nullptr) form.matmul = std::exchange(form.exact_matmul, nullptr);
+        form.convert = nullptr;
       }
     }
     return tiers;

@@ -36,6 +36,15 @@ struct Q8RowHeader {
 inline constexpr int kQ8RowCodes = 64;  // where the codes start
 
 inline constexpr size_t kMatmulScratchBytes = size_t{640} << 10;
+// A product whose rows come converted leaves the rest of its scratch alone.
+inline constexpr size_t kConvertedMatmulBytes = size_t{128} << 10;
+
+// Memory to fetch into the cache, a little at a time, during arithmetic.
+struct Prefetch {
+  const uint8_t* next;
+  const uint8_t* end;
+  const Prefetch* later = nullptr;
+};
 
 // out[r][16p + i] = rows[r] · (row i of panel p)
 struct Matmul {
@@ -48,6 +57,9 @@ struct Matmul {
   ptrdiff_t out_stride;
   uint8_t* scratch;
   const uint8_t* upcoming;  // panels that the caller will probably multiply next
+  // What FormKernels::convert made of the rows, which are then not read; and the next product's.
+  const uint8_t* converted = nullptr;
+  Prefetch upcoming_rows{};
 };
 
 // Writes blocks `from` to `to` of a panel as UnpackedBlocks, `stride` of those apart.
@@ -63,6 +75,10 @@ struct FormKernels {
   bool uses_tiles = false;
   // Where `matmul` rounds a product of many rows otherwise than one of few, a kernel that does not.
   void (*exact_matmul)(const Matmul&) = nullptr;
+  // Does once what `matmul` would do to these rows at every call. Returns the bytes written: none
+  // if it reads so few rows as they are, or if `room` is too little.
+  size_t (*convert)(const uint8_t* const* rows, int count, int blocks, uint8_t* target,
+                    size_t room) = nullptr;
 };
 
 // Cached rows are a multiple of 32 values long. kQ8 is 32 signed codes, then a half scale.
@@ -76,13 +92,6 @@ inline constexpr int kI16Codes = 4;  // where the codes start
 inline constexpr int kPageTokens = 64;
 // Value columns that attention sums at a time.
 inline constexpr int kValueStrip = 64;
-
-// Memory to fetch into the cache, a little at a time, during arithmetic.
-struct Prefetch {
-  const uint8_t* next;
-  const uint8_t* end;
-  const Prefetch* later = nullptr;
-};
 
 // Up to a page of rows, from `column`. The rest of the page must be readable.
 struct CachedRows {

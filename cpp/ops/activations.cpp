@@ -22,6 +22,11 @@ size_t encoded_bytes(Encoding encoding, int columns) {
   return kQ8RowCodes + count;
 }
 
+// An odd number of cache lines, so that a column's values do not all share one cache set.
+static size_t row_stride(Encoding encoding, int width) {
+  return round_up(encoded_bytes(encoding, padded(width)), size_t{64}) | 64;
+}
+
 Activations::Activations(const Kernels& kernels, std::shared_ptr<Arena> arena, int capacity,
                          int width, RowSet row_set, const std::vector<Encoding>& encodings)
     : kernels_(&kernels),
@@ -33,8 +38,7 @@ Activations::Activations(const Kernels& kernels, std::shared_ptr<Arena> arena, i
   require(capacity > 0 && capacity <= (1 << 22) && width > 0 && width <= (1 << 22),
           "the activations' shape is out of range");
   for (const Encoding encoding : encodings) {
-    // An odd number of cache lines, so that a column's values do not all share one cache set.
-    const size_t stride = round_up(encoded_bytes(encoding, padded(width)), size_t{64}) | 64;
+    const size_t stride = row_stride(encoding, width);
     uint8_t* data = arena_->allocate(stride * capacity);
     std::vector<uint8_t*>& rows = rows_.at(static_cast<int>(encoding));
     rows.resize(capacity);
@@ -42,6 +46,10 @@ Activations::Activations(const Kernels& kernels, std::shared_ptr<Arena> arena, i
     if (encoding == Encoding::kF32) float_stride_ = static_cast<ptrdiff_t>(stride / sizeof(float));
   }
   require(has(Encoding::kF32) || !has(Encoding::kQ8Row), "whole-row codes are made from floats");
+}
+
+std::span<uint8_t> Activations::bytes(Encoding encoding, int first, int count) const {
+  return {rows_[static_cast<int>(encoding)][first], count * row_stride(encoding, width_)};
 }
 
 bool Activations::takes_pieces_of(int columns) const {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "base/arithmetic.h"
@@ -40,6 +41,8 @@ class Activations {
   const uint8_t* const* rows(Encoding encoding) const {
     return rows_[static_cast<int>(encoding)].data();
   }
+  // All the memory of some consecutive rows.
+  std::span<uint8_t> bytes(Encoding encoding, int first, int count) const;
   float* floats(int row) const { return reinterpret_cast<float*>(rows_[0][row]); }
   ptrdiff_t float_stride() const { return float_stride_; }
 

@@ -4,14 +4,13 @@
 
 #include "kernels/amx/products.h"
 #include "kernels/matmul/fp8_reader.h"
+#include "kernels/matmul/unpacked_block.h"
 
 namespace runtime::avx512 {
 
-inline constexpr int kBf16Depth = 8;
-
-// A run of 16 input rows, or of a panel: a tile for each block. Columns j and j + 16 share a word.
-struct Bf16Run {
-  TileData tiles[kBf16Depth];
+// A run of a panel: a tile for each block. Here and in rows, columns j and j + 16 share a word.
+struct Bf16Weights {
+  TileData tiles[kRunBlocks];
 };
 
 // Cutting a float off at 16 bits loses this share on average. A scale makes up for it at no cost,
@@ -57,87 +56,116 @@ RUNTIME_INLINE inline void widen(const UnpackedBlock<C>& block, TileData& target
 }
 
 template <Codes C>
-void weights_to_bf16(const PanelRun& run, Bf16Run& target, PanelFetcher& shared_fetcher) {
-  const ptrdiff_t count = run.blocks;
-  UnpackedBlock<C> blocks[kBf16Depth];
-  run.unpack(*run.layout, run.packed, run.from, run.from + run.blocks, blocks, 1);
-  PanelFetcher fetcher = shared_fetcher;
-#pragma GCC unroll 1
-  for (ptrdiff_t block = 0; block < count; ++block) {
-    fetcher.step();
-    widen(blocks[block], target.tiles[block]);
+class WeightsToBf16 {
+ public:
+  using Weights = Bf16Weights;
+
+  void open(const WeightSource& source, const uint8_t* panel, int from, int count,
+            Weights& /*target*/) {
+    source.unpack(*source.layout, panel, from, from + count, blocks_, 1);
   }
-  shared_fetcher = fetcher;
-}
+  RUNTIME_INLINE void convert(ptrdiff_t block, Weights& target) const {
+    widen(blocks_[block], target.tiles[block]);
+  }
 
-inline void fp8_to_bf16(const PanelRun& run, Bf16Run& target, PanelFetcher& fetcher) {
-  Slab slab{};
-  slab.layout = run.layout;
-  slab.packed = run.packed;
-  slab.from = run.from;
-  slab.blocks = run.blocks;
-  for_each_fp8_block(slab, 0, [&](ptrdiff_t block, auto column) RUNTIME_INLINE {
-    fetcher.step();
+ private:
+  UnpackedBlock<C> blocks_[kRunBlocks];
+};
+
+class Fp8ToBf16 {
+ public:
+  using Weights = Bf16Weights;
+
+  void open(const WeightSource& source, const uint8_t* panel, int from, int /*count*/,
+            Weights& /*target*/) {
+    block_.layout = source.layout;
+    block_.packed = panel;
+    block_.from = from;
+    block_.blocks = 1;
+  }
+  [[gnu::noinline]] void convert(ptrdiff_t block, Weights& target) {
+    for_each_fp8_block(block_, 0, [&](ptrdiff_t, auto column) RUNTIME_INLINE {
 #pragma GCC unroll 16
-    for (int j = 0; j < kTileRows; ++j)
-      target.tiles[block][j] = rounded_pairs(column(j), column(j + kTileRows));
-  });
-}
+      for (int j = 0; j < kTileRows; ++j)
+        target.tiles[block][j] = rounded_pairs(column(j), column(j + kTileRows));
+    });
+    ++block_.from;
+  }
 
-// Rows past the last keep what they held: each row's sums are its own, and those are dropped.
+ private:
+  Slab block_{};
+};
+
 template <Encoding Input>
-void rows_to_bf16(const uint8_t* const* rows, int count, int from, int blocks, Bf16Run& target) {
-  for (ptrdiff_t row = 0; row < count; ++row) {
-    const uint8_t* source = rows[row];
-    for (ptrdiff_t block = 0; block < blocks; ++block) {
-      if constexpr (Input == Encoding::kQ8) {
-        const Q8Block& x = reinterpret_cast<const Q8Block*>(source)[from + block];
-        const auto* codes = reinterpret_cast<const uint8_t*>(x.codes);
-        const F32 scale = splat(x.scale) * kCutOff;
-        target.tiles[block][row] = high_halves(as_int(to_float(load_i8(codes)) * scale),
+struct Bf16Rows {
+  static size_t run_bytes(ptrdiff_t rows, int blocks) { return rows * blocks * kTileRowBytes; }
+
+  static void convert(const uint8_t* const* rows, int from, int blocks, RowRun target) {
+    for (ptrdiff_t row = 0; row < target.count; ++row) {
+      const uint8_t* source = rows[row];
+      for (ptrdiff_t block = 0; block < blocks; ++block) {
+        if constexpr (Input == Encoding::kQ8) {
+          const Q8Block& x = reinterpret_cast<const Q8Block*>(source)[from + block];
+          const auto* codes = reinterpret_cast<const uint8_t*>(x.codes);
+          const F32 scale = splat(x.scale) * kCutOff;
+          *target.at(block, row) = high_halves(as_int(to_float(load_i8(codes)) * scale),
                                                as_int(to_float(load_i8(codes + kLanes)) * scale));
-      } else {
-        const float* x = reinterpret_cast<const float*>(source) + (from + block) * kBlockColumns;
-        target.tiles[block][row] = rounded_pairs(load_floats(x), load_floats(x + kLanes));
+        } else {
+          const float* x = reinterpret_cast<const float*>(source) + (from + block) * kBlockColumns;
+          *target.at(block, row) = rounded_pairs(load_floats(x), load_floats(x + kLanes));
+        }
       }
     }
   }
-}
+};
 
 template <class Tiles>
 class Bf16Arithmetic {
  public:
-  using Rows = Bf16Run;
-  using Weights = Bf16Run;
-  static constexpr int kDepth = kBf16Depth;
+  using Weights = Bf16Weights;
 
-  [[gnu::noinline]] void multiply(const Rows* rows, ptrdiff_t count, const Weights (&slab)[2],
-                                  int blocks, bool resumes, TileSums* sums,
-                                  PanelFetcher& shared_fetcher) {
-    PanelFetcher fetcher = shared_fetcher;
-    const auto add = [&]<int Height>(ptrdiff_t first) RUNTIME_INLINE {
-      unroll<2 * Height>([&]<int T>() RUNTIME_INLINE {
-        resumes ? tiles_.template load<T>(sums[first + T / 2][T % 2], kTileRowBytes)
-                : tiles_.template zero<T>();
+  template <class Maker>
+  [[gnu::noinline]] void multiply(const SlabProduct& product, const Weights (&slab)[2],
+                                  Maker& maker) {
+    constexpr ptrdiff_t kStride = kPairFloats * sizeof(float);
+    const Sums kept = product.kept;
+    const bool resumes = product.from.data != nullptr;
+    if (resumes) copy(product, product.from, kept);
+    maker.pace(ceil_div(product.rows, kPairRows) * product.blocks * kGaps);
+    for (ptrdiff_t row = 0; row < product.rows; row += kPairRows) {
+      const bool is_tall = row + kTileRows < product.rows;
+      const auto sums = [&](ptrdiff_t tile) {
+        return kept.row(row + tile / 2 * kTileRows) + tile % 2 * kPanelRows;
+      };
+      unroll<4>([&]<int T>() RUNTIME_INLINE {
+        resumes && (T < 2 || is_tall) ? tiles_.template load<T>(sums(T), kStride)
+                                      : tiles_.template zero<T>();
       });
-      for (ptrdiff_t block = 0; block < blocks; ++block) {
-        multiply_step<TileProduct::kBf16, Height>(
-            tiles_, [&](int tile) { return rows[first + tile].tiles[block]; },
-            [&](int panel) { return slab[panel].tiles[block]; });
-        fetcher.step();
+      const I32* input = product.input.at(0, product.first_row + row);
+      for (ptrdiff_t block = 0; block < product.blocks; ++block, input += product.input.count) {
+        multiply_step<TileProduct::kBf16>(tiles_, input, is_tall, slab[0].tiles[block],
+                                          slab[1].tiles[block],
+                                          [&]() RUNTIME_INLINE { maker.step(); });
       }
-      unroll<2 * Height>([&]<int T>() RUNTIME_INLINE {
-        tiles_.template store<T>(sums[first + T / 2][T % 2], kTileRowBytes);
+      unroll<4>([&]<int T>() RUNTIME_INLINE {
+        if (T < 2 || is_tall) tiles_.template store<T>(sums(T), kStride);
       });
-    };
-    for (ptrdiff_t tile = 0; tile < count; tile += 2)
-      tile + 1 < count ? add.template operator()<2>(tile) : add.template operator()<1>(tile);
-    shared_fetcher = fetcher;
+    }
+    copy(product, kept, product.to);
   }
 
   void finish() {}
 
  private:
+  static void copy(const SlabProduct& product, Sums from, Sums to) {
+    if (from.data == to.data) return;
+    const ptrdiff_t second = ptrdiff_t{product.panels - 1} * kPanelRows;
+    for (ptrdiff_t row = 0, rows = product.rows; row < rows; ++row) {
+      store_unaligned(to.row(row), load_floats(from.row(row)));
+      store_unaligned(to.row(row) + second, load_floats(from.row(row) + second));
+    }
+  }
+
   Tiles tiles_;
 };
 

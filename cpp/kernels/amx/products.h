@@ -1,92 +1,89 @@
 // The loops around quantized products on AMX tiles. The input is converted once, and stays in the
-// second-level cache. Weights are converted a slab at a time into the first: two panels by one run
-// of columns. Each pair of panels is finished before the next, so memory is read in long streams.
+// second-level cache. Weights are converted into the first, each slab while the tiles multiply by
+// the last. A pair of panels is finished before the next, so memory is read in long streams.
 #pragma once
 
-#include "kernels/isa/amx.h"
+#include "kernels/amx/slab_maker.h"
 #include "kernels/matmul/slabs.h"
-#include "kernels/x86/byte_runs.h"
+#include "kernels/x86/row_runs.h"
 
 namespace runtime::avx512 {
 
-using TileData = I32[kTileRows];
-// The float sums of 16 rows by two panels.
-using TileSums = F32[2][kTileRows];
+inline constexpr int kMaxPartRows = 256;
+inline constexpr ptrdiff_t kPairFloats = ptrdiff_t{2} * kPanelRows;
+inline constexpr ptrdiff_t kPairRows = ptrdiff_t{2} * kTileRows;
 
-// Fetches two panels' bytes into the second-level cache, evenly over a number of steps. Each is cut
-// into streams: the hardware runs ahead in each, and so has more lines on their way.
-class PanelFetcher {
- public:
-  PanelFetcher(const uint8_t* first, ptrdiff_t panel_bytes, ptrdiff_t bytes, ptrdiff_t steps)
-      : next_(first),
-        due_(first),
-        panel_bytes_(panel_bytes),
-        stream_bytes_(ceil_div<ptrdiff_t>(bytes, kStreams)),
-        step_bytes_(ceil_div(stream_bytes_, steps)) {}
+// Rows of float sums for a pair of panels.
+struct Sums {
+  float* data;
+  ptrdiff_t stride;
 
-  RUNTIME_INLINE void step() {
-#pragma GCC unroll 1
-    for (due_ += step_bytes_; next_ < due_; next_ += kCacheLine) {
-      for_each_sum<2, kStreams>([&](ptrdiff_t panel, ptrdiff_t stream) RUNTIME_INLINE {
-        __builtin_prefetch(next_ + panel * panel_bytes_ + stream * stream_bytes_, 0, 2);
-      });
-    }
-  }
-
- private:
-  static constexpr int kStreams = 2;
-
-  const uint8_t* next_;
-  const uint8_t* due_;
-  ptrdiff_t panel_bytes_;
-  ptrdiff_t stream_bytes_;
-  ptrdiff_t step_bytes_;
+  float* row(ptrdiff_t index) const { return data + index * stride; }
 };
 
-// Some blocks of a panel, and what converting them needs to know of its form.
-struct PanelRun {
-  const PanelLayout* layout;
-  Unpack unpack;
-  float reach;
-  const uint8_t* packed;
-  int from;
+// to = from + some rows of a run times a slab
+struct SlabProduct {
+  RowRun input;
+  ptrdiff_t first_row;
+  ptrdiff_t rows;
+  int panels;  // a lone one is multiplied beside whatever the slab held, and those sums dropped
   int blocks;
+  Sums from;  // null for zeros
+  Sums to;
+  Sums kept;  // the scratch that both are, but at the ends of a part. It takes whole tiles.
 };
 
-// `Arithmetic` has a type for a run of 16 `Rows` and one for a run of a panel's `Weights`, converts
-// both, and adds their products to sums. Those are whole once it has been told to `finish`.
-template <class Arithmetic>
+// One step for one or two tiles of rows. `between` is for vector work, which hides the latencies:
+// tiles have no spare registers to load ahead into.
+inline constexpr int kGaps = 2;
+template <TileProduct Product, class Tiles>
+RUNTIME_INLINE inline void multiply_step(Tiles& tiles, const I32* rows, bool is_tall,
+                                         const I32* left, const I32* right, auto between) {
+  tiles.template load<4>(rows, kTileRowBytes);
+  tiles.template load<6>(left, kTileRowBytes);
+  tiles.template multiply<Product, 0, 4, 6>();
+  tiles.template load<7>(right, kTileRowBytes);
+  tiles.template multiply<Product, 1, 4, 7>();
+  between();
+  if (is_tall) {
+    tiles.template load<5>(rows + kTileRows, kTileRowBytes);
+    tiles.template multiply<Product, 2, 5, 6>();
+    tiles.template multiply<Product, 3, 5, 7>();
+  }
+  between();
+}
+
+// `Rows` converts runs of input, and `Arithmetic` multiplies them. Its sums are whole once it is
+// told to `finish`.
+template <class Arithmetic, class Rows>
 class TileProducts {
  public:
-  using Rows = typename Arithmetic::Rows;
-  using Weights = typename Arithmetic::Weights;
-  using ConvertRows = void (*)(const uint8_t* const* rows, int count, int from, int blocks, Rows&);
-  // Takes a step of the fetcher for each block.
-  using ConvertWeights = void (*)(const PanelRun&, Weights&, PanelFetcher&);
-
-  struct Source {
-    ConvertRows convert_rows;
-    ConvertWeights convert_weights;
-    Unpack unpack;
-    float reach;
-  };
-
   // The order of every sum is that of the columns, wherever the parts are cut.
-  [[gnu::noinline]] static void multiply(const Matmul& job, const Source& source) {
-    const int tiles = ceil_div(job.row_count, kTileRows);
-    const int part_rows = ceil_div(tiles, ceil_div(tiles, kMaxTiles)) * kTileRows;
-    const int runs = ceil_div(job.layout->blocks, kDepth);
-    const int room = kInputRuns / (part_rows / kTileRows);
-    const int part_blocks = ceil_div(runs, ceil_div(runs, room)) * kDepth;
+  template <class Converter>
+  [[gnu::noinline]] static void multiply(const Matmul& job, const WeightSource& source) {
+    const int blocks = job.layout->blocks;
+    const int part_rows =
+        round_up(ceil_div(job.row_count, ceil_div(job.row_count, kMaxPartRows)), kTileRows);
+    const int runs = ceil_div(blocks, kRunBlocks);
+    const auto room = static_cast<int>(kInputBytes / Rows::run_bytes(part_rows, kRunBlocks));
+    const int part_blocks =
+        job.converted != nullptr ? blocks : ceil_div(runs, ceil_div(runs, room)) * kRunBlocks;
     const auto part_at = [&](int row, int from) {
       return Part{row, lesser(part_rows, job.row_count - row), from,
-                  lesser(part_blocks, job.layout->blocks - from)};
+                  lesser(part_blocks, blocks - from)};
     };
+
+    SlabMaker<Converter> maker(source);
+    if (const auto [next, end, later] = job.upcoming_rows; next < end) {
+      const ptrdiff_t half = (end - next) / 2;
+      maker.rows_ahead = {next, next + half, half,
+                          ptrdiff_t{blocks} * job.panel_count * ceil_div(job.row_count, part_rows)};
+    }
     for (int row = 0; row < job.row_count; row += part_rows) {
-      for (int from = 0; from < job.layout->blocks; from += part_blocks) {
-        const bool ends_rows = from + part_blocks >= job.layout->blocks;
+      for (int from = 0; from < blocks; from += part_blocks) {
+        const bool ends_rows = from + part_blocks >= blocks;
         const bool is_last = ends_rows && row + part_rows >= job.row_count;
-        multiply_part(job, source, part_at(row, from),
+        multiply_part(job, maker, part_at(row, from),
                       part_at(0, ends_rows ? 0 : from + part_blocks),
                       is_last ? job.upcoming : job.panels);
       }
@@ -94,9 +91,6 @@ class TileProducts {
   }
 
  private:
-  static constexpr int kDepth = Arithmetic::kDepth;
-  static constexpr int kMaxTiles = 16;
-
   struct Part {
     int first_row;
     int rows;
@@ -104,76 +98,67 @@ class TileProducts {
     int blocks;
   };
 
-  // The input follows, as [run][tile of rows].
   struct Scratch {
-    Weights slab[2];
-    TileSums sums[kMaxTiles];
+    typename Arithmetic::Weights slabs[2][2];
+    float sums[kMaxPartRows * kPairFloats];
   };
-  static constexpr int kInputRuns = (kMatmulScratchBytes - sizeof(Scratch)) / sizeof(Rows);
+  static_assert(sizeof(Scratch) <= kConvertedMatmulBytes);
+  static constexpr size_t kInputBytes = kMatmulScratchBytes - sizeof(Scratch) - kRunOverread;
 
   // The blocks of `next` follow, in `next_panels`.
-  static void multiply_part(const Matmul& job, const Source& source, const Part& part,
-                            const Part& next, const uint8_t* next_panels) {
+  template <class Maker>
+  static void multiply_part(const Matmul& job, Maker& maker, const Part& part, const Part& next,
+                            const uint8_t* next_panels) {
     auto& scratch = *reinterpret_cast<Scratch*>(job.scratch);
-    auto* input = reinterpret_cast<Rows*>(&scratch + 1);
-    const ptrdiff_t tiles = ceil_div(part.rows, kTileRows);
-    const int runs = ceil_div(part.blocks, kDepth);
-    const auto blocks_in = [&](int run) { return lesser(kDepth, part.blocks - run * kDepth); };
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int first = tile * kTileRows;
-      for (int run = 0; run < runs; ++run) {
-        source.convert_rows(job.rows + part.first_row + first, lesser(kTileRows, part.rows - first),
-                            part.from + run * kDepth, blocks_in(run), input[run * tiles + tile]);
-      }
+    RowRun input{const_cast<uint8_t*>(job.converted), job.row_count};  // which is only read
+    if (job.converted == nullptr) {
+      input = {job.scratch + sizeof(Scratch), part.rows};
+      convert_runs<Rows>(job.rows + part.first_row, part.rows, part.from, part.blocks, input.data);
     }
 
     const auto panel_bytes = static_cast<ptrdiff_t>(job.layout->panel_bytes);
     const auto bytes_in = [&](int blocks) { return panel_bytes * blocks / job.layout->blocks; };
-    const ptrdiff_t steps = part.blocks * (2 + ceil_div<ptrdiff_t>(tiles, 2));
-    Arithmetic arithmetic;
-    for (int first = 0; first < job.panel_count; first += 2) {
-      const int panels = lesser(2, job.panel_count - first);
+    const auto panels_at = [&](int first) { return lesser(2, job.panel_count - first); };
+    const auto blocks_at = [&](int block) { return lesser(kRunBlocks, part.blocks - block); };
+    int turn = 0;
+    const auto begin_slab = [&](int first, int block) {
       const uint8_t* packed = job.panels + first * panel_bytes;
-      const bool is_last = first + panels == job.panel_count;
-      const Part& then = is_last ? next : part;
-      PanelFetcher fetcher((is_last ? next_panels : packed + 2 * panel_bytes) + bytes_in(then.from),
-                           panel_bytes, bytes_in(then.blocks), steps);
-      float* out = job.out + part.first_row * job.out_stride + ptrdiff_t{first} * kPanelRows;
-      const auto each_output = [&](auto visit) RUNTIME_INLINE {
-        for (ptrdiff_t row = 0; row < part.rows; ++row) {
-          TileSums& sums = scratch.sums[row >> 4];
-          visit(sums[0][row & 15], out + row * job.out_stride);
-          if (panels == 2) visit(sums[1][row & 15], out + row * job.out_stride + kPanelRows);
-        }
-      };
-      if (part.from > 0) each_output([](F32& sum, float* at) { sum = load_floats(at); });
-
-      for (int run = 0; run < runs; ++run) {
-        const int from = part.from + run * kDepth;
-        // A lone last panel is multiplied beside whatever the slab held, and those sums dropped.
-        for (int panel = 0; panel < panels; ++panel) {
-          source.convert_weights({job.layout, source.unpack, source.reach,
-                                  packed + panel * panel_bytes, from, blocks_in(run)},
-                                 scratch.slab[panel], fetcher);
-        }
-        arithmetic.multiply(input + run * tiles, tiles, scratch.slab, blocks_in(run), from > 0,
-                            scratch.sums, fetcher);
+      if (block == 0) {
+        const bool is_last = first + 2 >= job.panel_count;
+        const Part& then = is_last ? next : part;
+        const uint8_t* ahead =
+            (is_last ? next_panels : packed + 2 * panel_bytes) + bytes_in(then.from);
+        maker.weights_ahead = {ahead, ahead + panel_bytes, bytes_in(then.blocks),
+                               ptrdiff_t{panels_at(first)} * part.blocks};
       }
-      arithmetic.finish();
-      each_output([](F32& sum, float* at) { store_unaligned(at, sum); });
+      maker.begin(packed, panels_at(first), part.from + block, blocks_at(block),
+                  scratch.slabs[turn]);
+    };
+
+    Arithmetic arithmetic;
+    const Sums kept{scratch.sums, kPairFloats};
+    begin_slab(0, 0);
+    for (int first = 0; first < job.panel_count; first += 2) {
+      const Sums out{job.out + part.first_row * job.out_stride + ptrdiff_t{first} * kPanelRows,
+                     job.out_stride};
+      const Sums start = part.from > 0 ? out : Sums{};
+      RowRun run = input;
+      for (int block = 0; block < part.blocks; block += kRunBlocks) {
+        maker.finish();
+        const auto& slab = scratch.slabs[turn];
+        turn ^= 1;
+        const bool ends = block + kRunBlocks >= part.blocks;
+        if (!ends) begin_slab(first, block + kRunBlocks);
+        if (ends && first + 2 < job.panel_count) begin_slab(first + 2, 0);
+        arithmetic.multiply(
+            {run, job.converted != nullptr ? part.first_row : 0, part.rows, panels_at(first),
+             blocks_at(block), block == 0 ? start : kept, ends ? out : kept, kept},
+            slab, maker);
+        run.data += Rows::run_bytes(input.count, kRunBlocks);
+      }
     }
+    arithmetic.finish();
   }
 };
-
-// Adds one step to the sums of `Height` tiles of rows by two panels. `rows(tile)` and
-// `weights(panel)` say where they lie.
-template <TileProduct Product, int Height, class Tiles>
-RUNTIME_INLINE inline void multiply_step(Tiles& tiles, auto rows, auto weights) {
-  unroll<2 * Height>([&]<int T>() RUNTIME_INLINE {
-    if constexpr (T % 2 == 0) tiles.template stream<4 + T / 2>(rows(T / 2), kTileRowBytes);
-    if constexpr (T < 2) tiles.template load<6 + T>(weights(T), kTileRowBytes);
-    tiles.template multiply<Product, T, 4 + T / 2, 6 + T % 2>();
-  });
-}
 
 }  // namespace runtime::avx512

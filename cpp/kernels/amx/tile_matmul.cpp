@@ -2,6 +2,7 @@
 // kernels.
 #include "kernels/amx/bf16_tiles.h"
 #include "kernels/amx/byte_tiles.h"
+#include "kernels/amx/tile_attention.h"
 
 namespace runtime::avx512 {
 
@@ -137,24 +138,35 @@ void plain_matmul(const Matmul& job) {
                                                        : vector_kernels().forms[Index].matmul(job);
 }
 
-template <class Tiles, int Index>
+template <class Tiles, class Products, class Converter, int Index>
 void converted_matmul(const Matmul& job) {
-  static constexpr Form kForm = forms::kAll[Index];
   const FormKernels& vectors = vector_kernels().forms[Index];
   if (job.row_count < kMinRoundedRows) return vectors.matmul(job);
   [[maybe_unused]] const typename Tiles::Configured configured;
+  Products::template multiply<Converter>(
+      job, {job.layout, vectors.unpack, reach_of(forms::kAll[Index])});
+}
+
+template <class Tiles, int Index>
+void use_converted_tiles(FormKernels& form) {
+  static constexpr Form kForm = forms::kAll[Index];
+  const auto use = [&]<template <class> class Arithmetic, class Rows, class Converter>() {
+    form.matmul = converted_matmul<Tiles, TileProducts<Arithmetic<Tiles>, Rows>, Converter, Index>;
+    form.convert = convert_ahead<Rows, kMinRoundedRows>;
+  };
   if constexpr (kForm.is_plain()) {
-    TileProducts<Bf16Arithmetic<Tiles>>::multiply(
-        job, {rows_to_bf16<Encoding::kF32>, fp8_to_bf16, nullptr, 0});
-  } else if constexpr (rounds_to_bytes(kForm)) {
-    TileProducts<ByteArithmetic<Tiles>>::multiply(
-        job,
-        {rows_to_bytes, weights_to_bytes<unpacked_codes(kForm)>, vectors.unpack, reach_of(kForm)});
+    use.template operator()<Bf16Arithmetic, Bf16Rows<Encoding::kF32>, Fp8ToBf16>();
+  } else if constexpr (constexpr Codes kCodes = unpacked_codes(kForm); rounds_to_bytes(kForm)) {
+    use.template operator()<ByteArithmetic, ByteRows<0>, WeightsToBytes<kCodes>>();
   } else {
-    TileProducts<Bf16Arithmetic<Tiles>>::multiply(
-        job,
-        {rows_to_bf16<Encoding::kQ8>, weights_to_bf16<unpacked_codes(kForm)>, vectors.unpack, 0});
+    use.template operator()<Bf16Arithmetic, Bf16Rows<Encoding::kQ8>, WeightsToBf16<kCodes>>();
   }
+}
+
+template <class Tiles>
+void attend(const Attend& job, Prefetch& prefetch) {
+  TileAttention<Tiles>::takes(job) ? TileAttention<Tiles>::attend(job, prefetch)
+                                   : vector_kernels().attend(job, prefetch);
 }
 
 template <class Tiles>
@@ -174,6 +186,7 @@ template <class Tiles>
 Kernels make_table(const char* name) {
   Kernels kernels = vector_kernels();
   kernels.name = name;
+  kernels.attend = attend<Tiles>;
   kernels.multiply_in_registers = multiply_in_tiles<Tiles>;
   unroll<forms::kCount>([&]<int I>() {
     constexpr Form kForm = forms::kAll[I];
@@ -182,7 +195,7 @@ Kernels make_table(const char* name) {
       form.matmul = plain_matmul<Tiles, I>;
       form.uses_tiles = true;
     } else if constexpr (!kForm.is_plain() || kForm == forms::kFp8) {
-      form.matmul = converted_matmul<Tiles, I>;
+      use_converted_tiles<Tiles, I>(form);
       form.uses_tiles = true;
     }
   });

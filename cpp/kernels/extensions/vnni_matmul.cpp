@@ -50,6 +50,7 @@ Kernels make_vnni_kernels() {
     if constexpr (rounds_to_bytes(forms::kAll[I])) {
       kernels.forms[I].exact_matmul = kernels.forms[I].matmul;
       kernels.forms[I].matmul = multiply_runs<I>;
+      kernels.forms[I].convert = convert_ahead<VnniRows, kMinVnniRows>;
     }
   });
   return kernels;

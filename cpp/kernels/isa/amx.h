@@ -26,7 +26,7 @@ struct alignas(64) TileConfig {
   }
 };
 
-enum class TileProduct : uint8_t { kUnsignedWeights, kSigned, kBf16 };
+enum class TileProduct : uint8_t { kSigned, kUnsignedWeights, kUnsignedInput, kUnsigned, kBf16 };
 
 // In assembly: GCC 12's intrinsics do not tell the compiler which memory they touch.
 class HardwareTiles {
@@ -50,11 +50,6 @@ class HardwareTiles {
   void load(const void* source, ptrdiff_t stride) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(T) : "memory");
   }
-  // Of data that is not wanted again soon, and should leave the first-level cache to the rest.
-  template <int T>
-  void stream(const void* source, ptrdiff_t stride) {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(T) : "memory");
-  }
   template <int T>
   void store(void* target, ptrdiff_t stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(target), "r"(stride), "i"(T) : "memory");
@@ -65,6 +60,10 @@ class HardwareTiles {
       asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
     } else if constexpr (Product == TileProduct::kSigned) {
       asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
+    } else if constexpr (Product == TileProduct::kUnsignedInput) {
+      asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
+    } else if constexpr (Product == TileProduct::kUnsigned) {
+      asm volatile("tdpbuud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Input), "i"(Weights));
     } else {
       asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
                    :
@@ -88,10 +87,6 @@ class ModelTiles {
       tiles_[T][row] = load_words(static_cast<const uint8_t*>(source) + row * stride);
   }
   template <int T>
-  void stream(const void* source, ptrdiff_t stride) {
-    load<T>(source, stride);
-  }
-  template <int T>
   [[gnu::noinline]] void store(void* target, ptrdiff_t stride) {
     for (int row = 0; row < kTileRows; ++row)
       store_unaligned(static_cast<uint8_t*>(target) + row * stride, tiles_[T][row]);
@@ -110,10 +105,13 @@ class ModelTiles {
   template <TileProduct Product>
   static I32 add_products(I32 x, I32 w, I32 sum) {
     if constexpr (Product == TileProduct::kBf16) return as_int(bf16_dot(x, w, as_float(sum)));
+    const auto top = [](I32 word, TileProduct unsigned_side) {
+      const bool is_unsigned = Product == unsigned_side || Product == TileProduct::kUnsigned;
+      return is_unsigned ? shift_right(word, 24) : word >> 24;
+    };
     for (int shift = 0; shift < 32; shift += 8) {
-      const I32 top = w << shift;
-      sum +=
-          (x << shift >> 24) * (Product == TileProduct::kSigned ? top >> 24 : shift_right(top, 24));
+      sum += top(x << shift, TileProduct::kUnsignedInput) *
+             top(w << shift, TileProduct::kUnsignedWeights);
     }
     return sum;
   }

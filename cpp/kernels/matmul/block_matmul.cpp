@@ -132,6 +132,7 @@ void add_block_matmuls(Kernels& kernels) {
       if constexpr (rounds_to_bytes(kForm)) {
         form.exact_matmul = form.matmul;
         form.matmul = vnni_matmul<kForm>;
+        form.convert = convert_ahead<VnniRows, kMinVnniRows>;
       }
 #endif
     }

@@ -69,7 +69,7 @@ struct Part {
 
 // `next` is the part that follows, against `next_panels`.
 void multiply_part(const Matmul& job, const SlabKernels& kernels, Slab slab, const Part& part,
-                   const Part& next, const uint8_t* next_panels) {
+                   const Part& next, const uint8_t* next_panels, Prefetch next_converted) {
   const auto panel_bytes = static_cast<ptrdiff_t>(job.layout->panel_bytes);
   const ptrdiff_t block_bytes = panel_bytes / job.layout->blocks;
   const Pieces tiles(part.rows, kernels.tile_rows, kernels.row_granule);
@@ -90,9 +90,12 @@ void multiply_part(const Matmul& job, const SlabKernels& kernels, Slab slab, con
       slab.input += input_bytes;
     }
   };
-  if (kernels.convert != nullptr) for_each_row_tile([&] { kernels.convert(slab); });
+  if (kernels.convert != nullptr && job.converted == nullptr)
+    for_each_row_tile([&] { kernels.convert(slab); });
 
-  const int rows_per_slab = ceil_div(next.rows, ceil_div(job.panel_count, kernels.tile_panels));
+  const int slabs = ceil_div(job.panel_count, kernels.tile_panels);
+  const int rows_per_slab = job.converted == nullptr ? ceil_div(next.rows, slabs) : 0;
+  const ptrdiff_t converted_per_slab = (next_converted.end - next_converted.next) / slabs;
   for (int first = 0, fetched = 0; first < job.panel_count; first += kernels.tile_panels) {
     slab.packed = job.panels + first * panel_bytes;
     slab.panels = lesser(kernels.tile_panels, job.panel_count - first);
@@ -109,6 +112,8 @@ void multiply_part(const Matmul& job, const SlabKernels& kernels, Slab slab, con
       runs.add(job.rows[next.first_row + fetched] + ptrdiff_t{next.from} * kernels.row_bytes,
                ptrdiff_t{next.blocks} * kernels.row_bytes, part.blocks);
     }
+    runs.add(next_converted.next, converted_per_slab, part.blocks);
+    next_converted.next += converted_per_slab;
     runs.divide(kernels.unpack_cost + tiles.count());
 
     slab.ahead = runs.take(kernels.unpack_cost);
@@ -139,6 +144,7 @@ void multiply_by_slabs(const Matmul& job, const SlabKernels& kernels, Unpack unp
   const Pieces blocks(job.layout->blocks, depth, kDepthGranule);
 
   Slab slab{};
+  slab.job = &job;
   slab.layout = job.layout;
   slab.unpack = unpack;
   slab.weights = job.scratch;
@@ -150,10 +156,14 @@ void multiply_by_slabs(const Matmul& job, const SlabKernels& kernels, Unpack unp
     const int block = index % blocks.count();
     return Part{rows.start(row), rows.size(row), blocks.start(block), blocks.size(block)};
   };
+  const auto share = [&](ptrdiff_t index) {
+    return job.upcoming_rows.next +
+           (job.upcoming_rows.end - job.upcoming_rows.next) * index / count;
+  };
   for (int index = 0; index < count; ++index) {
     const bool is_last = index + 1 == count;
     multiply_part(job, kernels, slab, part(index), part(is_last ? 0 : index + 1),
-                  is_last ? job.upcoming : job.panels);
+                  is_last ? job.upcoming : job.panels, {share(index), share(index + 1)});
   }
 }
 

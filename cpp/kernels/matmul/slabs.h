@@ -40,6 +40,7 @@ struct Slab {
   float* out;  // holds the sums of the blocks before `from`
   ptrdiff_t out_stride;
   Lookahead ahead;
+  const Matmul* job;
 };
 
 struct SlabKernels {

@@ -5,10 +5,10 @@
 
 #include "kernels/matmul/byte_codes.h"
 #include "kernels/matmul/unpacked_block.h"
+#include "kernels/x86/row_runs.h"
 
 namespace runtime::RUNTIME_ISA {
 
-inline constexpr int kRunBlocks = 8;
 inline constexpr int kRunSteps = kRunBlocks * kBlockSteps;
 inline constexpr int kVectorBlocks = sizeof(I32) / kBlockColumns;
 
@@ -164,5 +164,29 @@ RUNTIME_INLINE inline F32 round_rows(const uint8_t* const* rows, ptrdiff_t count
   });
   return as_float(largest);
 }
+
+// Runs of bytes with a zero of 0 or 128, which the rows' units follow.
+template <int Zero>
+struct ByteRows {
+  static size_t run_bytes(ptrdiff_t rows, int /*blocks*/) {
+    return rows * kRunBlocks * kBlockColumns + round_up<size_t>(rows * sizeof(float), kCacheLine);
+  }
+  static float* units(const RowRun& run) {
+    return reinterpret_cast<float*>(run.at(kRunBlocks / kVectorBlocks, 0));
+  }
+
+  static void convert(const uint8_t* const* rows, int from, int blocks, RowRun target) {
+    for (ptrdiff_t first = 0; first < target.count; first += kLanes) {
+      const auto store = [&](ptrdiff_t row, ptrdiff_t step, I32 bytes) RUNTIME_INLINE {
+        *target.at(step, first + row) = Zero == 0 ? bytes : centred(bytes);
+      };
+      const ptrdiff_t count = lesser<ptrdiff_t>(kLanes, target.count - first);
+      store_unaligned(units(target) + first,
+                      blocks == kRunBlocks
+                          ? round_rows(rows + first, count, from, kRunBlocks, store)
+                          : round_rows(rows + first, count, from, blocks, store));
+    }
+  }
+};
 
 }  // namespace runtime::RUNTIME_ISA

@@ -10,6 +10,7 @@ namespace runtime::RUNTIME_ISA {
 inline constexpr Tile kVnniTile = {2, kRegisters == 32 ? 12 : 6};
 // For fewer, rounding the weights takes longer than it saves.
 inline constexpr int kMinVnniRows = 24;
+using VnniRows = ByteRows<128>;
 
 template <class Dot>
 class VnniTiles {
@@ -23,17 +24,24 @@ class VnniTiles {
             .unpack = [](const Slab& slab) { unpack<C>(slab, Reach); },
             .multiply = multiply_tile<VnniTiles, kVnniTile>,
             .convert = convert,
-            .input_bytes = 3 * kBlockColumns,  // enough for a slab of a single block
+            .input_bytes = kBlockColumns + kCacheLine / kRunBlocks,  // and room for the units
             .depth = kRuns * kRunBlocks,
-            .unpack_cost = 1};
+            .unpack_cost = 1,
+            .row_blocks = 2};
   }
 
   template <int Rows, int Vectors>
   [[gnu::noinline]] static void multiply(const Slab& slab) {
     const Lookahead ahead = slab.ahead;
     const auto* weights = reinterpret_cast<const Weights*>(slab.weights);
-    const auto* input = reinterpret_cast<const Input*>(slab.input);
-    for (int first = 0; first < slab.blocks; first += kRunBlocks, weights += Vectors, ++input) {
+    RowRun input{slab.input, slab.row_count};
+    ptrdiff_t first_row = 0;
+    if (const Matmul& job = *slab.job; job.converted != nullptr) {
+      const size_t before = slab.from / kRunBlocks * VnniRows::run_bytes(job.row_count, kRunBlocks);
+      input = {const_cast<uint8_t*>(job.converted) + before, job.row_count};  // which is only read
+      first_row = slab.rows - job.rows;
+    }
+    for (int first = 0; first < slab.blocks; first += kRunBlocks, weights += Vectors) {
       Dot dots[Rows][Vectors];
       for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v)
                                       RUNTIME_INLINE { dots[r][v].start(weights[v].bias); });
@@ -42,7 +50,8 @@ class VnniTiles {
       for (ptrdiff_t block = 0; block < blocks; ++block) {
         ahead.fetch(first + block);
         const int32_t* words =
-            input->words[block / kVectorBlocks][0] + block % kVectorBlocks * kBlockSteps;
+            reinterpret_cast<const int32_t*>(input.at(block / kVectorBlocks, first_row)) +
+            block % kVectorBlocks * kBlockSteps;
 #pragma GCC unroll 4
         for (ptrdiff_t step = 0; step < kBlockSteps; ++step) {
           for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
@@ -51,10 +60,12 @@ class VnniTiles {
           });
         }
       }
+      const float* units = VnniRows::units(input) + first_row;
+      input.data += VnniRows::run_bytes(input.count, kRunBlocks);
       const bool resumes = slab.from + first > 0;
       for_each_output<Rows, Vectors>(
           slab, [&](float* out, ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-            const F32 dot = to_float(dots[r][v].finish(weights[v].bias)) * input->units[r];
+            const F32 dot = to_float(dots[r][v].finish(weights[v].bias)) * units[r];
             store_unaligned(out,
                             multiply_add(dot, weights[v].unit, resumes ? load_floats(out) : F32{}));
           });
@@ -64,12 +75,6 @@ class VnniTiles {
  private:
   static constexpr int kRuns = 2;
 
-  // A run of a tile's rows.
-  struct Input {
-    float units[kLanes];
-    int32_t words[kRunBlocks / kVectorBlocks][kVnniTile.rows][kLanes];
-  };
-
   // The slab is one of these for each run and vector.
   struct Weights {
     I32 steps[kRunSteps];
@@ -78,14 +83,7 @@ class VnniTiles {
   };
 
   static void convert(const Slab& slab) {
-    auto* input = reinterpret_cast<Input*>(slab.input);
-    for (int first = 0; first < slab.blocks; first += kRunBlocks, ++input) {
-      const F32 units = round_rows(
-          slab.rows, slab.row_count, slab.from + first, lesser(kRunBlocks, slab.blocks - first),
-          [&](ptrdiff_t row, ptrdiff_t index, I32 bytes)
-              RUNTIME_INLINE { store_unaligned(input->words[index][row], centred(bytes)); });
-      store_unaligned(input->units, units);
-    }
+    convert_runs<VnniRows>(slab.rows, slab.row_count, slab.from, slab.blocks, slab.input);
   }
 
   template <Codes C>

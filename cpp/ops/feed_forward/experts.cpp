@@ -54,6 +54,7 @@ int Experts::tasks(int stage) const {
     case kGateUp:
       return static_cast<int>(groups_.size()) * gate_tiling_.column_tiles();
     case kEncodeRows:
+      if (converts_hidden_) return static_cast<int>(groups_.size());
       return gated_.output().has(Encoding::kQ8Row) ? choices_ : 0;
     default:
       return down_tiling_.column_tiles();
@@ -63,7 +64,8 @@ int Experts::tasks(int stage) const {
 void Experts::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
   if (stage == kGroup) group_by_expert();
   if (stage == kGateUp) gate_up(task, scratch);
-  if (stage == kEncodeRows) gated_.output().finish_row(task);
+  if (stage == kEncodeRows)
+    converts_hidden_ ? convert_hidden(groups_[task], scratch) : gated_.output().finish_row(task);
   if (stage == kDown) down(task, scratch);
 }
 
@@ -110,9 +112,14 @@ void Experts::group_by_expert() {
       Tiling(gated_.gate().weight(), typical_rows, GatedProjection::kGranule,
              ceil_div(wanted, group_count), gated_.gate().uses_tiles(), Tiling::Cut::kColumns);
   // A down task reads a short run of every expert, and longer runs come faster from memory.
-  const bool streams = typical_rows <= Tiling::kStreamingRows;
-  down_tiling_ = Tiling(down_.weight(), typical_rows, 1, streams ? wanted / 2 : wanted,
+  streams_ = typical_rows <= Tiling::kStreamingRows;
+  converts_hidden_ = !streams_ && down_.converts() && !gated_.output().has(Encoding::kQ8Row);
+  down_tiling_ = Tiling(down_.weight(), typical_rows, 1, streams_ ? wanted / 2 : wanted,
                         down_.uses_tiles(), Tiling::Cut::kColumns);
+  if (!streams_) {
+    sweep_.reset(ceil_div(down_.weight().panels(), kLanePanels), group_count + 1,
+                 down_tiling_.column_tiles());
+  }
 }
 
 void Experts::gate_up(int task, uint8_t* scratch) const {
@@ -122,6 +129,22 @@ void Experts::gate_up(int task, uint8_t* scratch) const {
   gated_.apply(gate_tiling_.panels(task, group.expert), {&gate_inputs_[group.first], group.count},
                {&up_inputs_[group.first], group.count}, group.first, scratch,
                gate_tiling_.panels(task + 1, groups_[next_group].expert));
+}
+
+// Every down task reads all the hidden rows, so they are converted once, where they lie.
+void Experts::convert_hidden(Group& group, uint8_t* scratch) const {
+  const std::span<uint8_t> place =
+      gated_.output().bytes(down_.encoding(), group.first, group.count);
+  group.converted_bytes =
+      down_.convert({gated_.output().rows(down_.encoding()) + group.first, group.count}, scratch,
+                    std::min(place.size(), scratch_bytes()));
+  std::copy_n(scratch, group.converted_bytes, place.begin());
+}
+
+Prefetch Experts::converted_hidden(const Group& group) const {
+  if (group.converted_bytes == 0) return {};
+  const uint8_t* start = gated_.output().rows(down_.encoding())[group.first];
+  return {start, start + group.converted_bytes};
 }
 
 void Experts::start_sum(const PanelRange& panels, uint8_t* scratch) const {
@@ -142,36 +165,54 @@ void Experts::start_sum(const PanelRange& panels, uint8_t* scratch) const {
 
 // A task owns some output columns and goes through every expert, so each token's experts are added
 // in the order of their numbers, with no buffer for each choice's result and no further stage.
-void Experts::down(int task, uint8_t* scratch) const {
-  const int column = down_tiling_.panels(task).first * kPanelRows;
-  const int count = down_tiling_.panels(task).count * kPanelRows;
-  start_sum(down_tiling_.panels(task), scratch);
+void Experts::down(int task, uint8_t* scratch) {
+  const auto work = [&](size_t step, const PanelRange& panels) {
+    step == 0 ? start_sum(panels, scratch) : add_group(step - 1, panels, task, scratch);
+  };
+  const PanelRange own = down_tiling_.panels(task);
+  if (streams_) {
+    for (size_t step = 0; step <= groups_.size(); ++step) work(step, own);
+    return;
+  }
+  sweep_.run(own.first / kLanePanels, ceil_div(own.first + own.count, kLanePanels),
+             [&](int step, int first, int end) {
+               const int last = std::min(end * kLanePanels, down_.weight().panels());
+               work(step, {0, first * kLanePanels, last - first * kLanePanels});
+             });
+}
 
+void Experts::add_group(size_t index, const PanelRange& panels, int task, uint8_t* scratch) const {
+  const Group& group = groups_[index];
+  InputRows hidden{gated_.output().rows(down_.encoding()) + group.first, group.count,
+                   converted_hidden(group).next};
+  const uint8_t* upcoming = nullptr;
+  if (index + 1 < groups_.size()) {
+    hidden.upcoming = converted_hidden(groups_[index + 1]);
+    upcoming = down_.start_of({groups_[index + 1].expert, panels.first, panels.count});
+  } else if (shared_) {
+    upcoming = shared_->projection().start_of(down_tiling_.panels(task + 1));
+  } else {
+    upcoming = down_.start_of(down_tiling_.panels(task + 1, groups_[0].expert));
+  }
+  const int column = panels.first * kPanelRows;
+  const int count = panels.count * kPanelRows;
   auto* products = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
-  for (const Group& group : groups_) {
-    const uint8_t* upcoming = nullptr;
-    if (&group != &groups_.back()) {
-      upcoming = down_.start_of(down_tiling_.panels(task, (&group + 1)->expert));
-    } else if (shared_) {
-      upcoming = shared_->projection().start_of(down_tiling_.panels(task + 1));
-    } else {
-      upcoming = down_.start_of(down_tiling_.panels(task + 1, groups_[0].expert));
-    }
-    down_.apply(down_tiling_.panels(task, group.expert),
-                {gated_.output().rows(down_.encoding()) + group.first, group.count}, products,
-                count, scratch, upcoming);
-    for (int i = 0; i < group.count; ++i) {
-      const int slot = group.first + i;
-      output_->kernels().add_scaled(products + ptrdiff_t{i} * count, weights_[slot], count,
-                                    output_->floats(tokens_[slot]) + column);
-    }
+  down_.apply({group.expert, panels.first, panels.count}, hidden, products, count, scratch,
+              upcoming);
+  for (int i = 0; i < group.count; ++i) {
+    const int slot = group.first + i;
+    output_->kernels().add_scaled(products + ptrdiff_t{i} * count, weights_[slot], count,
+                                  output_->floats(tokens_[slot]) + column);
   }
 }
 
 Cost Experts::cost(const Step& /*step*/, int stage, int task) const {
   if (stage == kGroup)
     return {.float_macs = Cost::kScalar * 4 * (rows_ * top_k_ + down_.weight().count())};
-  if (stage == kEncodeRows) return gated_.output().store_cost(gated_.output().width());
+  if (stage == kEncodeRows) {
+    const int rows = converts_hidden_ ? groups_[task].count : 1;
+    return gated_.output().store_cost(1.0 * rows * gated_.output().width());
+  }
   if (stage == kGateUp) {
     return gated_.cost(gate_tiling_.panels(task).count,
                        groups_[task / gate_tiling_.column_tiles()].count);

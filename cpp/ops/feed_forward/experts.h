@@ -8,6 +8,7 @@
 #include "ops/feed_forward/linear_sum.h"
 #include "ops/linear/projection.h"
 #include "ops/op.h"
+#include "threads/sweep.h"
 
 namespace runtime {
 
@@ -44,19 +45,24 @@ class Experts : public Op {
 
  private:
   enum Stage : uint8_t { kGroup, kGateUp, kEncodeRows, kDown, kStageCount };
+  static constexpr int kLanePanels = 2;  // which divides the tiles of many rows
 
   // Consecutive choices of one expert, at most Tiling::kMaxRows.
   struct Group {
     int expert;
     int first;
     int count;
+    size_t converted_bytes = 0;  // that have replaced its hidden rows
   };
 
   int expert_of(int row, int choice) const;
   void group_by_expert();
   void gate_up(int task, uint8_t* scratch) const;
+  void convert_hidden(Group& group, uint8_t* scratch) const;
+  Prefetch converted_hidden(const Group& group) const;
   void start_sum(const PanelRange& panels, uint8_t* scratch) const;
-  void down(int task, uint8_t* scratch) const;
+  void down(int task, uint8_t* scratch);
+  void add_group(size_t index, const PanelRange& panels, int task, uint8_t* scratch) const;
 
   ActivationsPtr input_;
   ActivationsPtr routes_;
@@ -69,6 +75,9 @@ class Experts : public Op {
   int rows_ = 0;
   int choices_ = 0;
   int workers_ = 1;
+  bool streams_ = true;  // the experts have so few rows that reading them is the work
+  bool converts_hidden_ = false;
+  Sweep sweep_;
   Tiling gate_tiling_;
   Tiling down_tiling_;
   std::vector<Group> groups_;

@@ -19,15 +19,19 @@ GatedProjection::GatedProjection(Projection gate, Projection up, const Activatio
           "a gated output has the wrong width");
 }
 
-void GatedProjection::apply(const PanelRange& panels, const InputRows& for_gate,
-                            const InputRows& for_up, int first_output_row, uint8_t* scratch,
-                            const PanelRange& next) const {
+void GatedProjection::apply(const PanelRange& panels, InputRows for_gate, InputRows for_up,
+                            int first_output_row, uint8_t* scratch, const PanelRange& next) const {
   const int column = panels.first * kPanelRows;
   const int count = std::min(panels.count * kPanelRows, output_->width() - column);
   const ptrdiff_t stride = padded(count);
   auto* gates = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
   float* ups = gates;
   if (has_gate()) {
+    uint8_t* room = scratch + kConvertedMatmulBytes;
+    if (gate_.converts_like(up_) &&
+        gate_.convert(for_gate, room, kMatmulScratchBytes - kConvertedMatmulBytes) > 0) {
+      for_gate.converted = for_up.converted = room;
+    }
     ups += for_gate.count * stride;
     gate_.apply(panels, for_gate, gates, stride, scratch, up_.start_of(panels));
   }

@@ -25,8 +25,8 @@ class GatedProjection {
   const Activations& output() const { return *output_; }
 
   // The two inputs are the same rows, at most Tiling::kMaxRows, in each projection's encoding.
-  void apply(const PanelRange& panels, const InputRows& for_gate, const InputRows& for_up,
-             int first_output_row, uint8_t* scratch, const PanelRange& next) const;
+  void apply(const PanelRange& panels, InputRows for_gate, InputRows for_up, int first_output_row,
+             uint8_t* scratch, const PanelRange& next) const;
   Cost cost(int panels, int rows) const;
 
  private:

@@ -37,7 +37,9 @@ void Projection::apply(const PanelRange& range, const InputRows& input, float* o
                    out,
                    stride,
                    scratch,
-                   upcoming};
+                   upcoming,
+                   input.converted,
+                   input.upcoming};
   if (onednn_) {
     onednn_->multiply(job);
   } else {

@@ -18,6 +18,8 @@ using MatrixPtr = std::shared_ptr<Matrix>;
 struct InputRows {
   const uint8_t* const* rows;
   int count;
+  const uint8_t* converted = nullptr;  // these two as in Matmul
+  Prefetch upcoming{};
 };
 
 // A stack of packed matrices with its kernel, and maybe a bias for each.
@@ -34,6 +36,15 @@ class Projection {
   }
   const uint8_t* start_of(const PanelRange& range) const {
     return weight_->panel(range.matrix, range.first);
+  }
+
+  bool converts() const { return kernel_->convert != nullptr && !onednn_; }
+  bool converts_like(const Projection& other) const {
+    return converts() && other.converts() && kernel_->convert == other.kernel_->convert;
+  }
+  // For a projection that converts; see FormKernels::convert.
+  size_t convert(const InputRows& input, uint8_t* target, size_t room) const {
+    return kernel_->convert(input.rows, input.count, weight_->layout().blocks, target, room);
   }
 
   // `out` takes whole panels. `upcoming` is fetched meanwhile; by default, the panels that follow.

@@ -50,7 +50,16 @@ class Product {
     }
   }
 
-  Table multiply(int first, int count) const {
+  // Null if the kernel would not read them.
+  std::shared_ptr<uint8_t> convert(int count, size_t room) const {
+    auto bytes = aligned_bytes(room);
+    const int blocks = weights_.matrix->layout().blocks;
+    const bool is_used = kernel_.convert != nullptr &&
+                         kernel_.convert(rows_.data(), count, blocks, bytes.get(), room) > 0;
+    return is_used ? bytes : nullptr;
+  }
+
+  Table multiply(int first, int count, const uint8_t* converted = nullptr) const {
     static const auto scratch = aligned_bytes(kMatmulScratchBytes);
     const Matrix& matrix = *weights_.matrix;
     const ptrdiff_t width = ptrdiff_t{matrix.panels()} * kPanelRows;
@@ -64,7 +73,8 @@ class Product {
                     .out = out.data(),
                     .out_stride = stride,
                     .scratch = scratch.get(),
-                    .upcoming = matrix.panel(0, 0)});
+                    .upcoming = matrix.panel(0, 0),
+                    .converted = converted});
     Table results;
     for (auto row = out.begin(); row != out.end(); row += stride) {
       EXPECT_TRUE(std::all_of(row + matrix.rows(), row + width, [](float x) { return x == 0; }));
@@ -228,6 +238,23 @@ TEST_P(MatmulTest, ManyRowsGiveTheBitsOfFewer) {
           }
         }
       }
+    }
+  }
+}
+
+// So many rows and columns that a kernel which converts them itself takes them in parts.
+TEST_P(MatmulTest, ConvertingRowsAheadChangesNoResult) {
+  for (const char* name : {"Q4_K", "Q6_K", "Q8_0", "FP8_128"}) {
+    const Format& format = find_format(name);
+    if (tier().forms[format.form].convert == nullptr) continue;
+    const Product product = random_product(tier(), format, {1, 40, 134 * kBlockColumns, 64}, 270);
+    EXPECT_EQ(product.convert(16, 4 << 20), nullptr) << name;
+    EXPECT_EQ(product.convert(270, 1 << 20), nullptr) << name;
+    for (const int rows : {33, 270}) {
+      const auto converted = product.convert(rows, 4 << 20);
+      ASSERT_NE(converted, nullptr) << name;
+      product.check(rows);
+      EXPECT_EQ(product.multiply(0, rows, converted.get()), product.multiply(0, rows)) << name;
     }
   }
 }

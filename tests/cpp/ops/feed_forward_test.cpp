@@ -220,10 +220,10 @@ class Mixture {
   static constexpr int kUsed = 3;
   static constexpr int kWidth = 64;
 
-  Mixture(std::string_view format, int inner, int tokens) {
+  Mixture(std::string_view format, int inner, int tokens, std::string_view up_format = "F32") {
     Random random;
     gate_ = random_weights(format, {kExperts, inner, kWidth, 0}, random);
-    up_ = random_weights("F32", {kExperts, inner, kWidth, 0}, random);
+    up_ = random_weights(up_format, {kExperts, inner, kWidth, 0}, random);
     down_ = random_weights(format, {kExperts, 45, inner, 0}, random);
     x_ = random.codes(tokens, kWidth);
     for (int token = 0; token < tokens; ++token) {
@@ -292,6 +292,18 @@ TEST_P(FeedForwardTest, ExpertsMatchFloat64AndIgnoreTheBatch) {
                   rounding > 0 ? std::max(tolerance, rounding) : 0)
             << format;
       }
+    }
+  }
+}
+
+// With 36 tokens, some experts have too few rows to be converted.
+TEST_P(FeedForwardTest, ExpertsIgnoreWhetherRowsAreConvertedAhead) {
+  Kernels plain = tier();
+  for (FormKernels& form : plain.forms) form.convert = nullptr;
+  for (const char* format : {"Q4_K", "Q8_0", "FP8_128"}) {
+    for (const int tokens : {36, 75}) {
+      const Mixture mixture(format, 512, tokens, format);
+      EXPECT_EQ(mixture.run(Rig(tier(), {3}), tokens), mixture.run(Rig(plain), tokens)) << format;
     }
   }
 }
