@@ -60,8 +60,9 @@ def serve_ours(model: Path, placement: str, args: argparse.Namespace) -> None:
     from runtime.cli.trials import Trial, context_for, run_trials
 
     def trial_of(scenario: Scenario) -> Trial:
-        sizes = (0, args.generated) if scenario.kind == "decode" else (scenario.size, 0)
-        return Trial(*sizes, scenario.depth, 1)
+        if scenario.kind == "decode":
+            return Trial(0, args.generated, scenario.depth, 1)
+        return Trial(scenario.size, 0, 0, 1)
 
     options = BackendOptions(
         gpu_memory=args.gpu_memory,
@@ -71,8 +72,8 @@ def serve_ours(model: Path, placement: str, args: argparse.Namespace) -> None:
     )
     graph, device = build_graph(open_checkpoint(model)), Cuda(0)
     plan = HybridPlan(graph, device.card(), options, resident_share=float(placement != "host"))
-    if placement == "whole" and not plan.is_whole:
-        sys.exit("error: the model does not fit --gpu-memory")
+    if plan.slots or (placement == "whole" and not plan.is_whole):
+        sys.exit(f"error: the model does not fit {'host memory' if plan.slots else '--gpu-memory'}")
     with closing(HybridBackend(plan, device)) as backend:
         print("planned", plan.total, flush=True)
         for turn, scenario in enumerate(map(Scenario.parse, map(str.strip, sys.stdin))):

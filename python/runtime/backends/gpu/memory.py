@@ -13,7 +13,7 @@ from torch import Tensor
 from runtime import _native
 from runtime.backends.common.formats import FORMATS, codebook_of
 from runtime.backends.common.slices import PANEL, Slice, whole_panels
-from runtime.backends.gpu.plan import ALIGNMENT
+from runtime.backends.gpu.sizes import ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,9 +21,10 @@ from runtime.backends.common.late.room import (
 )
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, plan_pools
-from runtime.backends.common.slices import Slice, padded, whole_panels
+from runtime.backends.common.slices import Slice, padded
 from runtime.backends.cpu.plan import MemoryPlan, available_text, size_text, states_that_fit
 from runtime.backends.gpu.lowering.program import lower
+from runtime.backends.gpu.sizes import ALIGNMENT, aligned, largest_unpacked_expert, scratch_bytes
 from runtime.backends.gpu.spec import (
     FEW_ROWS,
     MAX_RECORDINGS,
@@ -40,7 +41,6 @@ from runtime.graph.passes.rows import window_lookbacks
 from runtime.graph.passes.shards import Shards
 from runtime.graph.passes.tensor_parallel import experts_part
 
-ALIGNMENT = 256  # of everything in device memory
 _DEFAULT_CHUNK, _LONGEST_CHUNK = 4096, 32768
 _OPERATIONS_PER_STREAMED_BYTE = 6000  # that a card does while its link brings one
 _CONTEXT_BEFORE_WHOLE = 8192  # a default context is cut this far if the whole model then fits
@@ -67,14 +67,6 @@ def expert_slices(op: ops.Experts, shards: Shards) -> list[tuple[Slice, ...]]:
     return [tuple(Slice.of(stack, team) for stack in part.stacks) for team, part in parts]
 
 
-def unpacked_bytes(rows: int, columns: int) -> int:
-    return 2 * whole_panels(rows) * padded(columns)
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
 class HybridPlan:
     """`resident_share` caps the experts kept on the GPU."""
 
@@ -95,7 +87,7 @@ class HybridPlan:
         self.spec = spec = lower(graph)
         self.buffer_offsets, self.row_bytes = spec.lay_out_buffers()
         self.counts = [op.route.logits.width for op in spec.experts]
-        self._weights = sum(_aligned(x.nbytes) for x in spec.every(Stack) + spec.every(Vector))
+        self._weights = sum(aligned(x.nbytes) for x in spec.every(Stack) + spec.every(Vector))
         self._sequences, self._lookbacks = options.max_sequences, window_lookbacks(graph)
         self._token_bytes = Counter[int]()  # by window
         for cache in spec.every(CachePages):
@@ -107,7 +99,7 @@ class HybridPlan:
         most = options.context or max(limit, min(graph.context_length, self._sequences * limit))
         least = asked or min(SHORTEST, most)
         self.chunk = self._chunk(options.chunk, most, spare // 4)
-        self.scratch = self._scratch(min(_MAX_SCRATCH, spare // 16), most)
+        self.scratch = scratch_bytes(graph, spec, min(_MAX_SCRATCH, spare // 16), most)
         self.logit_rows = min(FEW_ROWS, self.chunk)
         self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
         self._working += 4 * self.logit_rows * padded(spec.head.width)
@@ -133,7 +125,7 @@ class HybridPlan:
             self.capacity = self._tokens_in(least, most, spare - self._bytes_of(self.counts))
         else:
             self._cut_experts(self.host.shards)
-            self.group_size = min(max(self.counts), self.scratch // self._largest_unpacked_expert())
+            self.group_size = min(max(self.counts), self.scratch // largest_unpacked_expert(spec))
             ring_room = spare - self._cache_bytes(asked) if asked else spare // 4
             ring_room = min(ring_room, max(_SMALL_RING, self._affordable(spare, resident_share)))
             while self.group_size > 1 and 2 * self.slot_bytes > ring_room:
@@ -179,7 +171,7 @@ class HybridPlan:
     def slot_bytes(self) -> int:
         """Room for one shard of a group of streamed experts."""
         sizes = (
-            sum(_aligned(self.group_size * part.nbytes // len(part.matrices)) for part in shard)
+            sum(aligned(self.group_size * part.nbytes // len(part.matrices)) for part in shard)
             for shards in self.slices
             for shard in shards
         )
@@ -277,26 +269,6 @@ class HybridPlan:
             chunk //= 2
         return min(chunk, longest)
 
-    def _scratch(self, room: int, longest: int) -> int:
-        """For unpacked weights, and the expanded latents of the longest sequence.
-
-        A matrix can be taken a panel at a time, but not a stack.
-        """
-        latent = (op for op in self.graph.ops if isinstance(op, ops.AttendLatent))
-        most = max((2 * longest * (op.query.width + op.width) for op in latent), default=0)
-        least = self._largest_unpacked_expert()
-        for stack in self.spec.every(Stack):
-            count, _, columns, _ = stack.slices[0].shape
-            whole = count * unpacked_bytes(stack.rows, columns)
-            least = max(least, whole if count > 1 else unpacked_bytes(1, columns))
-            most = max(most, whole)
-        most = max(most, max(self.counts, default=0) * self._largest_unpacked_expert())
-        return _aligned(max(least, min(room, most)))
-
-    def _largest_unpacked_expert(self) -> int:
-        weights = (weight for op in self.spec.experts for weight in (op.up, op.down))
-        return max((unpacked_bytes(*weight.shape[1:]) for weight in weights), default=0)
-
     def _small_tables(self) -> int:
         """Ranks and counts of experts, codebooks, and the padding between allocations."""
         layers = len(self.spec.every(CachePages)) + len(self.counts) * self.host.shards.count
@@ -386,7 +358,7 @@ class HybridPlan:
         """Adds to the working memory what the longest step cannot borrow."""
         lendable = self._bytes_of(self.resident) + self.ring_slots * self.slot_bytes
         lendable = max(0, lendable - self._kept_for_streaming())
-        lacking = _aligned(max(0, self.chunk * self.row_bytes - self.working_bytes - lendable))
+        lacking = aligned(max(0, self.chunk * self.row_bytes - self.working_bytes - lendable))
         self.working_bytes += lacking
         self._working += lacking
 

@@ -13,7 +13,7 @@ from runtime.backends.gpu.dispatch.kernel_set import KernelSet
 from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.inputs import Inputs
 from runtime.backends.gpu.memory import Arena, Cache, Packed
-from runtime.backends.gpu.plan import ALIGNMENT, unpacked_bytes
+from runtime.backends.gpu.sizes import ALIGNMENT, unpacked_bytes
 
 _MIN_EXPANDED_ROWS = 512
 _MIN_EXPANDED_HEADS = 4  # at once; fewer would leave most of the chip idle

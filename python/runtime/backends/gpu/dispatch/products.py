@@ -9,7 +9,7 @@ from torch import Tensor
 from runtime.backends.common.slices import PANEL
 from runtime.backends.gpu.dispatch.kernel_set import KernelSet
 from runtime.backends.gpu.memory import Lists, Packed, Partials
-from runtime.backends.gpu.plan import unpacked_bytes
+from runtime.backends.gpu.sizes import unpacked_bytes
 from runtime.backends.gpu.spec import Store
 
 _MAX_GEMV_ROWS = 2

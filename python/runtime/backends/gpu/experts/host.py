@@ -92,10 +92,13 @@ class HostExperts:
             self.settle()
         for arena in packer.store.arenas:  # so that a later stage pins no page of this one's
             _native.Activations(kernels, arena, 1, mmap.PAGESIZE, RowSet.OUTPUTS, [Encoding.F32])
-        memory = (store.arenas, layers, self._posted, self._answered, *arrays)
-        self._queue = self._side_queue = _native.ExpertQueue(store.pool, *memory)
-        if fewer := _leaving_a_cpu(plan.host.machine, plan.host.teams):
-            self._side_queue = _native.ExpertQueue(start_pool(plan.host.machine, fewer), *memory)
+
+        def queue(pool: _native.Pool) -> _native.ExpertQueue:
+            flags = (self._posted, self._answered)
+            return _native.ExpertQueue(pool, store.arenas, layers, *flags, *arrays)
+
+        self._queue, fewer = queue(store.pool), _leaving_a_cpu(plan.host.machine, plan.host.teams)
+        self._side_queue = queue(start_pool(plan.host.machine, fewer)) if fewer else self._queue
         self._thread = ThreadPoolExecutor(1, "runtime-experts")
         self._answers: list[Future[None]] = []  # of this step, on that thread
 
