@@ -56,7 +56,7 @@ template <Form F>
 void rounding_matmul(const Matmul& job) {
   static constexpr SlabKernels kKernels = []() consteval {
     constexpr Codes kCodes = unpacked_codes(F);
-    if constexpr (sums_fit_halves(kCodes) && rounds_to_bytes(F))
+    if constexpr (takes_runs(F))
       return RunTiles<kCodes>::kKernels;
     else if constexpr (sums_fit_halves(kCodes))
       return scaled_kernels<kCodes>();

@@ -69,8 +69,8 @@ void convert(const Slab& slab) {
   const ptrdiff_t blocks = slab.blocks;
   const ptrdiff_t stride = reinterpret_cast<uint8_t*>(Input::of(slab, 1, 0)) -
                            reinterpret_cast<uint8_t*>(Input::of(slab, 0, 0));
-  const Q8Block* rows[2 * kRows * kTiles];
-  float inverses[2 * kRows * kTiles];
+  const Q8Block* rows[2 * kRows * kTiles] = {};
+  float inverses[2 * kRows * kTiles] = {};
   const ptrdiff_t count = round_up(slab.row_count, 2);
   for (ptrdiff_t row = 0; row < count; ++row) {
     rows[row] =

@@ -31,6 +31,7 @@ inline bool rounds_input_to_bytes(const Kernels& tier, std::string_view format) 
   const int index = find_format(format).form;
   const Form& form = forms::kAll[index];
   const std::string_view name = tier.name;
+  if (form.minimum != Minimum::kNone && form.group < kBlockColumns) return false;
   const int reach = form.minimum == Minimum::kNone ? form.zero : 1 << (form.bits - 1);
   return (name == "avx2" || name == "avx512bw") && tier.forms[index].exact_matmul != nullptr &&
          form.superblock == 8 && form.bits < 8 && reach * form.group <= 512;
