@@ -107,9 +107,14 @@ struct Bf16Rows {
         if constexpr (Input == Encoding::kQ8) {
           const Q8Block& x = reinterpret_cast<const Q8Block*>(source)[from + block];
           const auto* codes = reinterpret_cast<const uint8_t*>(x.codes);
-          const F32 scale = splat(x.scale) * kCutOff;
-          *target.at(block, row) = high_halves(as_int(to_float(load_i8(codes)) * scale),
-                                               as_int(to_float(load_i8(codes + kLanes)) * scale));
+          // With the rests, which more than make up for rounding both sides again.
+          const I32 rests = load_u8(x.rests);
+          const F32 scale = splat(x.scale) * (kCutOff / 16);
+          const auto value = [&](I32 code, I32 rest) RUNTIME_INLINE {
+            return as_int(to_float((code << 4) + rest - 8) * scale);
+          };
+          *target.at(block, row) = high_halves(value(load_i8(codes), rests & 15),
+                                               value(load_i8(codes + kLanes), rests >> 4));
         } else {
           const float* x = reinterpret_cast<const float*>(source) + (from + block) * kBlockColumns;
           *target.at(block, row) = rounded_pairs(load_floats(x), load_floats(x + kLanes));

@@ -11,6 +11,20 @@
 namespace runtime {
 namespace {
 
+int sixteenths_at(const Q8Block& block, int column) {
+  return 16 * block.codes[column] + (block.rests[column % 16] >> (column / 16 * 4) & 15) - 8;
+}
+
+Row with_rests(const uint8_t* bytes, int width) {
+  Row row;
+  for (const Q8Block& block :
+       std::span(reinterpret_cast<const Q8Block*>(bytes), width / kBlockColumns)) {
+    for (int i = 0; i < kBlockColumns; ++i)
+      row.push_back(block.scale / 16.0 * sixteenths_at(block, i));
+  }
+  return row;
+}
+
 // A row of Q8Blocks under one scale for each 256 columns. A block's share of that scale has 11
 // bits.
 Row in_runs(const uint8_t* bytes, int width) {
@@ -21,10 +35,8 @@ Row in_runs(const uint8_t* bytes, int width) {
     const float unit = std::ranges::max(run, {}, &Q8Block::scale).scale;
     for (const Q8Block& block : run) {
       const double share = unit > 0 ? std::nearbyint(double{block.scale} * (2048 / unit)) : 0;
-      for (int i = 0; i < kBlockColumns; ++i) {
-        const int sixteenths = 16 * block.codes[i] + (block.rests[i % 16] >> (i / 16 * 4) & 15) - 8;
-        row.push_back(unit * std::floor(sixteenths * share / 32768 + 0.5));
-      }
+      for (int i = 0; i < kBlockColumns; ++i)
+        row.push_back(unit * std::floor(sixteenths_at(block, i) * share / 32768 + 0.5));
     }
   }
   return row;
@@ -43,9 +55,11 @@ class Product {
       rows_.push_back(owned_.emplace_back(encoded(tier, kernel_.input, input)).get());
       const Row x = decoded(kernel_.input, rows_.back(), weights_.matrix->columns());
       expected_.push_back(times(weights_.values[0], x));
-      if (rounds_input_to_bytes(tier, weights_.matrix->format().name))
-        expected_of_many_.push_back(
-            times(weights_.values[0], in_runs(rows_.back(), weights_.matrix->columns())));
+      const std::string_view name = weights_.matrix->format().name;
+      if (const bool runs = rounds_input_to_bytes(tier, name); runs || reads_rests(tier, name)) {
+        const Row many = (runs ? in_runs : with_rests)(rows_.back(), weights_.matrix->columns());
+        expected_of_many_.push_back(times(weights_.values[0], many));
+      }
       norms_.push_back(plus({}, weight_norms, norm(x)));
     }
   }
@@ -89,8 +103,9 @@ class Product {
     // The terms' roundings are independent, so they add up as a random walk does.
     const bool is_rounded = count > 16 && !expected_of_many_.empty();
     const Table& expected = is_rounded ? expected_of_many_ : expected_;
-    const double rounding =
-        is_rounded ? 2 * kFixedNoise : tile_noise(*tier_, weights_.matrix->format().name, count);
+    const double rounding = is_rounded && !kernel_.uses_tiles
+                                ? 2 * kFixedNoise
+                                : tile_noise(*tier_, weights_.matrix->format().name, count);
     const double noise = kFloatNoise + 4 * rounding / std::sqrt(weights_.matrix->columns());
     for (int row = 0; row < count; ++row) {
       for (size_t i = 0; i < results[row].size(); ++i) {
@@ -109,7 +124,7 @@ class Product {
   std::vector<std::shared_ptr<uint8_t>> owned_;
   std::vector<const uint8_t*> rows_;
   Table expected_;
-  Table expected_of_many_;  // where many rows are rounded as `in_runs` says
+  Table expected_of_many_;  // where many rows are read otherwise than few
   Table norms_;             // the input's times the weight's
 };
 

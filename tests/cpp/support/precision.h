@@ -1,6 +1,7 @@
 // The tiers under test, and how exact each can be. Every tolerance derives from this file.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
@@ -53,12 +54,19 @@ inline double tile_noise(const Kernels& tier, std::string_view format, int rows)
   return kernel.exact_matmul != nullptr ? 2 * kFixedNoise : 0;
 }
 
+// Tiles take a block's rests too, and so undo most of the input's own rounding.
+inline bool reads_rests(const Kernels& tier, std::string_view format) {
+  const FormKernels& kernel = tier.forms[find_format(format).form];
+  return kernel.uses_tiles && kernel.input == Encoding::kQ8;
+}
+
 // What a product may change by when its row moves into a batch of up to `rows`: nothing, except
 // for that rounding, and that tiles add BF16 terms in their own order.
 inline double batch_noise(const Kernels& tier, std::string_view format, int rows) {
   const FormKernels& kernel = tier.forms[find_format(format).form];
-  return kernel.uses_tiles && kernel.input == Encoding::kBf16 ? kFloatNoise
-                                                              : tile_noise(tier, format, rows);
+  if (kernel.uses_tiles && kernel.input == Encoding::kBf16) return kFloatNoise;
+  const double of_rests = rows > 16 && reads_rests(tier, format) ? kByteNoise : 0;
+  return std::max(tile_noise(tier, format, rows), of_rests);
 }
 
 // The error of one product with weights of this format, from its input's encoding.

@@ -61,9 +61,9 @@ def test_linear_matches_float64(type_name, each_tier):
         many = CUTS[0] if block_size(type_name)[0] > 1 else 0
         assert worst_error(logits[many:], expected[many:]) < FLOAT_NOISE, tier
         rounding = TILE_NOISE if tier.startswith("amx") else FIXED_NOISE
-        # With AMX or VNNI, the weights of types with blocks of 256 are rounded to bytes.
+        # AMX rounds the weights of types with blocks of 256 to bytes, as VNNI does for more rows.
         has_long_blocks = block_size(type_name)[0] == 256 or type_name.startswith("IQ1")
-        if has_long_blocks and tier in ("amx", "amx-model", "avx512", "avxvnni"):
+        if has_long_blocks and tier.startswith("amx"):
             rounding = BYTE_NOISE
         assert worst_error(logits, expected) < rounding, tier
 
