@@ -18,14 +18,15 @@ void LateExperts::prepare(const Step& step, int workers) {
   asks_ = !supply_->is_complete;
   late_.clear();
   first_tasks_ = 0;
-  regrouped_ = false;
+  regrouped_ = has_waited_ = false;
+  workers_ = workers;
 }
 
-// The wait is the first of two long tasks, so that it falls to the step's caller, and not to
-// whoever leads the team. Only that thread can see a signal.
+// The wait has a long task for each worker. The first falls to the step's caller, the only thread
+// that can see a signal. The others sleep, and leave their cores to those who read and pack.
 int LateExperts::tasks(int stage) const {
   if (stage == kAtHand) return first_tasks_;
-  if (stage == kAwait) return late_.empty() ? 0 : 2;
+  if (stage == kAwait) return late_.empty() ? 0 : workers_;
   return stage == kArrived && late_.empty() ? 0 : experts_->tasks(own_stage(stage));
 }
 
@@ -35,8 +36,13 @@ void LateExperts::run(const Step& step, int stage, int task, uint8_t* scratch) {
     std::ranges::sort(late_);
     experts_->run(step, kGroup, 0, scratch);
     first_tasks_ = experts_->tasks(kAtHand);
+  } else if (stage == kAwait && task == 0) {
+    regrouped_ = supply_->await();
+    if (regrouped_) experts_->run(step, kGroup, 0, scratch);
+    has_waited_ = true;
+    has_waited_.notify_all();
   } else if (stage == kAwait) {
-    if (task == 0 && (regrouped_ = supply_->await())) experts_->run(step, kGroup, 0, scratch);
+    has_waited_.wait(false);
   } else if (!skips(stage, task)) {
     experts_->run(step, own_stage(stage), task, scratch);
   }

@@ -46,7 +46,9 @@ class LateExperts : public Op {
 
   std::shared_ptr<Experts> experts_;
   std::shared_ptr<ExpertSupply> supply_;
+  int workers_ = 1;
   bool asks_ = false;
+  std::atomic<bool> has_waited_{false};
   std::vector<int> late_;
   bool regrouped_ = false;  // so the work on those at hand is lost
   int first_tasks_ = 0;     // of kAtHand
