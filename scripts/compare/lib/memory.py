@@ -1,18 +1,26 @@
 """Controls what an engine finds in the page cache, and how much memory it may have."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from runtime.machine import cgroup
 
+_MAX_PASSES = 3
+
 
 def cache_file(path: Path) -> None:
+    """A pass that needed the disk is repeated: the kernel soonest drops what was read only once."""
     buffer = bytearray(1 << 24)
-    with path.open("rb", buffering=0) as file:
-        while file.readinto(buffer):
-            pass
+    for _ in range(_MAX_PASSES):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+        if resource.getrusage(resource.RUSAGE_SELF).ru_inblock == before:
+            return
 
 
 def evict_file(path: Path) -> None:

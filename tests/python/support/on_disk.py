@@ -1,7 +1,7 @@
 """Makes tiny models leave experts on disk, though the interpreter alone outweighs them."""
 
 from runtime.backends.common import readers
-from runtime.backends.common.late import room
+from runtime.backends.common.late import guess, room
 from runtime.backends.cpu.plan import MemoryPlan
 
 
@@ -29,6 +29,7 @@ def hold_only(monkeypatch, share):
         self.slots = few_slots(self.expert_layers, len(self.host.teams), None)
         return True
 
+    monkeypatch.setattr(guess, "MIN_EXPERT_BYTES", 0)
     monkeypatch.setattr(room, "plan_slots", few_slots)
     monkeypatch.setattr(MemoryPlan, "__init__", plan)
     monkeypatch.setattr(HybridPlan, "_leave_on_disk", leave_on_disk)

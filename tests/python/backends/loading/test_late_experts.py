@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from runtime.backends.common import loading
-from runtime.backends.common.late.guess import early_routers
+from runtime.backends.common.late import guess
 from runtime.backends.common.late.slots import SlotTable
 from runtime.engine import Engine
 from runtime.errors import ModelError
@@ -165,12 +165,13 @@ def test_the_experts_in_use_stay(busy, monkeypatch):
 
 
 @pytest.mark.parametrize("rule", [{}, {"scoring": "sigmoid", "groups": 4, "groups_used": 2}])
-def test_an_early_router_is_right_where_the_stream_is_unchanged(rule):
+def test_an_early_router_is_right_where_the_stream_is_unchanged(rule, monkeypatch):
+    monkeypatch.setattr(guess, "MIN_EXPERT_BYTES", 0)
     blocks = Blocks()
     x = blocks.embed(WIDTH)
     rule = rule and rule | {"bias": blocks.vector(COUNT)}
     first, second = (blocks.experts(blocks.norm(x), 32, COUNT, 3, **rule) for _ in range(2))
-    router = early_routers([first, second])[first.down]
+    router = guess.early_routers([first, second])[first.down]
     values = dict(Reference(TOKENS[:20]).values(ending_in(first + second)))
     for row, shares in zip(
         np.vstack(values[first.x]), np.vstack(values[second.route]), strict=True

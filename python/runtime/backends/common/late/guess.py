@@ -9,6 +9,7 @@ from runtime.backends.common.late.slots import Numbers
 from runtime.graph import Weight, ops
 from runtime.graph.weight import Floats
 
+MIN_EXPERT_BYTES = 2 << 20  # a smaller one is read in about the time that a guess takes
 _LEAST_GAIN = 1e-6  # a channel that its norm scales by less has lost its value
 
 
@@ -60,4 +61,5 @@ def early_routers(graph: Iterable[ops.Op]) -> dict[Weight, EarlyRouter]:
         if isinstance((route := following.route).logits, ops.Linear)
         and route.logits.x.width == op.width
         and not route.picks
+        and sum(w.nbytes for w in following.stacks) >= MIN_EXPERT_BYTES * route.logits.width
     }

@@ -76,7 +76,7 @@ def outlook(graph: Graph, share: float, *, measures: bool = True) -> list[str]:
     rate = read_rate([weight for op in layers for weight in op.stacks])
     picked = sum(w.nbytes * op.route.top_k / w.shape[0] for op in layers for w in op.stacks)
     speed = rate / max(1, share * picked)
-    return [f"{text} (at {rate / 1e9:.1f} GB/s, up to {speed:.1f} tokens/s if routing is even)"]
+    return [f"{text} (at {rate / 1e9:.1f} GB/s, about {speed:.1f} tokens/s if routing is even)"]
 
 
 def working_bytes(team: Team, layers: Sequence[Stacks], teams: int) -> int:
