@@ -1,4 +1,4 @@
-# /health answers 503 until the model is loaded, which takes minutes for a large one.
+# /health answers 503 until the dense weights are loaded, and a download may come first.
 healthCheckTimeout: 1800
 
 models:

@@ -206,7 +206,12 @@ class Loader:
         graph = headed.graphs.model if headed else graph
         files = (checkpoint, draft) if draft and headed else (checkpoint,)
         identity = self._identity(*files) if self.disk_cache else None
-        host_reserve = self._reserve(graph, draft_graph, headed)
+        drafting = self._draft_options()
+        host_reserve = headed.plan.reserve if headed else 0
+        if draft_graph:  # or the model's experts might take all the memory
+            context = MemoryPlan(graph, self.backend_options()).context
+            options = replace(drafting, context=min(context, draft_graph.context_length))
+            host_reserve = MemoryPlan(draft_graph, options).total().total
         with ExitStack() as on_failure, sharing_pools():
             taken, reserve = (headed.graphs.lookbacks, headed.gpu_reserve) if headed else (None, 0)
             backend = self.backend(
@@ -218,7 +223,7 @@ class Loader:
                 reserve=host_reserve,
             )
             on_failure.callback(backend.close)
-            drafter = self._drafter(draft_graph, backend, progress)
+            drafter = self._drafter(draft_graph, drafting, backend, progress)
             head = choice.open(headed.graphs, backend, progress) if choice and headed else None
             speculator = None
             if drafter or head:
@@ -313,31 +318,28 @@ class Loader:
         return draft
 
     def _drafter(
-        self, graph: Graph | None, target: Backend, progress: Progress | None
+        self,
+        graph: Graph | None,
+        options: BackendOptions,
+        target: Backend,
+        progress: Progress | None,
     ) -> Drafter | None:
         if graph is None:
             return None if self.speculate in ("off", "mtp") else Lookup()
         graph = graph if self.all_rows else trimmed(graph)
-        options = self._draft_options(graph, target.context)
+        options = replace(options, context=min(target.context, graph.context_length))
         return DraftModel(open_backend(graph, options, progress), target.vocab_size)
 
-    def _draft_options(self, graph: Graph, context: int) -> BackendOptions:
+    def _draft_options(self) -> BackendOptions:
+        """With the memory that is available before the model is loaded."""
         return BackendOptions(
             device="cpu",
-            memory=self.memory,
+            machine=self.backend_options().usable_machine(),
             threads=self.threads,
             tensor_parallel=self.tensor_parallel,  # the same teams, so that it shares their threads
-            context=min(context, graph.context_length),
             max_sequences=self.max_sequences,
             kv_type=self.kv_type,
         )
-
-    def _reserve(self, graph: Graph, draft: Graph | None, headed: Headed | None) -> int:
-        """Bytes that the model must leave for what drafts, or its experts might take them all."""
-        if draft is None:
-            return headed.plan.reserve if headed else 0
-        context = MemoryPlan(graph, self.backend_options()).context
-        return MemoryPlan(draft, self._draft_options(draft, context)).total().total
 
     def _identity(self, *files: Checkpoint) -> str:
         """Our own code counts, as any change to it may change a page's layout or its rounding."""

@@ -22,7 +22,6 @@ import os
 import platform
 import re
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -101,7 +100,7 @@ def run(args: argparse.Namespace) -> list[results.Row]:
         conditions, limit = describe_conditions(threads), int(args.cap * model.stat().st_size)
         conditions += f", memory capped at {args.cap:.0%} of the file" * bool(limit)
         for together in launches(scenarios):
-            with capped(limit) if limit else nullcontext([]) as cap:
+            with capped(limit) as cap:
                 sizes = (args.generated, args.repeats, args.warm_up)
                 job = Job(model, together, threads, *sizes, tuple(cap))
                 for scenario, samples in alternate(engines, job, args.rounds).items():

@@ -71,7 +71,7 @@ def _limits(graph: Graph, trials: list[Trial], loader: Loader, chunk: int) -> li
     """The most tokens a second that this machine's arithmetic and bandwidth allow."""
     from runtime.backends.cpu.limits import measure_limits
 
-    limits = measure_limits(loader.threads)
+    limits = measure_limits(loader.threads, loader.memory)
 
     def limit(trial: Trial) -> float:
         positions = range(trial.depth, trial.length)

@@ -42,7 +42,7 @@ def main() -> int:
     print(*describe_machine(read_machine()), sep="\n")
     print(f"GPU: {', '.join(find_gpus(Path('/'))) or 'none'}", flush=True)
     if found is None:
-        _report_limits(loader.threads)
+        _report_limits(loader)
         return 0
     # The plan comes from the header at once; the measurements after it take seconds.
     if checkpoint := found.checkpoint:
@@ -63,7 +63,7 @@ def main() -> int:
         if preview:
             print(f"instead: {preview.advice()}", file=sys.stderr)
         return 1
-    limits = _report_limits(loader.threads)
+    limits = _report_limits(loader)
     if isinstance(plan, MemoryPlan):
         print(*describe_linears(choose_linears(plan.kernels, plan.spec)), sep="\n")
         print(f"decode: up to {limits.decode_rate(graph):.1f} tokens/s, by the bandwidth")
@@ -89,8 +89,8 @@ def _examine(loader: Loader) -> "tuple[Findings | None, Preview | None]":
     return preview.findings, preview
 
 
-def _report_limits(threads: int | None) -> Limits:
-    limits = measure_limits(threads)
+def _report_limits(loader: Loader) -> Limits:
+    limits = measure_limits(loader.threads, loader.memory)
     print(f"memory bandwidth: {limits.bytes_per_second / 1e9:.1f} GB/s")
     print(f"arithmetic: {limits.ops_per_second / 1e12:.2f} TOPS")
     return limits

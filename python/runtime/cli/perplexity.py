@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from runtime.backends.common.late.room import LONGEST_CHUNK
 from runtime.cli import flags
 from runtime.cli.common import Parser
 from runtime.cli.screen import note
@@ -51,7 +52,9 @@ def main() -> None:
 
         backends = []
         for loader, checkpoint, graph in zip(loaders, checkpoints, graphs, strict=True):
-            backend = replace(loader, context=len(windows[0])).backend(graph, progress)
+            logits = 4 * graph.vocab_size * min(len(windows[0]), loader.chunk or LONGEST_CHUNK)
+            sized = replace(loader, context=len(windows[0]))
+            backend = sized.backend(graph, progress, reserve=logits)
             backends.append(stack.enter_context(closing(backend)))
             note(f"{loader.name(checkpoint)}: {backend.describe()}")
         scores = _score(backends, windows, progress)

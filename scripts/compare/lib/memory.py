@@ -32,6 +32,9 @@ def evict_file(path: Path) -> None:
 @contextmanager
 def capped(nbytes: int) -> Iterator[list[str]]:
     """What to put before a command, so that it and the files that it caches get so much."""
+    if not nbytes:
+        yield []
+        return
     own = next(cgroup.groups(Path("/"), "memory"), None)
     if not (own and (own / "memory.limit_in_bytes").exists()):  # cgroup v2
         limits = [f"-pMemoryMax={nbytes}", "-pMemorySwapMax=0"]

@@ -29,7 +29,7 @@ def known_limits(monkeypatch):
     monkeypatch.setattr(devices, "_has_gpu", lambda: False)
     known = limits.Limits(bytes_per_second=20e9, ops_per_second=1e14)
     for module in (limits, doctor):
-        monkeypatch.setattr(module, "measure_limits", lambda threads: known)
+        monkeypatch.setattr(module, "measure_limits", lambda *options: known)
     speeds = rates.Rates(1e10, 2e10, 2e10, 2e10, 1e11, 1e11, 1e11, 1e-7, 1e-6, 0)
     monkeypatch.setattr(forecast, "measure_rates", lambda *machine: speeds)
     return known

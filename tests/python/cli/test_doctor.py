@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,6 +8,7 @@ from runtime.backends.common.hardware import isa_name
 from runtime.cli.doctor import describe_machine, find_gpus, main
 from runtime.machine import read_machine
 from support.machine_tree import write_machine
+from support.on_disk import hold_only
 from support.tiny_deepseek41 import write_folder
 from support.tiny_models import tiny_model
 
@@ -68,3 +70,10 @@ def test_gpus_are_found_from_the_drivers_files(tmp_path):
     folder.mkdir(parents=True)
     (folder / "information").write_text("Model: \t\t NVIDIA H200\nIRQ: 16\n")
     assert list(find_gpus(tmp_path)) == ["NVIDIA H200"]
+
+
+def test_it_says_what_stays_on_disk_and_how_fast_that_is(command, known_limits, monkeypatch):
+    hold_only(monkeypatch, 0)
+    result = command(main, "-m", tiny_model("qwen3moe").folder)
+    assert re.search(r"\d+% of the experts on disk \(at .* GB/s, about .* tokens/s", result.out)
+    assert result.status == 0 and "predicted decode" not in result.out

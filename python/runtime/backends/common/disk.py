@@ -3,9 +3,11 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from runtime._native import Caching
 from runtime.backends.common.loading import PIECE_BYTES
+from runtime.errors import ModelError
 from runtime.graph.weight import CACHING, Weight
 from runtime.machine import Machine
 
@@ -23,7 +25,9 @@ def read_rate(weights: Sequence[Weight], caching: Caching = Caching.IGNORE) -> f
         weight = weights[index * len(weights) // _READS]
         rows = min(weight.rows, max(1, PIECE_BYTES // weight.row_bytes))
         start = (weight.rows - rows) * index // _READS
-        return weight.read(start, start + rows).nbytes
+        with suppress(ModelError):  # which is for the requests that need those rows
+            return weight.read(start, start + rows).nbytes
+        return 0
 
     with ThreadPoolExecutor(_AT_ONCE, "probe", CACHING.set, (caching,)) as threads:
         list(threads.map(read, range(0, _READS, _READS // _AT_ONCE)))  # the buffers' first use

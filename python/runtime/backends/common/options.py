@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from runtime.backends.common.readers import promised_bytes
 from runtime.graph import Graph
 from runtime.graph.backend import MAX_SEQUENCES
 from runtime.machine import Machine, read_machine
@@ -29,7 +30,7 @@ class BackendOptions:
     device: str = "auto"
     memory: float | None = None  # GiB, for the whole process
     experts_late: bool = False  # ready before the host has loaded them
-    reserve: int = 0  # bytes of host memory that a draft will take
+    reserve: int = 0  # bytes of host memory for what runs beside the model
     gpu_memory: float | None = None  # GiB, on each card
     gpu_reserve: int = 0  # bytes of that which the last card keeps for an MTP head
     threads: int | None = None
@@ -65,10 +66,11 @@ class BackendOptions:
         return self.machine or self.limited(read_machine())
 
     def limited(self, machine: Machine) -> Machine:
-        """With only the memory that the limit and the draft leave."""
+        """With only the memory that the limit, the reserve and earlier models' loads leave."""
         if self.memory:
             machine = machine.within(int(self.memory * 2**30))
-        return replace(machine, available_memory=max(0, machine.available_memory - self.reserve))
+        left = machine.available_memory - self.reserve - promised_bytes()
+        return replace(machine, available_memory=max(0, left))
 
     def sequence_limit(self, graph: Graph) -> int:
         return self.max_model_len or min(graph.context_length, MAX_CONTEXT)

@@ -57,6 +57,7 @@ class Readers:
         self.lock = threading.RLock()
         self.ended = threading.Condition(self.lock)  # of any job
         self.caching = Caching.KEEP
+        self.promised = 0  # bytes of memory that experts are yet to take
         self._cpus = [{cpu for cpus in team.workers for cpu in cpus} for team in teams]
         turns = range(max(map(reader_count, teams)))
         self._homes = [i for n in turns for i, team in enumerate(teams) if n < reader_count(team)]
@@ -68,7 +69,7 @@ class Readers:
         self._in_background: Job | None = None
         self._running_ahead = 0
         self._busy_until = self._jobs_owed = 0.0
-        self._is_stopped = False
+        self.is_stopped = False
         self._process = os.getpid()
         _open.add(self)
 
@@ -122,7 +123,7 @@ class Readers:
         def have_ended() -> bool:
             while left and left[-1].has_ended:
                 left.pop()
-            if left and self._is_stopped:
+            if left and self.is_stopped:
                 raise ModelError("the model is closed")
             return not left
 
@@ -133,7 +134,7 @@ class Readers:
 
     def stop(self) -> None:
         """Takes no lock, so a finalizer may call it."""
-        self._is_stopped = True
+        self.is_stopped = True
 
     def close(self) -> None:
         """Waits for the pieces that have begun."""
@@ -149,7 +150,7 @@ class Readers:
 
     def _wake(self, count: int) -> None:
         self._posted.notify(count)
-        if len(self._threads) < len(self._homes) and not self._is_stopped:
+        if len(self._threads) < len(self._homes) and not self.is_stopped:
             free = [place for place in range(len(self._homes)) if place not in self._threads]
             for place in free[:count]:
                 thread = threading.Thread(None, self._serve, "reader", (place,), daemon=True)
@@ -187,7 +188,7 @@ class Readers:
     def _await_work(self, place: int, home: int) -> tuple[Job, Piece, bool] | None:
         with self.lock:
             since = time.monotonic()
-            while not self._is_stopped:
+            while not self.is_stopped:
                 if job := self._next_job():
                     near = enumerate(islice(job.waiting, 2 * len(self._cpus)))
                     index = next((index for index, piece in near if piece.team == home), 0)
@@ -238,6 +239,11 @@ def _first_with_work(jobs: deque[Job]) -> Job | None:
 
 
 _open = weakref.WeakSet[Readers]()
+
+
+def promised_bytes() -> int:
+    """What the models of this process will take, though the system still counts it as free."""
+    return sum(readers.promised for readers in list(_open) if not readers.is_stopped)
 
 
 @atexit.register

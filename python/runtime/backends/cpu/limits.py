@@ -7,8 +7,8 @@ import numpy as np
 
 from runtime import _native
 from runtime.backends.common.hardware import node_of, select_kernels, start_pool
+from runtime.backends.common.options import BackendOptions
 from runtime.graph import Graph, ops
-from runtime.machine import read_machine
 
 _READ_BYTES = 2 << 30  # for each node: well past any cache
 _VALUE_BYTES = {"f16": 2, "q8_0": 34 / 32}
@@ -78,8 +78,8 @@ def _attention(graph: Graph, positions: range, chunk: int) -> _Work:
     return _Work(values, products)
 
 
-def measure_limits(threads: int | None = None) -> Limits:
-    machine, kernels = read_machine(), select_kernels()
+def measure_limits(threads: int | None = None, memory: float | None = None) -> Limits:
+    machine, kernels = BackendOptions(memory=memory).usable_machine(), select_kernels()
     teams = machine.plan_teams(threads)
     pool = start_pool(machine, teams)
     size = min(_READ_BYTES, max(8 << 20, machine.available_memory // (4 * len(teams))))

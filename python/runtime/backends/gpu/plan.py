@@ -17,14 +17,19 @@ from runtime.backends.common.late.room import (
     layers_of,
     plan_slots,
     share_on_disk,
-    working_bytes,
 )
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import SHORTEST, context_text, most_that_fits, plan_pools
 from runtime.backends.common.slices import Slice, padded
 from runtime.backends.cpu.plan import MemoryPlan, available_text, size_text, states_that_fit
 from runtime.backends.gpu.lowering.program import lower
-from runtime.backends.gpu.sizes import ALIGNMENT, aligned, largest_unpacked_expert, scratch_bytes
+from runtime.backends.gpu.sizes import (
+    ALIGNMENT,
+    aligned,
+    host_working_bytes,
+    largest_unpacked_expert,
+    scratch_bytes,
+)
 from runtime.backends.gpu.spec import (
     FEW_ROWS,
     MAX_RECORDINGS,
@@ -198,7 +203,9 @@ class HybridPlan:
     def host_bytes(self) -> int:
         """The host keeps every expert if it can, so that any can leave the GPU."""
         if self.slots:
-            return sum(bytes_by_team(self.slots)) + self._host_working_bytes()
+            return sum(bytes_by_team(self.slots)) + host_working_bytes(
+                self.host, self.spec.experts, self.short_chunk
+            )
         return self.wanted_host_bytes
 
     @property
@@ -298,19 +305,11 @@ class HybridPlan:
         """Plans slots if the host cannot hold every expert, and says whether it did."""
         machine, teams = self.host.machine, len(self.host.teams)
         if self.host_bytes > machine.available_memory:
-            room = machine.fillable_memory - self._host_working_bytes()
+            room = machine.fillable_memory - host_working_bytes(
+                self.host, self.spec.experts, self.short_chunk
+            )
             self.slots = plan_slots(self.expert_layers, teams, lambda sizes: sum(sizes) <= room)
         return bool(self.slots)
-
-    def _host_working_bytes(self) -> int:
-        """The readers', and the floats of the mailbox and of each shard's rows."""
-        teams, layers, shards = self.host.teams, self.expert_layers, self.host.shards.count
-        floats = max(
-            (2 + 3 * shards) * op.width + op.route.top_k * op.down.columns
-            for op in self.spec.experts
-        )
-        readers = sum(working_bytes(team, layers, len(teams)) for team in teams)
-        return readers + 4 * floats * self.short_chunk
 
     def _bytes_of(self, counts: list[int]) -> int:
         return sum(count * size for count, size in zip(counts, self.expert_bytes, strict=True))

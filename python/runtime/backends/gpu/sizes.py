@@ -1,6 +1,10 @@
 """Sizes in device memory that follow from a program alone."""
 
+from collections.abc import Sequence
+
+from runtime.backends.common.late.room import working_bytes
 from runtime.backends.common.slices import padded, whole_panels
+from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.gpu.spec import GpuProgramSpec, Stack
 from runtime.graph import Graph, ops
 
@@ -35,3 +39,11 @@ def scratch_bytes(graph: Graph, spec: GpuProgramSpec, room: int, longest: int) -
         most = max(most, whole)
     most = max([most, *(op.route.logits.width * expert for op in spec.experts)])
     return aligned(max(least, min(room, most)))
+
+
+def host_working_bytes(host: MemoryPlan, layers: Sequence[ops.Experts], rows: int) -> int:
+    """Beside the slots of experts on disk: the readers', and the mailbox's and shards' rows."""
+    copies = 2 + 3 * host.shards.count
+    floats = max(copies * op.width + op.route.top_k * op.down.columns for op in layers)
+    readers = sum(working_bytes(team, host.expert_layers, len(host.teams)) for team in host.teams)
+    return readers + 4 * floats * rows

@@ -30,7 +30,7 @@ from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import Ranks
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
-from runtime.graph.backend import Backend, LoadsLate, LoadState, Pool, load_state
+from runtime.graph.backend import Backend, LoadsLate, LoadState, PartlyFailedError, Pool, load_state
 from runtime.graph.passes.stages import RESIDUAL, cut_graph, outline
 from runtime.graph.weight import Floats
 from runtime.machine import read_machine
@@ -79,6 +79,7 @@ class PipelineBackend:
         self.max_drafted = min(MAX_DRAFTED, self._piece_rows)  # guesses go in one piece
         self._max_under_way = len(stages)
         self._under_way = 0  # pieces that have been sent and have not come back
+        self._steps = 0
         self._last = last
         self._descriptions = [stage["description"] for stage in stages]
         self._copies: list[tuple[int, int, int]] = []  # which go round with the next piece
@@ -95,16 +96,21 @@ class PipelineBackend:
                 raise ValueError("an output row is out of range or of order")
             if isinstance(self._last, LoadsLate):
                 self._last.on_loading = self.on_loading
+            self._steps, start = self._steps + 1, 0
             for piece in in_pieces(batch, self._piece_rows):
                 arrays = {field.name: getattr(piece, field.name) for field in fields(piece)}
-                self.ring.send(arrays | {"copies": self._copies})
-                self._copies = []
+                origin = [self._steps, int(batch.offsets.searchsorted(start, side="right")) - 1]
+                self.ring.send(arrays | {"copies": self._copies, "origin": origin, "spoiled": []})
+                self._copies, start = [], start + len(piece.tokens)
                 self._under_way += 1
             logits, done = np.empty((len(batch.outputs), self.vocab_size), np.float32), 0
-            while done < len(logits) or self._under_way > self._max_under_way:
-                rows = self._finish_piece()
+            errors: dict[int, BaseException] = {}
+            while done < len(logits) or self._under_way > (0 if errors else self._max_under_way):
+                rows = self._finish_piece(errors)
                 logits[done : done + len(rows)] = rows
                 done += len(rows)
+            if errors:
+                raise PartlyFailedError(errors, logits)
             return logits
 
     def load_state(self) -> LoadState:
@@ -132,11 +138,18 @@ class PipelineBackend:
                 while "stop" not in self.ring.receive():
                     pass
 
-    def _finish_piece(self) -> Floats:
-        """The oldest piece's logits. A failure drops the rest, or the next step would get them."""
-        result = _run(self._last, self.pools, self._receive(), 0)
+    def _finish_piece(self, errors: dict[int, BaseException]) -> Floats:
+        """The oldest piece's logits. A failure drops the rest, or the next step would get them.
+
+        `errors` gains the sequences that lacked an expert. If their step has returned, all fail.
+        """
+        result = _run(self._last, self.pools, message := self._receive(), 0)
         if not isinstance(result, str):
-            return result
+            (step, first), spoiled = message["origin"], message["spoiled"]
+            if step == self._steps or not spoiled:
+                errors.update((first + sequence, ModelError(text)) for sequence, text in spoiled)
+                return result
+            result = str(spoiled[0][1])
         while self._under_way:
             self._receive()
         raise ModelError(result)
@@ -208,5 +221,8 @@ def _run(stage: Backend, pools: Sequence[Pool], message: Message, rank: int) -> 
         if RESIDUAL in message:
             batch = replace(batch, inputs={RESIDUAL: message[RESIDUAL]})
         return stage.step(batch)
+    except PartlyFailedError as partly:
+        message["spoiled"] += [[at, f"rank {rank}: {error}"] for at, error in partly.errors.items()]
+        return partly.results
     except (ModelError, ValueError) as error:
         return f"rank {rank}: {error}"

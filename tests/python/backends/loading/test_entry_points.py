@@ -14,6 +14,7 @@ from runtime import LLM, Sampling
 from runtime.errors import ModelError
 from runtime.loader import Loader
 from support.engine_jobs import complete
+from support.gguf_files import GgufContents
 from support.on_disk import hold_only, never_idle
 from support.serving import COMPLETIONS, asking, server_process, server_thread
 from support.synthetic import write_synthetic
@@ -53,6 +54,15 @@ def test_each_kind_of_model_is_the_same_from_disk(case, monkeypatch):
     whole = scores(folder, **options)
     hold_only(monkeypatch, 0)
     assert scores(folder, **options) == whole
+
+
+def test_a_split_gguf_is_the_same_from_disk(monkeypatch, tmp_path):
+    sizes = {"layers": 3, "hidden": 256, "heads": 2, "vocab": 512, "experts": 8, "dense_ff": 256}
+    whole = write_synthetic(tmp_path / "whole.gguf", "v2-lite", "q8_0", **sizes, expert_ff=64)
+    GgufContents.read(whole).write(tmp_path / "m.gguf", split_max_tensors=5)
+    expected = scores(first := min(tmp_path.glob("m-*")))
+    hold_only(monkeypatch, 0)
+    assert scores(first) == expected
 
 
 def test_a_head_drafts_for_a_model_on_disk(monkeypatch):

@@ -11,15 +11,20 @@ import pytest
 from runtime.backends.common import loading
 from runtime.backends.common.late import guess
 from runtime.backends.common.late.slots import SlotTable
+from runtime.backends.common.options import BackendOptions
 from runtime.engine import Engine
+from runtime.engine.cache.states import PROMPT_TAIL
 from runtime.errors import ModelError
 from runtime.graph import ops
 from runtime.graph.backend import PartlyFailedError
 from runtime.graph.reference import Reference
+from runtime.machine import read_machine
 from support.backend_runs import batch_of, feed, integers, opened
 from support.engine_jobs import complete, finish, submit
+from support.hybrid import tiny_graph
 from support.on_disk import hold_only, never_idle
 from support.random_graphs import Blocks, ending_in
+from support.tiny_models import tiny_model
 from support.waiting import PATIENCE, wait_until
 
 TOKENS = np.random.default_rng(0).integers(0, 60, 150)
@@ -130,6 +135,23 @@ def test_a_token_loads_only_the_experts_that_it_picks_and_each_once(busy):
         assert reports[-1] == pytest.approx(USED / COUNT)
         feed(backend, TOKENS)
     assert len(model.read) == len(set(model.read)) > LAYERS * USED
+
+
+def test_a_later_model_is_planned_without_the_memory_that_experts_are_yet_to_take(busy):
+    machine = read_machine()
+
+    def lacking():
+        return machine.available_memory - BackendOptions().limited(machine).available_memory
+
+    gc.collect()
+    before = lacking()
+    with Watched().late() as backend:
+        layers = backend.plan.expert_layers
+        experts = sum(part.nbytes for layer in layers for part in layer)
+        assert lacking() - before == experts
+        feed(backend, TOKENS[:1])
+        assert lacking() - before == experts * (COUNT - USED) // COUNT
+    assert lacking() == before
 
 
 def test_a_layer_of_output_rows_loads_for_those_alone(busy):
@@ -252,6 +274,29 @@ def test_an_engine_goes_on_with_the_other_requests_and_caches_nothing_wrong(busy
             finish(engine, jobs[0])
         model.unreadable = set()
         assert complete(engine, prompts[0], 1)[0] == expected[0]
+
+
+def test_a_failed_sequence_leaves_no_snapshot_of_its_state(busy, monkeypatch):
+    graph, tokens = tiny_graph("qwen3next"), tiny_model("qwen3next").tokens
+    with opened(graph) as backend, closing(Engine(backend)) as engine:
+        expected = complete(engine, tokens[:20], 3)[0]
+    with opened(graph) as backend, closing(Engine(backend)) as engine:
+        step = backend.step
+
+        def fail_at_the_tail(batch):
+            results = step(batch)
+            if batch.past[0] > 12:  # the state has moved on, in place
+                raise PartlyFailedError({0: ModelError("Input/output error")}, results)
+            return results
+
+        monkeypatch.setattr(backend, "step", fail_at_the_tail)
+        jobs = [submit(engine, tokens[:14], 9), submit(engine, tokens[30:32], 9)]
+        with pytest.raises(ModelError, match="Input/output"):
+            finish(engine, jobs[0])
+        monkeypatch.setattr(backend, "step", step)
+        finish(engine, jobs[1])
+        assert complete(engine, tokens[:20], 3)[0] == expected
+        assert engine.stats().cached_tokens == 14 - PROMPT_TAIL
 
 
 def test_what_the_watcher_raises_ends_the_step_and_a_later_one_is_right(busy):

@@ -12,11 +12,14 @@ from runtime.backends.common.pools import shared_pools
 from runtime.backends.pipeline.backend import PipelineBackend, _run
 from runtime.engine import Engine
 from runtime.engine.batching import SequenceChunk, in_chunks
+from runtime.graph import ops
+from runtime.graph.backend import PartlyFailedError
 from runtime.graph.passes.rows import trimmed
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from support.backend_runs import batch_of, feed, integers, opened
 from support.engine_jobs import complete
-from support.random_graphs import Blocks, ending_in
+from support.on_disk import hold_only, never_idle
+from support.random_graphs import Blocks, ending_in, floats
 from support.tiny_adapters import adapted
 from support.tiny_models import tiny_model
 
@@ -138,3 +141,42 @@ def test_stages_that_skip_rows_change_no_bit_after_a_hit():
     with opened(graph, **options) as whole:
         assert [update.tokens for update in ours] == [update.tokens for update in answers(whole)]
     assert [update.cached_tokens for update in ours] == [0, 250, 128]
+
+
+@pytest.mark.parametrize("broken_layer", [0, 3])
+def test_an_expert_that_a_rank_cannot_read_fails_only_its_sequence(broken_layer, monkeypatch):
+    """Token n picks expert n."""
+    blocks, unreadable = Blocks(), set()
+    picks = ops.Embed(floats(np.arange(6)[:, None]), main=False)
+
+    def failing(weight):
+        def read(start, stop):
+            if unreadable & set(range(start // 32, stop // 32)):
+                raise ModelError("Input/output error")
+            return weight.read(start, stop)
+
+        return replace(weight, read=read)
+
+    x = blocks.embed(32, 6)
+    for layer in range(4):
+        experts = blocks.experts(blocks.norm(x), 32, top_k=1, picks=picks)
+        x += replace(experts, down=failing(experts.down)) if layer == broken_layer else experts
+    graph, batch = (
+        ending_in(x),
+        batch_of(([0, 1, 2], 0, [0]), ([3, 4, 5], 0, [1]), ([0, 1], 0, [2])),
+    )
+    with opened(graph) as whole:
+        expected = whole.step(batch)
+    never_idle(monkeypatch)
+    hold_only(monkeypatch, 0)
+    unreadable.add(5)
+    first, last = cut_graph(graph, [1, 1])
+    with opened(first, experts_late=True) as first, opened(last, experts_late=True) as last:
+        stages = [SIZES | {"description": ""}] * 2
+        with closing(PipelineBackend(OneRankRing(first, stages), last, stages)) as pipeline:
+            with pytest.raises(PartlyFailedError, match=r"rank .: Input/output") as raised:
+                pipeline.step(batch)
+            unreadable.clear()
+            np.testing.assert_array_equal(pipeline.step(batch), expected)
+    assert list(raised.value.errors) == [1]
+    np.testing.assert_array_equal(raised.value.results[[0, 1, 2, 6, 7]], expected[[0, 1, 2, 6, 7]])

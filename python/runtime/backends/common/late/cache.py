@@ -43,6 +43,10 @@ class Layer:
         return self.own[: int(self.share * self.count)]
 
     @cached_property
+    def expert_bytes(self) -> int:
+        return sum(part.nbytes for part in self.stacks) // self.count
+
+    @cached_property
     def bands(self) -> list[Band]:
         return bands_of(zip(self.stacks, self.matrices, strict=True))
 
@@ -74,6 +78,8 @@ class ExpertCache:
         self._present, self._coming, self._pinned = np.zeros((3, firsts[-1] + 1), np.bool_)
         self._turn: object = None
         self._wanted = sum(len(layer.quota) for layer in self.layers)
+        self._promised = sum(len(layer.quota) * layer.expert_bytes for layer in self.layers)
+        self.readers.promised += self._promised
         self._problem: BaseException | None = None
 
     def is_complete(self, layer: Layer) -> bool:
@@ -201,6 +207,9 @@ class ExpertCache:
             del layer.jobs[expert]
         if not job.error:
             layer.loaded += len(run)
+            taken = min(self._promised, len(run) * layer.expert_bytes)
+            self._promised -= taken
+            self.readers.promised -= taken
             return
         if self._table:
             self._table.release(layer.index, numbers)
