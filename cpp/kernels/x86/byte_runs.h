@@ -12,8 +12,11 @@ namespace runtime::RUNTIME_ISA {
 inline constexpr int kRunSteps = kRunBlocks * kBlockSteps;
 inline constexpr int kVectorBlocks = sizeof(I32) / kBlockColumns;
 
+// Not with a minimum for every 16 columns, where the coarser input costs the most accuracy; nor for
+// trellises, whose codes seldom come near their bound.
 consteval bool rounds_to_bytes(Form form) {
-  return !form.is_plain() && form.superblock == kRunBlocks && form.bits < 8;
+  return !form.is_plain() && form.superblock == kRunBlocks && form.bits < 8 &&
+         !(form.has_minimum() && form.group < kBlockColumns) && form.coding != Coding::kTrellis;
 }
 
 // The size of a form's furthest code from its zero.

@@ -8,10 +8,8 @@
 
 namespace runtime::RUNTIME_ISA {
 
-// Not with a minimum for every 16 columns, where the coarser input costs the most accuracy.
 consteval bool takes_runs(Form form) {
-  return rounds_to_bytes(form) && sums_fit_halves(packed_codes(form)) &&
-         !(form.has_minimum() && form.group < kBlockColumns);
+  return rounds_to_bytes(form) && sums_fit_halves(packed_codes(form));
 }
 
 template <Codes Packed>

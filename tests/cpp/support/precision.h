@@ -37,13 +37,14 @@ inline bool rounds_input_to_bytes(const Kernels& tier, std::string_view format) 
   return (name == "avx2" || name == "avx512bw") && tier.forms[index].exact_matmul != nullptr &&
          form.superblock == 8 && form.bits < 8 && reach * form.group <= 512;
 }
-// With AMX or VNNI, types with blocks of 256 have both sides rounded to bytes instead.
+// With AMX or VNNI, most types with blocks of 256 have both sides rounded to bytes instead.
 inline bool rounds_to_bytes(const Kernels& tier, std::string_view format) {
   const int index = find_format(format).form;
+  const Form& form = forms::kAll[index];
   const std::string_view name = tier.name;
   return (name.starts_with("amx") || name == "avx512" || name == "avxvnni") &&
-         (tier.forms[index].uses_tiles || tier.forms[index].exact_matmul != nullptr) &&
-         forms::kAll[index].superblock == 8 && forms::kAll[index].bits < 8;
+         tier.forms[index].convert != nullptr && form.superblock == 8 && form.bits < 8 &&
+         format != "Q2_K" && form.coding != Coding::kTrellis;
 }
 inline double tile_noise(const Kernels& tier, std::string_view format, int rows) {
   const FormKernels& kernel = tier.forms[find_format(format).form];
