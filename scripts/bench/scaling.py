@@ -16,6 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from statistics import median, mode
 
 import numpy as np
@@ -100,24 +101,24 @@ def print_phases(title: str, step: StepForecast) -> None:
     print_table([title, *columns, "Predicted ms"], rows)
 
 
-def efficiency(
-    step: StepForecast,
-    serial: StepForecast,
-    cores: int,
-    bandwidth: float,
-    kinds: Sequence[str] = (),
-) -> str:
-    """Against one core's program, with each stage spread evenly over all cores or all memory."""
-
-    def kept(rounds: list[Round]) -> list[Round]:
-        return [r for r in rounds if not kinds or set(kinds) & set(r.label.split(" + "))]
-
-    least = sum(
+def least_seconds(serial: StepForecast, cores: int, bandwidth: float) -> float:
+    """One core's program, with each stage spread evenly over all cores or all memory."""
+    return sum(
         max(counts.work / cores, (counts.cost.memory_bytes + counts.cost.row_bytes) / bandwidth)
-        for _, counts in kept(serial.rounds)
+        for _, counts in serial.rounds
     )
-    spent = StepForecast(kept(step.rounds)).seconds
-    return f"{least / spent:.0%}" if spent else "none"
+
+
+def attention_in(step: StepForecast) -> StepForecast:
+    kinds = {"attention", "indexer"}
+    return StepForecast([r for r in step.rounds if kinds & set(r.label.split(" + "))])
+
+
+def seconds_waited(step: StepForecast, rates: Rates) -> float:
+    return sum(
+        counts.has_barrier * rates.barrier_seconds + (counts.meeting > 1) * rates.meeting_seconds
+        for _, counts in step.rounds
+    )
 
 
 def waits_in_a_layer(step: StepForecast, teams: int) -> str:
@@ -137,6 +138,7 @@ def predict(graph: Graph, args: argparse.Namespace) -> None:
     for nodes in args.nodes:
         rates = replace(server_rates(args.sockets, nodes), **dict(args.rate))
         server, bandwidth = forecaster_for(graph, nodes, args.cores), nodes * rates.team_bandwidth
+        least = partial(least_seconds, cores=args.cores, bandwidth=bandwidth)
         decode, serial = server.step(rates, 1), alone.step(rates, 1)
         prefill = server.step(rates, PREFILL)
         print(f"\n{args.cores} cores in {nodes} nodes on {args.sockets} sockets, if")
@@ -149,16 +151,22 @@ def predict(graph: Graph, args: argparse.Namespace) -> None:
             "Decode, bytes over one node's": f"{decode.memory_bytes / serial.memory_bytes:.3f}",
             "Waits in a layer: team, pool-wide, neighbours": waits_in_a_layer(decode, nodes),
             "Prefill, tokens/s": f"{PREFILL / prefill.seconds:,.0f}",
-            "Prefill, efficiency": efficiency(
-                prefill, alone.step(rates, PREFILL), args.cores, bandwidth
-            ),
+            "Prefill, efficiency": f"{least(alone.step(rates, PREFILL)) / prefill.seconds:.0%}",
         }
+        details = []
         for depth in DEPTHS:
-            steps = ([f.step(rates, n, depth, n) for f in (server, alone)] for n in DRAFT_ROWS)
-            figures[f"Attention at {depth:,}, efficiency with {DRAFT_ROWS} rows"] = ", ".join(
-                efficiency(ours, one, args.cores, bandwidth, ("attention", "indexer"))
-                for ours, one in steps
-            )
+            shares = []
+            for rows in DRAFT_ROWS:
+                ours, one = (
+                    attention_in(f.step(rates, rows, depth, rows)) for f in (server, alone)
+                )
+                times = (least(one), seconds_waited(ours, rates), ours.seconds)
+                details.append([f"{depth:,}", rows, *(f"{each * 1e6:,.0f}" for each in times)])
+                shares.append(f"{least(one) / ours.seconds:.0%}" if ours.rounds else "none")
+            name = f"Attention at {depth:,}, efficiency with {DRAFT_ROWS} rows"
+            figures[name] = ", ".join(shares)
+        columns = ["Spread evenly, µs", "Waits, µs", "Predicted, µs"]
+        print_table(["Attention at depth", "Rows", *columns], details)
         for name, figure in figures.items():
             summary[name].append(figure)
     header = ["Predicted", *(f"{nodes} nodes" for nodes in args.nodes)]
