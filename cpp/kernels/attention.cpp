@@ -1,6 +1,5 @@
 // Attention of many queries to one page. Lanes are keys or value columns, never queries, so a
 // query's result does not depend on which others share its tile.
-#include "kernels/in_place.h"
 #include "kernels/softmax.h"
 
 namespace runtime::RUNTIME_ISA {
@@ -163,30 +162,12 @@ template <int Rows>
   }
 }
 
-template <int Rows>
-[[gnu::noinline]] void attend_in_place(const Attend& shared, ptrdiff_t first, int visible,
-                                       float* softmaxes, Prefetch& upcoming) {
-  const Attend job = shared;
-  RunFetcher fetcher{upcoming, ceil_div(kPageTokens * Rows, job.query_count)};
-  alignas(64) Scores scores[Rows];
-  score_in_place<Rows>(job.queries + first * job.key_width, job.key_width, job.rows, visible,
-                       fetcher, scores);
-  float scales[Rows];
-  weigh(shared, first, Rows, scores, softmaxes, scales);
-  const ptrdiff_t stride = job.value_width + kSoftmaxTail;
-  sum_in_place<Rows>(scores, job.rows, visible, job.value_column, job.value_width, fetcher,
-                     [&](ptrdiff_t r, ptrdiff_t column, F32 sums) RUNTIME_INLINE {
-                       store_unaligned(softmaxes + r * stride + column, sums * scales[r]);
-                     });
-  upcoming = fetcher.prefetch;
-}
-
 void attend(const Attend& job, Prefetch& prefetch) {
+  if (job.rows != nullptr) return attend_in_place(job, prefetch);
   const SoftmaxStack stack(job, prefetch);
   for_each_tile<kAttentionTile.rows>(job.query_count, [&]<int Rows>(int first) RUNTIME_INLINE {
     stack.push(first, Rows, [&](int visible, float* softmaxes) RUNTIME_INLINE {
-      job.rows != nullptr ? attend_in_place<Rows>(job, first, visible, softmaxes, prefetch)
-                          : attend_tile<Rows>(job, first, visible, softmaxes, prefetch);
+      attend_tile<Rows>(job, first, visible, softmaxes, prefetch);
     });
   });
 }

@@ -15,6 +15,8 @@ void weigh(const Attend&, ptrdiff_t first, ptrdiff_t rows, Scores* scores, float
 void see_nothing(float* softmaxes, int count, ptrdiff_t value_width);
 void merge_softmaxes(const float* earlier, const float* later, int count, int value_width,
                      float* total);
+// Kernels::attend, for a job with `rows`.
+void attend_in_place(const Attend&, Prefetch&);
 
 // Takes a page's softmaxes as Attend says, one tile of queries at a time and in their order.
 class SoftmaxStack {

@@ -30,18 +30,8 @@ void gather_values(const uint8_t* const* rows, int count, int column, int width,
     const uint8_t* odd = rows[key + 1] + kI16Codes + 2 * column;
     float* target = values + kPageTokens + key / 2 * kStrip;
     for (ptrdiff_t strip = 0; strip < width; strip += kStrip) {
-      unroll<kStripVectors / 2>([&]<int V>() RUNTIME_INLINE {
-        constexpr ptrdiff_t kColumn = ptrdiff_t{2} * V * kLanes;
-        I16 first{};
-        I16 second{};
-        if (kColumn < kBlockColumns || strip + kColumn < width) {
-          first = load_unaligned<I16>(even + 2 * (strip + kColumn));
-          second = load_unaligned<I16>(odd + 2 * (strip + kColumn));
-        }
-        float* pairs = target + strip * (kPageTokens / 2) + kColumn;
-        store_unaligned(pairs, interleave<0>(first, second));
-        store_unaligned(pairs + kLanes, interleave<kLanes>(first, second));
-      });
+      pair_values(even + 2 * strip, odd + 2 * strip, width - strip,
+                  target + strip * (kPageTokens / 2));
     }
   }
 }

@@ -27,6 +27,22 @@ inline I16 interleave(I16 first, I16 second) {
   }(std::make_integer_sequence<int, 2 * kLanes>());
 }
 
+// One row of a strip of values, from two keys' codes. Whole blocks past `width` become zeros.
+RUNTIME_INLINE inline void pair_values(const uint8_t* even, const uint8_t* odd, ptrdiff_t width,
+                                       float* pairs) {
+  unroll<kStripVectors / 2>([&]<int V>() RUNTIME_INLINE {
+    constexpr ptrdiff_t kColumn = ptrdiff_t{2} * V * kLanes;
+    I16 first{};
+    I16 second{};
+    if (kColumn < kBlockColumns || kColumn < width) {
+      first = load_unaligned<I16>(even + 2 * kColumn);
+      second = load_unaligned<I16>(odd + 2 * kColumn);
+    }
+    store_unaligned(pairs + kColumn, interleave<0>(first, second));
+    store_unaligned(pairs + kColumn + kLanes, interleave<kLanes>(first, second));
+  });
+}
+
 // Fewer rows leave room for more vectors, which hide the multiply-add's latency.
 constexpr int vectors_for(int rows) {
   return lesser(kStripVectors, kAttentionTile.vectors * (2 * rows <= kAttentionTile.rows ? 2 : 1));

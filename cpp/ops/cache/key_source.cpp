@@ -7,8 +7,15 @@
 #include "base/error.h"
 
 namespace runtime {
-// Fitted to timings of both ways, on latents.
-double PackTime::in_place(int queries) { return 0.5 + 0.22 * queries; }
+// As fitted to timings on Zen 3. The fewest queries pack nothing, and more pack only the values.
+double PackTime::in_place(int queries) const {
+  return std::min(0.5 + (0.145 + slowing) * queries, 1.55 + slowing * queries);
+}
+
+bool PackTime::skips_for(int queries) const {
+  constexpr int kMaxQueries = 16;  // that share one packing of the values
+  return slowing > 0 && queries <= kMaxQueries && in_place(queries) < whole;
+}
 
 Prefetch GatheredRows::memory() {
   Prefetch* run = runs_.data();
@@ -74,7 +81,9 @@ int CachedKeys::query_tile() const {
 PackTime CachedKeys::pack_time() const {
   if (cache_->type() == CacheType::kFixed) return {0};
   if (cache_->type() != CacheType::kI16) return {13};
-  return {4, value_width_ > 0 && value_width_ % kValueStrip == 0};
+  // Each score is then added up across lanes, which weighs more with narrow keys.
+  const bool has_strips = value_width_ > 0 && value_width_ % kValueStrip == 0;
+  return {4, has_strips ? 0.03 + 26.0 / key_width_ : 0};
 }
 
 PackedPage CachedKeys::pack(const PageRows& rows, float* keys, float* values, uint8_t* scratch,

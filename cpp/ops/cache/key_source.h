@@ -29,14 +29,15 @@ struct PackedPage {
 // What it takes to ready a page for a tile of queries, over one query's attention to it.
 struct PackTime {
   double whole = 0;
-  bool is_optional = false;  // the rows can be used where they lie, which slows each query
+  // If the rows can be used where they lie instead, what that adds for each query.
+  double slowing = 0;
 
-  bool skips_for(int queries) const { return is_optional && in_place(queries) < whole; }
+  bool skips_for(int queries) const;
   double for_tile(int queries) const { return skips_for(queries) ? in_place(queries) : whole; }
   bool operator==(const PackTime&) const = default;
 
  private:
-  static double in_place(int queries);
+  double in_place(int queries) const;
 };
 
 // Up to a page's worth of one head's rows, from anywhere in a sequence.

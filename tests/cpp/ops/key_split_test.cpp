@@ -128,7 +128,7 @@ TEST_P(KeySplitTest, PackingChangesNoBit) {
     for (const int depth : {0, 17, 64, 300}) {
       const Step step(batch_at({depth}, 1), {});
       const Table packed = teams.run(step, 1);
-      for (const int workers : {11, 13, 16, 22, 32, 64})
+      for (const int workers : {7, 8, 10, 11, 13, 16, 22, 32, 64})
         EXPECT_EQ(teams.run(step, workers), packed) << depth << ", " << workers;
     }
   }
