@@ -37,7 +37,8 @@ double longest_task(const AttentionJob& job, const SplitRule& rule, int slots) {
                                 1.0 * std::min(job.run, last_lane - job.first_page));
   const double partials = job.has_partials() ? job.lane_runs() - job.lanes + 1 : 0;
   const double rows = job.tile * (kQueryTime + partials * kPartialTime);
-  return std::max({pages * page_time(job.tile, readers, rule) + rows,
+  // A worker waits for its queries, but not for its stores.
+  return std::max({pages * page_time(job.tile, readers, rule) + job.tile * kQueryTime,
                    kCrowding * (pages * rule.fetch_time / readers + rows),
                    kRemoteCrowding * rows * (job.teams - 1) / job.teams});
 }
