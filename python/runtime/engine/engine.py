@@ -19,7 +19,6 @@ from runtime.engine.batching import SequenceChunk, build_batch
 from runtime.engine.cache.disk import DiskCache
 from runtime.engine.cache.pages import PagePool
 from runtime.engine.cache.states import StatePool
-from runtime.engine.interrupts import DeferredInterrupt, allow_interrupt
 from runtime.engine.job import Job, Update
 from runtime.engine.request import HIDDEN, FinishReason, Request
 from runtime.engine.restoring import restore
@@ -36,6 +35,7 @@ from runtime.graph.backend import (
     PartlyFailedError,
     max_draft,
 )
+from runtime.interrupts import DeferredInterrupt, allow_interrupt
 
 MAX_QUEUE = 256
 # A state is large, so those between turns, as in a tool loop, are not written as they come.

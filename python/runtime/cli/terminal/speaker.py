@@ -12,8 +12,8 @@ from runtime.cli.screen import note, show
 from runtime.cli.terminal.conversation import Conversation
 from runtime.cli.terminal.wrap import Wrapper
 from runtime.engine import Sampling
-from runtime.engine.interrupts import allow_interrupt
 from runtime.graph.backend import Backend, LoadsLate
+from runtime.interrupts import allow_interrupt
 from runtime.progress import Progress, progress_bars
 from runtime.responder import Chat, Generation, Piece, Reply, Responder, Task
 from runtime.text import Answer, Reasoning

@@ -1,6 +1,7 @@
 """A back end that lacks experts, for a while or for good, gives the logits of one loaded whole."""
 
 import gc
+import signal
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from runtime import _native
 from runtime.backends.common import loading
 from runtime.backends.common.late import guess
 from runtime.backends.common.late.slots import SlotTable
@@ -313,6 +315,60 @@ def test_what_the_watcher_raises_ends_the_step_and_a_later_one_is_right(busy):
         assert {layer for layer, _ in model.read} <= {0}
         backend.on_loading = None
         assert np.array_equal(feed(backend, TOKENS, CUTS), whole)
+
+
+def test_a_signal_handler_may_raise_while_native_code_runs(busy, monkeypatch):
+    """It would run as the next op asks for its experts, where an exception has nowhere to go."""
+
+    def time_out(*_):
+        raise TimeoutError
+
+    class Signalled(_native.ExpertSupply):
+        def __init__(self, request, wait):
+            super().__init__(lambda rows: (send(), request(rows))[1], wait)
+
+    model, numbers = Watched(), [signal.SIGUSR1]
+    whole = whole_logits(model, threads=1)
+    monkeypatch.setattr(_native, "ExpertSupply", Signalled)
+
+    def send():
+        if numbers:
+            signal.raise_signal(numbers.pop())
+
+    usual = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        model.read.clear()
+        with model.late(threads=1) as backend:
+            with pytest.raises(TimeoutError):
+                feed(backend, TOKENS[:2])
+            assert {layer for layer, _ in model.read} <= {0}
+            assert signal.getsignal(signal.SIGUSR1) is time_out
+            assert np.array_equal(feed(backend, TOKENS, CUTS), whole)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+
+
+def test_a_team_that_waits_for_a_slot_takes_what_another_fetched_meanwhile(busy, monkeypatch):
+    model, reading, go_on = Watched(), threading.Event(), threading.Event()
+    hold_only(monkeypatch, 0)
+    with model.late() as backend:
+        cache, everyone = backend._late.cache, np.arange(COUNT)
+        guessed, asked = cache.layers[:2]
+        model.read.clear()
+        model.before_read = lambda: (reading.set(), go_on.wait(PATIENCE))
+        cache.fetch_ahead(guessed, everyone[:1], False)
+        assert reading.wait(PATIENCE)
+
+        def other_team(_):
+            del cache.readers.ended.wait
+            go_on.set()
+            cache.wait(asked, cache.fetch(asked, everyone, "turn"), lambda: None)
+            cache.readers.ended.wait = lambda _: pytest.fail("it waits for experts at hand")
+
+        cache.readers.ended.wait = other_team
+        jobs = cache.fetch(asked, everyone, "turn")
+        assert go_on.is_set() and all(job.has_ended for job in jobs.values())
+    assert len(model.read) == len(set(model.read)) == COUNT + 1
 
 
 def test_closing_an_engine_does_not_wait_for_its_step_to_load(busy):

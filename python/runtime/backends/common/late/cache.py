@@ -110,16 +110,15 @@ class ExpertCache:
                 self._turn, self._pinned[:] = turn, False
                 self.readers.cancel_guesses()
             self._pinned[numbers] = True
-            late = experts[~self._present[numbers]].tolist()
-            jobs = {expert: layer.jobs[expert] for expert in late if expert in layer.jobs}
-            while absent := [expert for expert in late if expert not in jobs]:
-                for job in self._start(layer, np.array(absent), layer.index if is_scan else None):
+            while True:
+                # Anew after a wait, in which another team may have fetched them.
+                absent = experts[~(self._present[numbers] | self._coming[numbers])]
+                for job in self._start(layer, absent, layer.index if is_scan else None):
                     self.readers.submit(job)
-                jobs |= {expert: layer.jobs[expert] for expert in absent if expert in layer.jobs}
-                if len(jobs) < len(late):  # guesses hold the slots
-                    self.readers.cancel_guesses()
-                    self.readers.ended.wait(0.01)
-            return jobs
+                if self._coming[layer.first + absent].all():
+                    return {e: layer.jobs[e] for e in experts[self._coming[numbers]].tolist()}
+                self.readers.cancel_guesses()  # they hold the slots
+                self.readers.ended.wait(0.01)
 
     def fetch_ahead(self, layer: Layer, experts: Numbers, is_scan: bool) -> None:
         """Guesses, the likeliest first. The next turn drops those that have not begun."""

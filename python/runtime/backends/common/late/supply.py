@@ -21,6 +21,7 @@ from runtime.backends.common.store import WeightStore
 from runtime.graph import Batch, Graph
 from runtime.graph.backend import LOADING_EXPERTS, PartlyFailedError
 from runtime.graph.weight import Floats
+from runtime.interrupts import ALL_SIGNALS, DeferredInterrupt
 from runtime.progress import Progress
 
 _SCAN_SHARE = 0.75  # of a layer's experts: a step that picks as many will want all of the next's
@@ -34,6 +35,8 @@ class _Step:
     number: int = 0
     on_loading: Progress | None = None
     abandoned: BaseException | None = None
+    # A handler would run as an op calls Python, and its exception would unwind the pool's job.
+    signals: DeferredInterrupt = field(default_factory=DeferredInterrupt)
     # Whether the rows are among the outputs, the rows, and why they failed.
     failures: list[tuple[bool, list[int], BaseException]] = field(default_factory=list)
 
@@ -99,6 +102,7 @@ class _Shard:
     def _report(self) -> None:
         if self.step.abandoned:
             raise self.step.abandoned
+        self.step.signals.deliver()
         if report := self.step.on_loading:
             report(LOADING_EXPERTS, *self.cache.state()[:2])
 
@@ -168,8 +172,9 @@ class LateExperts:
         """`on_loading` is called while the step waits, and what it raises ends the step."""
         step = self._step
         step.number, step.on_loading, step.failures = step.number + 1, on_loading, []
+        step.signals = DeferredInterrupt(ALL_SIGNALS)
         try:
-            with self.cache.readers.giving_way():
+            with step.signals, self.cache.readers.giving_way():
                 yield
             if step.abandoned:
                 raise step.abandoned
