@@ -154,7 +154,12 @@ class Readers:
             free = [place for place in range(len(self._homes)) if place not in self._threads]
             for place in free[:count]:
                 thread = threading.Thread(None, self._serve, "reader", (place,), daemon=True)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError:  # past a limit on threads; fewer will do
+                    if self._threads:
+                        return
+                    raise
                 self._threads[place] = thread
 
     def _serve(self, place: int) -> None:
