@@ -14,6 +14,7 @@ constexpr int kMaxRounds = 8;
 // How much slower than alone a worker reads while all do: from its own memory, and another team's.
 constexpr double kCrowding = 1.7;
 constexpr double kRemoteCrowding = 3.6;
+constexpr int kMinCrowd = 8;  // fewer workers are bound by their own cores
 
 double pages_of(const AttentionJob& job, int first, int end) {
   return end - first - (end == job.end_page ? 1.0 - job.last_page_share : 0);
@@ -29,9 +30,11 @@ int end_of_lanes(const AttentionJob& job) {
   return job.start_of(job.first_run() + job.lane_runs());
 }
 
-// A team has room for `slots` tasks.
-double longest_task(const AttentionJob& job, const SplitRule& rule, int slots) {
-  const int readers = std::min(job.tiles(), slots);
+// In more rounds than one, a lane's tiles follow each other, and its pages may have left the
+// caches.
+double longest_task(const AttentionJob& job, const SplitRule& rule, int rounds, int team_size) {
+  const int readers = rounds == 1 ? std::min(job.tiles(), team_size) : 1;
+  const double crowding = team_size >= kMinCrowd ? kCrowding : 1;
   const int last_lane = job.start_of(job.first_run() + job.lanes - 1);
   const double pages = std::max(pages_of(job, last_lane, end_of_lanes(job)),
                                 1.0 * std::min(job.run, last_lane - job.first_page));
@@ -39,7 +42,7 @@ double longest_task(const AttentionJob& job, const SplitRule& rule, int slots) {
   const double rows = job.tile * (kQueryTime + partials * kPartialTime);
   // A worker waits for its queries, but not for its stores.
   return std::max({pages * page_time(job.tile, readers, rule) + job.tile * kQueryTime,
-                   kCrowding * (pages * rule.fetch_time / readers + rows),
+                   crowding * (pages * rule.fetch_time / readers + rows),
                    kRemoteCrowding * rows * (job.teams - 1) / job.teams});
 }
 
@@ -79,7 +82,7 @@ void cut(AttentionJob& job, const SplitRule& rule, int rounds, int team_size) {
   job.pieces = std::clamp(static_cast<int>(std::bit_floor(spare)), 1, rule.max_pieces);
 
   const auto time_of = [&](const AttentionJob& each) {
-    return rounds * longest_task(each, rule, rounds * team_size) + merge_time(each, rule, workers);
+    return rounds * longest_task(each, rule, rounds, team_size) + merge_time(each, rule, workers);
   };
   double best = time_of(job);
   AttentionJob other = job;
@@ -115,7 +118,7 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
     job.first_partial = static_cast<int>(used);
     used += partial_rows(job, rule);
     const double count = 1.0 * rule.key_heads * job.tiles() * job.lanes / job.teams;
-    const double time = longest_task(job, rule, rounds * workers);
+    const double time = longest_task(job, rule, rounds, workers);
     longest = std::max(longest, time);
     merging = std::max(merging, merge_time(job, rule, job.share * workers));
     total += count * time;

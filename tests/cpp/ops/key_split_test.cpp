@@ -191,6 +191,21 @@ TEST_P(KeySplitTest, TeamsPoolGatheredRowsAndChangeNoBit) {
   }
 }
 
+// A task with half of the queries would wait for memory as long as one with all.
+TEST(KeySplitBalanceTest, AFewWorkersReadEachPageOnceForAFewQueries) {
+  for (const int heads : {2, 4}) {
+    Teams teams(*tested_tiers().back(), {.heads = heads, .workers = 4});
+    for (const int workers : {2, 4}) {
+      const Step step(batch_at({30000}, 1), {});
+      Op& op = teams.op(0);
+      op.prepare(step, workers);
+      EXPECT_GE(op.tasks(0), workers);
+      for (int task = 0; task < op.tasks(0); ++task)
+        EXPECT_EQ(op.cost(step, 0, task).shared_bytes, 0) << heads << ", " << workers;
+    }
+  }
+}
+
 TEST(KeySplitBalanceTest, FewRowsOccupyManyWorkers) {
   for (const int count : {2, 8}) {
     const int workers = 128 / count;
