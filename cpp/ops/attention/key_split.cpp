@@ -30,11 +30,22 @@ int end_of_lanes(const AttentionJob& job) {
   return job.start_of(job.first_run() + job.lane_runs());
 }
 
-// In more rounds than one, a lane's tiles follow each other, and its pages may have left the
-// caches.
+// The tiles that share one reading of a page. In several rounds they follow each other, and it may
+// have left the caches.
+int readers_of(const AttentionJob& job, int rounds, int team_size) {
+  return rounds == 1 ? std::min(job.tiles(), team_size) : 1;
+}
+
+// The least that one team's memory allows, summed over its workers.
+double memory_time(const AttentionJob& job, const SplitRule& rule, int rounds, int team_size) {
+  const double readings = 1.0 * job.tiles() / readers_of(job, rounds, team_size);
+  const double rows = job.lanes * (kQueryTime + (job.has_partials() ? kPartialTime : 0));
+  const double alone = job.pages() * rule.fetch_time * readings + job.queries * rows;
+  return (team_size >= kMinCrowd ? kCrowding : 1) * rule.key_heads * alone / job.teams;
+}
+
 double longest_task(const AttentionJob& job, const SplitRule& rule, int rounds, int team_size) {
-  const int readers = rounds == 1 ? std::min(job.tiles(), team_size) : 1;
-  const double crowding = team_size >= kMinCrowd ? kCrowding : 1;
+  const int readers = readers_of(job, rounds, team_size);
   const int last_lane = job.start_of(job.first_run() + job.lanes - 1);
   const double pages = std::max(pages_of(job, last_lane, end_of_lanes(job)),
                                 1.0 * std::min(job.run, last_lane - job.first_page));
@@ -42,7 +53,7 @@ double longest_task(const AttentionJob& job, const SplitRule& rule, int rounds, 
   const double rows = job.tile * (kQueryTime + partials * kPartialTime);
   // A worker waits for its queries, but not for its stores.
   return std::max({pages * page_time(job.tile, readers, rule) + job.tile * kQueryTime,
-                   crowding * (pages * rule.fetch_time / readers + rows),
+                   pages * rule.fetch_time / readers + rows,
                    kRemoteCrowding * rows * (job.teams - 1) / job.teams});
 }
 
@@ -82,7 +93,9 @@ void cut(AttentionJob& job, const SplitRule& rule, int rounds, int team_size) {
   job.pieces = std::clamp(static_cast<int>(std::bit_floor(spare)), 1, rule.max_pieces);
 
   const auto time_of = [&](const AttentionJob& each) {
-    return rounds * longest_task(each, rule, rounds, team_size) + merge_time(each, rule, workers);
+    return std::max(rounds * longest_task(each, rule, rounds, team_size),
+                    memory_time(each, rule, rounds, team_size) / workers) +
+           merge_time(each, rule, workers);
   };
   double best = time_of(job);
   AttentionJob other = job;
@@ -110,6 +123,7 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
   double longest = 0;
   double total = 0;
   double merging = 0;
+  double reading = 0;
   double tasks = 0;  // of one team
   int64_t used = 0;
   for (AttentionJob& job : jobs) {
@@ -123,10 +137,12 @@ double cut_all(std::span<AttentionJob> jobs, const SplitRule& rule, int rounds, 
     merging = std::max(merging, merge_time(job, rule, job.share * workers));
     total += count * time;
     tasks += count;
+    reading += memory_time(job, rule, rounds, workers);
   }
   const double in_rounds = std::ceil(tasks / workers - 1e-9) * longest;
   const double busy = std::min(in_rounds, total / workers + longest);
-  return busy + (workers > 1 ? std::min(kLateness * busy, longest / 2) : 0) + merging;
+  const double lateness = workers > 1 ? std::min(kLateness * busy, longest / 2) : 0;
+  return std::max(busy + lateness, reading / workers) + merging;
 }
 
 }  // namespace

@@ -15,6 +15,7 @@ constexpr int kMergeLevels = 32;
 // What a core multiplies in the time of a barrier, and of reading a byte from memory.
 constexpr double kBarrierMacs = 250e3;
 constexpr double kByteMacs = 8;
+constexpr double kMeetingBarriers = 0.65;  // a meeting starts no tasks, so it costs less
 
 }  // namespace
 
@@ -116,7 +117,7 @@ void TiledAttention::prepare(const Step& step, int workers) {
   is_pooled_ = std::ranges::any_of(jobs_, [&](const auto& job) { return may_pool(job); });
   if (is_pooled_) {
     const double apart = split(false, common_workers);
-    is_pooled_ = split(true, common_workers) + 2 * rule_.barrier_time < apart;
+    is_pooled_ = split(true, common_workers) + 2 * kMeetingBarriers * rule_.barrier_time < apart;
   }
   if (!is_pooled_) split(false, workers);
   deal_tasks(jobs_, rule_.key_heads, rank_);

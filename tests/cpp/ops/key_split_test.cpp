@@ -159,7 +159,7 @@ TEST_P(KeySplitTest, SpareWorkersMergeColumnsApartUnlessRopeJoinsThem) {
 
 TEST_P(KeySplitTest, TeamsPoolLongContextsAndChangeNoBit) {
   Teams teams(tier(), {.heads = 3, .teams = 3, .workers = 8});
-  const Step step(batch_at({70, 2111, 1500}, 2), {});
+  const Step step(batch_at({70, 8111, 6500}, 2), {});
   const Table apart = teams.run(step, 8);
   const auto bytes_read = [&] {
     Cost total;
