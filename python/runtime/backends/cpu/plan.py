@@ -32,6 +32,7 @@ _WORKER_SCRATCH = 9 << 20
 _SHARE_FOR_ONE_SEQUENCE, _SHARE_FOR_SEVERAL = 0.9, 0.5
 # Of what the dense weights leave, when the rest decides how many experts stay on disk.
 _SHARE_FOR_CACHE, _SHARE_FOR_WORKING = 1 / 8, 1 / 4
+_USEFUL_CONTEXT = 4096
 _MIN_STATES, _MAX_STATES = 4, 32
 
 
@@ -207,6 +208,7 @@ class MemoryPlan:
         if not room.share_on_disk(fewest):
             return
         self.slots = fewest
+        affordable = (self.total().total - self.machine.fillable_memory) / 2
         for each in self.spec.experts:  # the next layer's router reads them
             each.inputs.encodings.add(_native.Encoding.F32)
         self.buffer_owners = self.spec.share_buffers(teams)
@@ -214,12 +216,16 @@ class MemoryPlan:
 
         spare = self.machine.fillable_memory - sum(dense) - sum(room.bytes_by_team(fewest))
         self.state_count = states_that_fit(sum(self._per_state), spare // 4)
+        # A model that nearly fits must not lose many more experts to a long context or chunk.
+        useful = self.total(min(limit, _USEFUL_CONTEXT)).cache
+        for_cache = min(_SHARE_FOR_CACHE * spare, max(useful, affordable))
         self.capacity = options.asked_capacity or most_that_fits(
-            SHORTEST, limit, lambda tokens: self.total(tokens).cache <= _SHARE_FOR_CACHE * spare
+            SHORTEST, limit, lambda tokens: self.total(tokens).cache <= for_cache
         )
         self.chunk = min(options.chunk or SHORTEST, self.capacity)
         short = self.total()
-        most = short.working + _SHARE_FOR_WORKING * (spare - short.cache - short.working)
+        left = spare - short.cache - short.working
+        most = short.working + min(_SHARE_FOR_WORKING * left, affordable)
         while not options.chunk and self.chunk < min(self.capacity, room.LONGEST_CHUNK):
             shorter, self.chunk = self.chunk, min(2 * self.chunk, self.capacity)
             if self.total().working + self.total().cache - short.cache > most:

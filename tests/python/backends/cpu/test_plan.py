@@ -177,6 +177,14 @@ def test_experts_that_do_not_fit_get_what_the_rest_leaves(free, machine_with):
     assert plan.chunk == 4096 and plan.context >= 32768
 
 
+def test_a_model_that_nearly_fits_leaves_few_experts_on_disk(machine_with):
+    machine = machine_with([2], free=[64])
+    least = MemoryPlan(MODEL, BackendOptions(machine=machine, context=256)).total().total
+    tight = replace(machine, available_memory=least - 1, limit=least)
+    plan = MemoryPlan(MODEL, BackendOptions(machine=tight))
+    assert 0 < plan.share_on_disk < 0.03 and plan.context >= 4096
+
+
 def test_the_advice_for_a_full_node_works(machine_with):
     plan = MemoryPlan(
         MODEL, BackendOptions(machine=machine_with([2, 2], free=[64, 8]), tensor_parallel=1)
