@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import ModelError
-from runtime.graph.weight import Bytes, Floats, Weight, block_size, lead_bytes
+from runtime.graph.weight import CACHING, Bytes, Floats, Weight, block_size, lead_bytes
 
 _BYTES_PER_PIECE = 8 << 20
 _MAX_THREADS = 8  # more only queue for the interpreter's lock
@@ -50,7 +50,8 @@ def computed(
         def fill(first: int) -> None:
             rows[first : first + step] = make(start + first, min(start + first + step, stop))
 
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
+        threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        with ThreadPoolExecutor(threads, "compute", CACHING.set, (CACHING.get(),)) as pool:
             list(pool.map(fill, range(0, len(rows), step)))
         return rows
 

@@ -16,6 +16,7 @@ from runtime.backends.common import loading
 from runtime.backends.common.slices import Slice
 from runtime.backends.common.store import WeightStore
 from runtime.checkpoint.stored import WeightFile
+from runtime.checkpoint.views import computed
 from runtime.errors import ModelError
 from runtime.graph.weight import CACHING
 from support.random_graphs import floats
@@ -92,6 +93,19 @@ def path(tmp_path):
 def evict(path):
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def test_a_computed_weight_treats_the_page_cache_as_its_reader_does():
+    seen = set()
+
+    def make(start, stop):
+        seen.add(CACHING.get())
+        return np.zeros((stop - start, 4), np.uint8)
+
+    context = copy_context()
+    context.run(CACHING.set, _native.Caching.DROP)
+    context.run(computed("w", (8, 1), "F32", make, 2).read, 0, 8)
+    assert seen == {_native.Caching.DROP}
 
 
 @pytest.mark.parametrize("caching", _native.Caching)
