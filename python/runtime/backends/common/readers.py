@@ -101,7 +101,7 @@ class Readers:
         """Each is taken from the iterator under the lock."""
         with self.lock:
             self._background.append(jobs)
-            self._busy_until = time.monotonic() + IDLE_SECONDS
+            self._busy_until = max(self._busy_until, time.monotonic() + IDLE_SECONDS)
             self._wake(1)
 
     @contextmanager

@@ -233,6 +233,17 @@ def test_the_rest_is_loaded_while_no_step_runs():
         assert np.array_equal(feed(backend, TOKENS, CUTS), whole)
 
 
+def test_the_load_goes_on_once_a_step_finds_the_file_readable_again():
+    model = Watched()
+    model.unreadable = {(layer, e) for layer in range(LAYERS) for e in range(COUNT)}
+    with model.late() as backend:
+        readers = backend._late.cache.readers
+        wait_until(lambda: backend.load_state().problem and not readers._background)
+        model.unreadable = set()
+        feed(backend, TOKENS[:1])
+        wait_until(lambda: backend.load_state().done == LAYERS * COUNT)
+
+
 def touched_and_spared(model):
     """Two prompts, and an expert that only the first picks."""
     touched, spared = TOKENS[:3], TOKENS[3:5]

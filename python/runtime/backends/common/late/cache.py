@@ -81,6 +81,7 @@ class ExpertCache:
         self._promised = sum(len(layer.quota) * layer.expert_bytes for layer in self.layers)
         self.readers.promised += self._promised
         self._problem: BaseException | None = None
+        self._has_gaps = False  # which failed reads have left in the background's work
 
     def is_complete(self, layer: Layer) -> bool:
         return not self._table and layer.loaded == layer.count
@@ -209,8 +210,11 @@ class ExpertCache:
             taken = min(self._promised, len(run) * layer.expert_bytes)
             self._promised -= taken
             self.readers.promised -= taken
+            if self._has_gaps and job.is_urgent:  # the file may be back
+                self._has_gaps = False
+                self.fill_in_background()
             return
         if self._table:
             self._table.release(layer.index, numbers)
         if not isinstance(job.error, InterruptedError):
-            self._problem = self._problem or job.error
+            self._problem, self._has_gaps = self._problem or job.error, not self._table
