@@ -191,6 +191,26 @@ TEST_P(KeySplitTest, TeamsPoolGatheredRowsAndChangeNoBit) {
   }
 }
 
+TEST(KeySplitPropertyTest, NoShapeOrBatchMakesTheCutMatter) {
+  Random random;
+  for (int trial = 0; trial < 60; ++trial) {
+    const bool gathers = random.below(2) == 0;
+    const Shape shape{.heads = 1 + random.below(20),
+                      .teams = 1 + random.below(4),
+                      .workers = 1 + random.below(32),
+                      .window = gathers || random.below(3) == 0 ? 1 + random.below(900) : 0,
+                      .gathers = gathers,
+                      .turned_from = random.below(2) == 0 ? -1 : 96};
+    std::vector<int32_t> depths(1 + random.below(3));
+    for (int32_t& depth : depths) depth = (32 << random.below(8)) - 3 + random.below(70);
+    const Step step(batch_at(depths, 1 + random.below(4)), {});
+    Teams teams(*tested_tiers().back(), shape);
+    const Table whole = teams.run(step, 1);
+    teams.introduce();
+    ASSERT_TRUE(teams.run(step, shape.workers) == whole) << "trial " << trial;
+  }
+}
+
 // A task with half of the queries would wait for memory as long as one with all.
 TEST(KeySplitBalanceTest, AFewWorkersReadEachPageOnceForAFewQueries) {
   for (const int heads : {2, 4}) {
