@@ -82,21 +82,24 @@ def compare(
     alone = start_pool(machine, [replace(teams[0], workers=teams[0].workers[:1])])
     size = min(streamed_bytes(machine, teams), max(4, threads) << 27)
     rates = replace(rates, barrier_seconds=_native.measure_barriers(pool)[0])
-    bare, trials = [], defaultdict(list)
+    bare: list[float] = []
+    trials = defaultdict(list)
     end = time.perf_counter() + seconds
     while not bare or time.perf_counter() < end:
         core = stream.bandwidth(alone, 1)
         bare.append(_native.measure_read_rate(pool, select_kernels(), [ANY_NODE], size))
         for shape, layer in [*layers.items()] * TRIALS:
             now = replace(rates, core_bandwidth=core, team_bandwidth=stream.bandwidth(pool, 1))
-            trials[shape].append((layer.predict(threads, now), median(layer.time(pool))))
+            times = (layer.predict(threads, now), median(layer.time(pool)))
+            trials[shape].append((*times, now.team_bandwidth))
     for shape, layer in layers.items():
-        predicted, measured = map(median, zip(*trials[shape], strict=True))
-        share = layer.top_k * layer.expert_bytes / measured / median(bare)
+        predicted, measured, streamed = map(median, zip(*trials[shape], strict=True))
+        rate = layer.top_k * layer.expert_bytes / measured
         print(
             f"| `{shape}` | {threads} | {median(bare) / 1e9:.1f} "
             f"| {predicted * 1e6:,.0f} | {measured * 1e6:,.0f} "
-            f"| {predicted / measured - 1:+.0%} | {share:.0%} | {len(trials[shape])} |"
+            f"| {predicted / measured - 1:+.0%} | {rate / median(bare):.0%} "
+            f"| {rate / streamed:.0%} | {len(trials[shape])} |"
         )
 
 
@@ -117,8 +120,10 @@ def main() -> None:
     print(f"On {max(counts)} cores: {rates}\n")
     layers = {shape: Layer(shape, nbytes) for shape in args.shapes}
     stream = Stream(kernels, ANY_NODE, TYPE, nbytes)
-    print("| Shape | Cores | GB/s | Predicted, µs | Measured, µs | Error | Of bandwidth | Trials |")
-    print("|---|---:|---:|---:|---:|---:|---:|---:|")
+    print(
+        "| Shape | Cores | Bandwidth, GB/s | Predicted, µs | Measured, µs | Error "
+        "| Of bandwidth | Of one long product | Trials |\n|---|" + "---:|" * 8
+    )
     for threads in counts:
         compare(machine, threads, layers, stream, rates, args.seconds)
 
