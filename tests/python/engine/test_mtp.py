@@ -60,6 +60,18 @@ def watch(engine, observe):
     backend.guess = guess
 
 
+def model_seeds(engine):
+    """Fills with the latest seed at each position, of one sequence."""
+    found, real = {}, engine._head.follow
+
+    def follow(chunks, batch):
+        found.update(enumerate(engine.backend.output(SEED, batch), int(batch.past[0])))
+        real(chunks, batch)
+
+    engine._head.follow = follow
+    return found
+
+
 def script(engine, texts, is_right):
     following = {(at, t[at]): t[at + 1] for t in texts for at in range(len(t) - 1)}
     size = engine.backend.vocab_size
@@ -173,6 +185,7 @@ def test_the_head_sees_the_whole_text(name, start, device, monkeypatch):
             complete(engine, [*tiny.tokens[:67], 5, 5, 5], 1)
         engine._speculator.max_draft, real = 1, engine._head.guess
         watch(engine, lambda at, _, token, seed: seen.update({at: (token, seed.copy())}))
+        computed = model_seeds(engine)
         if start == "paused":  # over the end of a page, and then for a few rows and for many
             lengths = {67, 68, 71, 72, 85, 86}
             engine._head.guess = lambda chunks, *rest: (
@@ -184,6 +197,8 @@ def test_the_head_sees_the_whole_text(name, start, device, monkeypatch):
     checkpoint, text = Loader(model=tiny.folder).checkpoint(), prompt + reply
     graphs = HeadChoice(BackendOptions(device="cpu")).wire(checkpoint, build_graph(checkpoint))[0]
     seeds = np.roll(Reference(text).outputs(graphs.model)[SEED], 1, axis=0)
+    if name in DRAWN:  # whose texts have near ties, at which rounding changes the model's rows
+        seeds[1:] = [computed[position] for position in range(len(text) - 1)]
     seeds[[0, update.cached_tokens]] = 0
     expected = Reference(text, inputs={SEED: seeds}).outputs(graphs.head)
     tokens, following = map(np.array, zip(*seen.values(), strict=True))
