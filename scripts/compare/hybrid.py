@@ -4,7 +4,8 @@
     compare/hybrid.py MODEL... --llama-cpp BIN --ik BIN [-p host capped whole] [-o results.json]
 
 All engines stay loaded and take turns at each test, so the card must hold them all. The table gives
-the medians of the rounds at each engine's best settings. `peers.py report` reads the saved samples.
+the medians of the rounds at each engine's best settings. A peer that cannot be the better one skips
+its last test. `peers.py report` reads the saved samples.
 
 host    Every routed expert is in host memory. We keep within --gpu-memory; the peers need not.
 capped  All get --gpu-memory. The peers keep on the card as many layers' experts as fit.
@@ -13,11 +14,12 @@ whole   The whole model is on the card.
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -48,7 +50,9 @@ TITLES = {
     "whole": "the whole model on the card",
 }
 PEERS_OVERHEAD = 768 << 20  # their CUDA context, cache and working memory, in a short decode
-ENGINE_BYTES = 4 << 30  # of host memory, besides the experts
+ENGINE_BYTES = 3 << 30  # of host memory, besides the experts
+
+Speeds = dict[Scenario, dict[Running, float]]  # each peer's best
 
 
 def serve_ours(model: Path, placement: str, args: argparse.Namespace) -> None:
@@ -164,18 +168,24 @@ def peaks_by_process() -> Iterator[Counter[str]]:
             reader.join()
 
 
-def has_lost(engine: Running, scenario: Scenario, best: dict[Running, float]) -> bool:
-    """Whether a peer has only this test left, at which another is twice as fast."""
-    if not isinstance(engine, LlamaBench) or engine not in best or set(engine.tests) - {scenario}:
+def has_lost(peer: Running, scenario: Scenario, best: Speeds) -> bool:
+    """Whether it has only this test left, and another peer is sure to be faster at it."""
+    if not isinstance(peer, LlamaBench) or set(peer.tests) - {scenario, None}:
         return False
-    return any(isinstance(peer, LlamaBench) and best[peer] > 2 * best[engine] for peer in best)
+    own = 2 * best[scenario].get(peer, math.inf)
+    if scenario == DEEP:  # which is never faster than at depth 0
+        own = min(own, best[DECODE].get(peer, math.inf))
+    others = (speed for other, speed in best[scenario].items() if other is not peer)
+    return any(speed > own for speed in others)
 
 
 def take_turns(
     ours: Ours, others: list[LlamaBench], placement: str, rounds: int, peaks: Counter[str]
 ) -> Iterator[tuple[Scenario, results.Sample]]:
     """A peer that fails is left out."""
-    engines: list[Running] = [ours, *others]
+    # Backwards, since ik_llama.cpp fills a depth the sooner, and that may spare llama.cpp's.
+    engines: list[Running] = [ours, *reversed(others)]
+    best: Speeds = defaultdict(dict)
 
     def attempt(engine: Running, action: Callable[[], Speed | None]) -> Speed | None:
         try:
@@ -195,7 +205,6 @@ def take_turns(
         list(threads.map(load, others if ours.planned else list(engines)))
     for scenario in SCENARIOS[placement]:
         is_asked = not others or any(scenario in peer.tests for peer in others)
-        best: dict[Running, float] = {}
         for index in range(rounds * is_asked):
             # Every other round runs backwards, so that a steady drift favours nobody.
             for engine in engines[:: -1 if index % 2 else 1]:
@@ -203,7 +212,8 @@ def take_turns(
                     continue
                 if found := attempt(engine, partial(engine.take_turn, scenario)):
                     (speed, limit), peak = found, peaks[str(engine.process.pid)]
-                    best[engine] = max(speed, best.get(engine, 0))
+                    if engine is not ours:
+                        best[scenario][engine] = max(speed, best[scenario].get(engine, 0))
                     figures = f"{speed:.1f}, peak {peak / 2**30:.2f} GiB"
                     log(f"{engine.name} {engine.settings}: {scenario.title}, {figures}")
                     yield scenario, results.Sample(engine.name, engine.settings, speed, peak, limit)

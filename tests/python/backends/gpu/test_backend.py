@@ -188,7 +188,8 @@ def test_an_interrupted_step_leaves_the_model_usable(device, rows, monkeypatch):
 
     with hybrid(tiny_graph("qwen3moe"), device, streamed=0.5) as backend:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(backend.interpreter.experts.host, "answer", interrupt)
+            for answer in ("answer", "answer_aside"):
+                patch.setattr(backend.interpreter.experts.host, answer, interrupt)
             step(backend, ([1] * rows, 0, [0, 1]))
         assert_matches(backend, "qwen3moe")
 
