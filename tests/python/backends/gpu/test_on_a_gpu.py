@@ -15,6 +15,8 @@ from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.errors import ModelError
 from runtime.families import build_graph
+from runtime.graph import ops
+from runtime.graph.reference import Reference
 from runtime.locate import open_checkpoint
 from support import backend_runs
 from support.hybrid import hybrid, logits_of, open_device, step
@@ -32,16 +34,32 @@ def model(request, tmp_path_factory):
     return write_synthetic(tmp_path_factory.mktemp("gpu") / "model.gguf", request.param, **SIZES)
 
 
+def clearly_routed(graph):
+    """The rows whose every last choice, in float32, leads the next by more than rounding moves."""
+    top_k = {op.route.logits: op.route.top_k for op in graph.ops if isinstance(op, ops.Experts)}
+    is_clear = np.ones(len(TOKENS), bool)
+    for op, logits in Reference(TOKENS, np.float32).values(graph):
+        if k := top_k.get(op):
+            ranked = np.sort(logits)
+            is_clear &= (
+                ranked[:, -k] - ranked[:, -k - 1] > 2 * backend_runs.BYTE_NOISE * logits.std()
+            )
+    assert is_clear.sum() > 40
+    return is_clear
+
+
 def test_every_placement_matches_the_cpu_back_end(model):
     graph = build_graph(open_checkpoint(model))
     expected = backend_runs.logits_of(graph, TOKENS, threads=2)
+    is_clear = clearly_routed(graph)
     for resident, streamed in [(0, 0), (0, 1), (0.5, 0.5), (1, None)]:
         with hybrid(graph, "cuda", resident_share=resident, streamed=streamed, chunk=512) as gpu:
             parts = [logits_of(gpu, TOKENS[:280], 280), logits_of(gpu, TOKENS[280:], 1, past=280)]
         # The CPU rounds activations to eight bits, which also flips a few close routing choices.
-        for errors in np.split(row_errors(np.vstack(parts), expected), [280]):
-            assert np.median(errors) < backend_runs.BYTE_NOISE
-            assert errors.max() < 8 * backend_runs.BYTE_NOISE
+        errors = row_errors(np.vstack(parts), expected)
+        assert max(map(np.median, np.split(errors, [280]))) < backend_runs.BYTE_NOISE
+        assert errors[is_clear].max() < 2 * backend_runs.BYTE_NOISE
+        assert np.mean(errors < 2 * backend_runs.BYTE_NOISE) > 0.9
 
 
 @pytest.mark.parametrize("shape", ["gemma4", "mimo2", "nemotron3", "mistral4", "step3.5"])
