@@ -33,20 +33,20 @@ struct SlabProduct {
   Sums kept;  // the scratch that both are, but at the ends of a part. It takes whole tiles.
 };
 
-// One step for one or two tiles of rows. `between` is for vector work, which hides the latencies:
-// tiles have no spare registers to load ahead into.
+// One step for one or two tiles of rows. `between` is called kGaps times, for vector work to hide
+// the latencies: tiles have no spare registers to load ahead into.
 inline constexpr int kGaps = 2;
 template <TileProduct Product, class Tiles>
 RUNTIME_INLINE inline void multiply_step(Tiles& tiles, const I32* rows, bool is_tall,
                                          const I32* left, const I32* right, auto between) {
-  tiles.template load<4>(rows, kTileRowBytes);
+  tiles.template stream<4>(rows, kTileRowBytes);
   tiles.template load<6>(left, kTileRowBytes);
   tiles.template multiply<Product, 0, 4, 6>();
   tiles.template load<7>(right, kTileRowBytes);
   tiles.template multiply<Product, 1, 4, 7>();
   between();
   if (is_tall) {
-    tiles.template load<5>(rows + kTileRows, kTileRowBytes);
+    tiles.template stream<5>(rows + kTileRows, kTileRowBytes);
     tiles.template multiply<Product, 2, 5, 6>();
     tiles.template multiply<Product, 3, 5, 7>();
   }

@@ -13,6 +13,7 @@ class TileAttention {
  public:
   static bool takes(const Attend& job) {
     return job.query_count >= kMinQueries && job.rows == nullptr &&
+           job.query_count * (job.key_width + job.value_width) >= kMinColumns &&
            greater(job.key_width, job.value_width) <= kMaxWidth;
   }
 
@@ -29,7 +30,9 @@ class TileAttention {
   }
 
  private:
-  static constexpr int kMinQueries = 32;  // for fewer the vector kernel is faster
+  // With fewer queries, or columns in all of them, the vector kernel is faster.
+  static constexpr int kMinQueries = 32;
+  static constexpr int kMinColumns = 16 << 10;
   static constexpr int kMaxWidth = 768;
   static constexpr ptrdiff_t kDepth = kTileRowBytes;  // terms in a tile's row
   static_assert(kDepth == kPageTokens);

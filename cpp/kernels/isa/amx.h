@@ -50,6 +50,11 @@ class HardwareTiles {
   void load(const void* source, ptrdiff_t stride) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(T) : "memory");
   }
+  // Of data that is not wanted again soon, and should leave the first-level cache to the rest.
+  template <int T>
+  void stream(const void* source, ptrdiff_t stride) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(stride), "i"(T) : "memory");
+  }
   template <int T>
   void store(void* target, ptrdiff_t stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(target), "r"(stride), "i"(T) : "memory");
@@ -85,6 +90,10 @@ class ModelTiles {
   [[gnu::noinline]] void load(const void* source, ptrdiff_t stride) {
     for (int row = 0; row < kTileRows; ++row)
       tiles_[T][row] = load_words(static_cast<const uint8_t*>(source) + row * stride);
+  }
+  template <int T>
+  void stream(const void* source, ptrdiff_t stride) {
+    load<T>(source, stride);
   }
   template <int T>
   [[gnu::noinline]] void store(void* target, ptrdiff_t stride) {
