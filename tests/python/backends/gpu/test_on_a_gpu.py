@@ -50,7 +50,7 @@ def clearly_routed(graph):
 
 def test_every_placement_matches_the_cpu_back_end(model):
     graph = build_graph(open_checkpoint(model))
-    expected = backend_runs.logits_of(graph, TOKENS, threads=2)
+    expected = backend_runs.logits_of(graph, TOKENS, threads=2, deterministic=True)
     is_clear = clearly_routed(graph)
     for resident, streamed in [(0, 0), (0, 1), (0.5, 0.5), (1, None)]:
         with hybrid(graph, "cuda", resident_share=resident, streamed=streamed, chunk=512) as gpu:
