@@ -58,6 +58,7 @@ def test_every_placement_matches_the_cpu_back_end(model):
         # The CPU rounds activations to eight bits, which also flips a few close routing choices.
         errors = row_errors(np.vstack(parts), expected)
         assert max(map(np.median, np.split(errors, [280]))) < backend_runs.BYTE_NOISE
+        assert errors.max() < 8 * backend_runs.BYTE_NOISE
         assert errors[is_clear].max() < 2 * backend_runs.BYTE_NOISE
         assert np.mean(errors < 2 * backend_runs.BYTE_NOISE) > 0.9
 
