@@ -196,6 +196,14 @@ def test_guesses_depend_on_the_text_alone(folder):
             np.testing.assert_array_equal(seen[key], plain[key])
 
 
+def test_more_sequences_draft_at_once_than_a_page_has_tokens(folder):
+    with opened(folder, "mtp", context=8192, chunk=512, max_sequences=70) as engine:
+        sampling = Sampling(temperature=0, max_tokens=3)
+        jobs = [engine.submit(Request([first, 4], sampling)) for first in range(70)]
+        assert [len(finish(engine, job)[0]) for job in jobs] == [3] * 70
+        assert engine.stats().drafted_tokens >= 70
+
+
 def test_auto_takes_the_folder_s_head_or_a_file_s(folder, converted):
     for path, draft in ((folder, None), converted):
         with opened(path, None, model_draft=draft) as engine:

@@ -25,9 +25,8 @@ class BlockHeadPlan(HeadPlan):
             raise ModelError(f"the DSpark head needs a chunk (-ub) of {graphs.block} or more")
         super().__init__(graphs.head, options, model, shortlists=False)
         self.graphs, sequences = graphs, model.chunk // graphs.block
-        self.markov_options = replace(
-            options, context=_native.PAGE_TOKENS, chunk=sequences, machine=model.machine
-        )
+        rows = max(sequences, _native.PAGE_TOKENS)  # a chunk is cut to the context
+        self.markov_options = replace(options, context=rows, chunk=sequences, machine=model.machine)
         for part in MemoryPlan(graphs.markov, self.markov_options).spec.slices:
             self._weights[part.team] += part.nbytes
 
