@@ -201,7 +201,7 @@ class Loader:
         inputs = Inputs(graph.embedding_width, {a.name: a.digest() for a in checkpoint.adapters})
         draft = self._draft(checkpoint, progress)
         choice = self._head_choice(checkpoint, draft)
-        draft_graph = build_graph(draft) if draft and not choice else None
+        draft_graph = build_graph(draft) if draft and not (choice or holds_head(draft)) else None
         headed = choice.wire(checkpoint, graph) if choice else None
         graph = headed.graphs.model if headed else graph
         files = (checkpoint, draft) if draft and headed else (checkpoint,)

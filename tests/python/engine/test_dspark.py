@@ -213,6 +213,12 @@ def test_auto_takes_the_folder_s_head_or_a_file_s(folder, converted):
             assert seen
 
 
+def test_a_model_that_serves_embeddings_leaves_out_a_named_head(converted):
+    with opened(converted[0], None, model_draft=converted[1], embeddings=True) as engine:
+        assert engine._head is None
+        assert len(complete(engine, TOKENS[:9], 4)[0]) == 4
+
+
 def test_another_model_s_head_is_refused(converted):
     model, draft = map(open_checkpoint, converted)
     for key, value, message in (
