@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.block_head import BlockHeadPlan, CpuBlockHead
 from runtime.backends.cpu.head import CpuHead, HeadPlan
 from runtime.backends.cpu.plan import MemoryPlan, size_text
-from runtime.backends.devices import plan_on_gpus
+from runtime.backends.devices import plan_backend, plan_on_gpus
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint
 from runtime.checkpoint.head import is_head_alone, with_head_stored
@@ -65,15 +65,14 @@ class HeadChoice:
                 raise ModelError("a pipeline cannot draft with an MTP head")
             draft = self.file or dspark.own_draft(model)
             if draft and dspark.is_draft(draft):
-                return self._with_blocks(draft, model, graph)
+                return self._checked(self._with_blocks(draft, model, graph))
             if not (graphs := named or self._graphs(model, graph)):
                 return None
             if alone := plan_on_gpus(graphs.model, self.options):
                 headed = self._on_gpus(graphs, alone)
             else:
-                headed = Headed(graphs, self._on_cpu(graphs))
-            headed.plan.check()
-            return headed
+                headed = self._on_cpu(graphs, partial(HeadPlan, graphs.head, self.options))
+            return self._checked(headed)
         return None
 
     def open(
@@ -117,20 +116,29 @@ class HeadChoice:
         graphs = dspark.build_draft(draft, model, graph)
         if plan_on_gpus(graph, self.options):
             raise ModelError("a DSpark head drafts only with --device cpu")
-        plan = BlockHeadPlan(graphs, self.options, MemoryPlan(graphs.model, self.options))
-        plan.check()
-        return Headed(graphs, plan)
+        return self._on_cpu(graphs, partial(BlockHeadPlan, graphs, self.options))
 
-    def _on_cpu(self, graphs: HeadGraphs) -> HeadPlan:
+    def _checked(self, headed: Headed) -> Headed:
+        """The model must still run in the memory that the head leaves it."""
+        headed.plan.check()
+        if reserve := headed.plan.reserve:
+            options = replace(self.options, reserve=reserve, gpu_reserve=headed.gpu_reserve)
+            try:
+                plan_backend(headed.graphs.model, options).check()
+            except ModelError as problem:
+                raise ModelError(f"the head takes {size_text(reserve)}, and {problem}") from None
+        return headed
+
+    def _on_cpu(
+        self, graphs: HeadGraphs | BlockGraphs, beside: Callable[[MemoryPlan], HeadPlan]
+    ) -> Headed:
         """A default context that would leave the head no room gives way to it."""
         alone = MemoryPlan(graphs.model, self.options)
-        plan = HeadPlan(graphs.head, self.options, alone)
-        if plan.fits:
-            return plan
-        model = MemoryPlan(graphs.model, replace(self.options, reserve=plan.total().total))
-        if model.slots or model.context < min(alone.context, _CONTEXT_BEFORE_HEAD):
-            return plan
-        return HeadPlan(graphs.head, self.options, model)
+        if not (plan := beside(alone)).fits:
+            model = MemoryPlan(graphs.model, replace(self.options, reserve=plan.total().total))
+            if not model.slots and model.context >= min(alone.context, _CONTEXT_BEFORE_HEAD):
+                plan = beside(model)
+        return Headed(graphs, plan)
 
     def _on_gpus(self, graphs: HeadGraphs, alone: HybridPlan | StagedPlan) -> Headed:
         """The head's cache is as long as the model's, which depends on what the head takes."""

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from runtime.backends.common.options import BackendOptions
+from runtime.backends.devices import plan_backend
 from runtime.engine import Request, Sampling
 from runtime.errors import ModelError
 from runtime.families import build_graph
@@ -22,7 +23,7 @@ from support.engine_jobs import FreeRows, complete, finish
 from support.hybrid import open_device
 from support.llama_cpp_heads import converted, folder_with_head
 from support.logits import row_errors
-from support.synthetic import write_synthetic
+from support.synthetic import write_header, write_synthetic
 from support.tiny_heads import tiny_head
 from support.tiny_models import tiny_model
 
@@ -290,6 +291,27 @@ def test_a_default_context_makes_room_for_the_head(monkeypatch, caplog):
         assert 32768 <= engine.backend.context < longest
         plans = engine.backend.plan, engine._head.backend.plan
         assert sum(plan.total().total for plan in plans) <= machine.available_memory
+
+
+@pytest.mark.parametrize("device", ["cpu", "hybrid-cpu"])
+def test_a_head_never_stops_a_model_whose_experts_stay_on_disk(device, tmp_path, monkeypatch):
+    sizes = {"layers": 16, "hidden": 512, "heads": 2, "vocab": 320, "dense_ff": 64, "experts": 16}
+    path = write_header(tmp_path / "m.gguf", "v2-lite", **sizes, mtp=True)
+    loader = Loader(model=path, device=device, threads=1, context=256, gpu_memory=0.3)
+    checkpoint, machine, has_head = loader.checkpoint(), read_machine(), set()
+    graph, options = build_graph(checkpoint), loader.backend_options()
+    for mib in range(80, 260, 20):
+        small = replace(machine, available_memory=mib << 20)
+        monkeypatch.setattr("runtime.backends.common.options.read_machine", lambda m=small: m)
+        try:
+            plan_backend(graph, options).check()
+        except ModelError:
+            continue
+        if headed := loader.headed(checkpoint, graph):
+            beside = replace(options, reserve=headed.plan.reserve, gpu_reserve=headed.gpu_reserve)
+            plan_backend(headed.graphs.model, beside).check()
+        has_head.add(bool(headed))
+    assert has_head == {False, True}
 
 
 def test_a_head_s_file_in_the_wrong_place_is_refused(tmp_path):

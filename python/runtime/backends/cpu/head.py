@@ -70,11 +70,10 @@ class HeadPlan(MemoryPlan):
         return list(self.model.pools)
 
     def _places(self, capacity: int) -> list[tuple[str, Usage, int]]:
-        places = super()._places(capacity)
+        (place, usage, available), *nodes = super()._places(capacity)
+        places = [(place, usage, available + self.model.reserved), *nodes]
         if self.model.slots:  # which give way
             return places
-        (place, usage, available), *nodes = places
-        places = [(place, usage, available + self.model.reserved), *nodes]
         taken = self.model._places(self.model.capacity)
         return [
             (place, usage, available - other[1].total)
