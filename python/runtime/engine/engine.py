@@ -184,6 +184,8 @@ class Engine:
                 self._changed.wait_for(lambda: not self._stepping)
                 self._scheduler.drop_ended()
                 if self._disk and (states := self._scheduler.states):
+                    if self._head:  # a state's last page is not full
+                        self._head.pages.flush()
                     self._scheduler.save_states(states.newest(_STATES_SAVED_AT_CLOSE))
             if self._thread:
                 self._thread.join()

@@ -4,6 +4,7 @@ import shutil
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -206,6 +207,27 @@ def test_the_head_sees_the_whole_text(name, start, device, monkeypatch):
     assert len(seen) > 4
     assert np.median(row_errors(following, expected[SEED][list(seen)])) < 0.01
     assert np.mean(tokens == expected["logits"][list(seen)].argmax(1)) > 0.6
+
+
+def test_a_state_saved_at_exit_has_the_rows_of_a_paused_head():
+    tiny, seeds = tiny_head("qwen3.5"), []
+
+    def first_turn(engine):
+        with patch.object(engine._head, "guess", return_value={}):
+            return tiny.tokens[:20] + complete(engine, tiny.tokens[:20], 20)[0]
+
+    def second_turn(engine, text):
+        seeds.append(seen := {})
+        watch(engine, lambda at, _, __, seed: seen.update({at: seed.copy()}))
+        assert complete(engine, text, 3)[1].cached_tokens == len(text) - 1
+
+    with opened(tiny.folder, "mtp") as engine:
+        second_turn(engine, first_turn(engine))
+    with opened(tiny.folder, "mtp", disk_cache=1) as engine:
+        text = first_turn(engine)
+    with opened(tiny.folder, "mtp", disk_cache=1) as engine:
+        second_turn(engine, text)
+    np.testing.assert_array_equal(*(seen[len(text)] for seen in seeds))
 
 
 def test_a_shortlist_guesses_the_first_tokens_and_those_of_the_text(monkeypatch):

@@ -11,7 +11,7 @@ class JointPages:
 
     def __init__(self, model: PortablePages, head: HeadBackend, flush: Callable[[], None]) -> None:
         """`flush` writes the rows that the head owes its pages."""
-        self._model, self._head, self._flush = model, head, flush
+        self._model, self._head, self.flush = model, head, flush
         self.page_size, self.pools = model.page_size, model.pools
         self.state_count = model.state_count
         self.numerics = f"{model.numerics}; {head.numerics}"
@@ -23,7 +23,7 @@ class JointPages:
     def copy_page(self, source: int, target: int, pool: int = 0) -> None:
         self._model.copy_page(source, target, pool)
         if pool < len(self.pools):
-            self._flush()
+            self.flush()
             self._head.copy_page(source, target, pool)
 
     def read_page(self, page: int, out: Bytes, pool: int = 0) -> None:
@@ -36,5 +36,5 @@ class JointPages:
         size = self._model.page_bytes[pool]
         self._model.write_page(page, data[:size], pool)
         if pool < len(self.pools):
-            self._flush()
+            self.flush()
             self._head.write_page(page, data[size:], pool)
