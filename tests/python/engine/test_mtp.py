@@ -361,6 +361,14 @@ def test_on_a_gpu_the_model_is_planned_around_its_head(caplog):
     assert "without the head" in caplog.text
 
 
+def test_on_a_gpu_a_head_takes_little_scratch_however_long_the_context(tmp_path):
+    path = write_header(tmp_path / "m.gguf", "v2-lite", layers=2, mtp=True)
+    checkpoint = Loader(model=path).checkpoint()
+    options = BackendOptions(device="hybrid-cpu", context=32768, gpu_memory=8)
+    head = HeadChoice(options, forced=True).wire(checkpoint, build_graph(checkpoint)).plan
+    assert head.scratch <= 32 << 20 < head.model.scratch
+
+
 def test_a_synthetic_head_in_the_file_and_through_md(tmp_path):
     sizes = {"layers": 1, "hidden": 64, "heads": 2, "vocab": 320, "dense_ff": 64, "experts": 0}
     plain = write_synthetic(tmp_path / "plain.gguf", "v2-lite", "q8_0", **sizes)

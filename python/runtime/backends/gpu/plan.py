@@ -104,7 +104,7 @@ class HybridPlan:
         most = options.context or max(limit, min(graph.context_length, self._sequences * limit))
         least = asked or min(SHORTEST, most)
         self.chunk = self._chunk(options.chunk, most, spare // 4)
-        self.scratch = scratch_bytes(graph, spec, min(_MAX_SCRATCH, spare // 16), most)
+        self.scratch = self._scratch(min(_MAX_SCRATCH, spare // 16), most)
         self.logit_rows = min(FEW_ROWS, self.chunk)
         self._working = self.chunk * self.row_bytes + self.scratch + self._small_tables()
         self._working += 4 * self.logit_rows * padded(spec.head.width)
@@ -275,6 +275,9 @@ class HybridPlan:
         while not wanted and chunk > SHORTEST and chunk * self.row_bytes > room:
             chunk //= 2
         return min(chunk, longest)
+
+    def _scratch(self, room: int, longest: int) -> int:
+        return scratch_bytes(self.graph, self.spec, room, longest)
 
     def _small_tables(self) -> int:
         """Ranks and counts of experts, codebooks, and the padding between allocations."""
