@@ -108,7 +108,8 @@ class CpuHead:
         self.numerics = f"head {plan.kernels.name}, {plan.shards}, scales {scales}"
         self._shortlist = None
         if (logits := plan.graph.outputs["logits"]) is not plan.output:
-            self._shortlist = Shortlist(*plan.output.weights, *logits.weights, {**lent, **matrices})
+            (whole,), (short,) = plan.output.weights, logits.weights
+            self._shortlist = Shortlist(whole, short, {**lent, **matrices})
 
     def seeds(self, batch: Batch, rows: list[int]) -> Floats:
         return self._model.output(SEED, batch)[rows]

@@ -64,4 +64,5 @@ def _panels(weight: Weight, packed: Mapping[Slice, _native.Matrix]) -> Iterator[
 
 
 def _panel(shards: list[tuple[int, Bytes]], number: int) -> Bytes:
-    return next(data[number - first] for first, data in shards if 0 <= number - first < len(data))
+    first, data = next(shard for shard in shards if 0 <= number - shard[0] < len(shard[1]))
+    return data[number - first, :]

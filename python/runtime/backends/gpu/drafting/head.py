@@ -16,8 +16,6 @@ from runtime.backends.gpu.device import Cuda, Device
 from runtime.backends.gpu.drafting.plan import GpuHeadPlan
 from runtime.backends.gpu.inputs import LONGEST_DRAFT, locate
 from runtime.backends.gpu.interpreter import Interpreter
-from runtime.backends.gpu.memory import Packed
-from runtime.backends.gpu.spec import Stack
 from runtime.backends.gpu.stages import StagedBackend
 from runtime.graph import Batch
 from runtime.graph.backend import Guessed
@@ -29,8 +27,8 @@ from runtime.progress import Progress
 class _Guessing(Interpreter):
     """A row of its result is the likeliest token, that token's probability, and the seed."""
 
-    def __init__(self, *arguments: Any, lent: dict[Stack, Packed]) -> None:
-        super().__init__(*arguments, lent=lent)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         spec, logits = self._plan.spec, super().results
         self._guesses = logits.new_empty(len(logits), 2 + spec.outputs[SEED].width)
 
@@ -105,7 +103,7 @@ class GpuHead(HybridBackend):
     def _interpret(
         self, store: WeightStore, progress: Progress | None, counts_file: Path | None
     ) -> Interpreter:
-        return _Guessing(self.plan, self.device, store, progress, counts_file, lent=self._lent)
+        return _Guessing(self.plan, self.device, store, progress, counts_file, self._lent)
 
     def _warm_up(self) -> None:
         """Compiles the kernels of a guess, and records it. Nothing is streamed, or so timed."""

@@ -43,17 +43,17 @@ def delta_net(
     widths = [2 * op.key.width, op.width, op.heads, op.decay.width]
 
     def advance(matrix: Tensor, token: Tensor) -> Tensor:
-        keyed, value, rate, decay = token.split(widths)
+        keyed, value, rate, decay = token.split_with_sizes(widths)
         query, key = keyed.view(2, op.key_heads, -1, 1)[:, key_heads]
         matrix *= decay.view(op.heads, -1, 1)
         matrix += key * ((value.view(op.heads, 1, -1) - key.mT @ matrix) * rate.view(-1, 1, 1))
-        return (query.mT @ matrix)[:, 0]
+        return torch.matmul(query.mT, matrix)[:, 0]
 
     for run in _runs(step):
         *mixed, gate, rate, decay = (x[run.rows].float() for x in inputs)
         span, count = _with_history(run, torch.cat(mixed, 1), states.histories), len(gate)
         convolved = functional.silu((span.unfold(0, op.taps, 1) * convolution).sum(2))
-        keyed, values = convolved.split(widths[:2], 1)
+        keyed, values = convolved.split_with_sizes(widths[:2], 1)
         keyed = keyed.reshape(count, -1, op.key_width)
         keyed = keyed * (keyed.square().sum(2, keepdim=True) + 1e-6).rsqrt()
         logits, scale = (decay + decay_bias).view(count, op.heads, -1), decay_scale[:, None]
@@ -80,7 +80,7 @@ def state_space(
     widths = [op.key.width, op.key.width, op.width, op.heads]
 
     def advance(matrix: Tensor, token: Tensor) -> Tensor:
-        query, key, value, logits = token.split(widths)
+        query, key, value, logits = token.split_with_sizes(widths)
         value = value.view(*skip.shape[:3], -1)
         steps = functional.softplus(logits.view_as(step_bias) + step_bias)
         matrix *= (steps * decay_scale).exp()
