@@ -78,7 +78,8 @@ def test_recorded_steps_equal_plain_ones(device, name):
     tokens = tiny_model(name).tokens[:8]
     with hybrid(tiny_graph(name), device, resident_share=0.3) as backend:
         recorded = logits_of(backend, tokens, 1)
-        assert all(bucket.replay for bucket in backend._buckets.values())
+        buckets = backend._buckets.values()  # with the warm-up's prompt, which streams its experts
+        assert all(bucket.pieces if bucket.streams else bucket.replay for bucket in buckets)
         backend._buckets.clear()
         backend.device.can_record = False
         np.testing.assert_array_equal(logits_of(backend, tokens, 1), recorded)

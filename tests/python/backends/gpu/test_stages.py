@@ -83,5 +83,12 @@ def test_auto_takes_the_cards_that_gain(free, taken, is_whole, monkeypatch, tmp_
     assert len({stage.capacity for stage in stages}) == 1
     if len(stages) > 1 and not is_whole:  # each stage's experts would fit, but not all
         small = read_machine(write_machine(tmp_path / "small", [8], free=[6]))
+        crowded = devices.plan_backend(graph, replace(options, machine=small))
+        crowded.check()
+        wanted = [stage.wanted_host_bytes for stage in crowded.stages]
+        assert max(wanted) < small.available_memory < sum(wanted)
+        assert all(stage.slots for stage in crowded.stages)
+        assert sum(stage.host_bytes for stage in crowded.stages) <= small.available_memory
+        tiny = replace(small, available_memory=GIB // 8)
         with pytest.raises(ModelError, match="of host memory"):
-            devices.plan_backend(graph, replace(options, machine=small)).check()
+            devices.plan_backend(graph, replace(options, machine=tiny)).check()

@@ -71,7 +71,7 @@ def test_hybrid_stages_in_one_process_share_a_pool(monkeypatch):
         for stage in cut_graph(adapted(model.folder), [1, 1])
     ]
     store = WeightStore(plans[0].host.machine, plans[0].host.teams)
-    monkeypatch.delattr(_native, "Pool")
+    monkeypatch.setattr(_native, "Pool", lambda *_, **__: pytest.fail("a second pool"))
     with Chain([closing(HybridBackend(plan, Device(), store=store)) for plan in plans]) as chain:
         assert row_errors(feed(chain, model.tokens, [68, 69]), model.logits).max() < 0.01
 
