@@ -100,12 +100,12 @@ template <Form F, int Rows>
       round_up<ptrdiff_t>(greater<ptrdiff_t>(tuning.stream_distance, gain), kBytes);
   const ptrdiff_t distance = lesser(whole + panel_bytes % kBytes, run_bytes);
   // The scratch remembers what the last product fetched, in case that was not these panels.
-  if (load_unaligned<const uint8_t*>(job.scratch) != job.panels) {
+  if (load_unaligned<uintptr_t>(job.scratch) != reinterpret_cast<uintptr_t>(job.panels)) {
     fetcher.start(0, streams);
 #pragma GCC unroll 1
     for (ptrdiff_t left = distance / kBytes * streams; left > 0; --left) fetcher.step();
   }
-  store_unaligned(job.scratch, job.upcoming);
+  store_unaligned(job.scratch, reinterpret_cast<uintptr_t>(job.upcoming));
   for (ptrdiff_t first = 0; first < run; ++first) {
     if (first + (streams - 1) * run == job.panel_count) --streams;
     fetcher.start(first * panel_bytes + distance, streams);

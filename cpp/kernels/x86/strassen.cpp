@@ -80,7 +80,7 @@ void convert(const Slab& slab) {
     reinterpret_cast<float*>(slab.input)[row] = unit.size;
     inverses[row] = unit.inverse;
   }
-  for (ptrdiff_t row = 0; row < count; row += 2) {
+  for (ptrdiff_t row = 0; row + 1 < count; row += 2) {
     auto* first = reinterpret_cast<uint8_t*>(Input::of(slab, 0, row / 2 / kRows));
     const auto factor = [&](ptrdiff_t product) {
       return reinterpret_cast<Input*>(first + product * stride);
