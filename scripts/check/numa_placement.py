@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runtime import LLM, ModelError, Sampling
+from runtime.graph.backend import load_state
 
 MIB = 1 << 20
 # Shards may be uneven, and the embedding table may stay in the file.
@@ -64,6 +66,13 @@ def run_and_watch_caller(llm: LLM) -> set[int]:
         finally:
             finished.set()
         return watcher.result()
+
+
+def wait_for_experts(llm: LLM) -> None:
+    while (state := load_state(llm._responder.engine.backend)).done < state.total:
+        if state.problem:
+            raise state.problem
+        time.sleep(0.1)
 
 
 def check_threads(nodes: dict[int, set[int]], caller: set[int]) -> Iterator[Verdict]:
@@ -122,6 +131,7 @@ def main() -> None:
         fill_page_cache(args.model, nodes[min(nodes)])
         with LLM(args.model, context=64, chunk=16, tensor_parallel=args.tensor_parallel) as llm:
             verdicts = list(check_threads(nodes, run_and_watch_caller(llm)))
+            wait_for_experts(llm)
             verdicts += check_pages(nodes, args.model.stat().st_size)
     except (ModelError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -2,6 +2,7 @@ import itertools
 import json
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -81,6 +82,13 @@ def test_a_busy_machine_keeps_nothing():
         busy_trial()
     assert kept_or_tried("one", busy_trial) == Tuning()
     assert kept_or_tried("one", lambda: FOUND) == FOUND
+
+
+def test_a_crawling_machine_gives_up_at_once():
+    asked = []
+    trial = SimpleNamespace(seconds=lambda *run: asked.append(run) or 3.0)
+    assert kept_or_tried("emulated", lambda: try_tunings(trial)) == Tuning()
+    assert len(asked) == 2
 
 
 def test_the_kernels_take_every_way_that_is_tried():

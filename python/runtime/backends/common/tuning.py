@@ -24,11 +24,12 @@ _MIN_WORKER_BYTES, _MIN_TEAM_BYTES = 32 << 20, 256 << 20
 _FINALISTS, _ROUNDS = 3, 5
 _MIN_SPEEDUP = 1.02  # over the defaults; anything less is noise
 _MAX_SPREAD = 1.25  # of one way's timings, on a machine that is quiet enough
+_MAX_SECONDS = 1.0  # of one timing, which should take hundredths; a trial has about 150
 _first_model = threading.Lock()
 
 
 class BusyMachineError(Exception):
-    """The same work took too different times for a trial to tell anything."""
+    """The same work took too different times for a trial to tell anything, or far too long."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,10 @@ def try_tunings(trial: _native.MatmulTrial) -> Tuning:
         def seconds(tuning: Tuning) -> float:
             tuning.apply()
             products = itertools.product(("Q4_K", "Q8_0"), runs)
-            return sum(trial.seconds(FORMATS[name], *run) for name, run in products)
+            taken = sum(trial.seconds(FORMATS[name], *run) for name, run in products)
+            if taken > _MAX_SECONDS:
+                raise BusyMachineError
+            return taken
 
         return seconds
 
