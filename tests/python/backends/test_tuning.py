@@ -94,7 +94,7 @@ def test_a_crawling_machine_gives_up_at_once():
 def test_the_kernels_take_every_way_that_is_tried():
     class Timeless:
         def seconds(self, format, rows, share):
-            return 1
+            return 0.01
 
     assert try_tunings(Timeless()) == Tuning()
 
