@@ -8,11 +8,15 @@ import argparse
 import multiprocessing
 import os
 import random
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from compare.lib.memory import evict_file
 from runtime import LLM, Sampling
 
 
@@ -22,13 +26,6 @@ def first_token(model: str, length: int) -> tuple[float, int, list[int]]:
         started = time.perf_counter()
         reply = llm.generate(prompt, Sampling(temperature=0, max_tokens=1))
         return time.perf_counter() - started, reply.cached_tokens, reply.tokens
-
-
-def drop_from_memory(files: list[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main() -> None:
@@ -42,7 +39,8 @@ def main() -> None:
         for start in ("cold", "restarted", "restarted, entries not in memory"):
             entries = list(Path(folder).rglob("*.page"))
             if start.endswith("memory"):
-                drop_from_memory(entries)
+                for entry in entries:
+                    evict_file(entry)
             with ProcessPoolExecutor(1, spawn) as process:
                 seconds, cached, token = process.submit(first_token, args.model, args.p).result()
             cold = cold or (seconds, token)

@@ -5,27 +5,23 @@ Each round drops the model's files from the cache, runs fresh random tokens, and
 """
 
 import argparse
-import os
 import random
 import re
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
 from statistics import median
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from compare.lib.memory import evict_file
 from runtime.checkpoint.fingerprint import model_files
 from runtime.engine.batching import SequenceChunk, in_chunks, ring_tables
 from runtime.families import build_graph
 from runtime.graph import Batch
 from runtime.graph.backend import Backend
 from runtime.loader import Loader
-
-
-def drop_from_cache(model: Path) -> None:
-    for path in model_files(model):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def bytes_from_disk() -> int:
@@ -60,7 +56,8 @@ def main() -> None:
                 tokens = random.choices(range(graph.vocab_size), k=count)
                 chunk = SequenceChunk(tokens, 0, pages, count if per_step == 1 else 1)
                 batches = list(in_chunks(chunk, per_step))
-                drop_from_cache(args.model)
+                for path in model_files(args.model):
+                    evict_file(path)
                 rounds.append((*run(backend, batches), *run(backend, batches)))
             if rounds:
                 cold, read, warm, again = map(median, zip(*rounds, strict=True))
