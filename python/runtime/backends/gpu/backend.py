@@ -147,7 +147,8 @@ class HybridBackend:
             if not self.state_count:
                 stateless = whole if whole.states is None else replace(whole, states=None)
                 return self._step_in_tiers(stateless, places)
-            results = self._step(with_runs := self._journals.with_runs(whole), places)
+            with_runs = self._journals.with_runs(in_tiers(whole, ()).batch)  # no row is skipped
+            results = self._step(with_runs, places)
             self._journals.note(with_runs)
             return results
 

@@ -89,3 +89,15 @@ def test_wrong_guesses_leave_no_trace(device, model):
             backend.step(build_batch([SequenceChunk([1] * 9, 0, tables[0], 9, 8, (0, 0))]))
     # A near tie between experts may go either way, for a few rows.
     assert np.quantile(np.concatenate(errors), 0.9) < 2 * HALF_NOISE
+
+
+@pytest.mark.parametrize("model", ["qwen3next", "nemotron-h"])
+def test_a_prompt_is_replayed_though_only_its_end_is_read(device, model):
+    tokens, page = TOKENS[:21], np.zeros(1, np.int32)
+    with hybrid(tiny_graph(model), device, resident_share=1) as backend:
+        expected = logits_of(backend, tokens, 128, pages=page)[-2:]
+        for _ in range(2):
+            prompt = SequenceChunk(tokens[:20], 0, page, 1, states=(0, 0), first_read=19)
+            rows = [backend.step(build_batch([prompt])), step(backend, (tokens[20:], 20, (0, 0)))]
+            assert row_errors(np.vstack(rows), expected).max() < HALF_NOISE
+        assert any(bucket.replay for shape, bucket in backend._buckets.items() if shape.rows == 32)
