@@ -73,10 +73,10 @@ void bind_files(py::module_& module) {
       .value("IGNORE", Caching::kIgnore)
       .finalize();
   py::class_<SourceFile>(module, "SourceFile")
-      .def(py::init([](const py::bytes& path, uint64_t inode, int64_t size, int64_t modified_ns) {
-             return std::make_unique<SourceFile>(path, inode, size, modified_ns);
+      .def(py::init([](const py::bytes& path, int64_t size, int64_t modified_ns) {
+             return std::make_unique<SourceFile>(path, size, modified_ns);
            }),
-           "path"_a, "inode"_a, "size"_a, "modified_ns"_a)
+           "path"_a, "size"_a, "modified_ns"_a)
       .def("read", read_bytes, "offset"_a, "length"_a, "caching"_a)
       .def("announce", announce, "offsets"_a, "length"_a)
       .def("read_each", read_each, "offsets"_a, "length"_a);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cstdlib>
 #include <new>
@@ -25,12 +26,15 @@ constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kBufferBytes = 2 * kHugePage;
 // The kernel frees only whole folios, none of which crosses a multiple of this.
 constexpr int64_t kStretch = int64_t{2} << 20;
+constexpr int64_t kSamples = 8;  // sectors, spread evenly
 constexpr const char* kChanged = "the file was changed or replaced while the model was using it";
 
 [[noreturn]] void fail(int code) {
   if (code == ENOENT) throw std::runtime_error("the file was removed while the model was using it");
   throw std::runtime_error(std::generic_category().message(code));
 }
+
+int64_t nanoseconds(timespec time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
 
 struct Descriptor {
   explicit Descriptor(const std::string& path)
@@ -76,8 +80,12 @@ int fill(int descriptor, uint8_t* target, int64_t offset, size_t needed, size_t 
 
 }  // namespace
 
-SourceFile::SourceFile(std::string path, uint64_t inode, int64_t size, int64_t modified_ns)
-    : path_(std::move(path)), inode_(inode), size_(size), modified_ns_(modified_ns) {}
+SourceFile::SourceFile(std::string path, int64_t size, int64_t modified_ns)
+    : path_(std::move(path)), size_(size), modified_ns_(modified_ns) {
+  const Descriptor file(path_);
+  hint_ = hint_of(file.number);
+  sample_ = sample(file.number);
+}
 
 std::shared_ptr<const uint8_t> SourceFile::read(int64_t offset, size_t length, Caching caching) {
   require(offset >= 0 && offset <= size_ && std::cmp_less_equal(length, size_ - offset),
@@ -124,11 +132,32 @@ void SourceFile::read_each(std::span<const int64_t> offsets, size_t length, uint
 }
 
 void SourceFile::check(int descriptor) const {
+  const uint64_t hint = hint_of(descriptor);
+  if (hint == hint_) return;
+  if (sample(descriptor) != sample_) throw std::runtime_error(kChanged);
+  hint_ = hint;
+}
+
+uint64_t SourceFile::hint_of(int descriptor) const {
   struct stat status{};
   if (fstat(descriptor, &status) != 0) fail(errno);
-  const int64_t modified_ns = status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
-  if (status.st_ino != inode_ || status.st_size != size_ || modified_ns != modified_ns_)
+  if (status.st_size != size_ || nanoseconds(status.st_mtim) != modified_ns_)
     throw std::runtime_error(kChanged);
+  return std::rotl(uint64_t{status.st_ino}, 32) ^ nanoseconds(status.st_ctim);
+}
+
+// Whole sectors, as the descriptor may be set to read directly.
+uint64_t SourceFile::sample(int descriptor) const {
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
+  const std::shared_ptr<uint8_t> sector = allocate(kSector, kSector);
+  std::string bytes;
+  for (int64_t index = 0; index < kSamples; ++index) {
+    const int64_t offset = size_ / (2 * kSamples) * (2 * index + 1) / kSector * kSector;
+    const size_t length = std::min(kSector, size_ - offset);
+    if (const int error = fill(descriptor, sector.get(), offset, length, kSector)) fail(error);
+    bytes.append(sector.get(), sector.get() + length);
+  }
+  return std::hash<std::string>{}(bytes);
 }
 
 // To a user who may not write the file, the kernel shows every page as cached: even those past the

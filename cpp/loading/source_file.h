@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -21,9 +22,13 @@ enum class Caching : uint8_t {
 // A file of weights. It is copied and never mapped, so a failing disk or a file that shrinks gives
 // an error and no SIGBUS. No descriptor stays open, as a model may have hundreds of shards.
 // Failures throw std::runtime_error.
+//
+// The file is the same while its size and modification time are. Its inode number is only a hint,
+// since exFAT, FUSE, CIFS and overlays may number a file anew: when that or its change time moves,
+// samples of its bytes tell it from another file of the same size and date.
 class SourceFile {
  public:
-  SourceFile(std::string path, uint64_t inode, int64_t size, int64_t modified_ns);
+  SourceFile(std::string path, int64_t size, int64_t modified_ns);
 
   // Any thread may call it. The bytes are those that the file had when it was first seen.
   std::shared_ptr<const uint8_t> read(int64_t offset, size_t length, Caching caching);
@@ -35,13 +40,17 @@ class SourceFile {
  private:
   // Throws unless the descriptor is of this file, unchanged.
   void check(int descriptor) const;
+  // A digest of the inode number and the change time. Throws if the size or the date differs.
+  uint64_t hint_of(int descriptor) const;
+  uint64_t sample(int descriptor) const;
   bool is_cached(int descriptor, int64_t offset, size_t length) const;
   void note_read(int descriptor, int64_t offset, size_t length, bool drop);
 
   std::string path_;
-  uint64_t inode_;
   int64_t size_;
   int64_t modified_ns_;
+  uint64_t sample_ = 0;
+  mutable std::atomic<uint64_t> hint_ = 0;  // under which the samples last matched
   std::mutex noting_;
   std::unordered_map<int64_t, int64_t> bytes_read_;  // of each stretch that is partly read
 };

@@ -37,10 +37,10 @@ class WeightFile:
         if not stat.S_ISREG(status.st_mode):
             raise ModelError("not a regular file")
         self.size = status.st_size
-        identity = (status.st_ino, status.st_size, status.st_mtime_ns)
-        self._source = _native.SourceFile(os.fsencode(self.path), *identity)
         if not self.size:
             raise ModelError("the file is empty")
+        with self._reporting():
+            self._source = _native.SourceFile(os.fsencode(self.path), self.size, status.st_mtime_ns)
         start = self.read(0, min(self.size, 256)).tobytes()
         for mark, what in _IMPOSTORS.items():
             if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(mark):

@@ -130,12 +130,35 @@ def replace_by_a_twin(path):
     twin.replace(path)
 
 
+def refill(path):
+    """With other weights after the same header, and the same size and date."""
+    status = path.stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # a clock may not have ticked yet
+        with path.open("r+b") as file:
+            file.seek(8192)
+            file.write(b"\x55" * (status.st_size - 8192))
+        os.utime(path, ns=(0, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("caching", _native.Caching)
+@pytest.mark.parametrize("change", [replace_by_a_twin, lambda path: path.chmod(0o400)])
+def test_the_same_bytes_are_read_under_any_inode_number(path, change, caching):
+    """exFAT, FUSE and CIFS number a file anew once the kernel has forgotten it."""
+    whole, file, context = path.read_bytes(), WeightFile(path), copy_context()
+    context.run(CACHING.set, caching)
+    change(path)
+    assert context.run(file.read, 5, 70_000).tobytes() == whole[5:70_005]
+    change(path)
+    assert file.read_each([64], 32).tobytes() == whole[64:96]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (overwrite, "changed or replaced"),
         (lambda path: os.truncate(path, 100), "changed or replaced"),
-        (replace_by_a_twin, "changed or replaced"),
+        (refill, "changed or replaced"),
+        (lambda path: (replace_by_a_twin(path), refill(path)), "changed or replaced"),
         (lambda path: (path.unlink(), os.mkfifo(path)), "changed or replaced"),
         (Path.unlink, "removed"),
     ],
