@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime.backends.common.hardware import sharing_pools
 from runtime.backends.common.options import BackendOptions
@@ -75,6 +75,19 @@ def chat_template(
     fallback = built_in_template(checkpoint.architecture, tokens)
     metadata = with_mended_template(checkpoint.metadata)
     return ChatTemplate.from_metadata(metadata, tokenizer, source, fallback)
+
+
+class _Drafting(NamedTuple):
+    """What an MTP head or a draft model asks of the model, from the headers alone."""
+
+    model: Graph
+    options: BackendOptions  # a draft model's
+    reserve: int = 0  # or the model's experts might take all the memory
+    gpu_reserve: int = 0
+    lookbacks: Mapping[str, int] | None = None
+    choice: HeadChoice | None = None
+    headed: Headed | None = None
+    draft: Graph | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +178,7 @@ class Loader:
 
         `lookbacks` are those of the outputs that a draft head takes.
         """
-        graph = graph if self.all_rows else trimmed(graph, lookbacks)
+        graph = self._needed_rows(graph, lookbacks)
         options = replace(
             self.backend_options(),
             experts_late=experts_late,
@@ -200,30 +213,21 @@ class Loader:
         template = chat_template(checkpoint, tokenizer, source)
         inputs = Inputs(graph.embedding_width, {a.name: a.digest() for a in checkpoint.adapters})
         draft = self._draft(checkpoint, progress)
-        choice = self._head_choice(checkpoint, draft)
-        draft_graph = build_graph(draft) if draft and not (choice or holds_head(draft)) else None
-        headed = choice.wire(checkpoint, graph) if choice else None
-        graph = headed.graphs.model if headed else graph
+        drafting = self._drafting(checkpoint, graph, draft)
+        graph, choice, headed = drafting.model, drafting.choice, drafting.headed
         files = (checkpoint, draft) if draft and headed else (checkpoint,)
         identity = self._identity(*files) if self.disk_cache else None
-        drafting = self._draft_options()
-        host_reserve = headed.plan.reserve if headed else 0
-        if draft_graph:  # or the model's experts might take all the memory
-            context = MemoryPlan(graph, self.backend_options()).context
-            options = replace(drafting, context=min(context, draft_graph.context_length))
-            host_reserve = MemoryPlan(draft_graph, options).total().total
         with ExitStack() as on_failure, sharing_pools():
-            taken, reserve = (headed.graphs.lookbacks, headed.gpu_reserve) if headed else (None, 0)
             backend = self.backend(
                 graph,
                 progress,
                 experts_late=True,
-                lookbacks=taken,
-                gpu_reserve=reserve,
-                reserve=host_reserve,
+                lookbacks=drafting.lookbacks,
+                gpu_reserve=drafting.gpu_reserve,
+                reserve=drafting.reserve,
             )
             on_failure.callback(backend.close)
-            drafter = self._drafter(draft_graph, drafting, backend, progress)
+            drafter = self._drafter(drafting.draft, drafting.options, backend, progress)
             head = choice.open(headed.graphs, backend, progress) if choice and headed else None
             speculator = None
             if drafter or head:
@@ -251,13 +255,32 @@ class Loader:
             checkpoint.path.absolute().name,
         )
 
-    def headed(self, model: Checkpoint, graph: Graph) -> Headed | None:
-        """With the MTP head that would draft. A draft that is not here is not fetched."""
-        is_here = self.model_draft and Path(self.model_draft).expanduser().exists()
-        if self.model_draft and not is_here:
-            return None
-        choice = self._head_choice(model, self._draft(model, None))
-        return choice.wire(model, graph) if choice else None
+    def beside_drafter(
+        self, model: Checkpoint, graph: Graph
+    ) -> tuple[Graph, BackendOptions, Headed | None]:
+        """What the model is planned from, and any head. A draft that is not here is not fetched."""
+        if self.model_draft and not Path(self.model_draft).expanduser().exists():
+            return self._needed_rows(graph), self.backend_options(), None
+        drafting = self._drafting(model, graph, self._draft(model, None))
+        options = replace(
+            self.backend_options(), reserve=drafting.reserve, gpu_reserve=drafting.gpu_reserve
+        )
+        return self._needed_rows(drafting.model, drafting.lookbacks), options, drafting.headed
+
+    def _drafting(self, model: Checkpoint, graph: Graph, draft: Checkpoint | None) -> _Drafting:
+        choice, options = self._head_choice(model, draft), self._draft_options()
+        if choice and (headed := choice.wire(model, graph)):
+            graphs, reserves = headed.graphs, (headed.plan.reserve, headed.gpu_reserve)
+            return _Drafting(graphs.model, options, *reserves, graphs.lookbacks, choice, headed)
+        if choice or not draft or holds_head(draft):
+            return _Drafting(graph, options)
+        small = self._needed_rows(build_graph(draft))
+        context = min(MemoryPlan(graph, self.backend_options()).context, small.context_length)
+        reserve = MemoryPlan(small, replace(options, context=context)).total().total
+        return _Drafting(graph, options, reserve, draft=small)
+
+    def _needed_rows(self, graph: Graph, lookbacks: Mapping[str, int] | None = None) -> Graph:
+        return graph if self.all_rows else trimmed(graph, lookbacks)
 
     def _head_choice(self, model: Checkpoint, draft: Checkpoint | None) -> HeadChoice | None:
         """None if no MTP head is to draft. `draft` is the file that -md names."""
@@ -326,7 +349,6 @@ class Loader:
     ) -> Drafter | None:
         if graph is None:
             return None if self.speculate in ("off", "mtp") else Lookup()
-        graph = graph if self.all_rows else trimmed(graph)
         options = replace(options, context=min(target.context, graph.context_length))
         return DraftModel(open_backend(graph, options, progress), target.vocab_size)
 

@@ -34,6 +34,7 @@ def main() -> int:
         "Only the model's headers are read, also from Hugging Face.",
     )
     flags.add_model_flags(parser)
+    flags.add_draft_flags(parser)
     loader = flags.loader_from(flags.parse(parser), several_adapters=True)
     found, preview = _examine(loader)
 

@@ -172,11 +172,16 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("--yarn-orig-ctx", type=at_least(1), metavar="N", help="the context that YaRN extends")
 
 
-def add_reply_flags(parser: ArgumentParser) -> None:
-    """For the commands that generate. Those that measure take no short cuts."""
-    add = parser.add_argument_group("speculation and the disk cache").add_argument
+def add_draft_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("speculation").add_argument
     add("--speculate", choices=SPECULATION, help="default: auto, the best source of guesses")
     add("-md", "--model-draft", metavar="MODEL", help="a small model, or an MTP head")
+
+
+def add_reply_flags(parser: ArgumentParser) -> None:
+    """For the commands that generate. Those that measure take no short cuts."""
+    add_draft_flags(parser)
+    add = parser.add_argument_group("disk cache").add_argument
     add(
         "--disk-cache",
         type=float,

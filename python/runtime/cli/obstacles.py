@@ -77,13 +77,12 @@ def examine(loader: Loader, path: Path) -> Findings:
         found.graph = _wire(found.checkpoint, found)
         _check_text(found.checkpoint, found)
     if whole and (graph := found.graph):
-        found.plan = found.attempt(lambda: plan_backend(graph, loader.backend_options()))
+        beside = found.attempt(lambda: loader.beside_drafter(whole, graph))
+        planned, options, headed = beside or (graph, loader.backend_options(), None)
+        found.plan = found.attempt(lambda: plan_backend(planned, options))
+        found.head = headed.plan if headed else None
     if found.plan:
         found.attempt(found.plan.check)
-        if whole and graph and not found.obstacles:
-            headed = found.attempt(lambda: loader.headed(whole, graph))
-            if headed:
-                found.plan, found.head = headed.plan.model, headed.plan
     elif not loader.quantize:
         found.attempt(lambda: _check_size(path))
     return found

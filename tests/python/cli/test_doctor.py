@@ -1,14 +1,19 @@
 import re
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
+
+import pytest
 
 from runtime.backends.common import options
 from runtime.backends.common.hardware import isa_name
 from runtime.cli.doctor import describe_machine, find_gpus, main
+from runtime.loader import Loader
 from runtime.machine import read_machine
 from support.machine_tree import write_machine
 from support.on_disk import hold_only
+from support.synthetic import write_header
 from support.tiny_deepseek41 import write_folder
 from support.tiny_models import tiny_model
 
@@ -77,3 +82,19 @@ def test_it_says_what_stays_on_disk_and_how_fast_that_is(command, known_limits, 
     result = command(main, "-m", tiny_model("qwen3moe").folder)
     assert re.search(r"\d+% of the experts on disk \(at .* GB/s, about .* tokens/s", result.out)
     assert result.status == 0 and "predicted decode" not in result.out
+
+
+@pytest.mark.parametrize("drafter", ["head", "model"])
+def test_the_share_on_disk_is_that_of_a_load(drafter, command, known_limits, monkeypatch, tmp_path):
+    sizes = {"hidden": 512, "heads": 2, "vocab": 320, "dense_ff": 64, "experts": 16}
+    path = write_header(tmp_path / "m.gguf", "v2-lite", layers=16, **sizes, mtp=drafter == "head")
+    draft = None
+    if drafter == "model":
+        draft = write_header(tmp_path / "draft.gguf", "v2-lite", layers=2, **sizes)
+    small = replace(read_machine(), available_memory=240 << 20)
+    monkeypatch.setattr(options, "read_machine", lambda: small)
+    flags = ["-m", path, "-t", 1, "-c", 256, "--device", "cpu", *["-md", draft] * bool(draft)]
+    [told] = re.findall(r"\d+% of the experts on disk", command(main, *flags).out)
+    loader = Loader(model=path, model_draft=draft, threads=1, context=256, device="cpu")
+    with closing(loader.responder().engine) as engine:
+        assert told in engine.backend.describe() and (draft or engine._head)

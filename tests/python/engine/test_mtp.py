@@ -329,9 +329,8 @@ def test_a_head_never_stops_a_model_whose_experts_stay_on_disk(device, tmp_path,
             plan_backend(graph, options).check()
         except ModelError:
             continue
-        if headed := loader.headed(checkpoint, graph):
-            beside = replace(options, reserve=headed.plan.reserve, gpu_reserve=headed.gpu_reserve)
-            plan_backend(headed.graphs.model, beside).check()
+        planned, beside, headed = loader.beside_drafter(checkpoint, graph)
+        plan_backend(planned, beside).check()
         has_head.add(bool(headed))
     assert has_head == {False, True}
 
