@@ -24,7 +24,8 @@ def isa_name() -> str:
 @contextmanager
 def sharing_pools() -> Iterator[None]:
     """Models that are opened within it, and take turns, run on the same threads."""
-    token = _shared_pools.set({})
+    outer = _shared_pools.get()
+    token = _shared_pools.set({} if outer is None else outer)
     try:
         yield
     finally:

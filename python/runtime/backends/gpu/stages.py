@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from runtime.backends.common.hardware import sharing_pools
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.common.pools import pool_number, shared_pools
 from runtime.backends.common.store import WeightStore
@@ -94,7 +95,7 @@ class StagedBackend:
     ) -> None:
         self.on_loading: Progress | None = None
         self.plan, self.stages = plan, list[HybridBackend]()
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, sharing_pools():
             for device in devices:
                 cleanup.enter_context(closing(device))
             plan.check()

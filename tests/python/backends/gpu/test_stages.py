@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime import LLM, ModelError
+from runtime import LLM, ModelError, _native
 from runtime.backends import devices
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.gpu.device import Device
@@ -26,6 +26,15 @@ from support.tiny_models import tiny_model
 def twice(request):
     open_device(request.param).close()
     return f"{request.param},{request.param}"
+
+
+def test_stages_share_the_pool_that_leaves_a_cpu_too(monkeypatch, machine_with):
+    monkeypatch.setattr("runtime.backends.gpu.experts.host._MIN_SPARING_TEAM", 2)
+    sizes, start = [], _native.Pool
+    monkeypatch.setattr(_native, "Pool", lambda *a: sizes.append(len(a[0][0])) or start(*a))
+    options = BackendOptions(device="hybrid-cpu,hybrid-cpu", context=64, machine=machine_with([2]))
+    devices.open_backend(tiny_graph("v3"), options).close()
+    assert sizes == [2, 1]
 
 
 @pytest.mark.parametrize("name", ["v3", "gpt-oss"])
