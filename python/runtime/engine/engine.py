@@ -5,6 +5,7 @@ reader takes the steps itself, for everyone, unless another thread is already do
 readers in an event loop need a thread of the engine's own.
 """
 
+import atexit
 import os
 import threading
 import time
@@ -79,12 +80,15 @@ class Engine:
         self._totals: Counter[str] = Counter()
         self._finished: Counter[FinishReason] = Counter()
         self._changed = threading.Condition()  # guards all state; never held across a step
-        self._stepping = False
+        self._stepping: int | None = None  # the thread that is in a step
+        self._exiting: int | None = None  # the thread that is ending the program
         self._closed = False
         self._thread: threading.Thread | None = None
         self._process = os.getpid()
         if isinstance(backend, LoadsLate):
             backend.on_loading = partial(Engine._while_loading, weakref.proxy(self))
+        self._at_exit = partial(Engine._hold_other_threads, weakref.ref(self))
+        atexit.register(self._at_exit)
 
     def submit(self, request: Request, *, has_place: bool = False) -> Job:
         """Raises ValueError or QueueFullError before any work. Read the job out, or cancel it.
@@ -115,7 +119,7 @@ class Engine:
         self._refuse_if_forked()
         while True:
             with self._changed:
-                while not (ready := any(job.has_update for job in jobs)) and self._stepping:
+                while not (ready := any(job.has_update for job in jobs)) and self._must_wait:
                     self._changed.wait()
                 if ready:
                     return
@@ -150,24 +154,7 @@ class Engine:
     def stats(self) -> Stats:
         self._refuse_if_forked()
         with self._changed:
-            scheduler, pool = self._scheduler, self._scheduler.pool
-            return Stats(
-                running=len(scheduler.running),
-                waiting=len(scheduler.waiting),
-                pages=pool.count,
-                pages_in_use=pool.count - pool.available,
-                pages_cached=pool.idle,
-                steps=self._totals["steps"],
-                prompt_tokens=self._totals["prompt"],
-                cached_tokens=self._totals["cached"],
-                prefilled_tokens=self._totals["prefilled"],
-                restored_tokens=self._totals["restored"],
-                generated_tokens=self._totals["generated"],
-                drafted_tokens=self._totals["drafted"],
-                accepted_tokens=self._totals["accepted"],
-                preemptions=scheduler.preemptions,
-                finished=dict(self._finished),
-            )
+            return Stats.of(self._scheduler, self._totals, self._finished)
 
     def close(self) -> None:
         """Fails the jobs that are left, waits for the step and the disk, and frees the model."""
@@ -178,6 +165,7 @@ class Engine:
                 if self._closed:
                     return
                 self._closed = True
+                atexit.unregister(self._at_exit)
                 for job in list(self._jobs.values()):
                     self._end(job, "error", ValueError("the model is closed"))
                 self._changed.notify_all()
@@ -199,6 +187,18 @@ class Engine:
     def _is_forked(self) -> bool:
         return os.getpid() != self._process
 
+    @property
+    def _must_wait(self) -> bool:
+        return bool(self._stepping) or self._exiting not in (None, threading.get_ident())
+
+    @staticmethod
+    def _hold_other_threads(reference: "weakref.ref[Engine]") -> None:
+        """A daemon thread that came out of a step after the interpreter had gone would abort."""
+        if (engine := reference()) and not engine._is_forked:
+            with engine._changed:
+                engine._exiting = threading.get_ident()
+                engine._changed.wait_for(lambda: not engine._stepping)
+
     def _refuse_if_forked(self) -> None:
         if self._is_forked:
             raise ValueError("a loaded model's threads do not survive fork()")
@@ -207,6 +207,8 @@ class Engine:
         """A step may wait minutes for a disk. It is given up if that costs nobody else a reply."""
         if self._closed:
             raise ValueError("the model is closed")
+        if self._exiting not in (None, self._stepping):
+            raise SystemExit  # which ends a thread quietly
         if len(self._jobs) <= 1:
             allow_interrupt()
 
@@ -222,7 +224,7 @@ class Engine:
     def _serve(self) -> None:
         while True:
             with self._changed:
-                while not self._closed and (self._stepping or not self._scheduler.has_work):
+                while not self._closed and (self._must_wait or not self._scheduler.has_work):
                     self._changed.wait()
                 if self._closed:
                     return
@@ -231,9 +233,9 @@ class Engine:
     def _try_step(self) -> None:
         with DeferredInterrupt():
             with self._changed:
-                if self._stepping or self._closed:
+                if self._must_wait or self._closed:
                     return
-                self._stepping = True
+                self._stepping = threading.get_ident()
             try:
                 self._step()
             except BaseException as error:
@@ -242,7 +244,7 @@ class Engine:
                     raise
             finally:
                 with self._changed:
-                    self._stepping = False
+                    self._stepping = None
                     self._scheduler.drop_ended()
                     self._changed.notify_all()
 
