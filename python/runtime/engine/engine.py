@@ -33,8 +33,9 @@ from runtime.graph.backend import (
     HasOutputs,
     LoadsLate,
     PagedCache,
-    PartlyFailedError,
+    SpoiledCacheError,
     max_draft,
+    outcome_of,
 )
 from runtime.interrupts import DeferredInterrupt, allow_interrupt
 
@@ -270,12 +271,8 @@ class Engine:
                 self._decode_alone(jobs[sequence], chunk)
                 return
         batch, started = build_batch(list(chunks.values())), time.perf_counter()
-        failed: dict[Sequence, BaseException] = {}
-        try:
-            logits = self.backend.step(batch)
-        except PartlyFailedError as partly:
-            logits, sequences = partly.results, list(chunks)
-            failed = {sequences[index]: error for index, error in partly.errors.items()}
+        logits, errors = outcome_of(self.backend.step, batch)
+        failed = {sequence: errors[at] for at, sequence in enumerate(chunks) if at in errors}
         if speculator:
             speculator.costs.observe(len(chunks), len(batch.tokens), time.perf_counter() - started)
         if self._head:
@@ -296,8 +293,7 @@ class Engine:
             self._totals["steps"] += 1
             for (sequence, chunk), outcomes in zip(chunks.items(), choices, strict=True):
                 if sequence in failed:
-                    self._scheduler.spoil(sequence)
-                    self._end(jobs[sequence], "error", failed[sequence])
+                    self._spoil(jobs[sequence], failed[sequence])
                     continue
                 known, accepted = len(chunk.tokens) - chunk.drafted, len(outcomes) - 1
                 self._totals["prefilled"] += known * (chunk.past < jobs[sequence].prompt_length)
@@ -318,7 +314,10 @@ class Engine:
         alone, spare_rows = {sequence: chunk}, self.backend.chunk - 1
         while True:
             started = time.perf_counter()
-            logits, stop = self.backend.step(batch), stop + 1
+            (logits, errors), stop = outcome_of(self.backend.step, batch), stop + 1
+            if errors:
+                with self._changed:
+                    return self._spoil(job, errors[0])
             durations.append(time.perf_counter() - started)
             if self._head:
                 self._head.follow(alone, batch)
@@ -386,16 +385,15 @@ class Engine:
             self._totals["cached"] += job.sequence.cached_tokens
         job.notify()
 
+    def _spoil(self, job: Job, error: BaseException) -> None:
+        self._scheduler.spoil(job.sequence)
+        self._end(job, "error", error)
+
     def _recover(self, error: BaseException) -> None:
-        """After a failed step the cache cannot be trusted: its users fail, and it starts empty."""
+        """After a failed step the cache starts empty. Its users fail, unless they can go again."""
         if not isinstance(error, Exception):
             error = RuntimeError(f"the step was cut short by {type(error).__name__}")
         with self._changed:
-            for sequence in list(self._scheduler.running):
-                if job := self._jobs.get(sequence):
+            for sequence in self._scheduler.restart(PagePool(self._pages), self._empty_states()):
+                if (job := self._jobs.get(sequence)) and not isinstance(error, SpoiledCacheError):
                     self._end(job, "error", error)
-            self._scheduler.running.clear()
-            if self._disk:
-                self._disk.abandon()
-            self._scheduler.pool = PagePool(self._pages)
-            self._scheduler.states = self._empty_states()

@@ -116,6 +116,14 @@ class Scheduler:
         self._release(sequence)
         self.waiting.insert(0, sequence)
 
+    def restart(self, pool: PagePool, states: StatePool | None) -> list[Sequence]:
+        """With an empty cache. Gives those that were running, which now wait before the rest."""
+        if self._disk:
+            self._disk.abandon()
+        self.waiting[:0] = stopped = list(self.running)
+        self.pool, self.states, self.running = pool, states, {}
+        return stopped
+
     def adopt_state(self, sequence: Sequence) -> None:
         """Its slot now holds the state after its table's tokens, though no step put it there."""
         assert self.states and sequence.track

@@ -1,7 +1,7 @@
 """What the engine needs from anything that runs a graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from runtime import _native
@@ -143,6 +143,23 @@ class PartlyFailedError(ModelError):
         super().__init__(str(next(iter(errors.values()))))
         self.errors = errors  # by a sequence's place in the batch
         self.results = results
+
+
+def outcome_of(
+    step: Callable[[Batch], Floats], batch: Batch
+) -> tuple[Floats, dict[int, BaseException]]:
+    """Its results, and the errors of the sequences that failed."""
+    try:
+        return step(batch), {}
+    except PartlyFailedError as partly:
+        return partly.results, partly.errors
+
+
+class SpoiledCacheError(ModelError):
+    """A step that had returned turns out to have lacked weights, so no cached page is trusted.
+
+    When the texts are computed again, a read that still fails does so in its own step.
+    """
 
 
 def likeliest(logits: Floats) -> tuple[int, float]:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from dataclasses import replace
 
 import gguf
@@ -9,15 +10,18 @@ import numpy as np
 import pytest
 
 from runtime.backends.common import tables
+from runtime.backends.common.readers import Readers
 from runtime.conversion import quantized, save_gguf
 from runtime.errors import ModelError
 from runtime.families import build_graph
 from runtime.graph.row_formats import ROW_FORMATS
 from runtime.loader import Loader
 from runtime.locate import open_checkpoint
+from runtime.machine import read_machine
 from support.backend_runs import batch_of, feed, opened
 from support.tiny_deepseek41 import write_folder
 from support.tiny_models import tiny_model
+from support.watched_experts import Picking
 
 TABLE = "per_layer_token_embd.weight"
 TOKENS = np.random.default_rng(0).integers(260, size=70)
@@ -39,17 +43,16 @@ def file(folder):
 def test_rows_are_those_of_the_whole_table(source, piece, request, monkeypatch):
     monkeypatch.setattr(tables, "_VALUES_PER_PIECE", piece)
     graph = build_graph(open_checkpoint(request.getfixturevalue(source)))
-    inputs, whole = tables.TableInputs(graph.inputs.values(), 4), graph.tables[0].floats()
+    readers, seen = Readers(read_machine().plan_teams(1)), []
+    inputs, whole = tables.TableInputs(graph.inputs.values(), 4, readers), graph.tables[0].floats()
     for cuts in [(0, 63), (0, 1)], [(63, 70), (1, 2)]:
         chunks = [
             (TOKENS[a:b], a, pages) for (a, b), pages in zip(cuts, ([3, 0], [1, 2]), strict=True)
         ]
-        with inputs.added_to(batch_of(*chunks)) as batch:
-            for name, op in graph.inputs.items():
-                rows = np.vstack([op.rows(TOKENS)[a:b] for a, b in cuts])
-                np.testing.assert_array_equal(
-                    batch.inputs[name], whole[rows].reshape(len(rows), -1)
-                )
+        inputs.step(batch_of(*chunks), seen.append)
+        for name, op in graph.inputs.items():
+            rows = np.vstack([op.rows(TOKENS)[a:b] for a, b in cuts])
+            np.testing.assert_array_equal(seen[-1].inputs[name], whole[rows].reshape(len(rows), -1))
 
 
 class Spy:
@@ -77,6 +80,16 @@ def test_a_step_announces_all_its_rows_and_nothing_loads_a_table(name, count, de
         spy.calls.clear()  # of any warm-up
         assert np.isfinite(feed(backend, TOKENS[:3])).all()
     assert spy.calls == ["announce"] * count + ["gather"] * count
+
+
+def test_long_reads_share_the_back_end_s_readers(monkeypatch):
+    monkeypatch.setattr(tables, "_VALUES_PER_PIECE", 32)
+    model, threads = Picking(), set()
+    monkeypatch.setattr(tables, "_fill", lambda _: threads.add(threading.current_thread()))
+    with opened(model.graph) as backend:
+        for _ in range(5):
+            feed(backend, TOKENS % 6)
+    assert 0 < len(threads) <= 4 and threading.current_thread() not in threads
 
 
 def test_quantizing_at_load_leaves_a_table_alone(folder):

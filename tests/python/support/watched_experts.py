@@ -1,4 +1,4 @@
-"""A small model whose reads of experts can be seen, delayed and made to fail."""
+"""Small models whose reads can be seen, delayed and made to fail."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from runtime.errors import ModelError
 from runtime.graph import ops
 from runtime.graph.reference import Reference
 from support.backend_runs import opened
-from support.random_graphs import Blocks, ending_in
+from support.random_graphs import Blocks, ending_in, floats, graph_to
 
 COUNT, USED, WIDTH, LAYERS = 24, 2, 64, 4
 
@@ -48,3 +48,33 @@ class Watched:
         routes = (np.vstack(rows) for op, rows in values if isinstance(op, ops.Route))
         picks = (shares.any(axis=0).nonzero()[0].tolist() for shares in routes)
         return {(layer, e) for layer, experts in enumerate(picks) for e in experts}
+
+
+class Picking:
+    """Of six tokens. Token n reads row n of a table, and picks expert n in every layer."""
+
+    def __init__(self, broken_layer=0):
+        self.mend()
+        self.failures, blocks = 0, Blocks()
+        picks = ops.Embed(floats(np.arange(6)[:, None]), main=False)
+        table = self._failing(blocks.matrix(6, 32), 1, lambda: self.bad_rows)
+        x = blocks.embed(32, 6) + ops.Lookup("table", 32, table)
+        for layer in range(LAYERS):
+            x += blocks.attention(blocks.norm(x), 4, 2)
+            experts = blocks.experts(blocks.norm(x), 32, top_k=1, picks=picks)
+            down = self._failing(experts.down, 32, lambda: self.bad_experts)
+            x += replace(experts, down=down) if layer == broken_layer else experts
+        self.logits = ops.Linear(ops.OutputRows(x), blocks.matrix(6, 32))
+        self.graph = graph_to(self.logits, hidden=x)
+
+    def mend(self):
+        self.bad_rows, self.bad_experts = set(), set()
+
+    def _failing(self, weight, height, bad):
+        def read(start, stop):
+            if bad() & set(range(start // height, -(-stop // height))):
+                self.failures += 1
+                raise ModelError("Input/output error")
+            return weight.read(start, stop)
+
+        return replace(weight, read=read)

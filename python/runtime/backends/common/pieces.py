@@ -1,10 +1,12 @@
-"""Cuts a batch into pieces that follow each other through the stages."""
+"""Cuts a batch into pieces that follow each other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from runtime.graph import Batch
+from runtime.graph.backend import PartlyFailedError, outcome_of
+from runtime.graph.weight import Floats
 
 
 def in_pieces(batch: Batch, max_rows: int) -> Iterator[Batch]:
@@ -26,6 +28,40 @@ def in_pieces(batch: Batch, max_rows: int) -> Iterator[Batch]:
             stop = int(guesses[cut] if guesses[cut] > start else ends[cut])
         yield _piece(batch, start, stop)
         start = stop
+
+
+class PiecedSteps:
+    """Takes a step in pieces, and keeps the graph's later outputs for the whole of it."""
+
+    def __init__(self, later_outputs: Sequence[str]) -> None:
+        self._names = later_outputs
+        self.outputs: dict[str, Floats] = {}  # empty unless the latest step was cut
+
+    def step(
+        self,
+        batch: Batch,
+        max_rows: int,
+        step: Callable[[Batch], Floats],
+        output: Callable[[str, Batch], Floats],
+    ) -> Floats:
+        self.outputs = {}
+        if len(batch.tokens) <= max_rows:
+            return step(batch)
+        parts, errors, start = [], dict[int, BaseException](), 0
+        for piece in in_pieces(batch, max_rows):
+            results, failed = outcome_of(step, piece)
+            parts.append([results.copy(), *(output(name, piece) for name in self._names)])
+            errors |= {sequence_at(batch, start) + at: error for at, error in failed.items()}
+            start += len(piece.tokens)
+        results, *later = map(np.concatenate, zip(*parts, strict=True))
+        self.outputs = dict(zip(self._names, later, strict=True))
+        if errors:
+            raise PartlyFailedError(errors, results)
+        return results
+
+
+def sequence_at(batch: Batch, row: int) -> int:
+    return int(batch.offsets.searchsorted(row, side="right")) - 1
 
 
 def _piece(batch: Batch, start: int, stop: int) -> Batch:

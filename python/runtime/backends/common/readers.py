@@ -14,9 +14,9 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
+from typing import Protocol
 
 from runtime._native import Caching
-from runtime.backends.common.loading import Piece
 from runtime.errors import ModelError
 from runtime.graph.weight import CACHING
 from runtime.machine import Team
@@ -31,6 +31,17 @@ _MIN_THREADS, _MAX_THREADS = 4, 16  # for a team
 
 def reader_count(team: Team) -> int:
     return min(_MAX_THREADS, max(_MIN_THREADS, len(team.workers)))
+
+
+class Piece(Protocol):
+    """What one thread reads at a time."""
+
+    @property
+    def team(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def load(self, join: Callable[[int], None]) -> None:
+        """`join` moves the thread to a team."""
 
 
 class Job:
@@ -57,6 +68,7 @@ class Readers:
         self.lock = threading.RLock()
         self.ended = threading.Condition(self.lock)  # of any job
         self.caching = Caching.KEEP
+        self.team_count = len(teams)
         self.promised = 0  # bytes of memory that experts are yet to take
         self._cpus = [{cpu for cpus in team.workers for cpu in cpus} for team in teams]
         turns = range(max(map(reader_count, teams)))
@@ -131,6 +143,18 @@ class Readers:
             with self.lock:
                 self.ended.wait_for(have_ended, _SECONDS_BETWEEN_TICKS)
             tick()
+
+    def run(self, job: Job, tick: Callable[[], None] = lambda: None) -> None:
+        """Ahead of other work and to its end. Raises what a piece or `tick` raised."""
+        try:
+            with self.lock:
+                self.submit(job)
+            self.wait([job], tick)
+        finally:
+            with self.lock:
+                self.cancel(job, InterruptedError())
+        if job.error:
+            raise job.error
 
     def stop(self) -> None:
         """Takes no lock, so a finalizer may call it."""

@@ -67,19 +67,10 @@ class WeightStore:
 
     def _read(self, bands: list[Band], progress: Progress | None) -> None:
         job = Job(piece for band in bands for piece in band.pieces(range(len(band.matrices))))
-        if not (total := sum(piece.nbytes for piece in job.waiting)):
-            return
-        try:
-            with self.readers.lock:
-                self.readers.submit(job)
-            self.readers.wait(
-                [job], lambda: progress("Loading", job.bytes_done, total) if progress else None
+        if total := sum(piece.nbytes for piece in job.waiting):
+            self.readers.run(
+                job, lambda: progress("Loading", job.bytes_done, total) if progress else None
             )
-        finally:
-            with self.readers.lock:
-                self.readers.cancel(job, InterruptedError())
-        if job.error:
-            raise job.error
 
 
 def reserve(part: Slice, arena: _native.Arena) -> _native.Matrix:

@@ -6,6 +6,7 @@ from typing import Any
 from runtime import _native
 from runtime.backends.common.late.supply import LateExperts
 from runtime.backends.common.pools import pool_number
+from runtime.backends.common.readers import Readers
 from runtime.backends.common.slices import Slice
 from runtime.backends.common.store import WeightStore
 from runtime.backends.common.tuning import tune
@@ -103,7 +104,7 @@ class Assembly:
 
 def assemble(
     plan: MemoryPlan, graph: Graph, progress: Progress | None, experts_late: bool = False
-) -> tuple[_native.Program, Assembly, OpenPorts, LateExperts | None, str]:
+) -> tuple[_native.Program, Assembly, OpenPorts, LateExperts | None, Readers, str]:
     """The last is a digest of the caches' scales."""
     store = WeightStore(plan.machine, plan.teams, graph.weights)
     late = None
@@ -124,7 +125,7 @@ def assemble(
     ports = OpenPorts(plan.spec.ports, built.real)
     if late:
         late.start(experts_late, progress)
-    return program, built, ports, late, scales
+    return program, built, ports, late, store.readers, scales
 
 
 def _warn_if_denied(pool: _native.Pool, arenas: list[_native.Arena]) -> None:

@@ -37,7 +37,6 @@ class CpuBackend:
         plan.check()
         self.vocab_size = graph.vocab_size
         self._result_width = next(iter(graph.outputs.values())).width
-        self._tables = TableInputs(graph.inputs.values(), plan.pools[0].pages)
         self._tiers = plan.spec.tiers()
         self._latest: Tiered | None = None
         self.chunk = plan.chunk
@@ -47,11 +46,12 @@ class CpuBackend:
         self.state_count = plan.state_count
         self._program: _native.Program | None = None
         try:
-            self._program, built, self._ports, self._late, scales = assemble(
+            self._program, built, self._ports, self._late, readers, scales = assemble(
                 plan, graph, progress, options.experts_late
             )
         except MemoryError:
             raise ModelError(f"the system refused to map {plan.total()}") from None
+        self._tables = TableInputs(graph.inputs.values(), plan.pools[0].pages, readers)
         self._outlook = outlook(graph, plan.share_on_disk)
         self.matrices = built.matrices  # which an MTP head may borrow
         self._images = [
@@ -70,16 +70,18 @@ class CpuBackend:
         )
 
     def step(self, batch: Batch) -> Floats:
-        with self._tables.added_to(batch) as whole:
-            self._latest = in_tiers(whole, self._tiers)
-            if not self._late or self._late.is_complete:
-                return self._step(self._latest.batch)
-            with self._late.step(self.on_loading):
-                results = self._step(self._latest.batch)
-        return self._late.checked(batch, results, self._latest.rows)
+        return self._tables.step(batch, self._checked_step)
 
     def load_state(self) -> LoadState:
         return late.cache.state() if (late := self._late) else LoadState()
+
+    def _checked_step(self, batch: Batch) -> Floats:
+        self._latest = in_tiers(batch, self._tiers)
+        if not self._late or self._late.is_complete:
+            return self._step(self._latest.batch)
+        with self._late.step(self.on_loading):
+            results = self._step(self._latest.batch)
+        return self._late.checked(batch, results, self._latest.rows)
 
     def _step(self, batch: Batch) -> Floats:
         program, ports = self._running(), self._ports

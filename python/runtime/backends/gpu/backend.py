@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from runtime import _native
 from runtime.backends.common.late.room import outlook
 from runtime.backends.common.late.supply import LateExperts
+from runtime.backends.common.pieces import PiecedSteps
 from runtime.backends.common.pools import context_text, pages_for
 from runtime.backends.common.store import WeightStore
 from runtime.backends.common.tables import TableInputs
@@ -38,7 +39,7 @@ from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.spec import FEW_ROWS, MAX_RECORDINGS
 from runtime.errors import ModelError
 from runtime.graph import Batch
-from runtime.graph.backend import LoadState, Pool
+from runtime.graph.backend import LoadState, Pool, outcome_of
 from runtime.graph.graph import EVERY_ROW
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
@@ -65,7 +66,7 @@ class HybridBackend:
         self.on_loading: Progress | None = None
         self._late: LateExperts | None = None
         self.vocab_size = plan.vocab_size
-        self._tables = TableInputs(plan.graph.inputs.values(), plan.pools[0].pages)
+        self._pieced = PiecedSteps(list(plan.spec.outputs))
         self.chunk = plan.chunk
         self.context = plan.context
         self.page_size = _native.PAGE_TOKENS
@@ -87,6 +88,8 @@ class HybridBackend:
                 plan.check()
             with self._on_device():
                 store = store or WeightStore(plan.host.machine, plan.host.teams, plan.graph.weights)
+                inputs, pages = plan.graph.inputs.values(), plan.pools[0].pages
+                self._tables = TableInputs(inputs, pages, store.readers)
                 self._interpreter = self._interpret(store, progress, counts_file)
                 self._result_width = self._interpreter.results.shape[1]
                 if (host := self._host) and host.late:
@@ -111,19 +114,24 @@ class HybridBackend:
         return experts.host if (experts := self.interpreter.experts) else None
 
     def step(self, batch: Batch) -> Floats:
-        if (late := self._late) and (late.is_complete or len(batch.tokens) > self.plan.short_chunk):
-            self._settle()
-        return self._checked_step(batch)
+        """A step too long for the CPU waits for the load's end. If a read fails, it is cut."""
+        most = len(batch.tokens)
+        if (late := self._late) and self._host and self._host.is_loading:
+            if self.plan.short_chunk < most <= self.chunk:
+                with suppress(ModelError):
+                    late.cache.fill(self.on_loading)
+                most = most if late.is_complete else self.plan.short_chunk
+            if late.is_complete:
+                self._settle(self._host)
+        return self._pieced.step(batch, most, self._looked_up_step, self.output)
 
     def load_state(self) -> LoadState:
         return late.cache.state() if (late := self._late) else LoadState()
 
-    def _settle(self) -> None:
+    def _settle(self, host: HostExperts) -> None:
         """Ends the load, and warms up as a whole load would have, on pages that it restores."""
-        if not (host := self._host) or not host.is_loading:
-            return
         with self._on_device():
-            host.settle(self.on_loading)
+            host.settle()
             self._buckets.clear()
             used = [pages_for(PROBE_ROWS)] * len(self.pools) + [1] * bool(self.state_count)
             parts = [part[:count] for pool, count in enumerate(used) for part in self._pages(pool)]
@@ -134,6 +142,9 @@ class HybridBackend:
                 for part, copy in zip(parts, saved, strict=True):
                     part.copy_(copy)
 
+    def _looked_up_step(self, batch: Batch) -> Floats:
+        return self._tables.step(batch, self._checked_step)
+
     def _checked_step(self, batch: Batch) -> Floats:
         if not (late := self._late) or late.is_complete:
             return self._whole_step(batch)
@@ -142,15 +153,13 @@ class HybridBackend:
         return late.checked(batch, results, self._latest.rows if self._latest else None)
 
     def _whole_step(self, batch: Batch) -> Floats:
-        with self._tables.added_to(batch) as whole:
-            places = locate(whole, self.vocab_size, self.pools)
-            if not self.state_count:
-                stateless = whole if whole.states is None else replace(whole, states=None)
-                return self._step_in_tiers(stateless, places)
-            with_runs = self._journals.with_runs(in_tiers(whole, ()).batch)  # no row is skipped
-            results = self._step(with_runs, places)
-            self._journals.note(with_runs)
-            return results
+        places = locate(batch, self.vocab_size, self.pools)
+        if not self.state_count:
+            stateless = batch if batch.states is None else replace(batch, states=None)
+            return self._step_in_tiers(stateless, places)
+        results = self._step(with_runs := self._journals.with_runs(batch), places)
+        self._journals.note(with_runs)
+        return results
 
     def _step_in_tiers(self, batch: Batch, places: Integers) -> Floats:
         """A replay takes every row of a prompt's short end sooner than launches take fewer."""
@@ -189,11 +198,15 @@ class HybridBackend:
 
     def output(self, name: str, batch: Batch) -> Floats:
         """One of the graph's later outputs, for the batch of the latest step."""
+        if name in self._pieced.outputs:
+            return self._pieced.outputs[name]
         with self._on_device():
             return self._as_given(name, self.interpreter.ports.read(name, batch))
 
     def output_rows(self, name: str, batch: Batch, rows: Integers) -> torch.Tensor:
         """Some rows of an output that has one for each token, on the device."""
+        if name in self._pieced.outputs:
+            return torch.from_numpy(self._pieced.outputs[name][rows]).to(self.device.place)
         numbers: Any = np.arange(1, len(batch.tokens) + 1)
         values = self.interpreter.ports.kept(name, batch)
         places = torch.from_numpy(self._as_given(name, numbers)[rows] - 1).to(values.device)
@@ -288,10 +301,9 @@ class HybridBackend:
                 name: random.standard_normal((rows, target.width), np.float32)
                 for name, target in self.plan.spec.inputs.items()
             }
+            batch = Batch(tokens, offsets, offsets[:1], pages, offsets[:1], inputs=inputs)
             start = time.perf_counter()
-            self._checked_step(
-                Batch(tokens, offsets, offsets[:1], pages, offsets[:1], inputs=inputs)
-            )
+            outcome_of(self._looked_up_step, batch)  # a read that fails here is no request's
             return time.perf_counter() - start
 
         def prefill(most: int) -> None:

@@ -19,7 +19,7 @@ from runtime.backends.gpu.backend import HybridBackend
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.plan import Card, HybridPlan
 from runtime.graph import Batch, Graph
-from runtime.graph.backend import LoadState, PartlyFailedError
+from runtime.graph.backend import LoadState, PartlyFailedError, outcome_of
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from runtime.graph.weight import Bytes, Floats
 from runtime.progress import Progress
@@ -126,10 +126,9 @@ class StagedBackend:
         for stage, own in zip(self.stages, self._own_pools, strict=True):
             pages = batch.pages[own] if batch.pages.ndim == 3 else batch.pages
             stage.on_loading = self.on_loading
-            try:
-                inputs[RESIDUAL] = stage.step(replace(batch, pages=pages, inputs=inputs))
-            except PartlyFailedError as partly:
-                inputs[RESIDUAL], errors = partly.results, partly.errors | errors
+            own_batch = replace(batch, pages=pages, inputs=inputs)
+            inputs[RESIDUAL], failed = outcome_of(stage.step, own_batch)
+            errors = failed | errors
         if errors:
             raise PartlyFailedError(errors, inputs[RESIDUAL])
         return inputs[RESIDUAL]

@@ -6,6 +6,7 @@ and takes the page tables of the pools that it has.
 
 A step waits only for the pieces that have outputs, so a long prompt keeps every stage busy from one
 step to the next. Pieces and page copies stay in order, so the cache is as if each step had ended.
+After a read has failed, steps wait for all their pieces until a cache's worth of rows has passed.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ import numpy as np
 
 from runtime._native import MAX_DRAFTED
 from runtime.backends.common.options import BackendOptions
-from runtime.backends.common.pieces import in_pieces
+from runtime.backends.common.pieces import in_pieces, sequence_at
 from runtime.backends.common.pools import pool_number, shared_pools
 from runtime.backends.cpu import CpuBackend
 from runtime.backends.cpu.plan import rows_to_fill_experts
@@ -30,7 +31,15 @@ from runtime.backends.devices import open_backend
 from runtime.backends.pipeline.ranks import Ranks
 from runtime.errors import ModelError
 from runtime.graph import Batch, Graph
-from runtime.graph.backend import Backend, LoadsLate, LoadState, PartlyFailedError, Pool, load_state
+from runtime.graph.backend import (
+    Backend,
+    LoadsLate,
+    LoadState,
+    PartlyFailedError,
+    Pool,
+    SpoiledCacheError,
+    load_state,
+)
 from runtime.graph.passes.stages import RESIDUAL, cut_graph, outline
 from runtime.graph.weight import Floats
 from runtime.machine import read_machine
@@ -80,6 +89,7 @@ class PipelineBackend:
         self._max_under_way = len(stages)
         self._under_way = 0  # pieces that have been sent and have not come back
         self._steps = 0
+        self._wary_rows = 0  # until a step may again return before its pieces
         self._last = last
         self._descriptions = [stage["description"] for stage in stages]
         self._copies: list[tuple[int, int, int]] = []  # which go round with the next piece
@@ -99,16 +109,17 @@ class PipelineBackend:
             self._steps, start = self._steps + 1, 0
             for piece in in_pieces(batch, self._piece_rows):
                 arrays = {field.name: getattr(piece, field.name) for field in fields(piece)}
-                origin = [self._steps, int(batch.offsets.searchsorted(start, side="right")) - 1]
+                origin = [self._steps, sequence_at(batch, start)]
                 self.ring.send(arrays | {"copies": self._copies, "origin": origin, "spoiled": []})
                 self._copies, start = [], start + len(piece.tokens)
                 self._under_way += 1
             logits, done = np.empty((len(batch.outputs), self.vocab_size), np.float32), 0
             errors: dict[int, BaseException] = {}
-            while done < len(logits) or self._under_way > (0 if errors else self._max_under_way):
+            while done < len(logits) or self._under_way > self._may_be_under_way:
                 rows = self._finish_piece(errors)
                 logits[done : done + len(rows)] = rows
                 done += len(rows)
+            self._wary_rows -= len(batch.tokens)
             if errors:
                 raise PartlyFailedError(errors, logits)
             return logits
@@ -138,21 +149,29 @@ class PipelineBackend:
                 while "stop" not in self.ring.receive():
                     pass
 
+    @property
+    def _may_be_under_way(self) -> int:
+        return 0 if self._wary_rows > 0 else self._max_under_way
+
     def _finish_piece(self, errors: dict[int, BaseException]) -> Floats:
         """The oldest piece's logits. A failure drops the rest, or the next step would get them.
 
-        `errors` gains the sequences that lacked an expert. If their step has returned, all fail.
+        `errors` gains the sequences that lacked some weights, unless their step has returned.
         """
         result = _run(self._last, self.pools, message := self._receive(), 0)
-        if not isinstance(result, str):
+        if isinstance(result, str):
+            failure = ModelError(result)
+        else:
             (step, first), spoiled = message["origin"], message["spoiled"]
+            if spoiled:
+                self._wary_rows = self.pools[0].pages * self.page_size
             if step == self._steps or not spoiled:
                 errors.update((first + sequence, ModelError(text)) for sequence, text in spoiled)
                 return result
-            result = str(spoiled[0][1])
+            failure = SpoiledCacheError(spoiled[0][1])
         while self._under_way:
             self._receive()
-        raise ModelError(result)
+        raise failure
 
     def _receive(self) -> Message:
         message = self.ring.receive()

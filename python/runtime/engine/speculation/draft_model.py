@@ -10,7 +10,7 @@ from runtime.engine.cache.pages import PagePool
 from runtime.engine.cache.tables import FreeList, PageTable
 from runtime.engine.speculation.odds import CONFIDENCE_PRIORS, Guess, Odds, kind_of
 from runtime.errors import ModelError
-from runtime.graph.backend import Backend, likeliest
+from runtime.graph.backend import Backend, PartlyFailedError, likeliest
 
 _FIRST_PAUSE, _MAX_PAUSE = 16, 512  # in tokens, between tries while drafting does not pay
 _MAX_DIFFERENCE = 0.02  # of a vocabulary: sizes of one family differ in padding and in markers
@@ -97,7 +97,7 @@ class _Follower:
             return []
         guesses: list[Guess] = []
         reach = 1.0
-        with suppress(_FullError):
+        with suppress(_FullError, PartlyFailedError):
             table, guess = self._catch_up(tokens)
             while guess:
                 guesses.append(guess)

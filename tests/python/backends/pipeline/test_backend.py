@@ -1,7 +1,7 @@
 """Rank 0's back end, with the other rank played in this process."""
 
 from collections import deque
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,16 +12,16 @@ from runtime.backends.common.pools import shared_pools
 from runtime.backends.pipeline.backend import PipelineBackend, _run
 from runtime.engine import Engine
 from runtime.engine.batching import SequenceChunk, in_chunks
-from runtime.graph import ops
 from runtime.graph.backend import PartlyFailedError
 from runtime.graph.passes.rows import trimmed
 from runtime.graph.passes.stages import RESIDUAL, cut_graph
 from support.backend_runs import batch_of, feed, integers, opened
-from support.engine_jobs import complete
+from support.engine_jobs import complete, finish, submit
 from support.on_disk import hold_only, never_idle
-from support.random_graphs import Blocks, ending_in, floats
+from support.random_graphs import Blocks, ending_in, graph_to
 from support.tiny_adapters import adapted
 from support.tiny_models import tiny_model
+from support.watched_experts import Picking
 
 CHUNK, PIECE = 8, 4
 SIZES = {"chunk": CHUNK, "context": 512, "pools": [(0, 8)], "state_count": 0, "piece": PIECE}
@@ -143,40 +143,50 @@ def test_stages_that_skip_rows_change_no_bit_after_a_hit():
     assert [update.cached_tokens for update in ours] == [0, 250, 128]
 
 
-@pytest.mark.parametrize("broken_layer", [0, 3])
-def test_an_expert_that_a_rank_cannot_read_fails_only_its_sequence(broken_layer, monkeypatch):
-    """Token n picks expert n."""
-    blocks, unreadable = Blocks(), set()
-    picks = ops.Embed(floats(np.arange(6)[:, None]), main=False)
-
-    def failing(weight):
-        def read(start, stop):
-            if unreadable & set(range(start // 32, stop // 32)):
-                raise ModelError("Input/output error")
-            return weight.read(start, stop)
-
-        return replace(weight, read=read)
-
-    x = blocks.embed(32, 6)
-    for layer in range(4):
-        experts = blocks.experts(blocks.norm(x), 32, top_k=1, picks=picks)
-        x += replace(experts, down=failing(experts.down)) if layer == broken_layer else experts
-    graph, batch = (
-        ending_in(x),
-        batch_of(([0, 1, 2], 0, [0]), ([3, 4, 5], 0, [1]), ([0, 1], 0, [2])),
-    )
-    with opened(graph) as whole:
-        expected = whole.step(batch)
+@contextmanager
+def lacking_experts(graph, monkeypatch):
     never_idle(monkeypatch)
     hold_only(monkeypatch, 0)
-    unreadable.add(5)
     first, last = cut_graph(graph, [1, 1])
     with opened(first, experts_late=True) as first, opened(last, experts_late=True) as last:
         stages = [SIZES | {"description": ""}] * 2
         with closing(PipelineBackend(OneRankRing(first, stages), last, stages)) as pipeline:
-            with pytest.raises(PartlyFailedError, match=r"rank .: Input/output") as raised:
-                pipeline.step(batch)
-            unreadable.clear()
-            np.testing.assert_array_equal(pipeline.step(batch), expected)
+            yield pipeline
+
+
+@pytest.mark.parametrize("broken_layer", [0, 3])
+def test_an_expert_that_a_rank_cannot_read_fails_only_its_sequence(broken_layer, monkeypatch):
+    graph = graph_to((model := Picking(broken_layer)).logits)
+    batch = batch_of(([0, 1, 2], 0, [0]), ([3, 4, 5], 0, [1]), ([0, 1], 0, [2]))
+    with opened(graph) as whole:
+        expected = whole.step(batch)
+    model.bad_experts = {5}
+    with lacking_experts(graph, monkeypatch) as pipeline:
+        with pytest.raises(PartlyFailedError, match=r"rank .: Input/output") as raised:
+            pipeline.step(batch)
+        model.mend()
+        np.testing.assert_array_equal(pipeline.step(batch), expected)
     assert list(raised.value.errors) == [1]
     np.testing.assert_array_equal(raised.value.results[[0, 1, 2, 6, 7]], expected[[0, 1, 2, 6, 7]])
+
+
+@pytest.mark.parametrize(("part", "layer"), [("bad_experts", 3), ("bad_rows", 0)])
+def test_a_read_that_fails_early_in_a_prompt_fails_only_that_request(part, layer, monkeypatch):
+    graph = graph_to((model := Picking(layer)).logits)
+    prompts = [0, 1] * 6 + [5] + [1] * 20, [2, 3, 4] * 12
+
+    def scores(engine, job):
+        return finish(engine, job)[1].tokens
+
+    with opened(graph) as whole:
+        engine = Engine(whole)
+        expected = [scores(engine, submit(engine, p, 1, top_logprobs=6)) for p in prompts]
+    setattr(model, part, {5})
+    with lacking_experts(graph, monkeypatch) as pipeline:
+        engine = Engine(pipeline)
+        touched, spared = (submit(engine, p, 1, top_logprobs=6) for p in prompts)
+        assert scores(engine, spared) == expected[1]
+        with pytest.raises(ModelError, match="Input/output error"):
+            finish(engine, touched)
+        model.mend()
+        assert scores(engine, submit(engine, prompts[0], 1, top_logprobs=6)) == expected[0]

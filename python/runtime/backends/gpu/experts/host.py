@@ -26,7 +26,6 @@ from runtime.backends.gpu.memory import Mailbox
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.graph.passes.tensor_parallel import experts_part
 from runtime.machine import Machine, Team
-from runtime.progress import Progress
 
 _PATIENCE = 0.25  # seconds between checks that the device is still at work
 _EVERY_TICKET = 2**31 - 1
@@ -107,10 +106,8 @@ class HostExperts:
         """Whether `settle` is yet to come."""
         return not (self.is_in_place or self._plan.slots)
 
-    def settle(self, progress: Progress | None = None) -> None:
-        """Between steps, loads what is left and lets the device read it."""
-        if self.late and not self.late.is_complete:
-            self.late.cache.fill(progress)
+    def settle(self) -> None:
+        """Between steps, once all are loaded, lets the device read them."""
         self.weights = [
             [[bytes_of(self._packer.store.matrix(part)) for part in shard] for shard in layer]
             for layer in self._plan.slices
