@@ -53,10 +53,17 @@ add_library(runtime_core STATIC ${core_sources} cpp/kernels/dispatch.cpp)
 target_link_libraries(runtime_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # The kernels are compiled once for each instruction set, and one is chosen at run time.
-file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp cpp/kernels/matmul/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS
+  cpp/kernels/*.cpp cpp/kernels/direct/*.cpp cpp/kernels/matmul/*.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX "dispatch.cpp$")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   file(GLOB x86_sources CONFIGURE_DEPENDS cpp/kernels/x86/*.cpp)
+endif()
+if(sanitizer)
+  set(per_form_sources ${kernel_sources} ${x86_sources} cpp/kernels/extensions/vnni_matmul.cpp)
+  list(FILTER per_form_sources INCLUDE REGEX "/direct/|(block|rounding|vnni)_matmul")
+  set_source_files_properties(${per_form_sources} PROPERTIES
+    COMPILE_OPTIONS -Og COMPILE_DEFINITIONS RUNTIME_FEW_COPIES)
 endif()
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT ${kernel_sources})

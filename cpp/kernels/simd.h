@@ -13,12 +13,18 @@
 #include "kernels/kernels.h"
 #include "kernels/tuning.h"
 
+// Where a sanitizer checks every copy of every unrolled step, they take minutes to compile.
+#ifdef RUNTIME_FEW_COPIES
+#define RUNTIME_INLINE
+#else
 #define RUNTIME_INLINE __attribute__((always_inline))
+#endif
 
 namespace runtime::RUNTIME_ISA {
 
 // Each kernel source fills its part of the table.
 void add_block_matmuls(Kernels&);
+void add_rounding_matmuls(Kernels&);  // in kernels/x86
 void add_plain_matmuls(Kernels&);
 void add_attention(Kernels&);
 void add_cache_kernels(Kernels&);

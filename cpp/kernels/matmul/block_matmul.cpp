@@ -1,16 +1,8 @@
 // Block-quantized weights times Q8 rows. A few rows unpack the weights in registers as they
 // stream past; more rows unpack them once into slabs.
-#include "kernels/matmul/direct.h"
+#include "kernels/direct/direct.h"
+#include "kernels/matmul/block_reader.h"
 #include "kernels/matmul/exact_tiles.h"
-
-#ifdef RUNTIME_HAS_X86_KERNELS
-#include "kernels/x86/fixed_point.h"
-#include "kernels/x86/run_tiles.h"
-#include "kernels/x86/strassen.h"
-#endif
-#ifdef __AVX512VNNI__
-#include "kernels/x86/vnni_tiles.h"
-#endif
 
 namespace runtime::RUNTIME_ISA {
 namespace {
@@ -42,48 +34,10 @@ template <Form F>
 template <Form F>
 void exact_matmul(const Matmul& job) {
   if (job.panel_count == 0) return;
-  constexpr int kRows = F.direct_rows < kDirectRows ? F.direct_rows : kDirectRows;
   using Tiles = ExactTiles<unpacked_codes(F), ByteDot<unpacked_codes(F).max>>;
-  if (job.row_count > kRows) return multiply_by_slabs(job, Tiles::kKernels, unpack<F>);
-  unroll<kRows>([&]<int I>() RUNTIME_INLINE {
-    if (job.row_count == I + 1) multiply_direct<F, I + 1>(job);
-  });
+  job.row_count > direct_rows(F) ? multiply_by_slabs(job, Tiles::kKernels, unpack<F>)
+                                 : multiply_direct<F>(job);
 }
-
-// Without VNNI, scaling each block's sums is a third of the work, and rounding a slab saves it.
-#ifdef RUNTIME_HAS_X86_KERNELS
-template <Form F>
-void rounding_matmul(const Matmul& job) {
-  static constexpr SlabKernels kKernels = []() consteval {
-    constexpr Codes kCodes = unpacked_codes(F);
-    if constexpr (takes_runs(F))
-      return RunTiles<kCodes>::kKernels;
-    else if constexpr (sums_fit_halves(kCodes))
-      return scaled_kernels<kCodes>();
-    else
-      return fixed_kernels(unpack_fixed<kCodes>, Encoding::kQ8);
-  }();
-  if constexpr (F.group == kBlockColumns && !sums_fit_halves(unpacked_codes(F))) {
-    if (job.row_count >= kMinStrassenRows && job.panel_count % kStrassenPanels == 0) {
-      const auto unpack_halves = [](const Slab& slab) {
-        unpack_for_strassen(slab, kKernels.unpack);
-      };
-      return multiply_by_strassen(job, unpack_halves, unpack<F>);
-    }
-  }
-  job.row_count < kMinRoundedRows ? exact_matmul<F>(job)
-                                  : multiply_by_slabs(job, kKernels, unpack<F>);
-}
-#endif
-
-#ifdef __AVX512VNNI__
-template <Form F>
-void vnni_matmul(const Matmul& job) {
-  static constexpr SlabKernels kKernels =
-      VnniTiles<ByteDot<255>>::kernels<unpacked_codes(F), static_cast<int>(reach_of(F))>();
-  job.row_count < kMinVnniRows ? exact_matmul<F>(job) : multiply_by_slabs(job, kKernels, unpack<F>);
-}
-#endif
 
 template <Codes C>
 [[gnu::noinline]] void dequantize_unpacked(const PanelLayout& layout, const uint8_t* panel, int row,
@@ -114,29 +68,28 @@ void dequantize(const PanelLayout& layout, const uint8_t* panel, int row, float*
   dequantize_unpacked<unpacked_codes(F)>(layout, panel, row, out, unpack<F>);
 }
 
+template <Form F>
+consteval FormKernels exact_kernels() {
+  if constexpr (F.is_plain())
+    return {};
+  else
+    return {Encoding::kQ8, exact_matmul<F>, dequantize<F>, unpack<F>};
+}
+
 }  // namespace
 
+constinit const ExactKernels kExactKernels = []<int... I>(std::integer_sequence<int, I...>) {
+  return ExactKernels{exact_kernels<forms::kAll[I]>()...};
+}(std::make_integer_sequence<int, forms::kCount>());
+
 void add_block_matmuls(Kernels& kernels) {
-  unroll<forms::kCount>([&]<int I>() {
-    constexpr Form kForm = forms::kAll[I];
-    if constexpr (!kForm.is_plain()) {
-      FormKernels& form = kernels.forms[I];
-      form = {Encoding::kQ8, exact_matmul<kForm>, dequantize<kForm>, unpack<kForm>};
+  for (int form = 0; form < forms::kCount; ++form) {
+    if (kExactKernels.forms[form].matmul != nullptr)
+      kernels.forms[form] = kExactKernels.forms[form];
+  }
 #ifdef RUNTIME_HAS_X86_KERNELS
-      if constexpr (!kAnyCodeIsFree) {
-        form.exact_matmul = form.matmul;
-        form.matmul = rounding_matmul<kForm>;
-      }
+  add_rounding_matmuls(kernels);
 #endif
-#ifdef __AVX512VNNI__
-      if constexpr (rounds_to_bytes(kForm)) {
-        form.exact_matmul = form.matmul;
-        form.matmul = vnni_matmul<kForm>;
-        form.convert = convert_ahead<VnniRows, kMinVnniRows>;
-      }
-#endif
-    }
-  });
 }
 
 }  // namespace runtime::RUNTIME_ISA

@@ -6,6 +6,12 @@
 
 namespace runtime::RUNTIME_ISA {
 
+// By form, and empty for the plain ones.
+struct ExactKernels {
+  FormKernels forms[forms::kCount];
+};
+extern const ExactKernels kExactKernels;
+
 // Into [block][vector].
 template <Codes C>
 void unpack_slab(const Slab& slab, void* target) {

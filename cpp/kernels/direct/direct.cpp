@@ -1,0 +1,41 @@
+#include "kernels/direct/direct.h"
+
+namespace runtime::RUNTIME_ISA {
+
+void multiply_direct(const Matmul& job, const DirectKernels& kernels) {
+  const ptrdiff_t bytes = kernels.block_bytes;
+  const auto panel_bytes = static_cast<ptrdiff_t>(job.layout->panel_bytes);
+  const ptrdiff_t run = ceil_div(job.panel_count, tuning.streams);
+  const ptrdiff_t run_bytes = run * panel_bytes;
+  DirectPass pass{.job = &job,
+                  .panel = job.panels,
+                  .run_bytes = run_bytes,
+                  .streams = ceil_div<ptrdiff_t>(job.panel_count, run),
+                  .fetcher = {job, run_bytes},
+                  .out = job.out,
+                  .run_outputs = run * kPanelRows};
+  // The fetches lead by at least what a run gains on them in its turn. They must meet its end
+  // exactly, or the next run's first lines would be missed.
+  const ptrdiff_t turn_bytes = kernels.turn_blocks * bytes;
+  const ptrdiff_t gain = turn_bytes - turn_bytes / pass.streams;
+  const ptrdiff_t whole = round_up(greater<ptrdiff_t>(tuning.stream_distance, gain), bytes);
+  const ptrdiff_t distance = lesser(whole + panel_bytes % bytes, run_bytes);
+  // The scratch remembers what the last product fetched, in case that was not these panels.
+  if (load_unaligned<uintptr_t>(job.scratch) != reinterpret_cast<uintptr_t>(job.panels)) {
+    const ptrdiff_t spacing = tuning.fetch == Fetch::kFirstLine ? bytes : kCacheLine;
+    for (ptrdiff_t at = 0; at < distance; at += spacing) {
+      for (ptrdiff_t stream = 0; stream < pass.streams; ++stream)
+        prefetch_stream<kCacheLine>(job.panels + stream * run_bytes + at);
+    }
+  }
+  store_unaligned(job.scratch, reinterpret_cast<uintptr_t>(job.upcoming));
+  for (ptrdiff_t first = 0; first < run; ++first) {
+    if (first + (pass.streams - 1) * run == job.panel_count) --pass.streams;
+    pass.fetcher.start(first * panel_bytes + distance, pass.streams);
+    kernels.passes[job.row_count - 1](pass);
+    pass.panel += panel_bytes;
+    pass.out += kPanelRows;
+  }
+}
+
+}  // namespace runtime::RUNTIME_ISA
