@@ -290,6 +290,21 @@ def test_what_the_watcher_raises_ends_the_step_and_a_later_one_is_right(busy):
         assert np.array_equal(feed(backend, TOKENS, CUTS), whole)
 
 
+def test_a_long_step_can_be_given_up_though_no_expert_keeps_it_waiting(busy):
+    def give_up(*_):
+        raise KeyboardInterrupt
+
+    tokens = np.resize(TOKENS[:2], 256)
+    with Watched().late(threads=2) as backend:
+        right = feed(backend, tokens)
+        backend.on_loading = give_up
+        feed(backend, tokens[:2])
+        with pytest.raises(KeyboardInterrupt):
+            feed(backend, tokens)
+        backend.on_loading = None
+        assert np.array_equal(feed(backend, tokens), right)
+
+
 def test_a_signal_handler_may_raise_while_native_code_runs(busy, monkeypatch):
     """It would run as the next op asks for its experts, where an exception has nowhere to go."""
 

@@ -26,6 +26,7 @@ from runtime.progress import Progress
 
 _SCAN_SHARE = 0.75  # of a layer's experts: a step that picks as many will want all of the next's
 _MAX_GUESSED_ROWS = 16
+_LONG_STEP = 256  # rows, from which a step can be given up at every layer
 
 
 @dataclass
@@ -61,7 +62,8 @@ class _Shard:
         if not self.step.abandoned:
             try:
                 self._fetch()
-                return list(self.jobs)
+                # An op waits only if an expert is late, and only its wait can see a signal.
+                return list(self.jobs) or [self.layer.count] * (rows >= _LONG_STEP)
             except BaseException as error:
                 self.step.abandoned = error
         self.choices[:rows] = -1
@@ -70,6 +72,8 @@ class _Shard:
     def wait(self) -> bool:
         choices = self.choices[: self.rows]
         try:
+            if not self.jobs:
+                self._report()
             failed = self.cache.wait(self.layer, self.jobs, self._report)
         except BaseException as error:
             self.step.abandoned, choices[:] = error, -1
