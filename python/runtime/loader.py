@@ -258,9 +258,7 @@ class Loader:
     def beside_drafter(
         self, model: Checkpoint, graph: Graph
     ) -> tuple[Graph, BackendOptions, Headed | None]:
-        """What the model is planned from, and any head. A draft that is not here is not fetched."""
-        if self.model_draft and not Path(self.model_draft).expanduser().exists():
-            return self._needed_rows(graph), self.backend_options(), None
+        """What the model is planned from, and any head."""
         drafting = self._drafting(model, graph, self._draft(model, None))
         options = replace(
             self.backend_options(), reserve=drafting.reserve, gpu_reserve=drafting.gpu_reserve

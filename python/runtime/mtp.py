@@ -162,12 +162,12 @@ class HeadChoice:
     def _tensors(self, model: Checkpoint) -> Tensors:
         if not (file := self.file):
             tensors = model.head()
-        else:
+        elif tensors := file.head():
             for key in ("general.architecture", f"{model.settings.prefix}block_count"):
                 if (theirs := file.metadata.get(key)) != model.metadata[key]:
                     raise ModelError(f"{file.path} is another model's head: its {key} is {theirs}")
             ends = {n: w for n, w in file.tensors.items() if n.startswith("output_")}
-            tensors = file.head() and ends | file.head()
+            tensors = ends | tensors
         if self.quantize:
             return dict(quantized(replace(model, tensors=tensors), self.quantize).tensors)
         return tensors

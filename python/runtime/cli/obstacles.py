@@ -1,5 +1,6 @@
 """Everything that keeps a model from running here, found from its headers."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from runtime.checkpoint import Checkpoint
 from runtime.checkpoint.fingerprint import model_files
 from runtime.checkpoint.gguf.reader import read_gguf
 from runtime.checkpoint.hf.folder import CONFIG_FILE
+from runtime.checkpoint.hub.repository import HubModel
 from runtime.checkpoint.json_files import read_json
 from runtime.checkpoint.layer import layer_and_name
 from runtime.checkpoint.layout import normalized
@@ -25,6 +27,7 @@ from runtime.families import FAMILIES, build_graph
 from runtime.graph import Graph
 from runtime.graph.ggml_types import type_obstacle
 from runtime.loader import Loader, chat_template
+from runtime.locate import named_model
 from runtime.machine import read_machine
 from runtime.text import Tokenizer
 from runtime.text.tokenizers.hf_vocabulary import read_vocabulary
@@ -77,7 +80,7 @@ def examine(loader: Loader, path: Path) -> Findings:
         found.graph = _wire(found.checkpoint, found)
         _check_text(found.checkpoint, found)
     if whole and (graph := found.graph):
-        beside = found.attempt(lambda: loader.beside_drafter(whole, graph))
+        beside = found.attempt(lambda: _at_hand(loader, found).beside_drafter(whole, graph))
         planned, options, headed = beside or (graph, loader.backend_options(), None)
         found.plan = found.attempt(lambda: plan_backend(planned, options))
         found.head = headed.plan if headed else None
@@ -86,6 +89,15 @@ def examine(loader: Loader, path: Path) -> Findings:
     elif not loader.quantize:
         found.attempt(lambda: _check_size(path))
     return found
+
+
+def _at_hand(loader: Loader, found: Findings) -> Loader:
+    """Without a draft that would have to be fetched."""
+    draft = loader.model_draft and named_model(os.fspath(loader.model_draft), None)
+    if not isinstance(draft, HubModel) or draft.find_cached():
+        return loader
+    found.notes.append(f"{draft} is not downloaded, so its memory is not counted")
+    return replace(loader, model_draft=None, speculate="off")
 
 
 def _open_despite_types(path: Path, found: Findings) -> None:

@@ -84,10 +84,10 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
             raise ModelError(
                 f"the architecture {checkpoint.architecture!r} is not supported; {advice}"
             )
-        if not checkpoint.tensors:
-            raise ModelError("the file holds a vocabulary or metadata, but no weights")
         if is_head_alone(checkpoint):
             raise ModelError("the file holds only an MTP head; give it with -md, beside its model")
+        if not checkpoint.tensors:
+            raise ModelError("the file holds a vocabulary or metadata, but no weights")
         model = ModelReader(checkpoint.settings, checkpoint.tensors)
         logits = family.wire(model)
         if leftover := [w.name for name, w in checkpoint.tensors.items() if name not in model.used]:

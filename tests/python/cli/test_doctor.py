@@ -54,6 +54,14 @@ def test_offline_the_hub_is_not_asked(command, monkeypatch, tmp_path):
     assert "offline" in command(main, "-hf", "nobody/nothing", "--offline").err
 
 
+def test_a_draft_that_is_not_at_hand_is_named(command, known_limits, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    flags = ("-m", tiny_model("llama").folder, "--offline", "-md")
+    missing = command(main, *flags, tmp_path / "draft.gguf")
+    assert missing.status == 1 and "draft.gguf: no such file" in missing.err
+    assert "not counted" in command(main, *flags, "nobody/nothing").out
+
+
 def test_each_node_is_listed(tmp_path):
     write_machine(tmp_path, cores=[2, 3], free=[4, 8])
     lines = list(describe_machine(read_machine(tmp_path)))

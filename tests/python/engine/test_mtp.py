@@ -341,6 +341,10 @@ def test_a_head_s_file_in_the_wrong_place_is_refused(tmp_path):
         opened(head, None)
     with pytest.raises(ModelError, match="another model's head"):
         opened(tiny_model("v3").folder, None, model_draft=head)
+    with pytest.raises(ModelError, match="has no MTP head"):
+        opened(tiny_model("v3").folder, "mtp", model_draft=tiny_model("llama").folder)
+    with pytest.raises(ModelError, match="only an MTP head"):  # which shares the model's ends
+        build_graph(replace(Loader(model=head).checkpoint(), tensors={}))
 
 
 def test_on_a_gpu_the_model_is_planned_around_its_head(caplog):
