@@ -291,9 +291,10 @@ class HybridBackend:
     def _warm_up(self) -> None:
         """Compiles the usual kernels, records the smallest bucket and times the experts."""
 
-        random, recordings = np.random.default_rng(0), dict[int, dict[Shape, Bucket]]()
+        recordings = dict[int, dict[Shape, Bucket]]()
 
-        def step(rows: int) -> float:
+        def step(rows: int, seed: int = 0) -> float:
+            random = np.random.default_rng(seed)
             tokens = random.integers(self.vocab_size, size=rows, dtype=np.int32)
             pages = np.arange(pages_for(rows), dtype=np.int32)[None]
             offsets = np.array([0, rows], np.int32)
@@ -309,13 +310,13 @@ class HybridBackend:
         def prefill(most: int) -> None:
             step(min(most, self.plan.short_chunk))
 
-        def decode() -> float:
+        def decode(seed: int) -> float:
             """A recording keeps its number of fetched experts, so each number has its own."""
             assert experts
             self._buckets = recordings.setdefault(experts.fetched, {})
             if not self._buckets:
                 step(1)
-            return step(1)
+            return step(1, seed)
 
         if experts := self.interpreter.experts:
             experts.calibrate(prefill, decode)

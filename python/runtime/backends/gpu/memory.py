@@ -136,9 +136,13 @@ class Mailbox(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """How a single row's absent experts are shared with the CPU."""
+    """How a single row's absent experts are shared with the CPU.
 
-    share: int  # of them that the device takes, in parts of `top_k`
+    The link is taken to read (share + 1/2) / (top_k + 1) of the bytes that both read in a second.
+    Of n experts it gets n + 1 times that, rounded down, at which the later of the two ends soonest.
+    """
+
+    share: int  # that the device takes if all `top_k` are absent
     places: Tensor  # for each choice, where its expert is copied to, or -1
 
 

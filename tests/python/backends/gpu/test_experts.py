@@ -107,7 +107,7 @@ def test_calibration_fetches_as_many_experts_as_are_fastest(monkeypatch):
         monkeypatch.setattr(experts.host, "take_busy_seconds", lambda: 1.0)
         monkeypatch.setattr(Streamer, "link_rate", plan.host_bytes_per_token / 0.6)
         for seconds, best in [([1, 0.8, 0.6, 0.5], 3), ([1, 0.8, 0.9, 1], 1), ([1, 0.99, 1, 1], 0)]:
-            experts._choose_fetched(lambda seconds=seconds: seconds[experts.fetched])
+            experts._choose_fetched(lambda token, s=seconds: (1 + token) * s[experts.fetched])
             assert experts.fetched == best
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
+from operator import itemgetter, truediv
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -62,10 +63,11 @@ class Experts:
         self._is_alone = False
         self._streamed_rows = 0
 
-    def calibrate(self, prefill: Callable[[int], None], decode: Callable[[], float]) -> None:
+    def calibrate(self, prefill: Callable[[int], None], decode: Callable[[int], float]) -> None:
         """Measures the link and the CPU.
 
-        `prefill` runs up to so many rows. `decode` replays a token's step, and gives its seconds.
+        `prefill` runs up to so many rows. `decode` replays the step of a token that the number
+        stands for, and gives its seconds.
         """
         if self.host and not self.host.is_in_place:
             return
@@ -218,24 +220,25 @@ class Experts:
         given = (products, routes, indices, on_device, mailbox, layer + 1, out)
         self._kernels.collect(*given, NormedSum(*then) if then else None)
 
-    def _choose_fetched(self, decode: Callable[[], float]) -> None:
+    def _choose_fetched(self, decode: Callable[[int], float]) -> None:
         """The link adds to the CPU's reading, unless the host's memory is already the limit."""
         assert self.host
         assert self._streamer
         top_k = min(op.route.top_k for op in self._plan.spec.experts)
         self.fetched, busy = 0, []
-        for _ in range(_ROUNDS):
-            decode()
+        for token in range(_ROUNDS):
+            decode(token)
             busy.append(self.host.take_busy_seconds())
         cpu, link = median(busy), self._plan.host_bytes_per_token / self._streamer.link_rate
         even = top_k * cpu / (cpu + link)  # at which both would finish together
         counts = {0, math.floor(even), math.ceil(even), math.ceil(even) - 2}
         seconds = {n: list[float]() for n in counts if 0 <= n <= self._plan.group_size}
-        for _ in range(_ROUNDS):  # in turns, since a shared host's speed drifts
+        # In turns and on the same token: a shared host drifts, and tokens miss unequal numbers.
+        for token in range(_ROUNDS):
             for self.fetched, times in seconds.items():
-                times.append(decode())
-        medians = {n: median(times) * (_LEAST_GAIN if n else 1) for n, times in seconds.items()}
-        self.fetched = min(medians, key=medians.__getitem__)
+                times.append(decode(token))
+        gains = {n: median(map(truediv, seconds[0], times)) for n, times in seconds.items()}
+        self.fetched = max((gains | {0: _LEAST_GAIN}).items(), key=itemgetter(1))[0]
 
     def _needs_cpu(self, layer: int) -> bool:
         return self._on_device[layer] < self._plan.counts[layer]

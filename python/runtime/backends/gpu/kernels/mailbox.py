@@ -61,7 +61,8 @@ def _post(
         place = tl.sum(
             (is_absent[None, :] & (entry[None, :] < entry[:, None] % TOP_K)).to(tl.int32), 1
         )
-        goes = ~taken & (place < tl.sum(is_absent.to(tl.int32)) * fetched // TOP_K)
+        count = (tl.sum(is_absent.to(tl.int32)) + 1) * (2 * fetched + 1) // (2 * TOP_K + 2)
+        goes = ~taken & (place < count)
         tl.store(places + entry, tl.where(goes, place, -1), entry < TOP_K)
         taken |= goes
     route = tl.where(taken, tl.where(entry < TOP_K, -1.0, 0.0), route)

@@ -316,7 +316,7 @@ def post(
     experts, weights = routes.chunk(2, 1)
     if fetch:
         (absent,) = (indices[0] >= on_device).nonzero(as_tuple=True)
-        going = absent[: len(absent) * fetch.share // indices.shape[1]]
+        going = absent[: (len(absent) + 1) * (2 * fetch.share + 1) // (2 * indices.shape[1] + 2)]
         fetch.places.fill_(-1)[0, going] = torch.arange(len(going)).to(fetch.places)
         indices[0, going] = -1
     taken = indices < on_device
