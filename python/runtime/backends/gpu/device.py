@@ -84,10 +84,9 @@ class Device:
         """Lets the device read this host memory in place, until `close`. Says whether it can."""
         return True
 
-    def upload(self, copies: Copies, after: Any) -> Upload:
-        """Starts once the mark `after` is reached."""
-        for target, source in copies:
-            target.copy_(source)
+    def upload(self, work: Callable[[], None], after: Any) -> Upload:
+        """What `work` launches starts once the mark `after` is reached."""
+        work()
         return Upload()
 
     def mark(self) -> Any:
@@ -143,7 +142,8 @@ class Cuda(Device):
         self._pinned: list[int] = []
         self._first_recording: torch.cuda.CUDAGraph | None = None
         try:
-            self._stream, self._uploads = (self._cuda.Stream(index) for _ in range(2))
+            self._stream = self._cuda.Stream(index)
+            self._uploads = self._cuda.Stream(index, priority=-1)  # for a kernel that copies
         except RuntimeError as error:
             raise ModelError(f"cuda:{index} cannot start: {str(error).splitlines()[0]}") from None
 
@@ -177,14 +177,13 @@ class Cuda(Device):
             self._pinned.append(start)
         return True
 
-    def upload(self, copies: Copies, after: Any) -> Upload:
+    def upload(self, work: Callable[[], None], after: Any) -> Upload:
         if after:
             self._uploads.wait_event(after)
         start, end = (self._cuda.Event(enable_timing=True) for _ in range(2))
         with torch.cuda.stream(self._uploads):
             start.record(self._uploads)
-            for target, source in copies:
-                target.copy_(source, non_blocking=True)
+            work()
             end.record(self._uploads)
         return _CudaUpload(start, end)
 
@@ -223,6 +222,11 @@ class Cuda(Device):
             while self._pinned:
                 self._cuda.cudart().cudaHostUnregister(self._pinned.pop())
             torch.cuda.empty_cache()
+
+
+def copy_all(copies: Copies) -> None:
+    for target, source in copies:
+        target.copy_(source, non_blocking=True)
 
 
 def count_gpus() -> int:

@@ -89,6 +89,28 @@ def test_a_lone_token_has_some_absent_experts_fetched(device, name, resident, sh
         assert resident or (experts.host.mailbox.routes[:top_k] == -1).sum() == top_k // 2
 
 
+@pytest.mark.parametrize(("resident", "shards"), [(0, 1), (0.25, 2)])
+def test_a_prompt_streams_the_most_picked_of_the_absent_experts(device, resident, shards):
+    model, options = tiny_model("v3"), {"resident_share": resident, "tensor_parallel": shards}
+    with hybrid(tiny_graph("v3"), device, streamed=0.5, **options) as backend:
+        experts, picks = backend.interpreter.experts, []
+        note_rows = experts.residency.note_rows
+        experts.residency.note_rows = lambda rows: (
+            picks.append(experts.residency.picks.cpu().numpy().copy()),
+            note_rows(rows),
+        )
+        for _ in range(3):  # the first has no counts, and the last is replayed
+            assert row_errors(logits_of(backend, model.tokens, 128), model.logits).max() < 0.01
+        experts.residency.rank(by_use=True)
+        orders = zip(experts.residency.order, backend.plan.resident, sum(picks), strict=True)
+        for order, first, counts in orders:
+            streamed, left = np.array_split(counts[order[first:]], 2)
+            assert streamed.min() >= 0.9 * left.max() and streamed.sum() > left.sum()
+        experts.streamed_share = 1
+        assert row_errors(logits_of(backend, model.tokens, 128), model.logits).max() < 0.01
+        assert (np.diff(experts.residency.order[0][backend.plan.resident[0] :]) > 0).all()
+
+
 @pytest.mark.parametrize("failing", ["_serve", "kernel"])
 def test_a_streamed_step_that_fails_leaves_nothing_waiting(device, failing, monkeypatch):
     model = tiny_model("v3")

@@ -214,6 +214,10 @@ class KernelSet(Protocol):
         self, sources: list[Tensor], routes: Tensor, places: Tensor, targets: list[Tensor]
     ) -> None: ...
 
+    def gather_experts(
+        self, sources: list[Tensor], experts: Tensor, targets: list[Tensor]
+    ) -> None: ...
+
     def collect(
         self,
         products: Tensor,

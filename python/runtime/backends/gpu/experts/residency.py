@@ -1,18 +1,20 @@
 """The experts' places on the device, and the copies that change who has them.
 
 Each layer gives its experts a residency index. One below the layer's number of residents is a
-place on the device; the absent experts follow in the order of their numbers, and the first of them
-are the ones that a long step streams.
+place on the device; the absent experts follow, and the first of them are the ones that a long step
+streams.
 """
 
 import time
 from bisect import bisect_left
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from runtime.backends.gpu.device import Copies, Device
+from runtime.backends.gpu.device import Copies, Device, copy_all
 from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.experts.policy import Policy, read_counts, write_counts
 from runtime.backends.gpu.loading import Packer
@@ -37,16 +39,18 @@ class Residency:
     ) -> None:
         """The places are taken from `room`, and `file` keeps the counts between runs."""
         self._plan, self._device, self._host, self._policy = plan, device, host, Policy()
-        self._can_move = host is not None and any(plan.resident) and not plan.slots
+        self._can_move = host is not None and not plan.slots
         self._file, self._saved_at = file if self._can_move else None, time.monotonic()
         shape = (len(plan.counts), -(-max(plan.counts) // 4) * 4)  # rows aligned to 16 bytes
         self.indices = arena.take(*shape, dtype=torch.int32)
+        self.experts = arena.take(*shape, dtype=torch.int32)  # `order`, as of the last `rank`
         self.picks = arena.take(*shape, dtype=torch.int32).zero_()  # since the last review
         self._indices = np.full(shape, NOWHERE, np.int32)
         self._rows: int | None = None  # since the last review; None until the model is in use
         planes = (len(self._policy.half_lives), *shape)
         self._counts = read_counts(self._file, planes) if self._file else np.zeros(planes)
         self._is_saved = True
+        self._ranked_by_use: bool | None = None  # None once the counts have changed
 
         self.order = []  # the expert at each index
         layers = zip(self._policy.scores(self._counts), plan.counts, plan.resident, strict=True)
@@ -70,7 +74,7 @@ class Residency:
                 ]
             )
         self._lent_layers = len(plan.counts) if host else 0
-        self._write_indices(set(range(len(plan.counts))))
+        self._write_indices(range(len(plan.counts)))
         if host and plan.slots:
             self._lent_layers = 0
             for layer, count in enumerate(plan.resident):
@@ -93,6 +97,25 @@ class Residency:
             self._upload([copy for places in residents for copy in self._copies(*places)])
         self._lent_layers = layers
 
+    def rank(self, *, by_use: bool) -> None:
+        """Orders the absent experts by their numbers, or else with the most picked first.
+
+        An expert costs the link the same whatever its rows, and the CPU more for each row.
+        """
+        if by_use == self._ranked_by_use:
+            return
+        keys = -self._counts[-1] * by_use  # of the longest half-life
+        table = np.zeros_like(self._indices)
+        for layer, (order, resident) in enumerate(
+            zip(self.order, self._plan.resident, strict=True)
+        ):
+            absent = order[resident:]
+            absent[:] = absent[np.lexsort((absent, keys[layer, absent]))]
+            table[layer, : len(order)] = order
+        self.experts.copy_(torch.from_numpy(table))
+        self._write_indices(range(len(self.order)))
+        self._ranked_by_use = by_use
+
     def start_counting(self) -> None:
         self.picks.zero_()
         self._rows = 0
@@ -104,9 +127,10 @@ class Residency:
         self._rows += rows
         if self._rows >= self._policy.interval:
             self._counts = self._policy.faded(self._counts, self.picks.cpu().numpy(), self._rows)
-            self._is_saved = False
+            self._is_saved, self._ranked_by_use = False, None
             self.start_counting()
-            self._review()
+            if any(self._plan.resident):
+                self._review()
             if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
                 self.save()
 
@@ -141,12 +165,11 @@ class Residency:
         return copies
 
     def _upload(self, copies: Copies) -> None:
-        self._device.upload(copies, self._device.mark())
+        self._device.upload(partial(copy_all, copies), self._device.mark())
         self._device.synchronize()
 
-    def _write_indices(self, layers: set[int]) -> None:
+    def _write_indices(self, layers: Iterable[int]) -> None:
         for layer in layers:
             order = self.order[layer]
-            order[self._plan.resident[layer] :].sort()
             self._indices[layer, order] = np.arange(len(order))
         self.indices.copy_(torch.from_numpy(self._indices))

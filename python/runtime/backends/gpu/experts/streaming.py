@@ -4,15 +4,20 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from runtime.backends.gpu.device import Device, Upload
+import numpy as np
+
+from runtime.backends.gpu.device import Device, Upload, copy_all
 from runtime.backends.gpu.experts.balance import Balance
 from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.memory import Arena, Packed
 from runtime.backends.gpu.plan import HybridPlan
 from runtime.backends.gpu.spec import FEW_ROWS
+
+_SHORTEST_COPY = 4 << 20  # bytes; shorter ones leave gaps on the link, and a kernel does better
 
 
 class Group(NamedTuple):
@@ -53,6 +58,7 @@ class Streamer:
         self._awaited.clear()
         self._paused_at, self._was_late = None, False
         self._balance.begin(rows)
+        self._residency.rank(by_use=share != 1)
         self._waiting = self._groups(on_device, by_layer, share)
         first_slot = max(0, -((self._start - lent) // self._plan.slot_bytes))
         for slot in range(first_slot, len(self._slots)):
@@ -111,5 +117,11 @@ class Streamer:
         layer, shard, indices = group
         experts = self._residency.order[layer][indices.start : indices.stop]
         weights = self.places(layer, shard, len(experts), slot)
-        copies = self._host.copies(layer, shard, experts, [weight.data for weight in weights])
-        self._coming.append((group, slot, weights, self._device.upload(copies, free)))
+        targets, sources = [weight.data for weight in weights], self._host.weights[layer][shard]
+        runs = 1 + np.count_nonzero(np.diff(experts) != 1)
+        if self._host.is_pinned and runs > 1 and targets[0].numel() < runs * _SHORTEST_COPY:
+            numbers = self._residency.experts[layer, indices.start : indices.stop]
+            work = partial(self._device.kernels.gather_experts, sources, numbers, targets)
+        else:
+            work = partial(copy_all, self._host.copies(layer, shard, experts, targets))
+        self._coming.append((group, slot, weights, self._device.upload(work, free)))

@@ -21,6 +21,8 @@ from runtime.backends.gpu.spec import FEW_ROWS
 _COLUMNS = 1024
 _FETCHERS = 32  # programs for a matrix
 _FETCHED_BYTES = constexpr(8192)  # that each reads at once
+# Enough to fill the link, and few enough to leave the chip to the step that runs beside them.
+_GATHERERS, _GATHERED_BYTES = 16, constexpr(16384)
 
 
 @triton.jit
@@ -116,6 +118,28 @@ def fetch_experts(
     sizes = tuple(source.shape[1] for source in sources)
     _fetch_experts[_FETCHERS, len(sources), places.shape[1]](
         tuple(sources), tuple(targets), sizes, routes, places, launch_pdl=starts_early(places)
+    )
+
+
+@triton.jit(do_not_specialize=["experts", "count"])
+def _gather_experts(
+    sources: tl.tuple, targets: tl.tuple, sizes: tl.tuple, experts: tensor, count: tensor
+) -> None:
+    for part in tl.static_range(len(sources)):
+        size = sizes[part]
+        pieces = tl.cdiv(size, _GATHERED_BYTES)
+        for piece in range(tl.program_id(0), count * pieces, tl.num_programs(0)):
+            place = (piece // pieces).to(tl.int64)
+            expert = tl.load(experts + place).to(tl.int64)
+            at = piece % pieces * _GATHERED_BYTES + tl.arange(0, _GATHERED_BYTES)
+            values = tl.load(sources[part] + expert * size + at, at < size)
+            tl.store(targets[part] + place * size + at, values, at < size)
+
+
+def gather_experts(sources: list[Tensor], experts: Tensor, targets: list[Tensor]) -> None:
+    sizes = tuple(source.shape[1] for source in sources)
+    _gather_experts[(_GATHERERS,)](
+        tuple(sources), tuple(targets), sizes, experts, len(experts), num_warps=8
     )
 
 

@@ -336,6 +336,12 @@ def fetch_experts(
                 target[place] = source[int(expert)]
 
 
+def gather_experts(sources: list[Tensor], experts: Tensor, targets: list[Tensor]) -> None:
+    """Fills the targets with these experts in turn, from `[experts, bytes]` in host memory."""
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source[experts.cpu()])
+
+
 def collect(
     products: Tensor,
     routes: Tensor,
