@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from runtime.engine import ContextError
 from runtime.server.api import GenerationBody
@@ -74,8 +75,8 @@ _LARGE_BODY_BYTES = 1 << 18
 _THREADS_FOR_SMALL, _THREADS_FOR_LARGE = 4, 2
 
 
-def create_app(service: Service, access: Access) -> FastAPI:
-    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
+def create_app(service: Service, access: Access) -> Starlette:
+    app = Starlette(exception_handlers={HTTPException: _no_route})
     routes = _Routes(service)
 
     def add(method: str, path: str, handler: Handler) -> None:
@@ -200,7 +201,8 @@ def _json(value: object, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
-async def _no_route(request: Request, error: HTTPException) -> Response:
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
     message = f"there is no route {request.method} {request.scope['path']:.200}"
     response = ApiError(error.status_code, message).response(request)
     response.headers.update(error.headers or {})

@@ -6,8 +6,8 @@ import math
 import re
 from typing import Annotated, TypeVar
 
-from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.requests import Request
 
 from runtime.engine import ContextError
 from runtime.server.errors import ApiError

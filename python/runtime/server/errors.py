@@ -3,8 +3,8 @@
 import logging
 from typing import Self
 
-from fastapi import Request
-from fastapi.responses import JSONResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse
 
 from runtime.engine import ContextError, QueueFullError
 from runtime.errors import ModelError

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastapi import Response
 from pydantic import Field
+from starlette.responses import Response
 
 from runtime.server.bodies import Fields
 from runtime.server.service import Service
