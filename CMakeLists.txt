@@ -54,7 +54,7 @@ target_link_libraries(runtime_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # The kernels are compiled once for each instruction set, and one is chosen at run time.
 file(GLOB kernel_sources CONFIGURE_DEPENDS
-  cpp/kernels/*.cpp cpp/kernels/direct/*.cpp cpp/kernels/matmul/*.cpp)
+  cpp/kernels/*.cpp cpp/kernels/direct/*.cpp cpp/kernels/matmul/*.cpp cpp/kernels/stored/*.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX "dispatch.cpp$")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   file(GLOB x86_sources CONFIGURE_DEPENDS cpp/kernels/x86/*.cpp)

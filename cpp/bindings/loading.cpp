@@ -72,14 +72,38 @@ void bind_files(py::module_& module) {
       .value("DROP", Caching::kDrop)
       .value("IGNORE", Caching::kIgnore)
       .finalize();
-  py::class_<SourceFile>(module, "SourceFile")
+  Shared<SourceFile>(module, "SourceFile")
       .def(py::init([](const py::bytes& path, int64_t size, int64_t modified_ns) {
-             return std::make_unique<SourceFile>(path, size, modified_ns);
+             return std::make_shared<SourceFile>(path, size, modified_ns);
            }),
            "path"_a, "size"_a, "modified_ns"_a)
       .def("read", read_bytes, "offset"_a, "length"_a, "caching"_a)
       .def("announce", announce, "offsets"_a, "length"_a)
       .def("read_each", read_each, "offsets"_a, "length"_a);
+}
+
+// The array keeps the mapping.
+Bytes view_bytes(const std::shared_ptr<FileMapping>& file, int64_t offset, size_t length) {
+  Bytes view(static_cast<py::ssize_t>(length), file->bytes(offset, length), py::cast(file));
+  view.attr("flags").attr("writeable") = false;
+  return view;
+}
+
+void bind_mappings(py::module_& module) {
+  Shared<FileMapping>(module, "FileMapping")
+      .def(py::init<std::shared_ptr<SourceFile>>(), "file"_a.none(false))
+      .def("view", view_bytes, "offset"_a, "length"_a)
+      .def("is_cached", &FileMapping::is_cached, "offset"_a, "length"_a)
+      .def("check", &FileMapping::check, "offset"_a, "length"_a)
+      .def("release", &FileMapping::release, "offset"_a, "length"_a, "caching"_a,
+           py::call_guard<py::gil_scoped_release>())
+      .def("close", &FileMapping::close);
+  module.def(
+      "lend",
+      [](Matrix& target, const std::shared_ptr<FileMapping>& file,
+         const std::vector<int64_t>& offsets, uint32_t row_stride,
+         size_t row_bytes) { lend(target, file, offsets, row_stride, row_bytes); },
+      "target"_a, "file"_a, "offsets"_a, "row_stride"_a, "row_bytes"_a);
 }
 
 void bind_slots(py::module_& module) {
@@ -122,6 +146,7 @@ void bind_late_experts(py::module_& module) {
 void bind_loading(py::module_& module) {
   module.def("pack", pack_array, "target"_a, "first_matrix"_a, "first_row"_a, "rows"_a);
   bind_files(module);
+  bind_mappings(module);
   bind_slots(module);
   bind_late_experts(module);
 }

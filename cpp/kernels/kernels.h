@@ -79,6 +79,10 @@ struct FormKernels {
   // if it reads so few rows as they are, or if `room` is too little.
   size_t (*convert)(const uint8_t* const* rows, int count, int blocks, uint8_t* target,
                     size_t room) = nullptr;
+  // Only forms with a usual type have these. The product takes one Q8 row, and has `matmul`'s bits.
+  PackUsual pack = nullptr;
+  void (*multiply_stored)(const StoredPanel&, const PanelLayout&, const uint8_t* row,
+                          float* out) = nullptr;
 };
 
 // Cached rows are a multiple of 32 values long. kQ8 is 32 signed codes, then a half scale.

@@ -26,6 +26,8 @@ namespace runtime::RUNTIME_ISA {
 void add_block_matmuls(Kernels&);
 void add_rounding_matmuls(Kernels&);  // in kernels/x86
 void add_plain_matmuls(Kernels&);
+void add_packers(Kernels&);
+void add_stored_products(Kernels&);
 void add_attention(Kernels&);
 void add_cache_kernels(Kernels&);
 void add_sparse_kernels(Kernels&);

@@ -8,6 +8,8 @@ Kernels make_kernels() {
   kernels.name = kName;
   add_block_matmuls(kernels);
   add_plain_matmuls(kernels);
+  add_packers(kernels);
+  add_stored_products(kernels);
   add_attention(kernels);
   add_cache_kernels(kernels);
   add_sparse_kernels(kernels);

@@ -9,6 +9,16 @@
 #include "kernels/dispatch.h"
 
 namespace runtime {
+namespace {
+
+ptrdiff_t gap_in(const Matrix& matrix, size_t row_bytes) {
+  const size_t least = matrix.source_row_bytes();
+  require(matrix.format().source_lead_bytes > 0 ? row_bytes >= least : row_bytes == least,
+          "the loaded rows have the wrong length");
+  return static_cast<ptrdiff_t>(row_bytes - least);
+}
+
+}  // namespace
 
 std::shared_ptr<Matrix> allocate_matrix(const std::shared_ptr<Arena>& arena, const Format& format,
                                         const MatrixShape& shape,
@@ -45,16 +55,28 @@ void pack(Matrix& matrix, const Load& load) {
   require(load.first_row % kPanelRows == 0 &&
               (load.rows % kPanelRows == 0 || load.first_row + load.rows == matrix.rows()),
           "rows are loaded in whole panels");
-  const size_t least = matrix.source_row_bytes();
-  require(matrix.format().source_lead_bytes > 0 ? load.row_bytes >= least : load.row_bytes == least,
-          "the loaded rows have the wrong length");
+  const ptrdiff_t gap = gap_in(matrix, load.row_bytes);
+  static const Kernels& kernels = select_kernels("");
   for (int index = 0; index < load.count; ++index) {
     for (int row = 0; row < load.rows; row += kPanelRows) {
-      matrix.pack_panel(load.first_matrix + index, (load.first_row + row) / kPanelRows,
-                        load.data + index * load.matrix_stride + row * load.row_stride,
-                        load.row_stride, static_cast<ptrdiff_t>(load.row_bytes - least));
+      const uint8_t* rows = load.data + index * load.matrix_stride + row * load.row_stride;
+      const int panel = (load.first_row + row) / kPanelRows;
+      matrix.pack_panel(panel, {rows, load.row_stride, rows + kPanelRows * load.row_stride, gap},
+                        kernels.forms[matrix.format().form].pack,
+                        matrix.panel(load.first_matrix + index, panel));
     }
   }
+}
+
+void lend(Matrix& matrix, const std::shared_ptr<FileMapping>& file,
+          std::span<const int64_t> offsets, uint32_t row_stride, size_t row_bytes) {
+  require(file && std::cmp_equal(offsets.size(), matrix.count()) && !matrix.is_lent(),
+          "a stack is lent once, with a place in a file for each matrix");
+  StoredStack stored{file, {}, row_stride, gap_in(matrix, row_bytes)};
+  for (const int64_t offset : offsets)
+    stored.starts.push_back(
+        file->bytes(offset, size_t{row_stride} * (matrix.rows() - 1) + row_bytes));
+  matrix.lend(std::move(stored));
 }
 
 void decode(const Format& format, int columns, std::shared_ptr<const Codebook> codebook,

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "loading/file_mapping.h"
 #include "quant/matrix.h"
 #include "threads/arena.h"
 
@@ -44,6 +45,9 @@ struct Load {
 };
 
 void pack(Matrix& matrix, const Load& load);
+// Lets ops read the stack's matrices from these places in the file, until they are packed.
+void lend(Matrix& matrix, const std::shared_ptr<FileMapping>& file,
+          std::span<const int64_t> offsets, uint32_t row_stride, size_t row_bytes);
 
 // Writes whole source rows of `row_bytes` as floats, each padded to a multiple of 32.
 void decode(const Format& format, int columns, std::shared_ptr<const Codebook> codebook,

@@ -27,7 +27,6 @@ constexpr size_t kBufferBytes = 2 * kHugePage;
 // The kernel frees only whole folios, none of which crosses a multiple of this.
 constexpr int64_t kStretch = int64_t{2} << 20;
 constexpr int64_t kSamples = 8;  // sectors, spread evenly
-constexpr const char* kChanged = "the file was changed or replaced while the model was using it";
 
 [[noreturn]] void fail(int code) {
   if (code == ENOENT) throw std::runtime_error("the file was removed while the model was using it");
@@ -71,7 +70,7 @@ int fill(int descriptor, uint8_t* target, int64_t offset, size_t needed, size_t 
   for (size_t done = 0; done < needed;) {
     const ssize_t count =
         pread(descriptor, target + done, most - done, offset + static_cast<int64_t>(done));
-    if (count == 0) throw std::runtime_error(kChanged);
+    if (count == 0) throw std::runtime_error(SourceFile::kChanged);
     if (count < 0 && errno != EINTR) return errno;
     done += std::max<ssize_t>(count, 0);
   }
@@ -129,6 +128,12 @@ void SourceFile::read_each(std::span<const int64_t> offsets, size_t length, uint
     target += length;
   }
   check(file.number);
+}
+
+void SourceFile::with_descriptor(const std::function<void(int)>& use) const {
+  const Descriptor file(path_);
+  check(file.number);
+  use(file.number);
 }
 
 void SourceFile::check(int descriptor) const {

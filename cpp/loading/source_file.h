@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -19,8 +20,7 @@ enum class Caching : uint8_t {
   kIgnore,  // always asks the disk
 };
 
-// A file of weights. It is copied and never mapped, so a failing disk or a file that shrinks gives
-// an error and no SIGBUS. No descriptor stays open, as a model may have hundreds of shards.
+// A file of weights. No descriptor stays open, as a model may have hundreds of shards.
 // Failures throw std::runtime_error.
 //
 // The file is the same while its size and modification time are. Its inode number is only a hint,
@@ -28,6 +28,9 @@ enum class Caching : uint8_t {
 // samples of its bytes tell it from another file of the same size and date.
 class SourceFile {
  public:
+  static constexpr const char* kChanged =
+      "the file was changed or replaced while the model was using it";
+
   SourceFile(std::string path, int64_t size, int64_t modified_ns);
 
   // Any thread may call it. The bytes are those that the file had when it was first seen.
@@ -37,6 +40,12 @@ class SourceFile {
   // Those reads, one after the other in `target`, through the page cache.
   void read_each(std::span<const int64_t> offsets, size_t length, uint8_t* target) const;
 
+  int64_t size() const { return size_; }
+  // Throws unless the file is unchanged.
+  void with_descriptor(const std::function<void(int)>& use) const;
+  // With `drop`, the page cache frees each stretch of the file that has been read whole.
+  void note_read(int descriptor, int64_t offset, size_t length, bool drop);
+
  private:
   // Throws unless the descriptor is of this file, unchanged.
   void check(int descriptor) const;
@@ -44,7 +53,6 @@ class SourceFile {
   uint64_t hint_of(int descriptor) const;
   uint64_t sample(int descriptor) const;
   bool is_cached(int descriptor, int64_t offset, size_t length) const;
-  void note_read(int descriptor, int64_t offset, size_t length, bool drop);
 
   std::string path_;
   int64_t size_;

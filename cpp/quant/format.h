@@ -34,6 +34,7 @@ struct Format {
   bool bf16_scales;
   // Fills a zeroed panel.
   void (*pack)(const SourceRows& rows, const PanelLayout& layout, uint8_t* panel);
+  bool is_usual = false;  // so cpp/kernels/stored reads it too
 };
 
 // Derives `folded` from `grid`.

@@ -299,4 +299,15 @@ struct PanelLayout {
   const Codebook* codebook;
 };
 
+// A panel's rows as a file stores them.
+struct StoredPanel {
+  const uint8_t* data;
+  ptrdiff_t stride;
+  const uint8_t* upcoming;  // rows that will probably be read next
+  ptrdiff_t gap = 0;        // of other slices' blocks, after a scale that leads each row
+};
+
+// For whole panels of whole superblocks, in the layout of the form's usual type.
+using PackUsual = void (*)(const StoredPanel&, const PanelLayout&, uint8_t* panel);
+
 }  // namespace runtime

@@ -80,13 +80,13 @@ void import_signed_bytes(const uint8_t* source, ptrdiff_t block, Superblock& sup
 }  // namespace
 
 std::vector<Format> block_formats() {
-  return {integer_format<forms::kCentred<8>, 34, import_q8_0>("Q8_0"),
-          integer_format<forms::kCentred<4>, 18, import_nibbles<4, false>>("Q4_0"),
+  return {usual(integer_format<forms::kCentred<8>, 34, import_q8_0>("Q8_0")),
+          usual(integer_format<forms::kCentred<4>, 18, import_nibbles<4, false>>("Q4_0")),
           integer_format<forms::kShifted<4>, 20, import_nibbles<4, true>>("Q4_1"),
-          integer_format<forms::kCentred<5>, 22, import_nibbles<5, false>>("Q5_0"),
+          usual(integer_format<forms::kCentred<5>, 22, import_nibbles<5, false>>("Q5_0")),
           integer_format<forms::kShifted<5>, 24, import_nibbles<5, true>>("Q5_1"),
-          integer_format<forms::kIq4Nl, 18, import_nibbles<4, false>>("IQ4_NL"),
-          integer_format<forms::kMxfp4, 17, import_mxfp4>("MXFP4"),
+          usual(integer_format<forms::kIq4Nl, 18, import_nibbles<4, false>>("IQ4_NL")),
+          usual(integer_format<forms::kMxfp4, 17, import_mxfp4>("MXFP4")),
           integer_format<forms::kQ60, 26, import_q6_0>("Q6_0"),
           integer_format<forms::kQ10, 18, import_narrow<1>>("Q1_0"),
           integer_format<forms::kQ20, 18, import_narrow<2>>("Q2_0"),

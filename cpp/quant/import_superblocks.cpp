@@ -110,9 +110,9 @@ void import_q8_256(const uint8_t* source, Superblock& superblock) {
 std::vector<Format> superblock_formats() {
   return {integer_format<forms::kShiftedK<2, 16, 4>, 84, import_q2_k>("Q2_K"),
           integer_format<forms::kCentredK<3, 6>, 110, import_q3_k>("Q3_K"),
-          integer_format<forms::kShiftedK<4, 32, 6>, 144, import_q4_k<4>>("Q4_K"),
-          integer_format<forms::kShiftedK<5, 32, 6>, 176, import_q4_k<5>>("Q5_K"),
-          integer_format<forms::kCentredK<6, 8>, 210, import_q6_k>("Q6_K"),
+          usual(integer_format<forms::kShiftedK<4, 32, 6>, 144, import_q4_k<4>>("Q4_K")),
+          usual(integer_format<forms::kShiftedK<5, 32, 6>, 176, import_q4_k<5>>("Q5_K")),
+          usual(integer_format<forms::kCentredK<6, 8>, 210, import_q6_k>("Q6_K")),
           integer_format<forms::kIq4Xs, 136, import_iq4_xs>("IQ4_XS"),
           integer_format<forms::kTernary, 66, import_tq2_0>("TQ2_0"),
           integer_format<forms::kTq10, 54, import_tq1_0>("TQ1_0"),

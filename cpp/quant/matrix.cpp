@@ -62,14 +62,14 @@ void Matrix::move_to_slot(int matrix, int slot) {
   slots_[matrix] = slot;
 }
 
-void Matrix::pack_panel(int matrix, int index, const uint8_t* first_row, ptrdiff_t stride,
-                        ptrdiff_t gap) {
+void Matrix::pack_panel(int index, const StoredPanel& rows, PackUsual pack_usual,
+                        uint8_t* target) const {
+  if (pack_usual != nullptr && is_usual(index)) return pack_usual(rows, layout_, target);
   const int count = std::min(kPanelRows, shape_.rows - index * kPanelRows);
-  if (count < kPanelRows || shape_.columns % kBlockColumns != 0)  // a slot has had other tenants
-    std::fill_n(memory_.get() + offset(matrix, index), layout_.panel_bytes, 0);
-  format_->pack(
-      {first_row + format_->source_lead_bytes + gap, first_row, stride, count, shape_.columns},
-      layout_, memory_.get() + offset(matrix, index));
+  if (count < kPanelRows || shape_.columns % kBlockColumns != 0)  // it has had other tenants
+    std::fill_n(target, layout_.panel_bytes, 0);
+  const uint8_t* blocks = rows.data + format_->source_lead_bytes + rows.gap;
+  format_->pack({blocks, rows.data, rows.stride, count, shape_.columns}, layout_, target);
 }
 
 }  // namespace runtime

@@ -19,6 +19,13 @@ struct MatrixShape {
   int skipped_columns;  // of the first source block, for a slice cut inside one
 };
 
+struct StoredStack {
+  std::shared_ptr<const void> owner;
+  std::vector<const uint8_t*> starts;
+  ptrdiff_t stride = 0;  // these two as in StoredPanel
+  ptrdiff_t gap = 0;
+};
+
 // A stack of packed matrices.
 class Matrix {
  public:
@@ -39,9 +46,23 @@ class Matrix {
   const uint8_t* panel(int matrix, int index) const {
     return memory_.get() + offset(matrix, index);
   }
-  // Where a scale leads each row, `gap` bytes of other slices' blocks may follow it.
-  void pack_panel(int matrix, int index, const uint8_t* first_row, ptrdiff_t stride,
-                  ptrdiff_t gap = 0);
+  uint8_t* panel(int matrix, int index) { return memory_.get() + offset(matrix, index); }
+  // Whether the kernels for usual types can read this panel's rows.
+  bool is_usual(int index) const {
+    return format_->is_usual && (index + 1) * kPanelRows <= shape_.rows && layout_.skipped == 0 &&
+           layout_.blocks % format_->superblock == 0;
+  }
+  // `pack_usual` may be null.
+  void pack_panel(int index, const StoredPanel& rows, PackUsual pack_usual, uint8_t* target) const;
+
+  // Says where each matrix's rows lie in a mapped file. Set once, before any is read from there.
+  void lend(StoredStack stored) { stored_ = std::move(stored); }
+  StoredPanel stored_panel(int matrix, int index) const {
+    const ptrdiff_t bytes = kPanelRows * stored_.stride;
+    const uint8_t* rows = stored_.starts[matrix] + index * bytes;
+    return {rows, stored_.stride, rows + bytes, stored_.gap};
+  }
+  bool is_lent() const { return stored_.owner != nullptr; }
 
   // From now on `memory` is `count` slots, `stride` bytes apart, and each matrix is in one of them.
   void use_slots(int count, size_t stride);
@@ -63,6 +84,7 @@ class Matrix {
   size_t stride_;
   int slot_count_ = 0;
   std::vector<int> slots_;  // of each matrix
+  StoredStack stored_;
   std::shared_ptr<uint8_t> memory_;
   std::shared_ptr<const Codebook> codebook_;
   std::shared_ptr<const OneDnnMatmul> onednn_;

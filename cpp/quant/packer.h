@@ -318,4 +318,9 @@ Format integer_format(std::string_view name) {
                             packing::pack<F, SourceBytes, Import, L>, L);
 }
 
+inline Format usual(Format format) {
+  format.is_usual = true;
+  return format;
+}
+
 }  // namespace runtime

@@ -29,6 +29,16 @@ Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, Ma
           "the experts' weights differ in number");
   if (shared_) shared_->check(output_);
   cursors_.resize(down_.weight().count());
+  is_borrowed_.resize(cursors_.size());
+}
+
+void Experts::borrow(const std::vector<int>& experts) {
+  is_borrowed_.assign(cursors_.size(), false);
+  for (const int expert : experts) is_borrowed_[expert] = true;
+}
+
+size_t Experts::room_bytes() const {
+  return std::max({gated_.gate().room_bytes(), gated_.up().room_bytes(), down_.room_bytes()});
 }
 
 void Experts::prepare(const Step& step, int workers) {
@@ -126,9 +136,10 @@ void Experts::gate_up(int task, uint8_t* scratch) const {
   const Group& group = groups_[task / gate_tiling_.column_tiles()];
   const size_t next_group =
       std::min<size_t>((task + 1) / gate_tiling_.column_tiles(), groups_.size() - 1);
-  gated_.apply(gate_tiling_.panels(task, group.expert), {&gate_inputs_[group.first], group.count},
-               {&up_inputs_[group.first], group.count}, group.first, scratch,
-               gate_tiling_.panels(task + 1, groups_[next_group].expert));
+  gated_.apply(of_expert(group.expert, gate_tiling_.panels(task), scratch),
+               {&gate_inputs_[group.first], group.count}, {&up_inputs_[group.first], group.count},
+               group.first, scratch,
+               of_expert(groups_[next_group].expert, gate_tiling_.panels(task + 1), scratch));
 }
 
 // Every down task reads all the hidden rows, so they are converted once, where they lie.
@@ -158,7 +169,7 @@ void Experts::start_sum(const PanelRange& panels, uint8_t* scratch) const {
   for (int row = 0, parts = ceil_div(rows_, Tiling::kMaxRows); parts > 0; --parts) {
     const int count = (rows_ - row) / parts;
     shared_->apply(panels, row, count, output_->floats(row) + column, output_->float_stride(),
-                   scratch, down_.start_of({expert, panels.first, panels.count}));
+                   scratch, down_.start_of(of_expert(expert, panels, scratch)));
     row += count;
   }
 }
@@ -188,17 +199,16 @@ void Experts::add_group(size_t index, const PanelRange& panels, int task, uint8_
   const uint8_t* upcoming = nullptr;
   if (index + 1 < groups_.size()) {
     hidden.upcoming = converted_hidden(groups_[index + 1]);
-    upcoming = down_.start_of({groups_[index + 1].expert, panels.first, panels.count});
+    upcoming = down_.start_of(of_expert(groups_[index + 1].expert, panels, scratch));
   } else if (shared_) {
     upcoming = shared_->projection().start_of(down_tiling_.panels(task + 1));
   } else {
-    upcoming = down_.start_of(down_tiling_.panels(task + 1, groups_[0].expert));
+    upcoming = down_.start_of(of_expert(groups_[0].expert, down_tiling_.panels(task + 1), scratch));
   }
   const int column = panels.first * kPanelRows;
   const int count = panels.count * kPanelRows;
   auto* products = reinterpret_cast<float*>(scratch + kMatmulScratchBytes);
-  down_.apply({group.expert, panels.first, panels.count}, hidden, products, count, scratch,
-              upcoming);
+  down_.apply(of_expert(group.expert, panels, scratch), hidden, products, count, scratch, upcoming);
   for (int i = 0; i < group.count; ++i) {
     const int slot = group.first + i;
     output_->kernels().add_scaled(products + ptrdiff_t{i} * count, weights_[slot], count,

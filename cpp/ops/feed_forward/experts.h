@@ -42,6 +42,9 @@ class Experts : public Op {
   int rows() const { return rows_; }
   // The only one that this task of the second stage reads.
   int expert_of_task(int task) const { return groups_[task / gate_tiling_.column_tiles()].expert; }
+  // These are read from their files in this step, which takes `room_bytes` more scratch.
+  void borrow(const std::vector<int>& experts);
+  size_t room_bytes() const;
 
  private:
   enum Stage : uint8_t { kGroup, kGateUp, kEncodeRows, kDown, kStageCount };
@@ -56,6 +59,10 @@ class Experts : public Op {
   };
 
   int expert_of(int row, int choice) const;
+  PanelRange of_expert(int expert, const PanelRange& panels, uint8_t* scratch) const {
+    return {expert, panels.first, panels.count,
+            is_borrowed_[expert] ? scratch + GatedProjection::kScratchBytes : nullptr};
+  }
   void group_by_expert();
   void gate_up(int task, uint8_t* scratch) const;
   void convert_hidden(Group& group, uint8_t* scratch) const;
@@ -82,6 +89,7 @@ class Experts : public Op {
   Tiling down_tiling_;
   std::vector<Group> groups_;
   std::vector<int> cursors_;
+  std::vector<bool> is_borrowed_;
   // For each choice, in order of expert and then of token.
   std::vector<int> tokens_;
   std::vector<float> weights_;

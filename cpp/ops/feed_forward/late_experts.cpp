@@ -1,6 +1,7 @@
 #include "ops/feed_forward/late_experts.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -17,6 +18,7 @@ void LateExperts::prepare(const Step& step, int workers) {
   experts_->prepare(step, workers);
   asks_ = !supply_->is_complete;
   late_.clear();
+  borrowed_.clear();
   first_tasks_ = 0;
   regrouped_ = has_waited_ = false;
   workers_ = workers;
@@ -32,7 +34,8 @@ int LateExperts::tasks(int stage) const {
 
 void LateExperts::run(const Step& step, int stage, int task, uint8_t* scratch) {
   if (stage == kGroup) {
-    if (asks_) late_ = supply_->request(experts_->rows());
+    if (asks_) std::tie(late_, borrowed_) = supply_->request(experts_->rows());
+    experts_->borrow(borrowed_);
     std::ranges::sort(late_);
     experts_->run(step, kGroup, 0, scratch);
     first_tasks_ = experts_->tasks(kAtHand);

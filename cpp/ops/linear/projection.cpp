@@ -28,7 +28,8 @@ Projection::Projection(const Kernels& kernels, MatrixPtr weight, std::vector<flo
 
 void Projection::apply(const PanelRange& range, const InputRows& input, float* out,
                        ptrdiff_t stride, uint8_t* scratch, const uint8_t* upcoming) const {
-  if (upcoming == nullptr) upcoming = weight_->panel(range.matrix, range.first + range.count);
+  if (upcoming == nullptr)
+    upcoming = start_of({range.matrix, range.first + range.count, 0, range.room});
   const Matmul job{&weight_->layout(),
                    start_of(range),
                    range.count,
@@ -40,15 +41,19 @@ void Projection::apply(const PanelRange& range, const InputRows& input, float* o
                    upcoming,
                    input.converted,
                    input.upcoming};
-  if (onednn_) {
-    onednn_->multiply(job);
-  } else {
-    kernel_->matmul(job);
-  }
+  range.room != nullptr ? multiply_from_file(range, job) : multiply(job);
   for (int row = 0; !bias_.empty() && row < input.count; ++row) {
     const size_t panel = static_cast<size_t>(range.matrix) * weight_->panels() + range.first;
     kernels_->add_scaled(&bias_[kPanelRows * panel], 1, range.count * kPanelRows,
                          out + row * stride);
+  }
+}
+
+void Projection::multiply(const Matmul& job) const {
+  if (onednn_) {
+    onednn_->multiply(job);
+  } else {
+    kernel_->matmul(job);
   }
 }
 

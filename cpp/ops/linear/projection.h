@@ -35,8 +35,10 @@ class Projection {
     require_rows(input, weight_->columns(), encoding());
   }
   const uint8_t* start_of(const PanelRange& range) const {
-    return weight_->panel(range.matrix, range.first);
+    return range.room != nullptr ? weight_->stored_panel(range.matrix, range.first).data
+                                 : weight_->panel(range.matrix, range.first);
   }
+  size_t room_bytes() const;
 
   bool converts() const { return kernel_->convert != nullptr && !onednn_; }
   bool converts_like(const Projection& other) const {
@@ -54,6 +56,9 @@ class Projection {
   Cost cost(int panels, int rows) const;
 
  private:
+  void multiply(const Matmul& job) const;
+  void multiply_from_file(const PanelRange& range, Matmul job) const;
+
   const Kernels* kernels_;
   const FormKernels* kernel_;
   std::shared_ptr<const OneDnnMatmul> onednn_;

@@ -10,6 +10,8 @@ struct PanelRange {
   int matrix;
   int first;
   int count;
+  // Set where the matrix is to be read from its file: scratch of Projection::room_bytes.
+  uint8_t* room = nullptr;
 };
 
 // Cuts a product into tasks of some rows by some panels.

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from runtime import _native
 from runtime.checkpoint.checkpoint import blaming
 from runtime.errors import ModelError
-from runtime.graph.weight import CACHING, Bytes, Weight, block_size
+from runtime.graph.weight import CACHING, Bytes, Place, Placed, Weight, block_size
 
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -39,7 +39,7 @@ class WeightFile:
         self.size = status.st_size
         if not self.size:
             raise ModelError("the file is empty")
-        with self._reporting():
+        with self.reporting():
             self._source = _native.SourceFile(os.fsencode(self.path), self.size, status.st_mtime_ns)
         start = self.read(0, min(self.size, 256)).tobytes()
         for mark, what in _IMPOSTORS.items():
@@ -48,23 +48,28 @@ class WeightFile:
 
     def read(self, offset: int, length: int) -> Bytes:
         """A read-only array. Raises ModelError if the file is no longer what it was."""
-        with self._reporting():
+        with self.reporting():
             data = self._source.read(offset, length, CACHING.get())
         data.flags.writeable = False
         return data
 
     def announce(self, offsets: NDArray[np.int64], length: int) -> None:
         """Starts these reads, so that a disk works on many at once."""
-        with self._reporting():
+        with self.reporting():
             self._source.announce(offsets, length)
 
     def read_each(self, offsets: NDArray[np.int64], length: int) -> Bytes:
         """[offset, byte]"""
-        with self._reporting():
+        with self.reporting():
             return self._source.read_each(offsets, length)
 
+    def map(self) -> _native.FileMapping | None:
+        with suppress(RuntimeError):
+            return _native.FileMapping(self._source)
+        return None
+
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -87,7 +92,7 @@ class WeightFile:
 
 
 @dataclass(frozen=True)
-class _StoredRows:
+class _StoredRows(Placed):
     file: WeightFile
     layout: Weight
     offset: int
@@ -97,6 +102,10 @@ class _StoredRows:
         row_bytes = self.layout.row_bytes
         data = self.file.read(self.offset + start * row_bytes, (stop - start) * row_bytes)
         return data.reshape(stop - start, row_bytes)
+
+    def place(self, start: int, stop: int) -> Place:
+        self._check(start, stop)
+        return Place(self.file, self.offset + start * self.layout.row_bytes)
 
     def gather(self, rows: NDArray[np.int64]) -> Bytes:
         return self.file.read_each(self._offsets(rows), self.layout.row_bytes)

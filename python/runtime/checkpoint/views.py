@@ -12,7 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import ModelError
-from runtime.graph.weight import CACHING, Bytes, Floats, Weight, block_size, lead_bytes
+from runtime.graph.weight import (
+    CACHING,
+    ONE_OF_MANY,
+    Bytes,
+    Floats,
+    Place,
+    Placed,
+    Weight,
+    block_size,
+    lead_bytes,
+)
 
 _BYTES_PER_PIECE = 8 << 20
 _MAX_THREADS = 8  # more only queue for the interpreter's lock
@@ -50,6 +60,10 @@ def computed(
         def fill(first: int) -> None:
             rows[first : first + step] = make(start + first, min(start + first + step, stop))
 
+        if ONE_OF_MANY.get():
+            for first in range(0, len(rows), step):
+                fill(first)
+            return rows
         threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         with ThreadPoolExecutor(threads, "compute", CACHING.set, (CACHING.get(),)) as pool:
             list(pool.map(fill, range(0, len(rows), step)))
@@ -74,6 +88,30 @@ def piecewise(layout: Weight, piece_rows: int, read: Callable[[int, int, int], B
         return rows
 
     return replace(layout, read=read_rows)
+
+
+class _Runs(Placed):
+    """Equal runs of other tensors' rows. `origin` gives a run's tensor and its first row there."""
+
+    def __init__(
+        self, layout: Weight, run_rows: int, origin: Callable[[int], tuple[Weight, int]]
+    ) -> None:
+        def read(run: int, start: int, stop: int) -> Bytes:
+            source, first = origin(run)
+            return source.read(first + start, first + stop)
+
+        self._read = piecewise(layout, run_rows, read).read
+        self._run_rows, self._origin = run_rows, origin
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        return self._read(start, stop)
+
+    def place(self, start: int, stop: int) -> Place | None:
+        run, within = divmod(start, self._run_rows)
+        if within + stop - start > self._run_rows:
+            return None
+        source, first = self._origin(run)
+        return source.place(first + within, first + within + stop - start)
 
 
 def reshaped(weight: Weight, *leading: int) -> Weight:
@@ -109,7 +147,7 @@ def stacked(name: str, parts: Sequence[Weight]) -> Weight:
         if (part.shape, part.type) != (first.shape, first.type):
             raise ModelError(f"tensors {first.name} and {part.name} differ in shape or type")
     layout = replace(first, name=name, shape=(len(parts), *first.shape))
-    return piecewise(layout, first.rows, lambda piece, start, stop: parts[piece].read(start, stop))
+    return replace(layout, read=_Runs(layout, first.rows, lambda run: (parts[run], 0)))
 
 
 def concatenated(name: str, parts: Sequence[Weight]) -> Weight:
@@ -211,11 +249,9 @@ def split(weight: Weight, sizes: dict[str, int], groups: int = 1) -> dict[str, W
         raise ModelError(f"tensor {weight.name} has {height} rows, expected {sum(sizes.values())}")
 
     def part(name: str, first: int, count: int) -> Weight:
-        def read(matrix: int, start: int, stop: int) -> Bytes:
-            return weight.read(matrix * height + first + start, matrix * height + first + stop)
-
-        shape = (*weight.shape[:-2], count, weight.columns)
-        return piecewise(replace(weight, name=name, shape=shape), count, read)
+        layout = replace(weight, name=name, shape=(*weight.shape[:-2], count, weight.columns))
+        runs = _Runs(layout, count, lambda matrix: (weight, matrix * height + first))
+        return replace(layout, read=runs)
 
     firsts = np.cumsum([0, *sizes.values()]).tolist()
     return {name: part(name, firsts[i], count) for i, (name, count) in enumerate(sizes.items())}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import gguf.quants
 import numpy as np
@@ -26,6 +28,8 @@ PART_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
 INTEGER_TYPES = {"I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}  # of tables and constants
 # How `Weight.read` treats the page cache.
 CACHING = ContextVar("caching", default=_native.Caching.KEEP)
+# Set on threads that read side by side, so that a read starts no threads of its own.
+ONE_OF_MANY = ContextVar("one_of_many", default=False)
 
 
 def block_size(type_name: str) -> tuple[int, int]:
@@ -48,6 +52,26 @@ class Gathers(Protocol):
 
     def gather(self, rows: NDArray[np.int64]) -> Bytes: ...
     def announce(self, rows: NDArray[np.int64]) -> None: ...
+
+
+class Mappable(Protocol):
+    size: int
+
+    def map(self) -> _native.FileMapping | None: ...
+    def reporting(self) -> AbstractContextManager[None]:
+        """Turns a mapping's RuntimeError into a ModelError that names the file."""
+
+
+class Place(NamedTuple):
+    file: Mappable
+    offset: int
+
+
+class Placed(ABC):
+    """A `read` whose rows may lie in a file as they are, one after the other."""
+
+    @abstractmethod
+    def place(self, start: int, stop: int) -> Place | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +105,9 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+    def place(self, start: int, stop: int) -> Place | None:
+        return self.read.place(start, stop) if isinstance(self.read, Placed) else None
 
     def read_floats(self, start: int, stop: int) -> Floats:
         """Rows `start:stop`, dequantized."""

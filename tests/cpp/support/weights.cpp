@@ -90,8 +90,8 @@ std::shared_ptr<Matrix> packed(const Format& format, const MatrixShape& shape,
   const uint8_t* first = source.data();
   for (int index = 0; index < shape.count; ++index) {
     for (int panel = 0; panel < matrix->panels(); ++panel) {
-      matrix->pack_panel(index, panel, first + (index * shape.rows + panel * kPanelRows) * stride,
-                         stride);
+      const uint8_t* rows = first + (index * shape.rows + panel * kPanelRows) * stride;
+      matrix->pack_panel(panel, {rows, stride, rows}, nullptr, matrix->panel(index, panel));
     }
   }
   return matrix;

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from runtime.backends.common.late import lending
 from runtime.backends.common.late.cache import ExpertCache
 from runtime.cli.chat import main
 from runtime.loader import Loader
@@ -161,6 +162,7 @@ def test_ctrl_c_does_not_wait_for_a_step_to_load_its_experts(
         signal.raise_signal(signal.SIGINT)
         return wait(*arguments)
 
+    monkeypatch.setattr(lending, "MAX_LOANS", 0)
     monkeypatch.setattr(ExpertCache, "wait", press_ctrl_c)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime import _native
+from runtime.backends.common.mappings import Mappings
 from runtime.backends.common.slices import BLOCK, Slice
-from runtime.graph.weight import Weight
+from runtime.graph.weight import Bytes, Weight
 
 PIECE_BYTES = 3 << 20  # a reader's own buffer holds 4 MiB
 
@@ -28,6 +29,7 @@ class Band:
     first_row: int  # in the targets
     targets: list[Target]
     nbytes: int  # of one matrix
+    mappings: Mappings
 
     @property
     def depth(self) -> int:
@@ -58,19 +60,22 @@ class Piece(NamedTuple):
         """`join` moves the thread to a team, so that pages are first touched on their own node."""
         band, height = self.band, len(self.band.rows)
         start = band.matrices[self.first] * band.weight.shape[-2] + band.rows.start
-        join(self.team)
-        stack = band.weight.read(start, start + self.matrices * height)
-        stack = stack.reshape(self.matrices, height, -1)
         turn = self.first % len(band.targets)
-        for team, matrix, source_bytes in band.targets[turn:] + band.targets[:turn]:
-            join(team)
-            _native.pack(matrix, self.first, band.first_row, stack[:, :, source_bytes])
+
+        def pack(rows: Bytes) -> None:
+            stack = rows.reshape(self.matrices, height, -1)
+            for team, matrix, columns in band.targets[turn:] + band.targets[:turn]:
+                join(team)
+                _native.pack(matrix, self.first, band.first_row, stack[:, :, columns])
+
+        join(self.team)
+        band.mappings.use(band.weight, start, start + self.matrices * height, pack)
 
 
-def bands_of(parts: Iterable[tuple[Slice, _native.Matrix]]) -> list[Band]:
+def bands_of(parts: Iterable[tuple[Slice, _native.Matrix]], mappings: Mappings) -> list[Band]:
     alike: dict[tuple[Weight, range, range], list[Target]] = defaultdict(list)
     for part, matrix in parts:
-        target = Target(part.team, matrix, _source_bytes(part))
+        target = Target(part.team, matrix, source_bytes(part))
         alike[part.weight, part.matrices, part.rows].append(target)
     bands = []
     for (weight, matrices, rows), targets in alike.items():
@@ -78,11 +83,12 @@ def bands_of(parts: Iterable[tuple[Slice, _native.Matrix]]) -> list[Band]:
         height = -(-len(rows) // (count * BLOCK)) * BLOCK
         for first in range(0, len(rows), height):
             own = rows[first : first + height]
-            bands.append(Band(weight, matrices, own, first, targets, len(own) * weight.row_bytes))
+            nbytes = len(own) * weight.row_bytes
+            bands.append(Band(weight, matrices, own, first, targets, nbytes, mappings))
     return bands
 
 
-def _source_bytes(part: Slice) -> slice:
+def source_bytes(part: Slice) -> slice:
     columns, size = part.format.source_columns, part.format.source_bytes
     first, end = part.columns.start // columns * size, -(-part.columns.stop // columns) * size
     if lead := part.format.source_lead_bytes:  # a row's scale comes before its blocks

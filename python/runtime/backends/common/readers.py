@@ -18,7 +18,7 @@ from typing import Protocol
 
 from runtime._native import Caching
 from runtime.errors import ModelError
-from runtime.graph.weight import CACHING
+from runtime.graph.weight import CACHING, ONE_OF_MANY
 from runtime.machine import Team
 
 IDLE_SECONDS = 0.05  # longer than the gap between two steps of a reply
@@ -196,6 +196,7 @@ class Readers:
                 with suppress(OSError):  # the pool warns of it
                     os.sched_setaffinity(0, self._cpus[team])
 
+        ONE_OF_MANY.set(True)
         while work := self._await_work(place, home):
             job, piece, is_ahead = work
             error = None

@@ -7,6 +7,7 @@ from runtime.backends.common.disk import USABLE_SHARE, choose_caching
 from runtime.backends.common.formats import codebook_of
 from runtime.backends.common.hardware import ANY_NODE, node_of, start_pool
 from runtime.backends.common.loading import Band, bands_of
+from runtime.backends.common.mappings import Mappings
 from runtime.backends.common.readers import Job, Readers
 from runtime.backends.common.slices import Slice
 from runtime.graph import Weight
@@ -25,7 +26,7 @@ class WeightStore:
         self.arenas = [_native.Arena(node_of(team)) for team in teams]
         self.readers = Readers(teams)
         self.readers.caching = choose_caching(list(dict.fromkeys(weights)), machine)
-        self._teams = teams
+        self._teams, self._may_map = teams, not machine.limit
         self._confined = [_native.Arena(node_of(team), confined=True) for team in teams]
         self._reserved = [0] * len(teams)
         self._matrices: dict[Slice, _native.Matrix] = {}
@@ -37,6 +38,10 @@ class WeightStore:
             self._matrices[part] = reserve(part, self._arena_for(part.team, part.nbytes))
         return self._matrices[part]
 
+    def mappings(self) -> Mappings:
+        """For one load. Its files are unmapped when it is dropped."""
+        return Mappings(self._may_map)
+
     def slots(self, team: int, count: int, nbytes: int) -> _native.Slots:
         return _native.Slots(self._arena_for(team, count * nbytes), count, nbytes)
 
@@ -47,13 +52,13 @@ class WeightStore:
 
     def load(self, parts: Iterable[Slice], progress: Progress | None = None) -> None:
         wanted = {part: self.matrix(part) for part in parts if part not in self._loaded}
-        self._read(bands_of(wanted.items()), progress)
+        self._read(bands_of(wanted.items(), self.mappings()), progress)
         self._loaded.update(wanted)
 
     def packed_once(self, part: Slice) -> _native.Matrix:
         """A loaded copy whose memory goes with it, on its way to a device."""
         matrix = reserve(part, _native.Arena(ANY_NODE))
-        self._read(bands_of([(part, matrix)]), None)
+        self._read(bands_of([(part, matrix)], self.mappings()), None)
         return matrix
 
     def _arena_for(self, team: int, nbytes: int) -> _native.Arena:

@@ -1,6 +1,7 @@
 """Which experts are in memory, and the jobs that bring the others."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
@@ -9,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime import _native
+from runtime.backends.common.late.lending import Lender
 from runtime.backends.common.late.room import SlotClass, Stacks, expert_count
 from runtime.backends.common.late.slots import Numbers, SlotTable
 from runtime.backends.common.loading import Band, bands_of
+from runtime.backends.common.mappings import Mappings
 from runtime.backends.common.readers import Job
 from runtime.backends.common.store import WeightStore
 from runtime.graph.backend import LOADING_EXPERTS, LoadState
@@ -26,6 +29,7 @@ class Layer:
     matrices: list[_native.Matrix]
     share: float  # of its experts, that memory has room for
     is_own: NDArray[np.bool_]  # false for an expert that a device holds for good
+    mappings: Mappings
     jobs: dict[int, Job] = field(default_factory=dict)  # by expert, while they run
     loaded: int = 0  # counts an expert each time that it comes
 
@@ -48,7 +52,11 @@ class Layer:
 
     @cached_property
     def bands(self) -> list[Band]:
-        return bands_of(zip(self.stacks, self.matrices, strict=True))
+        return bands_of(zip(self.stacks, self.matrices, strict=True), self.mappings)
+
+    @cached_property
+    def lender(self) -> Lender:
+        return Lender(self.mappings, self.stacks, self.matrices)
 
     @cached_property
     def depth(self) -> int:
@@ -65,7 +73,7 @@ class ExpertCache:
     def __init__(
         self, store: WeightStore, layers: Sequence[Stacks], classes: Sequence[SlotClass] = ()
     ) -> None:
-        self.readers = store.readers
+        self.readers, self.mappings = store.readers, store.mappings()
         self._table = SlotTable(store, layers, classes) if classes else None
         shares = {layer: each.count / each.experts for each in classes for layer in each.layers}
         firsts = [0, *accumulate(map(expert_count, layers))]
@@ -73,10 +81,12 @@ class ExpertCache:
         for index, stacks in enumerate(layers):
             share, is_own = shares.get(stacks, 1), np.ones(expert_count(stacks), np.bool_)
             matrices = list(map(store.matrix, stacks))
-            self.layers.append(Layer(index, firsts[index], stacks, matrices, share, is_own))
+            layer = Layer(index, firsts[index], stacks, matrices, share, is_own, self.mappings)
+            self.layers.append(layer)
         # The last entry of each stands for nobody.
         self._present, self._coming, self._pinned = np.zeros((3, firsts[-1] + 1), np.bool_)
         self._turn: object = None
+        self._is_lending = False
         self._wanted = sum(len(layer.quota) for layer in self.layers)
         self._promised = sum(len(layer.quota) * layer.expert_bytes for layer in self.layers)
         self.readers.promised += self._promised
@@ -99,6 +109,28 @@ class ExpertCache:
         if self._table:
             self._table.note_picks(layer.first, picks, rows)
 
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """Surrounds a step, during which no mapping is closed."""
+        with self.readers.lock:
+            self._is_lending = True
+        try:
+            self.mappings.drop_unsound()
+            yield
+        finally:
+            with self.readers.lock:
+                self._is_lending = False
+                self._unmap_if_whole()
+
+    def lend(self, layer: Layer, experts: Numbers, step: int) -> list[int]:
+        """Those that are absent, and that a step can read from the page cache instead."""
+        with self.readers.lock:
+            return layer.lender.lend(self._absent(layer, experts).tolist(), step)
+
+    def close(self) -> None:
+        self.readers.close()
+        self.mappings.close()
+
     def fetch(
         self, layer: Layer, experts: Numbers, turn: object, is_scan: bool = False
     ) -> dict[int, Job]:
@@ -113,7 +145,7 @@ class ExpertCache:
             self._pinned[numbers] = True
             while True:
                 # Anew after a wait, in which another team may have fetched them.
-                absent = experts[~(self._present[numbers] | self._coming[numbers])]
+                absent = self._absent(layer, experts)
                 for job in self._start(layer, absent, layer.index if is_scan else None):
                     self.readers.submit(job)
                 if self._coming[layer.first + absent].all():
@@ -125,7 +157,8 @@ class ExpertCache:
         """Guesses, the likeliest first. The next turn drops those that have not begun."""
         with self.readers.lock:
             numbers = layer.first + experts
-            absent = experts[~(self._present[numbers] | self._coming[numbers])]
+            absent = self._absent(layer, experts)
+            absent = absent[[not layer.lender.can_lend(e) for e in absent.tolist()]]
             pinned = self._pinned[numbers]
             self._pinned[numbers] = True
             for job in self._start(layer, absent, layer.index - 1 if is_scan else None):
@@ -163,13 +196,22 @@ class ExpertCache:
         for layer in self.layers:
             self.bring(layer, layer.quota, tick)
 
+    def _absent(self, layer: Layer, experts: Numbers) -> Numbers:
+        numbers = layer.first + experts
+        return experts[~(self._present[numbers] | self._coming[numbers])]
+
+    def _unmap_if_whole(self) -> None:
+        """Or a file that is deleted would keep its space on the disk."""
+        if not self._is_lending and all(map(self.is_complete, reversed(self.layers))):
+            self.mappings.close()
+
     def _filling(self) -> Iterator[Job]:
         for layer in self.layers:
             quota = layer.quota
             for first in range(0, len(quota), layer.depth):
                 experts = quota[first : first + layer.depth]
                 while True:
-                    absent = experts[~(self._present | self._coming)[layer.first + experts]]
+                    absent = self._absent(layer, experts)
                     if self._table:
                         absent = absent[: self._table.free_count(layer.index)]
                     if not len(absent):
@@ -210,6 +252,7 @@ class ExpertCache:
             taken = min(self._promised, len(run) * layer.expert_bytes)
             self._promised -= taken
             self.readers.promised -= taken
+            self._unmap_if_whole()
             if self._has_gaps and job.is_urgent:  # the file may be back
                 self._has_gaps = False
                 self.fill_in_background()

@@ -20,6 +20,7 @@ Stacks = tuple[Slice, ...]
 
 LONGEST_CHUNK = 4096  # by default. Each chunk of a prompt reads the absent experts once.
 _GROWTH_BYTES = 40 << 20  # of the interpreter, once requests come
+_CONVERSION_BYTES = 8 << 20  # of a reader that quantizes or rearranges what it reads
 _CACHE_LINE = 64
 _SHARE_STEPS = 24
 
@@ -82,7 +83,9 @@ def outlook(graph: Graph, share: float, *, measures: bool = True) -> list[str]:
 def working_bytes(team: Team, layers: Sequence[Stacks], teams: int) -> int:
     """What a team needs beside the slots: its readers, and its share of the routers' copies."""
     routers = sum(4 * expert_count(layer) * layer[0].weight.columns for layer in layers)
-    return reader_count(team) * READER_BYTES + (routers + _GROWTH_BYTES) // teams
+    is_stored = all(part.weight.place(0, 1) for layer in layers for part in layer)
+    reader = READER_BYTES + (0 if is_stored else _CONVERSION_BYTES)
+    return reader_count(team) * reader + (routers + _GROWTH_BYTES) // teams
 
 
 def plan_slots(

@@ -40,6 +40,8 @@ class _Step:
     signals: DeferredInterrupt = field(default_factory=DeferredInterrupt)
     # Whether the rows are among the outputs, the rows, and why they failed.
     failures: list[tuple[bool, list[int], BaseException]] = field(default_factory=list)
+    # Who took which experts from their files, with its choices.
+    loans: list[tuple["_Shard", list[int], Floats]] = field(default_factory=list)
 
 
 @dataclass
@@ -57,17 +59,18 @@ class _Shard:
     rows: int = 0
     jobs: dict[int, Job] = field(default_factory=dict)
 
-    def request(self, rows: int) -> list[int]:
+    def request(self, rows: int) -> tuple[list[int], list[int]]:
+        """The experts that are yet to come, and those that are lent."""
         self.rows = rows
         if not self.step.abandoned:
             try:
-                self._fetch()
+                lent = self._fetch()
                 # An op waits only if an expert is late, and only its wait can see a signal.
-                return list(self.jobs) or [self.layer.count] * (rows >= _LONG_STEP)
+                return list(self.jobs) or [self.layer.count] * (rows >= _LONG_STEP), lent
             except BaseException as error:
                 self.step.abandoned = error
         self.choices[:rows] = -1
-        return []
+        return [], []
 
     def wait(self) -> bool:
         choices = self.choices[: self.rows]
@@ -84,17 +87,24 @@ class _Shard:
             choices[rows, places] = -1
         return bool(failed)
 
-    def _fetch(self) -> None:
+    def _fetch(self) -> list[int]:
         cache, layer = self.cache, self.layer
         choices = self.choices[: self.rows]
         ours = choices[(choices >= 0) & (choices < layer.count)].astype(np.intp)
         picks = np.bincount(ours, minlength=layer.count)
         [experts] = picks.nonzero()
         is_scan = self.rows > 1 and len(experts) >= _SCAN_SHARE * len(layer.own)
+        if lent := cache.lend(layer, experts, self.step.number):
+            self.step.loans.append((self, lent, choices.copy()))
+            experts = np.array(sorted({*experts.tolist()} - {*lent}), np.intp)
         self.jobs = cache.fetch(layer, experts, (self.step.number, self.phase), is_scan)
-        if not self.leads:
-            return
-        cache.note_picks(layer, picks, self.rows)
+        if self.leads:
+            cache.note_picks(layer, picks, self.rows)
+            self._fetch_ahead(is_scan)
+        return lent
+
+    def _fetch_ahead(self, is_scan: bool) -> None:
+        cache, layer = self.cache, self.layer
         for following in cache.layers[layer.index + 1 : layer.index + 2]:
             if is_scan:
                 cache.fetch_ahead(following, following.own, is_scan)
@@ -173,17 +183,20 @@ class LateExperts:
 
     @contextmanager
     def step(self, on_loading: Progress | None) -> Iterator[None]:
-        """`on_loading` is called while the step waits, and what it raises ends the step."""
+        """`on_loading` is called if the step is slowed, and what it raises ends the step."""
         step = self._step
         step.number, step.on_loading, step.failures = step.number + 1, on_loading, []
         step.signals = DeferredInterrupt(ALL_SIGNALS)
         try:
-            with step.signals, self.cache.readers.giving_way():
+            with step.signals, self.cache.readers.giving_way(), self.cache.lending():
                 yield
+                self._check_loans()
+            if on_loading and step.loans:
+                on_loading(LOADING_EXPERTS, *self.cache.state()[:2])
             if step.abandoned:
                 raise step.abandoned
         finally:
-            step.abandoned = step.on_loading = None
+            step.abandoned, step.on_loading, step.loans = None, None, []
 
     def checked(self, batch: Batch, results: Floats, order: Numbers | None = None) -> Floats:
         """The latest step's results, unless some of its sequences lacked an expert.
@@ -201,4 +214,13 @@ class LateExperts:
         return results
 
     def close(self) -> None:
-        self.cache.readers.close()
+        self.cache.close()
+
+    def _check_loans(self) -> None:
+        if not self._step.loans or self.cache.mappings.are_sound():
+            return
+        for shard, experts, choices in self._step.loans:
+            for expert in experts:
+                if error := shard.layer.lender.fault_of(expert):
+                    rows = (choices == expert).nonzero()[0].tolist()
+                    self._step.failures.append((shard.on_outputs, rows, error))
