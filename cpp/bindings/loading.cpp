@@ -65,6 +65,20 @@ void pack_array(Matrix& target, int first_matrix, int first_row, const Bytes& ro
   pack(target, load);
 }
 
+Bytes transpose_floats(const py::array_t<float, py::array::c_style>& matrix) {
+  require(matrix.ndim() == 2 && matrix.shape(0) % kBlockColumns == 0 && matrix.size() < INT32_MAX,
+          "the columns must be whole blocks");
+  const auto rows = static_cast<int>(matrix.shape(0));
+  const auto columns = static_cast<int>(matrix.shape(1));
+  Bytes packed({columns, rows / kBlockColumns * (2 + kBlockColumns)});
+  uint8_t* target = packed.mutable_data();
+  {
+    const py::gil_scoped_release release;
+    columns_as_q8_0(matrix.data(), rows, columns, target);
+  }
+  return packed;
+}
+
 void bind_files(py::module_& module) {
   py::native_enum<Caching>(module, "Caching", "enum.IntEnum")
       .value("KEEP", Caching::kKeep)
@@ -145,6 +159,7 @@ void bind_late_experts(py::module_& module) {
 
 void bind_loading(py::module_& module) {
   module.def("pack", pack_array, "target"_a, "first_matrix"_a, "first_row"_a, "rows"_a);
+  module.def("columns_as_q8_0", transpose_floats, "matrix"_a);
   bind_files(module);
   bind_mappings(module);
   bind_slots(module);

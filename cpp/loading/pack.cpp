@@ -1,11 +1,13 @@
 #include "loading/pack.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/half.h"
 #include "kernels/dispatch.h"
 
 namespace runtime {
@@ -93,6 +95,35 @@ void decode(const Format& format, int columns, std::shared_ptr<const Codebook> c
                 matrix.layout(), panel.data());
     for (int row = 0; row < count; ++row, values += round_up(columns, kBlockColumns))
       dequantize(matrix.layout(), panel.data(), row, values);
+  }
+}
+
+void columns_as_q8_0(const float* matrix, int rows, int columns, uint8_t* target) {
+  constexpr int kStrip = 16;
+  constexpr ptrdiff_t kBlockBytes = 2 + kBlockColumns;
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+  const ptrdiff_t blocks = rows / kBlockColumns;
+  for (ptrdiff_t block = 0; block < blocks; ++block) {
+    for (ptrdiff_t first = 0; first < columns; first += kStrip) {
+      const ptrdiff_t width = std::min<ptrdiff_t>(kStrip, columns - first);
+      float values[kBlockColumns][kStrip];
+      int32_t largest[kStrip] = {};  // as integers, so that a NaN reaches the scale
+      for (ptrdiff_t row = 0; row < kBlockColumns; ++row) {
+        const float* source = matrix + (block * kBlockColumns + row) * columns + first;
+        for (int i = 0; i < kStrip; ++i) values[row][i] = 0;
+        std::copy_n(source, width, values[row]);
+        for (int i = 0; i < kStrip; ++i)
+          largest[i] = std::max(largest[i], std::bit_cast<int32_t>(values[row][i]) & INT32_MAX);
+      }
+      for (ptrdiff_t i = 0; i < width; ++i) {
+        uint8_t* out = target + ((first + i) * blocks + block) * kBlockBytes;
+        const float scale = std::bit_cast<float>(largest[i]) / 127;
+        const float inverse = scale > 1e-30F ? 1 / scale : 0;
+        store_unaligned(out, float_to_half(scale));
+        for (int row = 0; row < kBlockColumns; ++row)
+          out[2 + row] = std::bit_cast<uint32_t>(values[row][i] * inverse + kRounder);
+      }
+    }
   }
 }
 

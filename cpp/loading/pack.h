@@ -53,4 +53,7 @@ void lend(Matrix& matrix, const std::shared_ptr<FileMapping>& file,
 void decode(const Format& format, int columns, std::shared_ptr<const Codebook> codebook,
             std::span<const uint8_t> rows, size_t row_bytes, float* values);
 
+// Writes each column of a matrix as a row of Q8_0. `rows` is a multiple of 32.
+void columns_as_q8_0(const float* matrix, int rows, int columns, uint8_t* target);
+
 }  // namespace runtime

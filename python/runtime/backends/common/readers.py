@@ -24,6 +24,7 @@ from runtime.machine import Team
 IDLE_SECONDS = 0.05  # longer than the gap between two steps of a reply
 READER_BYTES = 6 << 20  # a thread's buffer, and what a view of the file may copy
 _IDLE_GAPS_PER_JOB = 4  # steps that never pause let one background job through in so long
+_JOBS_FORGIVEN = 25  # so the first seconds of steps are left alone
 _SECONDS_TO_RETIRE = 2.0
 _SECONDS_BETWEEN_TICKS = 0.05
 _MIN_THREADS, _MAX_THREADS = 4, 16  # for a team
@@ -80,7 +81,7 @@ class Readers:
         self._background: deque[Iterator[Job]] = deque()
         self._in_background: Job | None = None
         self._running_ahead = 0
-        self._busy_until = self._jobs_owed = 0.0
+        self._busy_until, self._jobs_owed = 0.0, -float(_JOBS_FORGIVEN)
         self.is_stopped = False
         self._process = os.getpid()
         _open.add(self)

@@ -47,7 +47,8 @@ def _scales(rows: Rows) -> Floats:
     """From [probe, head, channel]."""
     squares = np.nan_to_num(np.square(rows, dtype=np.float64).mean(axis=0), nan=1)
     octaves = (np.log2(squares) / 2).clip(-_MAX_OCTAVES, _MAX_OCTAVES)
-    typical = np.median(octaves, axis=1, keepdims=True)
+    ranked, count = np.sort(octaves), octaves.shape[1]  # np.median would import numpy.ma
+    typical = (ranked[:, [(count - 1) // 2]] + ranked[:, [count // 2]]) / 2
     excess = np.where(abs(octaves - typical) < _ORDINARY, 0, octaves - typical)
     return np.asarray(np.exp2(typical.round() + excess.round()), np.float32)
 

@@ -12,7 +12,7 @@ from runtime.graph.weight import Mappable
 
 # Steps that take an expert from its file. By then the slower reads have cost about as much as
 # packing it, so a server that is never idle still loads the experts that it uses.
-MAX_LOANS = 16
+MAX_LOANS = 32
 
 
 class _Source(NamedTuple):
