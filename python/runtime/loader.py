@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from runtime.backends.common.hardware import sharing_pools
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu.plan import MemoryPlan
-from runtime.backends.devices import open_backend
+from runtime.backends.devices import is_cpu_alone, open_backend
 from runtime.backends.pipeline.ranks import read_ranks
 from runtime.checkpoint import Checkpoint
 from runtime.checkpoint.fingerprint import fingerprint, model_files
@@ -41,7 +42,7 @@ from runtime.graph.backend import MAX_SEQUENCES, Backend, PagedCache, PortablePa
 from runtime.graph.passes.rows import trimmed
 from runtime.locate import locate_model, open_checkpoint
 from runtime.mtp import HeadChoice, Headed, holds_head
-from runtime.progress import Progress
+from runtime.progress import Progress, meanwhile
 from runtime.responder import Responder
 from runtime.responder.embedding import POOLINGS, stated_pooling, with_hidden_states
 from runtime.responder.special import SpecialTokens
@@ -53,6 +54,7 @@ SPECULATION = ("auto", "off", "lookup", "mtp", "draft")
 ROPE_SCALINGS = ("none", "linear", "yarn")
 REASONING_FORMATS = ("auto", "deepseek", "deepseek-legacy", "none")
 
+_UNPLANNED_BYTES = 256 << 20  # more than a tokenizer and the server take
 _CHOICES = {
     "rope_scaling": ROPE_SCALINGS,
     "pooling": POOLINGS,
@@ -199,18 +201,17 @@ class Loader:
     def responder(
         self, progress: Progress | None = None, *, max_queue: int = MAX_QUEUE
     ) -> Responder:
-        """The weights come last, so that any other fault shows within seconds.
-
-        It is ready once the dense weights are loaded. The experts follow.
-        """
+        """It is ready once the dense weights are loaded. Any other fault shows before that."""
         self.work_if_later_rank(progress)
         source = self._template_source()
         checkpoint = self.checkpoint(progress)
         graph = build_graph(checkpoint)
         if pooling := self._pooling(checkpoint):
             graph = with_hidden_states(graph)
-        tokenizer = Tokenizer.from_metadata(checkpoint.metadata)
-        template = chat_template(checkpoint, tokenizer, source)
+        tokenizer = cache(lambda: Tokenizer.from_metadata(checkpoint.metadata))
+        template = cache(lambda: chat_template(checkpoint, tokenizer(), source))
+        if not self.can_load_first():
+            template()
         inputs = Inputs(graph.embedding_width, {a.name: a.digest() for a in checkpoint.adapters})
         draft = self._draft(checkpoint, progress)
         drafting = self._drafting(checkpoint, graph, draft)
@@ -220,7 +221,7 @@ class Loader:
         with ExitStack() as on_failure, sharing_pools():
             backend = self.backend(
                 graph,
-                progress,
+                meanwhile(template, progress),
                 experts_late=True,
                 lookbacks=drafting.lookbacks,
                 gpu_reserve=drafting.gpu_reserve,
@@ -244,16 +245,24 @@ class Loader:
         return Responder(
             self.name(checkpoint),
             engine,
-            tokenizer,
-            template,
+            tokenizer(),
+            template(),
             model_defaults(checkpoint.metadata),
             dict(self.chat_template_kwargs or {}),
             inputs,
-            SpecialTokens.of(checkpoint.metadata, tokenizer),
+            SpecialTokens.of(checkpoint.metadata, tokenizer()),
             pooling,
             self.reasoning_format,
             checkpoint.path.absolute().name,
         )
+
+    def can_load_first(self) -> bool:
+        """Whether the rest of a start may wait for the first report on the weights: that comes at
+        once, and the memory plan's margin has room for what it has not seen."""
+        machine = self.backend_options().usable_machine()
+        is_roomy = machine.available_memory - machine.fillable_memory >= _UNPLANNED_BYTES
+        is_here = self.model is not None and os.path.exists(self.model)  # noqa: PTH110
+        return is_roomy and is_here and not read_ranks() and is_cpu_alone(self.device)
 
     def beside_drafter(
         self, model: Checkpoint, graph: Graph

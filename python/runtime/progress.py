@@ -24,6 +24,17 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def meanwhile(chore: Callable[[], object], progress: Progress | None) -> Progress:
+    """Calls a cached `chore` at each report, when other threads are doing the job."""
+
+    def report(label: str, done: int, total: int) -> None:
+        chore()
+        if progress:
+            progress(label, done, total)
+
+    return report
+
+
 class ProgressLines:
     """A `Progress` that logs the jobs that last, for where there is no terminal."""
 

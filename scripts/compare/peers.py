@@ -29,12 +29,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from compare.lib import results, table
 from compare.lib.engines import Disk, Engine, IkLlamaCpp, Job, LlamaCpp, Ours
-from compare.lib.memory import cache_file, capped, evict_file
+from compare.lib.memory import back_free_memory, cache_file, capped, evict_file
 from compare.lib.process import EngineError
 from compare.lib.scenario import Scenario, launches
 from runtime.machine import read_machine
 
 _HOPELESS = 1.4  # times slower than the fastest peer: more than a machine drifts
+_BACKED_SHARE = 1.15  # of the file: more than any engine allocates
 
 
 def describe_conditions(threads: int) -> str:
@@ -52,6 +53,8 @@ def alternate(engines: list[Engine], job: Job, rounds: int) -> dict[Scenario, li
         for engine, settings, part in turns[:: -1 if round_index % 2 else 1]:
             # A cgroup pays only for the pages that it is the first to cache.
             (evict_file if job.cap or job.kind == "cold" else cache_file)(job.model)
+            if not isinstance(engine, Disk):
+                back_free_memory(job.backed)
             for scenario, sample in zip(
                 part.scenarios, engine.measure(part, settings), strict=True
             ):
@@ -99,10 +102,12 @@ def run(args: argparse.Namespace) -> list[results.Row]:
     for model in args.models:
         conditions, limit = describe_conditions(threads), int(args.cap * model.stat().st_size)
         conditions += f", memory capped at {args.cap:.0%} of the file" * bool(limit)
+        conditions += ", free memory backed" * args.backed
+        backed = int(_BACKED_SHARE * model.stat().st_size) * args.backed
         for together in launches(scenarios):
             with capped(limit) as cap:
                 sizes = (args.generated, args.repeats, args.warm_up)
-                job = Job(model, together, threads, *sizes, tuple(cap))
+                job = Job(model, together, threads, *sizes, tuple(cap), backed)
                 for scenario, samples in alternate(engines, job, args.rounds).items():
                     rows.append(results.Row(model.stem, scenario, conditions, samples))
             if args.output:
@@ -143,6 +148,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     runner.add_argument(
         "--cap", type=float, default=0, metavar="SHARE", help="memory, over the size of the file"
+    )
+    runner.add_argument(
+        "--backed", action="store_true", help="use the free memory once before each launch"
     )
     runner.add_argument("--rounds", type=int, default=3, help="launches of each engine (3)")
     runner.add_argument("-o", dest="output", type=Path, help="save every sample as JSON")

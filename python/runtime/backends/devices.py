@@ -73,11 +73,16 @@ def uses_gpu(backend: Backend) -> bool:
     return type(backend).__module__.startswith("runtime.backends.gpu.")
 
 
+def is_cpu_alone(device: str) -> bool:
+    """Whether that is clear without torch."""
+    return device == "cpu" or (device == "auto" and not _has_gpu())
+
+
 def _choose(
     graph: Graph, options: BackendOptions, *, quiet: bool = False
 ) -> tuple[HybridPlan | StagedPlan, list[Device]] | None:
     name = options.device
-    if name == "cpu" or (name == "auto" and not _has_gpu()):
+    if is_cpu_alone(name):
         return None
     try:
         if options.deterministic:

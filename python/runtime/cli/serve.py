@@ -1,5 +1,6 @@
 """`hybrid-runtime serve`"""
 
+import gc
 import logging
 import re
 import resource
@@ -9,6 +10,7 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,8 +30,10 @@ from runtime.server.listener import is_loopback, listen, url_of
 
 if TYPE_CHECKING:
     from runtime.server.runner import Runner
+    from runtime.server.service import Service
 
 _SECONDS_BETWEEN_LOOKS = 0.1
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 _log = logging.getLogger("runtime.server")
 
 
@@ -56,25 +60,34 @@ def _listen(
     if not local and not keys:
         _log.warning("warning: anyone who can reach %s can use the model; set --api-key", url)
 
-    # Imported only now, so that a bad flag or a busy port is reported at once.
-    from runtime.server.api import Options
-    from runtime.server.guard import Access
-    from runtime.server.runner import Runner
-    from runtime.server.service import Service
+    with ExitStack() as after_serving, ExitStack() as serving:
 
-    service = Service(Options(args.page, args.slots, args.prefill_assistant))
-    access = Access(keys, args.cors_origins, local)
-    with ExitStack() as after_serving, Runner(service, listener, access, tls) as runner:
-        _log.info("Listening on %s; loading the model", url)
+        @cache
+        def start() -> tuple["Service", "Runner"]:
+            # Imported only now, so that a bad flag or a busy port is reported at once.
+            from runtime.server.api import Options
+            from runtime.server.guard import Access
+            from runtime.server.runner import Runner
+            from runtime.server.service import Service
+
+            service = Service(Options(args.page, args.slots, args.prefill_assistant))
+            runner = Runner(service, listener, Access(keys, args.cors_origins, local), tls)
+            serving.enter_context(runner)
+            _log.info("Listening on %s; loading the model", url)
+            return service, runner
+
+        if not loader.can_load_first():
+            start()
         shown = progress_bars() if sys.stderr.isatty() else nullcontext(ProgressLines(_log))
-        with shown as show:
+        with shown as show, _collecting_rarely():
 
             def progress(label: str, done: int, total: int) -> None:
-                service.note_progress(label, done, total)
+                start()[0].note_progress(label, done, total)
                 show(label, done, total)
 
             responder = loader.responder(progress, max_queue=args.max_queue)
         after_serving.callback(responder.engine.close)
+        service, runner = start()
         responder = replace(responder, defaults=overlay(responder.defaults, sampling))
         responder, applied = _named(responder, args.alias or "", args.apply_adapter)
         _check(responder)
@@ -86,6 +99,18 @@ def _listen(
         service.open(responder, applied)
         _log.info("Ready at %s", url)
         _serve(runner, responder.engine.backend)
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Nearly all that a start makes is kept, so searching it for cycles is time lost."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*usual)
 
 
 def _named(responder: Responder, aliases: str, apply: bool) -> tuple[Responder, str | None]:

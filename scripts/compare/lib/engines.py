@@ -38,6 +38,7 @@ class Job:
     repeats: int
     warm_up: int  # tokens of prefill, or 0 for each engine's own warm-up, which is a whole prompt
     cap: tuple[str, ...] = ()  # what limits the memory of the command that follows it
+    backed: int = 0  # bytes of free memory that are touched before a launch
 
     @property
     def kind(self) -> str:

@@ -1,14 +1,20 @@
 """Controls what an engine finds in the page cache, and how much memory it may have."""
 
+import mmap
 import os
 import resource
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from runtime.machine import cgroup
+from runtime.machine.kernel_files import read_counters
 
 _MAX_PASSES = 3
+_LEFT_FREE = 512 << 20  # so that no cached file has to go
 
 
 def cache_file(path: Path) -> None:
@@ -21,6 +27,16 @@ def cache_file(path: Path) -> None:
                 pass
         if resource.getrusage(resource.RUSAGE_SELF).ru_inblock == before:
             return
+
+
+def back_free_memory(nbytes: int) -> None:
+    """Uses so much and frees it. A virtual machine's host may supply a page only at its first use,
+    and take it back a while after it is freed; a real server has all of its pages."""
+    free = read_counters(Path("/proc/meminfo"))["MemFree"] - _LEFT_FREE
+    pages = np.empty((max(0, min(nbytes, free)) // mmap.PAGESIZE, mmap.PAGESIZE), np.uint8)
+    parts = np.array_split(pages[:, 0], len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(len(parts)) as threads:
+        list(threads.map(lambda part: part.fill(1), parts))
 
 
 def evict_file(path: Path) -> None:

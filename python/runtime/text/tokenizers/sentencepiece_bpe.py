@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
@@ -42,18 +43,17 @@ def _model_proto(vocabulary: Vocabulary, scores: list[float]) -> bytes:
 
     The unknown piece that the library requires goes after the last real one.
     """
-    pieces: dict[str, tuple[float, int]] = {}
-    ordinary = (TokenType.NORMAL, TokenType.BYTE)
-    for token, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
-        if kind in ordinary and text and text not in pieces:
-            pieces[text] = (float(scores[token]), kind)
+    texts, scores, kinds = list(vocabulary.tokens), list(scores), list(vocabulary.types)
+    ordinary, seen = {TokenType.NORMAL, TokenType.BYTE}, {""}
+    for token, text in enumerate(texts):
+        if kinds[token] not in ordinary or text in seen:
+            texts[token], scores[token], kinds[token] = f"<inert {token}>", 0, TokenType.CONTROL
         else:
-            pieces[f"<inert {token}>"] = (0.0, TokenType.CONTROL)
-    pieces["<inert unknown>"] = (0.0, TokenType.UNKNOWN)
-    listed = b"".join(
-        _head(len(data := text.encode())) + data + _TAIL.pack(2 << 3 | 5, score, 3 << 3, kind)
-        for text, (score, kind) in pieces.items()
-    )
+            seen.add(text)
+    data = list(map(str.encode, [*texts, "<inert unknown>"]))
+    scores, kinds = [*scores, 0], [*kinds, TokenType.UNKNOWN]
+    tails = map(_TAIL.pack, repeat(2 << 3 | 5), scores, repeat(3 << 3), kinds)
+    listed = b"".join(map(b"".join, zip(map(_head, map(len, data)), data, tails, strict=True)))
     bpe, byte_fallback = _field(3, 2), _field(35, TokenType.BYTE in vocabulary.types)
     no_space_prefix, keep_spaces = _field(3, 0), _field(4, 0)
     normalizer = _field(1, b"identity") + no_space_prefix + keep_spaces

@@ -106,9 +106,9 @@ def after_lending(monkeypatch, action):
     lend, actions = ExpertCache.lend, [action]
 
     def lend_and_act(*arguments):
-        if (lent := lend(*arguments)) and actions:
-            actions.pop()(*arguments[:2], lent)
-        return lent
+        if (answer := lend(*arguments))[0] and actions:
+            actions.pop()(*arguments[:2], answer[0])
+        return answer
 
     monkeypatch.setattr(ExpertCache, "lend", lend_and_act)
 

@@ -18,6 +18,7 @@ from runtime.backends.common.mappings import Mappings
 from runtime.backends.common.readers import Job
 from runtime.backends.common.store import WeightStore
 from runtime.graph.backend import LOADING_EXPERTS, LoadState
+from runtime.graph.weight import Floats
 from runtime.progress import Progress
 
 
@@ -105,9 +106,12 @@ class ExpertCache:
         layer.is_own[experts] = False
         self._wanted = sum(len(layer.quota) for layer in self.layers)
 
-    def note_picks(self, layer: Layer, picks: Numbers, rows: int) -> None:
+    def note_picks(self, layer: Layer, choices: Floats) -> None:
+        """`choices` is [row][choice]."""
         if self._table:
-            self._table.note_picks(layer.first, picks, rows)
+            ours = choices[(choices >= 0) & (choices < layer.count)].astype(np.intp)
+            picks = np.bincount(ours, minlength=layer.count)
+            self._table.note_picks(layer.first, picks, len(choices))
 
     @contextmanager
     def lending(self) -> Iterator[None]:
@@ -122,10 +126,14 @@ class ExpertCache:
                 self._is_lending = False
                 self._unmap_if_whole()
 
-    def lend(self, layer: Layer, experts: Numbers, step: int) -> list[int]:
-        """Those that are absent, and that a step can read from the page cache instead."""
+    def lend(self, layer: Layer, experts: list[int], step: int) -> tuple[list[int], Numbers]:
+        """Those that a step is to read from the page cache, and those that it must `fetch`."""
         with self.readers.lock:
-            return layer.lender.lend(self._absent(layer, experts).tolist(), step)
+            if not self._table:
+                experts = [e for e in experts if not self._present[layer.first + e]]
+            absent = [e for e in experts if not (e in layer.jobs or self._present[layer.first + e])]
+            lent = layer.lender.lend(absent, step)
+        return lent, np.array(sorted({*experts} - {*lent}), np.intp)
 
     def close(self) -> None:
         self.readers.close()
@@ -135,6 +143,8 @@ class ExpertCache:
         self, layer: Layer, experts: Numbers, turn: object, is_scan: bool = False
     ) -> dict[int, Job]:
         """Starts on those that are absent, and gives the job of each."""
+        if not (len(experts) or self._table):
+            return {}
         with self.readers.lock:
             numbers = layer.first + experts
             for expert in experts[self._coming[numbers]].tolist():

@@ -1,6 +1,8 @@
 """Lends a step the experts that are in the page cache but not packed yet."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from runtime import _native
@@ -13,6 +15,7 @@ from runtime.graph.weight import Mappable
 # Steps that take an expert from its file. By then the slower reads have cost about as much as
 # packing it, so a server that is never idle still loads the experts that it uses.
 MAX_LOANS = 32
+_SECONDS_TRUSTED = 10.0  # for which an expert that was cached is taken to be still
 
 
 class _Source(NamedTuple):
@@ -33,6 +36,7 @@ class Lender:
         sources = {part.weight: _source_of(part, mappings) for part in stacks}
         self._sources = list(filter(None, sources.values())) if all(sources.values()) else []
         self._loans = [0] * len(stacks[0].matrices)
+        self._mappings, self._trusted_until = mappings, [0.0] * len(self._loans)
         self._step, self._answers = 0, dict[int, bool]()
         for part, matrix in zip(stacks, matrices, strict=True):
             if self._sources and (source := sources[part.weight]):
@@ -45,15 +49,18 @@ class Lender:
     def can_lend(self, expert: int) -> bool:
         if not self._sources or self._loans[expert] >= MAX_LOANS:
             return False
-        try:
-            return all(s.mapping.is_cached(s.offsets[expert], s.nbytes) for s in self._sources)
-        except RuntimeError:  # which a read will report
-            return False
+        if (now := time.monotonic()) >= self._trusted_until[expert]:
+            with suppress(RuntimeError):  # which a read will report
+                if all(s.mapping.is_cached(s.offsets[expert], s.nbytes) for s in self._sources):
+                    self._trusted_until[expert] = now + _SECONDS_TRUSTED
+        return now < self._trusted_until[expert]
 
     def lend(self, experts: list[int], step: int) -> list[int]:
         """Those of them that can be. All the shards of a step get one answer, and count once."""
         if step != self._step:
             self._step, self._answers = step, {}
+            if not all(self._mappings.of(source.file) for source in self._sources):
+                self._sources = []
         for expert in experts:
             if expert not in self._answers:
                 self._answers[expert] = is_lent = self.can_lend(expert)

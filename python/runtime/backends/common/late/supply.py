@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from runtime import _native
 from runtime.backends.common.late.cache import ExpertCache, Layer
 from runtime.backends.common.late.guess import EarlyRouter, early_routers
@@ -90,16 +88,15 @@ class _Shard:
     def _fetch(self) -> list[int]:
         cache, layer = self.cache, self.layer
         choices = self.choices[: self.rows]
-        ours = choices[(choices >= 0) & (choices < layer.count)].astype(np.intp)
-        picks = np.bincount(ours, minlength=layer.count)
-        [experts] = picks.nonzero()
-        is_scan = self.rows > 1 and len(experts) >= _SCAN_SHARE * len(layer.own)
-        if lent := cache.lend(layer, experts, self.step.number):
+        # In plain Python, which for a token is several times faster than numpy from a cold cache.
+        picked = sorted(int(e) for e in set(choices.ravel().tolist()) if 0 <= e < layer.count)
+        is_scan = self.rows > 1 and len(picked) >= _SCAN_SHARE * len(layer.own)
+        lent, others = cache.lend(layer, picked, self.step.number)
+        if lent:
             self.step.loans.append((self, lent, choices.copy()))
-            experts = np.array(sorted({*experts.tolist()} - {*lent}), np.intp)
-        self.jobs = cache.fetch(layer, experts, (self.step.number, self.phase), is_scan)
+        self.jobs = cache.fetch(layer, others, (self.step.number, self.phase), is_scan)
         if self.leads:
-            cache.note_picks(layer, picks, self.rows)
+            cache.note_picks(layer, choices)
             self._fetch_ahead(is_scan)
         return lent
 
