@@ -3,11 +3,12 @@
 namespace runtime::RUNTIME_ISA {
 
 void multiply_direct(const Matmul& job, const DirectKernels& kernels) {
-  const ptrdiff_t bytes = kernels.block_bytes;
+  const ptrdiff_t bytes = kernels.stream_bytes;
   const auto panel_bytes = static_cast<ptrdiff_t>(job.layout->panel_bytes);
   const ptrdiff_t run = ceil_div(job.panel_count, tuning.streams);
   const ptrdiff_t run_bytes = run * panel_bytes;
   DirectPass pass{.job = &job,
+                  .rows = job.rows,
                   .panel = job.panels,
                   .run_bytes = run_bytes,
                   .streams = ceil_div<ptrdiff_t>(job.panel_count, run),
@@ -29,12 +30,18 @@ void multiply_direct(const Matmul& job, const DirectKernels& kernels) {
     }
   }
   store_unaligned(job.scratch, reinterpret_cast<uintptr_t>(job.upcoming));
+  const int all_parts = ceil_div(job.row_count, kernels.pass_rows);
   for (ptrdiff_t first = 0; first < run; ++first) {
     if (first + (pass.streams - 1) * run == job.panel_count) --pass.streams;
     pass.fetcher.start(first * panel_bytes + distance, pass.streams);
-    kernels.passes[job.row_count - 1](pass);
+    for (int row = 0, parts = all_parts; parts > 0; --parts) {
+      const int count = parts == 1 ? job.row_count - row : ceil_div(job.row_count - row, parts);
+      pass.rows = job.rows + row;
+      pass.out = job.out + row * job.out_stride + first * kPanelRows;
+      kernels.passes[count - 1](pass);
+      row += count;
+    }
     pass.panel += panel_bytes;
-    pass.out += kPanelRows;
   }
 }
 

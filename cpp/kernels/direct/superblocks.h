@@ -3,6 +3,7 @@
 // scale it has the bits that block_sums.h gives.
 #pragma once
 
+#include "kernels/direct/direct.h"
 #include "kernels/matmul/block_reader.h"
 #include "kernels/x86/scaled_tiles.h"
 
@@ -30,36 +31,30 @@ class DirectSuperblock {
     }
   }
 
-  // Calls `fetch()` for each block.
-  RUNTIME_INLINE void add(const uint8_t* panel, auto fetch,
-                          F32 (&sums)[Rows][kPanelVectors]) const {
+  // Two loops, since the integer sums and the float sums do not fit the registers together.
+  RUNTIME_INLINE void add(const uint8_t* panel, StreamFetcher& fetcher,
+                          const DirectSums& sums) const {
     const uint8_t* header = panel + offset_;
-    F32 scales[2][kPanelVectors];  // the weights', and the minimums'
-    for_each_sum<F.has_minimum() ? 2 : 1, kPanelVectors>(
-        [&](ptrdiff_t i, ptrdiff_t v)
-            RUNTIME_INLINE { scales[i][v] = load_f16(header + i * kHalfPlane + 2 * v * kLanes); });
     uint8_t spread[kFields * kBytePlane];
     const uint8_t* fields = header + F.scale_bytes() * kPanelRows;
     if constexpr (F.multiplier_bits < 8) {
       spread_fields(fields, spread);
       fields = spread;
     }
-    fields += skipped_ * C.groups() * kBytePlane;
     const uint8_t* block = header + F.header_bytes();
+    Halves halves[F.superblock];
 #pragma GCC unroll 1
-    for (ptrdiff_t index = 0; index < count_; ++index, block += F.block_bytes()) {
-      fetch();
-      unroll<C.groups()>([&]<int Group>() RUNTIME_INLINE {
-        add_group<Group>(block, fields, scales, index, sums);
-        fields += kBytePlane;
-        spill_if_crowded(sums);
-      });
-    }
+    for (ptrdiff_t index = 0; index < count_; ++index, block += F.block_bytes())
+      multiply(block, index, fetcher.fetch_by_steps<kStreamBytes<F>>(block), halves[index]);
+    scale(header, fields + skipped_ * C.groups() * kBytePlane, halves, sums);
   }
 
  private:
   static constexpr Codes C = packed_codes(F);
   static constexpr int kFields = F.fields() * (F.has_minimum() ? 2 : 1);
+  // Where a group's sums would not fit halves, it is cut in two.
+  static constexpr int kParts = F.zero == 0 && centre_of(C) > 0 ? 2 : 1;
+  using Halves = I32[C.groups() * kParts][Rows][kPanelVectors];
   using Starts = int32_t[C.groups()][F.superblock];
 
   [[gnu::noinline]] static void find_starts(const Q8Block* blocks, ptrdiff_t count,
@@ -95,40 +90,64 @@ class DirectSuperblock {
     });
   }
 
-  template <int Group>
-  RUNTIME_INLINE void add_group(const uint8_t* block, const uint8_t* fields,
-                                const F32 (&scales)[2][kPanelVectors], ptrdiff_t index,
-                                F32 (&sums)[Rows][kPanelVectors]) const {
-    // Where a group's sums would not fit halves, it is cut in two.
-    constexpr int kParts = F.zero == 0 && centre_of(C) > 0 ? 2 : 1;
+  RUNTIME_INLINE void multiply(const uint8_t* block, ptrdiff_t index, auto fetch,
+                               Halves& halves) const {
     constexpr Codes kPart = {C.group / kParts, C.zero, C.max, C.has_minimum};
     PackedBlock<F> weights[kPanelVectors];
     for_each_sum<1, kPanelVectors>(
         [&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE { weights[v].open_codes(block, v * kLanes); });
-    I32 dots[Rows][kPanelVectors];
-    unroll<kParts>([&]<int Part>() RUNTIME_INLINE {
+    unroll<C.groups() * kParts>([&]<int Part>() RUNTIME_INLINE {
       I32 pairs[Rows][kPanelVectors];
-      sum_in_halves<kPart, Group * kParts + Part>(
+      sum_in_halves<kPart, Part>(
           weights, [&](ptrdiff_t r) RUNTIME_INLINE { return rows_[r][index].codes; },
-          [&](ptrdiff_t r) RUNTIME_INLINE { return starts_[r][Group][index]; }, pairs);
-      for_each_sum<kPanelVectors, Rows>([&](ptrdiff_t v, ptrdiff_t r) RUNTIME_INLINE {
-        const I32 places = both_halves((lane_numbers() + static_cast<int>(v * kLanes)) | 0x8000);
-        I32 multiplier = look_up(fields, places);
-        if constexpr (F.offset != 0)
-          multiplier = add_halves(multiplier, both_halves(splat(F.offset)));
-        const I32 dot = multiply_halves(pairs[r][v], multiplier);
-        dots[r][v] = Part == 0 ? dot : dots[r][v] + dot;
+          [&](ptrdiff_t r) RUNTIME_INLINE { return starts_[r][Part / kParts][index]; }, pairs,
+          fetch);
+      for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v)
+                                            RUNTIME_INLINE { halves[Part][r][v] = pairs[r][v]; });
+    });
+  }
+
+  RUNTIME_INLINE void scale(const uint8_t* header, const uint8_t* fields, const Halves* halves,
+                            const DirectSums& place) const {
+    F32 scales[2][kPanelVectors];  // the weights', and the minimums'
+    for_each_sum<F.has_minimum() ? 2 : 1, kPanelVectors>(
+        [&](ptrdiff_t i, ptrdiff_t v)
+            RUNTIME_INLINE { scales[i][v] = load_f16(header + i * kHalfPlane + 2 * v * kLanes); });
+    F32 sums[Rows][kPanelVectors];
+    place.load(sums);
+#pragma GCC unroll 1
+    for (ptrdiff_t index = 0; index < count_; ++index) {
+      unroll<C.groups()>([&]<int Group>() RUNTIME_INLINE {
+        // The empty statements keep this order, and leave the registers to the sums.
+        asm volatile("" : "+m"(scales) : : "memory");
+        I32 multipliers[kPanelVectors];
+        for_each_sum<1, kPanelVectors>([&](ptrdiff_t, ptrdiff_t v) RUNTIME_INLINE {
+          const I32 places = both_halves((lane_numbers() + static_cast<int>(v * kLanes)) | 0x8000);
+          multipliers[v] = look_up(fields, places);
+          if constexpr (F.offset != 0)
+            multipliers[v] = add_halves(multipliers[v], both_halves(splat(F.offset)));
+        });
+        for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+          I32 dot = multiply_halves(halves[index][Group * kParts][r][v], multipliers[v]);
+          if constexpr (kParts == 2)
+            dot += multiply_halves(halves[index][2 * Group + 1][r][v], multipliers[v]);
+          sums[r][v] =
+              multiply_add(to_float(dot) * scales[0][v], splat(rows_[r][index].scale), sums[r][v]);
+          asm volatile("" : "+v"(sums[r][v]));
+        });
+        if constexpr (F.has_minimum()) {
+          for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+            const F32 minimum =
+                to_float(load_u8(fields + F.fields() * kBytePlane + v * kLanes)) * scales[1][v];
+            sums[r][v] =
+                multiply_subtract(minimum, input_sum<C, Group>(rows_[r][index]), sums[r][v]);
+            asm volatile("" : "+v"(sums[r][v]));
+          });
+        }
+        fields += kBytePlane;
       });
-    });
-    for_each_sum<kPanelVectors, Rows>([&](ptrdiff_t v, ptrdiff_t r) RUNTIME_INLINE {
-      const Q8Block& x = rows_[r][index];
-      sums[r][v] = multiply_add(to_float(dots[r][v]) * scales[0][v], splat(x.scale), sums[r][v]);
-      if constexpr (F.has_minimum()) {
-        const F32 minimum =
-            to_float(load_u8(fields + F.fields() * kBytePlane + v * kLanes)) * scales[1][v];
-        sums[r][v] = multiply_subtract(minimum, input_sum<C, Group>(x), sums[r][v]);
-      }
-    });
+    }
+    place.store(sums);
   }
 
   ptrdiff_t count_;

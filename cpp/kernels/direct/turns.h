@@ -20,15 +20,17 @@ struct DirectBlocks {
   ptrdiff_t from;
   ptrdiff_t to;
 
-  // Calls `fetch()` for each block.
-  RUNTIME_INLINE void add(const uint8_t* panel, auto fetch,
-                          F32 (&sums)[Rows][kPanelVectors]) const {
+  RUNTIME_INLINE void add(const uint8_t* panel, StreamFetcher& fetcher,
+                          const DirectSums& place) const {
+    F32 sums[Rows][kPanelVectors];
+    place.load(sums);
     for_each_block<F>(
         layout, panel, from, to, [&](const auto& blocks, ptrdiff_t index) RUNTIME_INLINE {
-          fetch();
+          fetcher.fetch<kStreamBytes<F>>();
           add_block<packed_codes(F), ByteDot<F.max_code()>>(blocks, rows, index, sums);
           spill_if_crowded(sums);
         });
+    place.store(sums);
   }
 };
 
@@ -42,37 +44,25 @@ using Turn = DirectBlocks<F, Rows>;
 #endif
 
 template <Form F>
-constexpr int kStreamBytes = F.block_bytes() + F.header_bytes() / F.superblock;
-template <Form F>
 constexpr int kTurnBlocks = kStreamBytes<F> > 512 ? greater(F.superblock, 4) : 8;
 
 template <Form F, int Rows>
-void take_turns(const DirectPass& pass) {
+void take_turns(const DirectPass& shared) {
+  const DirectPass pass = shared;
   const PanelLayout layout = *pass.job->layout;
   const ptrdiff_t out_stride = pass.job->out_stride;
-  const Fetch how = tuning.fetch;
   StreamFetcher fetcher = pass.fetcher;
   const Q8Block* rows[Rows];
   for_each_sum<Rows, 1>([&](ptrdiff_t r, ptrdiff_t) RUNTIME_INLINE {
-    rows[r] = reinterpret_cast<const Q8Block*>(pass.job->rows[r]);
+    rows[r] = reinterpret_cast<const Q8Block*>(pass.rows[r]);
   });
   for (ptrdiff_t from = 0, to = kTurnBlocks<F> - layout.skipped % F.superblock;
        from < layout.blocks; from = to, to += kTurnBlocks<F>) {
     const Turn<F, Rows> turn{layout, rows, from, lesser<ptrdiff_t>(to, layout.blocks)};
 #pragma GCC unroll 1
     for (ptrdiff_t stream = 0; stream < pass.streams; ++stream) {
-      float* out = pass.out + stream * pass.run_outputs;
-      F32 sums[Rows][kPanelVectors];
-      for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        sums[r][v] = from == 0 ? F32{} : load_floats(out + r * out_stride + v * kLanes);
-      });
-      const auto fetch = [&]() RUNTIME_INLINE {
-        prefetch_stream<kStreamBytes<F>>(fetcher.next(kStreamBytes<F>), how);
-      };
-      turn.add(pass.panel + stream * pass.run_bytes, fetch, sums);
-      for_each_sum<Rows, kPanelVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
-        store_unaligned(out + r * out_stride + v * kLanes, sums[r][v]);
-      });
+      turn.add(pass.panel + stream * pass.run_bytes, fetcher,
+               {pass.out + stream * pass.run_outputs, out_stride, from == 0});
     }
   }
 }
@@ -80,7 +70,8 @@ void take_turns(const DirectPass& pass) {
 template <Form F, bool Wanted>
 consteval DirectKernels direct_kernels() {
   return []<int... I>(std::integer_sequence<int, I...>) {
-    return DirectKernels{kStreamBytes<F>, kTurnBlocks<F>, {take_turns<F, I + 1>...}};
+    return DirectKernels{
+        kStreamBytes<F>, kTurnBlocks<F>, direct_rows(F), {take_turns<F, I + 1>...}};
   }(std::make_integer_sequence<int, Wanted ? direct_rows(F) : 0>());
 }
 

@@ -35,8 +35,8 @@ template <Form F>
 void exact_matmul(const Matmul& job) {
   if (job.panel_count == 0) return;
   using Tiles = ExactTiles<unpacked_codes(F), ByteDot<unpacked_codes(F).max>>;
-  job.row_count > direct_rows(F) ? multiply_by_slabs(job, Tiles::kKernels, unpack<F>)
-                                 : multiply_direct<F>(job);
+  job.row_count > max_direct_rows(F) ? multiply_by_slabs(job, Tiles::kKernels, unpack<F>)
+                                     : multiply_direct<F>(job);
 }
 
 template <Codes C>

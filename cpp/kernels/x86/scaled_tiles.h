@@ -46,13 +46,14 @@ RUNTIME_INLINE inline void sum_halves_of_groups(auto bytes, auto store) {
 }
 
 // One group's byte products. `bytes(row)` is the input's block, and `start(row)` is -`C.zero` times
-// the sums of those of its bytes that each half takes.
+// the sums of those of its bytes that each half takes. Calls any `meanwhile(step)`.
 template <Codes C, int Group, int Rows, int Vectors, class Block>
 RUNTIME_INLINE inline void sum_in_halves(const Block* weights, auto bytes, auto start,
-                                         I32 (&pairs)[Rows][Vectors]) {
+                                         I32 (&pairs)[Rows][Vectors], auto... meanwhile) {
   constexpr int kSteps = C.group / 4;
 #pragma GCC unroll 8
   for (int step = Group * kSteps; step < (Group + 1) * kSteps; ++step) {
+    (meanwhile(step), ...);
     I32 codes[Vectors];
     for_each_sum<1, Vectors>([&](ptrdiff_t, ptrdiff_t v)
                                  RUNTIME_INLINE { codes[v] = weights[v].codes(step); });
