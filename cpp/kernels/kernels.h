@@ -162,6 +162,13 @@ struct ScoreKeys {
 // Value columns of a delta net's matrix that are stored together: [strip][key][column].
 inline constexpr int kStateStrip = 32;
 
+// What sets some of a recurrence's tokens apart.
+struct Draft {
+  int replayed = 0;        // the first, whose results are not wanted
+  int drafted = 0;         // the last, which leave the state as it is
+  float* spare = nullptr;  // room for them to run on: one strip of the state
+};
+
 // For each token in turn: state = decay * state; state += key ⊗ rate * (value - key · state);
 // out = query · state. Both widths are multiples of 32.
 struct DeltaRule {
@@ -174,6 +181,8 @@ struct DeltaRule {
   float* state;
   float* out;
   bool by_channel = false;  // `decays` has what Kernels::channel_decays gives for each token
+  Draft draft{};
+  const float* upcoming = nullptr;  // the state that the caller will probably pass next
 };
 
 // log(decay) = scale * softplus(logit), or with a bound, bound * sigmoid(-scale * logit).
@@ -197,6 +206,7 @@ struct SelectiveScan {
   int value_width;
   float* state;
   float* out;
+  Draft draft{};
 };
 
 enum class GateFunction : uint8_t { kSilu, kGelu, kRelu };

@@ -4,8 +4,8 @@
 namespace runtime::RUNTIME_ISA {
 namespace {
 
-constexpr int kVectors = 2;
-static_assert(kStateStrip % (kVectors * kLanes) == 0);
+constexpr int kVectors = lesser(kStateStrip / kLanes, 4);
+constexpr int kColumns = kVectors * kLanes;  // of a state, which take all the tokens in turn
 
 void convolve(const float* rows, ptrdiff_t stride, const float* weights, const float* bias,
               int taps, int width, float* out) {
@@ -44,31 +44,69 @@ void channel_decays(const float* logits, const float* biases, DecayRule rule, co
   }
 }
 
+// Fetches a strip of a state in four streams, evenly over some passes along another.
+class StripFetcher {
+ public:
+  static constexpr int kStreams = 4;
+
+  StripFetcher(const float* strip, ptrdiff_t keys, ptrdiff_t passes)
+      : next_(reinterpret_cast<const uint8_t*>(strip)),
+        stream_bytes_(keys * kRowBytes / kStreams),
+        step_(ceil_div(kRowBytes, passes)) {}
+
+  // For every kStreams keys of a pass.
+  RUNTIME_INLINE void fetch() {
+    for_each_sum<kStreams, 1>([&](ptrdiff_t stream, ptrdiff_t) RUNTIME_INLINE {
+      __builtin_prefetch(next_ + stream * stream_bytes_, 0, 2);
+    });
+    next_ += step_;
+  }
+
+ private:
+  static constexpr ptrdiff_t kRowBytes = kStateStrip * sizeof(float);
+
+  const uint8_t* next_;
+  ptrdiff_t stream_bytes_;
+  ptrdiff_t step_;
+};
+
+RUNTIME_INLINE inline void for_each_key(ptrdiff_t keys, StripFetcher& fetcher, auto visit) {
+  for (ptrdiff_t first = 0; first < keys; first += StripFetcher::kStreams) {
+    fetcher.fetch();
+    for_each_sum<StripFetcher::kStreams, 1>([&](ptrdiff_t i, ptrdiff_t)
+                                                RUNTIME_INLINE { visit(first + i); });
+  }
+}
+
+float* columns_of(float* state, ptrdiff_t keys, ptrdiff_t column) {
+  return state + column / kStateStrip * kStateStrip * keys + column % kStateStrip;
+}
+
 // Columns of the state do not interact, so a few of them take all the tokens in turn and stay in
 // the first-level cache. One pass writes a token, reads its query and recalls the next token's key.
 // With a decay for each channel, the key that recalls has been multiplied by it.
 template <bool ByChannel>
-void update_columns(const DeltaRule& job, ptrdiff_t column) {
+void update_columns(const DeltaRule& job, ptrdiff_t column, StripFetcher fetcher) {
   const ptrdiff_t keys = job.key_width;
   const ptrdiff_t stride = 2 * keys + job.value_width;
-  float* state = job.state + column / kStateStrip * kStateStrip * keys + column % kStateStrip;
+  float* state = columns_of(job.state, keys, column);
   const auto recalling_key = [&](ptrdiff_t token) {
     return (ByChannel ? job.decays + token * 2 * keys : job.rows + token * stride) + keys;
   };
 
   F32 recalled[kVectors] = {};
-  for (ptrdiff_t i = 0; i < keys; ++i) {
-    prefetch_stream<kStateStrip * sizeof(float)>(
-        reinterpret_cast<const uint8_t*>(state + i * kStateStrip) + stream_distance());
+  for_each_key(keys, fetcher, [&](ptrdiff_t i) RUNTIME_INLINE {
     unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
       recalled[V] = multiply_add(load_floats(state + i * kStateStrip + V * kLanes),
                                  splat(recalling_key(0)[i]), recalled[V]);
     });
-  }
-  for (ptrdiff_t token = 0; token < job.count; ++token) {
+  });
+  const auto take = [&]<bool Reads, bool Recalls>(ptrdiff_t token) RUNTIME_INLINE {
+    const float* before = state;
+    if (token == job.count - job.draft.drafted) state = job.draft.spare;
     const float* query = job.rows + token * stride;
     const float* key = query + keys;
-    const float* next_key = recalling_key(token + 1 < job.count ? token + 1 : token);
+    const float* next_key = recalling_key(token + Recalls);
     const float* decays = job.decays + token * (ByChannel ? 2 * keys : 1);
     const F32 head_decay = splat(ByChannel ? 1 : *decays);
     F32 change[kVectors];
@@ -78,51 +116,58 @@ void update_columns(const DeltaRule& job, ptrdiff_t column) {
       change[V] = (value - recalled[V] * head_decay) * job.rates[token];
       recalled[V] = F32{};
     });
-#pragma GCC unroll 4
-    for (ptrdiff_t i = 0; i < keys; ++i) {
+    for_each_key(keys, fetcher, [&](ptrdiff_t i) RUNTIME_INLINE {
       const F32 decay = ByChannel ? splat(decays[i]) : head_decay;
       const F32 written = splat(key[i]);
       const F32 asked = splat(query[i]);
       const F32 next = splat(next_key[i]);
       unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
-        float* place = state + i * kStateStrip + V * kLanes;
-        const F32 x = multiply_add(load_floats(place), decay, written * change[V]);
-        store_unaligned(place, x);
-        read[V] = multiply_add(x, asked, read[V]);
-        recalled[V] = multiply_add(x, next, recalled[V]);
+        const ptrdiff_t place = i * kStateStrip + V * kLanes;
+        const F32 x = multiply_add(load_floats(before + place), decay, written * change[V]);
+        store_unaligned(state + place, x);
+        if constexpr (Reads) read[V] = multiply_add(x, asked, read[V]);
+        if constexpr (Recalls) recalled[V] = multiply_add(x, next, recalled[V]);
       });
-    }
-    unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
+    });
+    unroll<Reads ? kVectors : 0>([&]<int V>() RUNTIME_INLINE {
       store_unaligned(job.out + token * job.value_width + column + V * kLanes, read[V]);
     });
-  }
+  };
+  ptrdiff_t token = 0;
+  for (; token < lesser(job.draft.replayed, job.count - 1); ++token)
+    take.template operator()<false, true>(token);
+  for (; token < job.count - 1; ++token) take.template operator()<true, true>(token);
+  take.template operator()<true, false>(token);
 }
 
 void delta_rule(const DeltaRule& shared) {
   const DeltaRule job = shared;
-  for (int column = 0; column < job.value_width; column += kVectors * kLanes) {
-    if (job.by_channel) {
-      update_columns<true>(job, column);
-    } else {
-      update_columns<false>(job, column);
-    }
+  if (job.count == 0) return;
+  for (int column = 0; column < job.value_width; column += kColumns) {
+    const int next = round_up(column + 1, kStateStrip);
+    const bool is_last = next == job.value_width && job.upcoming != nullptr;
+    const StripFetcher fetcher(is_last ? job.upcoming : columns_of(job.state, job.key_width, next),
+                               job.key_width, job.count + 1);
+    job.by_channel ? update_columns<true>(job, column, fetcher)
+                   : update_columns<false>(job, column, fetcher);
   }
 }
 
 // As in the delta rule, a few columns of the state take all the tokens in turn.
 void selective_scan(const SelectiveScan& shared) {
-  constexpr int kScanVectors = kStateStrip / kLanes < 4 ? kStateStrip / kLanes : 4;
   const SelectiveScan job = shared;
   const ptrdiff_t keys = job.key_width;
-  for (ptrdiff_t column = 0; column < job.value_width; column += ptrdiff_t{kScanVectors} * kLanes) {
-    float* state = job.state + column / kStateStrip * kStateStrip * keys + column % kStateStrip;
+  for (ptrdiff_t column = 0; column < job.value_width; column += kColumns) {
+    float* state = columns_of(job.state, keys, column);
     for (ptrdiff_t token = 0; token < job.count; ++token) {
+      const float* before = state;
+      if (token == job.count - job.draft.drafted) state = job.draft.spare;
       const float* query = job.rows + token * job.stride;
       const float* key = query + keys;
       const F32 decay = splat(job.decays[token]);
-      F32 written[kScanVectors];
-      F32 read[kScanVectors];
-      unroll<kScanVectors>([&]<int V>() RUNTIME_INLINE {
+      F32 written[kVectors];
+      F32 read[kVectors];
+      unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
         const F32 value = load_floats(key + keys + column + V * kLanes);
         written[V] = value * job.steps[token];
         read[V] = value * job.skip;
@@ -131,14 +176,14 @@ void selective_scan(const SelectiveScan& shared) {
       for (ptrdiff_t i = 0; i < keys; ++i) {
         const F32 address = splat(key[i]);
         const F32 asked = splat(query[i]);
-        unroll<kScanVectors>([&]<int V>() RUNTIME_INLINE {
-          float* place = state + i * kStateStrip + V * kLanes;
-          const F32 x = multiply_add(load_floats(place), decay, address * written[V]);
-          store_unaligned(place, x);
+        unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
+          const ptrdiff_t place = i * kStateStrip + V * kLanes;
+          const F32 x = multiply_add(load_floats(before + place), decay, address * written[V]);
+          store_unaligned(state + place, x);
           read[V] = multiply_add(x, asked, read[V]);
         });
       }
-      unroll<kScanVectors>([&]<int V>() RUNTIME_INLINE {
+      unroll<kVectors>([&]<int V>() RUNTIME_INLINE {
         store_unaligned(job.out + token * job.value_width + column + V * kLanes, read[V]);
       });
     }

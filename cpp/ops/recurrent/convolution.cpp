@@ -49,19 +49,20 @@ void Convolution::run(const Step& step, int /*stage*/, int task, uint8_t* scratc
   const auto read = [&](int row, float* input) {
     std::fill_n(std::copy_n(input_->floats(row) + column, width, input), kStrip - width, 0.0F);
   };
-  const auto advance = [&](int first_row, int count) {
-    for (int token = 0; first_row != States::kReplayed && token < count; ++token) {
+  const auto advance = [&](const States::Block& block) {
+    for (int token = block.replayed; token < block.count(); ++token) {
       output_->kernels().convolve(place(token), ptrdiff_t{dilation_} * kStrip, weights, bias, taps_,
                                   kStrip, result);
-      output_->store(first_row + token, column, result, width);
+      output_->store(block.row(token), column, result, width);
     }
-    std::copy(place(count), place(count + remembered_), place(0));
+    if (block.kept() > 0)
+      std::copy(place(block.kept()), place(block.kept() + remembered_), place(0));
   };
 
   std::copy_n(state, remembered_ * kStrip, place(0));
-  states().take_known(sequence, strip, place(remembered_), kBlockTokens, read, advance);
+  states().take(sequence, strip, place(remembered_), kBlockTokens, read, advance);
   std::copy_n(place(0), remembered_ * kStrip, state);
-  states().take_guesses(sequence, strip, place(remembered_), read, advance);
+  states().seal(sequence, strip);
 }
 
 Cost Convolution::cost(const Step& step, int /*stage*/, int task) const {

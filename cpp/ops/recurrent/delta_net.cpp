@@ -78,8 +78,10 @@ size_t DeltaNet::block_floats() const {
          kBlockTokens * (channels() + value_width_ + decay_width());
 }
 
-// And the matrix that guesses run on.
-size_t DeltaNet::scratch_bytes() const { return sizeof(float) * (block_floats() + state_floats()); }
+// And the strip that guesses run on.
+size_t DeltaNet::scratch_bytes() const {
+  return sizeof(float) * (block_floats() + size_t{kStateStrip} * key_width_);
+}
 
 void DeltaNet::prepare(const Step& step, int workers) {
   keyed_.check_rows(step);
@@ -136,24 +138,23 @@ void DeltaNet::recur(const Sequence& sequence, const Piece& piece, float* scratc
   }
   float* matrix = states().resume(sequence, piece.head, keys * piece.column, keys * piece.width);
   const auto gather = [&](int row, float* place) { read(row, piece.head, place); };
-  const auto advance = [&](int first_row, int count) {
-    run_block(piece, first_row, count, matrix, scratch);
-    for (int i = 0; i < taps_ - 1; ++i) std::copy_n(input(count + i), channels(), input(i));
+  const float* upcoming = states().source(sequence, std::min(piece.head + 1, heads() - 1));
+  const auto advance = [&](const States::Block& block) {
+    run_block(piece, block, matrix, upcoming, scratch);
+    for (int i = 0; block.kept() > 0 && i < taps_ - 1; ++i)
+      std::copy_n(input(block.kept() + i), channels(), input(i));
   };
-  states().take_known(sequence, piece.head, input(taps_ - 1), kBlockTokens, gather, advance);
+  states().take(sequence, piece.head, input(taps_ - 1), kBlockTokens, gather, advance);
   if (piece.width < value_width_) return;
 
   for (ptrdiff_t i = 0; i < taps_ - 1; ++i)
     std::copy_n(input(i), channels(), matrix + remembered + i * channels());
-  if (sequence.drafted > 0) {
-    std::copy_n(matrix, remembered, scratch + block_floats());
-    matrix = scratch + block_floats();
-  }
-  states().take_guesses(sequence, piece.head, input(taps_ - 1), gather, advance);
+  states().seal(sequence, piece.head);
 }
 
-void DeltaNet::run_block(const Piece& piece, int first_row, int count, float* matrix,
-                         float* scratch) const {
+void DeltaNet::run_block(const Piece& piece, const States::Block& block, float* matrix,
+                         const float* upcoming, float* scratch) const {
+  const int count = block.count();
   const Kernels& kernels = output_->kernels();
   const int head = piece.head;
   const auto input = [&](int token) { return scratch + (taps_ - 1 + token) * input_width(); };
@@ -184,16 +185,25 @@ void DeltaNet::run_block(const Piece& piece, int first_row, int count, float* ma
       decays[token] = decay_of(logits[padded(1)] + weights_.decay_biases[head], rule);
     }
   }
-  kernels.delta_rule(
-      {mixed, decays, rates.data(), count, key_width_, piece.width, matrix, results, by_channel_});
+  kernels.delta_rule({mixed,
+                      decays,
+                      rates.data(),
+                      count,
+                      key_width_,
+                      piece.width,
+                      matrix,
+                      results,
+                      by_channel_,
+                      {block.replayed, block.drafted, scratch + block_floats()},
+                      upcoming});
 
-  for (int token = 0; first_row != States::kReplayed && token < count; ++token) {
+  for (int token = block.replayed; token < count; ++token) {
     float* result = results + token * piece.width;
     if (piece.width == value_width_) {
-      write(first_row + token, head, result, input(token) + channels());
+      write(block.row(token), head, result, input(token) + channels());
     } else {
       std::copy_n(result, piece.width,
-                  split_.results->floats(first_row + token) + head * value_width_ + piece.column);
+                  split_.results->floats(block.row(token)) + head * value_width_ + piece.column);
     }
   }
 }
@@ -209,7 +219,7 @@ void DeltaNet::finish(const Job& job, int head, int share, float* scratch) const
     write(row, head, split_.results->floats(row) + head * value_width_, scratch + value_width_);
   }
   if (share + 1 < job.pieces) return;
-  states().end_known(job.sequence, head);
+  states().seal(job.sequence, head);
   float* remembered = states().target(job.sequence, head) + key_width_ * value_width_;
   for (int row = end - (taps_ - 1); row < end; ++row) {
     read(row, head, scratch);

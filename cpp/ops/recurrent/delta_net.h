@@ -75,7 +75,8 @@ class DeltaNet : public RecurrentOp {
   size_t block_floats() const;
   void read(int row, int head, float* input) const;
   void recur(const Sequence& sequence, const Piece& piece, float* scratch) const;
-  void run_block(const Piece& piece, int first_row, int count, float* matrix, float* scratch) const;
+  void run_block(const Piece& piece, const States::Block& block, float* matrix,
+                 const float* upcoming, float* scratch) const;
   void finish(const Job& job, int head, int share, float* scratch) const;
   void write(int row, int head, float* result, float* gate) const;
 

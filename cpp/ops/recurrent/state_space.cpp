@@ -39,9 +39,9 @@ StateSpace::StateSpace(std::vector<HeadPart> keyed, int groups, std::vector<Head
   allocate_states(heads(), matrix_floats(), row_width());
 }
 
-// The inputs, the results and the matrix that guesses run on.
+// The inputs, the results and the strip that guesses run on.
 size_t StateSpace::scratch_bytes() const {
-  return sizeof(float) * (block_floats() + matrix_floats());
+  return sizeof(float) * (block_floats() + size_t{kStateStrip} * key_width_);
 }
 
 void StateSpace::prepare(const Step& step, int /*workers*/) {
@@ -61,16 +61,14 @@ void StateSpace::run(const Step& step, int /*stage*/, int task, uint8_t* scratch
     keyed_.read(row, head / (heads() / groups_), input);
     valued_.read(row, head, input + keyed_.width());
   };
-  const auto advance = [&](int row, int count) { run_block(head, row, count, state, inputs); };
-  states().take_known(sequence, head, inputs, kBlockTokens, read, advance);
-  if (sequence.drafted > 0) {
-    std::copy_n(state, matrix_floats(), inputs + block_floats());
-    state = inputs + block_floats();
-  }
-  states().take_guesses(sequence, head, inputs, read, advance);
+  const auto advance = [&](const States::Block& block) { run_block(head, block, state, inputs); };
+  states().take(sequence, head, inputs, kBlockTokens, read, advance);
+  states().seal(sequence, head);
 }
 
-void StateSpace::run_block(int head, int first_row, int count, float* state, float* scratch) const {
+void StateSpace::run_block(int head, const States::Block& block, float* state,
+                           float* scratch) const {
+  const int count = block.count();
   const Kernels& kernels = output_->kernels();
   const auto row = [&](ptrdiff_t token) { return scratch + token * row_width(); };
   const auto value = [&](int token) { return row(token) + keyed_.width(); };
@@ -81,14 +79,22 @@ void StateSpace::run_block(int head, int first_row, int count, float* state, flo
     decays[token] = std::exp(std::max(steps[token] * weights_.decay_scales[head], kMinLogDecay));
   }
   float* results = row(kBlockTokens);
-  kernels.selective_scan({scratch, row_width(), decays.data(), steps.data(), weights_.skips[head],
-                          count, key_width_, value_width_, state, results});
-  if (first_row == States::kReplayed) return;
+  kernels.selective_scan({scratch,
+                          row_width(),
+                          decays.data(),
+                          steps.data(),
+                          weights_.skips[head],
+                          count,
+                          key_width_,
+                          value_width_,
+                          state,
+                          results,
+                          {block.replayed, block.drafted, scratch + block_floats()}});
   const int width = output_->width() / heads();
-  for (int token = 0; token < count; ++token, results += value_width_) {
+  for (int token = block.replayed; token < count; ++token) {
     float* gate = value(token) + value_width_;
-    kernels.silu_multiply(gate, results, width);
-    output_->store(first_row + token, head * width, gate, width);
+    kernels.silu_multiply(gate, results + ptrdiff_t{token} * value_width_, width);
+    output_->store(block.row(token), head * width, gate, width);
   }
 }
 

@@ -39,7 +39,7 @@ class StateSpace : public RecurrentOp {
   int row_width() const { return keyed_.width() + valued_.width(); }
   size_t matrix_floats() const { return static_cast<size_t>(key_width_) * value_width_; }
   size_t block_floats() const { return size_t{kBlockTokens} * (row_width() + value_width_); }
-  void run_block(int head, int first_row, int count, float* state, float* scratch) const;
+  void run_block(int head, const States::Block& block, float* state, float* scratch) const;
 
   StateSpaceWeights weights_;
   int groups_;

@@ -24,11 +24,21 @@ constexpr int kMaxDrafted = 7;
 // What an op remembers of each sequence, in equal parts that its tasks take alone.
 //
 // A part is the state after the last known token, and then a journal with the inputs of the guesses
-// that followed. Guesses run on a copy in the task's scratch. The next step's `past` tells how many
+// that followed. Guesses run in the task's scratch. The next step's `past` tells how many
 // were right, and it replays those, so a step reads and writes the state once whatever it guesses.
 class States {
  public:
-  static constexpr int kReplayed = -1;  // in place of a row: nothing is to be stored
+  // Tokens that an op takes at once: the last step's right guesses, known tokens, and new guesses.
+  struct Block {
+    int first_row;  // of the first that is not replayed
+    int replayed;
+    int known;
+    int drafted;
+
+    int kept() const { return replayed + known; }
+    int count() const { return kept() + drafted; }
+    int row(int token) const { return first_row + token - replayed; }
+  };
 
   static size_t part_bytes(size_t state_floats, size_t input_floats) {
     return sizeof(float) * (state_floats + kHeaderFloats + kMaxDrafted * input_floats);
@@ -79,46 +89,39 @@ class States {
     return state;
   }
 
-  // Takes the last step's right guesses and then the known tokens, up to `block` at a time.
-  // `read(row, input)` gathers a token's inputs, and `advance(first_row, count)` takes the tokens
-  // that then lie at `inputs`.
+  // Takes the sequence's tokens, up to `room` at a time, which is over twice kMaxDrafted.
+  // `read(row, input)` gathers a token's inputs, and `advance(block)` takes the tokens that then
+  // lie at `inputs`. The guesses come in the last block, and go into the journal.
   template <class Read, class Advance>
-  void take_known(const Sequence& sequence, int part, float* inputs, int block, Read read,
-                  Advance advance) const {
+  void take(const Sequence& sequence, int part, float* inputs, int room, Read read,
+            Advance advance) const {
+    Block block{.first_row = sequence.first_row, .replayed = 0, .known = 0, .drafted = 0};
     if (const float* before = source(sequence, part)) {
       Header header{};
       std::memcpy(&header, before + state_floats_, sizeof header);
       const int64_t held = std::clamp(header.drafted, 0, kMaxDrafted);
       const int64_t right = std::clamp<int64_t>(int64_t{sequence.past} - header.known, 0, held);
       std::copy_n(before + state_floats_ + kHeaderFloats, right * input_floats_, inputs);
-      if (right > 0) advance(kReplayed, static_cast<int>(right));
+      block.replayed = static_cast<int>(right);
     }
-    const int end = sequence.first_row + sequence.length - sequence.drafted;
-    for (int first = sequence.first_row; first < end; first += block) {
-      const int count = std::min(block, end - first);
-      for (int token = 0; token < count; ++token)
-        read(first + token, inputs + token * input_floats_);
-      advance(first, count);
+    for (int left = sequence.length; left > 0; left -= block.known + block.drafted) {
+      const int places = room - block.replayed;
+      block.known = std::min(places, left - sequence.drafted);
+      block.drafted = left <= places ? sequence.drafted : 0;
+      for (int token = block.replayed; token < block.count(); ++token)
+        read(block.row(token), inputs + token * input_floats_);
+      std::copy_n(inputs + block.kept() * input_floats_, block.drafted * input_floats_,
+                  target(sequence, part) + state_floats_ + kHeaderFloats);
+      advance(block);
+      block.first_row += block.known;
+      block.replayed = 0;
     }
   }
 
-  // Starts the journal anew, once no task has to read the old one.
-  void end_known(const Sequence& sequence, int part) const {
+  // Follows `take`, once no task has to read the old journal.
+  void seal(const Sequence& sequence, int part) const {
     const Header header{sequence.past + sequence.length - sequence.drafted, sequence.drafted};
     std::memcpy(target(sequence, part) + state_floats_, &header, sizeof header);
-  }
-
-  // Ends the known tokens, and takes the guesses. By now `advance` must leave the target alone.
-  template <class Read, class Advance>
-  void take_guesses(const Sequence& sequence, int part, float* inputs, Read read,
-                    Advance advance) const {
-    const int known = sequence.length - sequence.drafted;
-    float* journal = target(sequence, part) + state_floats_ + kHeaderFloats;
-    end_known(sequence, part);
-    for (int token = 0; token < sequence.drafted; ++token)
-      read(sequence.first_row + known + token, inputs + token * input_floats_);
-    std::copy_n(inputs, sequence.drafted * input_floats_, journal);
-    if (sequence.drafted > 0) advance(sequence.first_row + known, sequence.drafted);
   }
 
  private:

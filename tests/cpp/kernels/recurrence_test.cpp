@@ -55,6 +55,38 @@ TEST_P(RecurrenceTest, DeltaRuleMatchesFloat64WhereverItIsCut) {
   EXPECT_EQ(in_pieces_of(1), in_pieces_of(kTokens));
 }
 
+TEST_P(RecurrenceTest, GuessesGiveTheirResultsAndLeaveTheState) {
+  constexpr int kTokens = 7, kKeys = 32, kValues = 96, kStride = 2 * kKeys + kValues;
+  Random random;
+  const std::vector<float> inputs = to_floats(random.row(kTokens * kStride, 0.25));
+  const std::vector<float> start = to_floats(random.row(kKeys * kValues));
+  const std::vector<float> factors(kTokens, 0.75F);
+  std::vector<float> spare(size_t{kKeys} * kStateStrip);
+  for (const bool scans : {false, true}) {
+    // The state, and the results.
+    const auto run = [&](int count, const Draft& draft) {
+      std::vector<float> state = start;
+      std::vector<float> out(size_t{kTokens} * kValues);
+      if (scans) {
+        tier().selective_scan({inputs.data(), kStride, factors.data(), factors.data(), 1, count,
+                               kKeys, kValues, state.data(), out.data(), draft});
+      } else {
+        tier().delta_rule({inputs.data(), factors.data(), factors.data(), count, kKeys, kValues,
+                           state.data(), out.data(), false, draft});
+      }
+      return std::pair(state, Row(out.begin(), out.end()));
+    };
+    const Row plain = run(kTokens, {}).second;
+    for (const auto& [replayed, drafted] : {std::pair(0, 1), {2, 4}, {3, 0}, {0, kTokens}}) {
+      const auto [state, out] = run(kTokens, {replayed, drafted, spare.data()});
+      EXPECT_EQ(state, run(kTokens - drafted, {}).first);
+      const int wanted = (kTokens - replayed) * kValues;
+      EXPECT_EQ(part_of(out, replayed * kValues, wanted),
+                part_of(plain, replayed * kValues, wanted));
+    }
+  }
+}
+
 TEST_P(RecurrenceTest, EachChannelDecaysAtItsOwnRate) {
   constexpr int kTokens = 6, kKeys = 32, kValues = 64, kStride = 2 * kKeys + kValues;
   Random random;
