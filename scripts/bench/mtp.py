@@ -6,7 +6,8 @@
     lookup   the gain on a reply that is made to copy its prompt, with an edit now and then
 
 Takes a file from `scripts/synthetic/make_gguf.py --mtp`. The cases take turns, so that a drifting
-machine treats them alike. For `useless` the model is in memory twice.
+machine treats them alike. For `useless` the model is in memory twice. `--deeper N` adds
+a projection of `steps` to N times the layers: all but the output matrix and the drafting is scaled.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from runtime.backends.cpu import CpuBackend
 from runtime.engine import Engine, Request, Sampling
 from runtime.engine.batching import SequenceChunk, build_batch, ring_tables
 from runtime.engine.speculation.backlog import Rows, batch_of
@@ -32,7 +34,7 @@ _TOKENS_PER_EDIT = 24
 _RANDOM = np.random.default_rng(0)
 
 
-def steps_against_bytes(loader: Loader, rounds: int) -> None:
+def steps_against_bytes(loader: Loader, rounds: int, deeper: float | None = None) -> None:
     """Half of each draft counts as right, so the next step replays it and the head caches it."""
     checkpoint, choice = loader.checkpoint(), HeadChoice(loader.backend_options(), forced=True)
     headed = choice.wire(checkpoint, build_graph(checkpoint))
@@ -44,8 +46,8 @@ def steps_against_bytes(loader: Loader, rounds: int) -> None:
     pages = ring_tables(model.pools, range(2))
     seed = np.ones(head_graph.inputs[SEED].width, np.float32)
 
-    def timed(guesses: int) -> list[tuple[float, float]]:
-        """Of the drafting and of the whole, for all steps but the first."""
+    def timed(guesses: int) -> list[tuple[float, float, float]]:
+        """Of the drafting, the output matrix and the whole, for all steps but the first."""
         times, kept = [], 1 + guesses // 2
         for past in range(1, 1 + 4 * kept, kept):
             tokens = _RANDOM.integers(model.vocab_size, size=1 + guesses).tolist()
@@ -56,18 +58,28 @@ def steps_against_bytes(loader: Loader, rounds: int) -> None:
             drafted, chunk = time.perf_counter(), SequenceChunk(tokens, past, pages, len(tokens))
             model.step(batch := build_batch([chunk._replace(drafted=guesses, states=(0, 0))]))
             head.backend.seeds(batch, list(range(len(tokens))))
-            times.append((drafted - started, time.perf_counter() - started))
+            whole = time.perf_counter() - started
+            output = model.take_profile()["output head"] if isinstance(model, CpuBackend) else 0
+            times.append((drafted - started, output, whole))
         return times[1:]
 
     with closing(model), closing(head):
         times = np.median([list(map(timed, _GUESSES)) for _ in range(rounds)], axis=(0, 2)) * 1e3
-    print("guesses  drafting      ms  predicted  ratio")
-    for guesses, (drafting, whole) in zip(_GUESSES, times, strict=True):
-        read = graph.bytes_read(1 + guesses) + guesses * head_graph.bytes_read(1)
-        predicted = times[0, 1] * read / graph.bytes_read(1)
-        print(
-            f"{guesses:7} {drafting:9.2f} {whole:7.2f} {predicted:10.2f} {whole / predicted:6.2f}"
+    (output_matrix,) = graph.outputs["logits"].weights
+    for factor in (1, deeper) if deeper else (1,):
+        drafting, output, whole = times.T
+        whole = drafting + output + (whole - drafting - output) * factor
+        layers = np.array([graph.bytes_read(1 + n) for n in _GUESSES]) - output_matrix.nbytes
+        read = (
+            output_matrix.nbytes + layers * factor + np.array(_GUESSES) * head_graph.bytes_read(1)
         )
+        predicted = whole[0] * read / read[0]
+        print(f"projected to {factor:g} times the layers" if factor != 1 else "measured")
+        print("guesses  drafting  output      ms  predicted  ratio")
+        for row in zip(
+            _GUESSES, drafting, output, whole, predicted, whole / predicted, strict=True
+        ):
+            print("{:7} {:9.2f} {:7.2f} {:7.2f} {:10.2f} {:6.2f}".format(*row))
 
 
 def _seconds(engine: Engine, request: Request) -> tuple[float, float]:
@@ -138,7 +150,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prompt", type=int, default=256)
     parser.add_argument("--reply", type=int, default=64)
+    parser.add_argument("--deeper", type=float)
     args = parser.parse_args()
+    if args.deeper and args.device != "cpu":
+        parser.error("only the CPU times its output matrix apart, which --deeper needs")
     loader = Loader(
         model=args.model,
         device=args.device,
@@ -147,7 +162,7 @@ def main() -> None:
         context=args.prompt + 2 * args.reply + 128,
     )
     if "steps" in args.cases:
-        steps_against_bytes(loader, args.rounds)
+        steps_against_bytes(loader, args.rounds, args.deeper)
     if "useless" in args.cases:
         useless_head(loader, args.rounds, args.prompt, args.reply)
     if "lookup" in args.cases:
