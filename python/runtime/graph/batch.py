@@ -39,6 +39,7 @@ class Batch:
     inputs: Mapping[str, NDArray[np.float32]] | None = None  # [rows, width] for each `Input`
     drafted: NDArray[np.int32] | None = None  # [sequences]
     first_read: NDArray[np.int32] | None = None  # [sequences]; by default, any row may be read
+    scopes: list[str] | None = None  # [sequences], for a head: whose text it may learn from
 
     def sequences_within(self, lookback: int) -> int:
         """Those that start no more than so many tokens before their first read position."""

@@ -250,6 +250,37 @@ def test_a_shortlist_guesses_the_first_tokens_and_those_of_the_text(monkeypatch)
         assert matrix[token] @ seed == pytest.approx((matrix[listed] @ seed).max(), rel=0.02)
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_a_shortlist_learns_only_from_its_own_scope(together, monkeypatch):
+    monkeypatch.setattr("runtime.backends.cpu.shortlist.LEAST_ROWS", 96)
+    tiny = tiny_head("glm4moe")
+
+    def guesses(other_text, other_scope):
+        with opened(tiny.folder, "mtp", deterministic=True) as engine:
+            backend, made = engine._head.backend, []
+            real = backend.guess
+
+            def guess(batch):
+                guessed = real(batch)
+                ends = (batch.past + np.diff(batch.offsets)).tolist()
+                made.extend(t for t, end in zip(guessed.tokens, ends, strict=True) if end < 30)
+                return guessed
+
+            backend.guess = guess
+            monkeypatch.setattr("runtime.engine.speculation.head._MAX_CHAIN", 1)
+            sampling = Sampling(temperature=0, max_tokens=16)
+            other = engine.submit(Request(other_text, sampling, scope=other_scope))
+            if not together:
+                finish(engine, other)
+            finish(engine, engine.submit(Request([1, 2, 3], sampling, scope="own")))
+        assert made
+        return made
+
+    texts = [list(range(first, first + 48)) for first in (112, 208)]
+    assert guesses(texts[0], "other") == guesses(texts[1], "other")
+    assert guesses(texts[0], "own") != guesses(texts[1], "own")
+
+
 @pytest.mark.parametrize("kind", ["always", "never"])
 def test_by_default_a_head_is_asked_as_long_as_it_pays(kind, monkeypatch):
     tiny, asked = tiny_head("glm4moe"), []

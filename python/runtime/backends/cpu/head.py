@@ -122,13 +122,17 @@ class CpuHead:
     def store(self, batch: Batch) -> None:
         rows = (batch.offsets, batch.past, batch.pages, batch.outputs[:0])
         self._programs[1].run(self._ports.write(batch), *rows, 0)
-        if self._shortlist:
-            self._shortlist.admit(batch.tokens)
+        self._admit(batch)
 
     def guess(self, batch: Batch) -> Guessed:
+        scopes = self._admit(batch)
         if shortlist := self._shortlist:
-            shortlist.admit(batch.tokens)
-        best = list(map(likeliest, self.logits(batch)))
+            shortlist.prepare(scopes)
+        logits = self.logits(batch)
+        if shortlist:
+            for scope, own in zip(scopes, logits, strict=True):
+                shortlist.hide_others(scope, own)
+        best = list(map(likeliest, logits))
         tokens = [shortlist.token(row) if shortlist else row for row, _ in best]
         return Guessed(tokens, [chance for _, chance in best], self._ports.read(SEED, batch))
 
@@ -151,6 +155,15 @@ class CpuHead:
     def close(self) -> None:
         self._programs, self._images, self._shortlist = [], [], None
         self._ports.close()
+
+    def _admit(self, batch: Batch) -> Sequence[str]:
+        """Gives each sequence's scope."""
+        scopes = batch.scopes or [""] * len(batch.past)
+        if self._shortlist:
+            tokens, edges = batch.tokens.tolist(), batch.offsets.tolist()
+            for index, scope in enumerate(scopes):
+                self._shortlist.admit(scope, tokens[edges[index] : edges[index + 1]])
+        return scopes
 
     @staticmethod
     def _steps(spec: CpuProgramSpec) -> tuple[list[list[Task]], list[list[Task]]]:

@@ -29,12 +29,13 @@ class Rows:
     pages: NDArray[np.int32]
     tokens: list[int] = field(default_factory=list)
     seeds: list[Floats] = field(default_factory=list)
+    scope: str = ""
 
 
 def batch_of(rows: list[Rows]) -> Batch:
     chunks = [SequenceChunk(each.tokens, each.past, each.pages, outputs=1) for each in rows]
     seeds = np.array([seed for each in rows for seed in each.seeds])
-    return replace(build_batch(chunks), inputs={SEED: seeds})
+    return replace(build_batch(chunks), inputs={SEED: seeds}, scopes=[each.scope for each in rows])
 
 
 class Backlog:
@@ -56,7 +57,7 @@ class Backlog:
             if len(rows.tokens) > most:
                 self._store(replace(rows, tokens=rows.tokens[:-1], seeds=rows.seeds[:-1]))
             taken.append(rows if 0 < len(rows.tokens) <= most else row)
-            self._rows[sequence] = Rows(row.past + 1, row.pages)
+            self._rows[sequence] = Rows(row.past + 1, row.pages, scope=row.scope)
         return taken
 
     def flush(self, but: Container[Sequence] = ()) -> None:
@@ -68,15 +69,16 @@ class Backlog:
             return new
         kept = new.past - old.past
         if kept == -1 and not old.tokens:  # a guess has cached the first
-            return Rows(old.past, new.pages, new.tokens[1:], new.seeds[1:])
+            return Rows(old.past, new.pages, new.tokens[1:], new.seeds[1:], new.scope)
         if not 0 <= kept <= len(old.tokens):
             self._store(old)
             return new
         tokens, seeds = old.tokens[:kept] + new.tokens, old.seeds[:kept] + new.seeds
-        return Rows(old.past, new.pages, tokens, seeds)
+        return Rows(old.past, new.pages, tokens, seeds, new.scope)
 
     def _store(self, rows: Rows) -> None:
         for start in range(0, len(rows.tokens), self._head.chunk):
             part = slice(start, start + self._head.chunk)
-            piece = Rows(rows.past + start, rows.pages, rows.tokens[part], rows.seeds[part])
+            tokens, seeds = rows.tokens[part], rows.seeds[part]
+            piece = Rows(rows.past + start, rows.pages, tokens, seeds, rows.scope)
             self._head.store(batch_of([piece]))

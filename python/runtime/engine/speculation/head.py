@@ -6,6 +6,7 @@ pages: whatever shares, keeps or restores a page does so for both.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from time import perf_counter
 
@@ -55,9 +56,10 @@ class Head:
             sequence.seeds = past + stop - start - count, own
             if decodes:
                 pages, tokens = batch.pages[..., index, :], batch.tokens[start:stop].tolist()
-                self._backlog.add(sequence, Rows(past, pages, tokens, [befores[-1], *own[:-1]]))
+                shifted = [befores[-1], *own[:-1]]
+                self._backlog.add(sequence, Rows(past, pages, tokens, shifted, sequence.scope))
         if not decodes:
-            self.backend.follow(batch, np.array(befores))
+            self.backend.follow(replace(batch, scopes=[s.scope for s in chunks]), np.array(befores))
 
     def guess(
         self,
@@ -81,7 +83,7 @@ class Head:
         if not pays and self._wait > 0:
             return {}
         last = {
-            s: Rows(len(s.tokens) - 1, chunks[s].pages, s.tokens[-1:], [seed])
+            s: Rows(len(s.tokens) - 1, chunks[s].pages, s.tokens[-1:], [seed], s.scope)
             for s, most in islice(room.items(), self.backend.chunk)
             if most
             and (not pays or promise >= best_rate(rivals.get(s, []), row_cost))
@@ -128,7 +130,7 @@ class Head:
                 has_page = position % self.pages.page_size > 0  # the next is not the sequence's yet
                 has_room = len(made) < min(room[sequence], _MAX_CHAIN)
                 if has_page and has_room and reaches[-1] * self._unmade.chances[1] > price * rate:
-                    going_on[sequence] = Rows(position, own.pages, [token], [seed])
+                    going_on[sequence] = Rows(position, own.pages, [token], [seed], own.scope)
             rows = going_on
             seconds, before = perf_counter() - started, self._step_seconds
             self._step_seconds = min(seconds, before + (min(seconds, 2 * before) - before) / 4)
