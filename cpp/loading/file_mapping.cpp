@@ -73,11 +73,11 @@ bool FileMapping::is_cached(int64_t offset, size_t length) const {
   const uint8_t* first = bytes(offset, length);
   if (length == 0 || guard_->has_lost(first, length)) return false;
   if (sees_cache_) return is_resident(first + length / 3) && is_resident(first + 2 * length / 3);
-  bool is_cached = false;
+  bool is_cached = true;
   file_->with_descriptor([&](int descriptor) {
     posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
-    is_cached =
-        reads_at_once(descriptor, offset, length) && reads_at_once(descriptor, offset, length);
+    for (int probe = 0; probe < 2 && is_cached; ++probe)
+      is_cached = reads_at_once(descriptor, offset, length);
   });
   return is_cached;
 }

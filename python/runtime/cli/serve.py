@@ -76,10 +76,10 @@ def _listen(
             _log.info("Listening on %s; loading the model", url)
             return service, runner
 
-        if not loader.can_load_first():
+        if not (loads_first := loader.can_load_first()):
             start()
         shown = progress_bars() if sys.stderr.isatty() else nullcontext(ProgressLines(_log))
-        with shown as show, _collecting_rarely():
+        with shown as show, _collecting_rarely() if loads_first else nullcontext():
 
             def progress(label: str, done: int, total: int) -> None:
                 start()[0].note_progress(label, done, total)

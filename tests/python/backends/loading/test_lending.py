@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from runtime.graph.backend import PartlyFailedError
 from runtime.locate import open_checkpoint
 from support.backend_runs import batch_of, feed, opened
 from support.on_disk import hold_only, never_idle
+from support.random_graphs import Blocks, ending_in
 from support.synthetic import write_synthetic
 from support.tiny_models import tiny_model
 from support.waiting import wait_until
@@ -68,6 +70,29 @@ def test_a_cached_file_gives_the_same_bits_with_nothing_loaded(monkeypatch, path
     with opened(graph, experts_late=True, **options) as backend:
         assert np.array_equal(feed(backend, tokens, cuts), lent)
         assert backend.load_state().done > 0
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize(
+    "type_name", ["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "MXFP4", "Q4_K", "Q5_K", "Q6_K", "IQ4_KS"]
+)
+def test_each_way_to_read_a_type_gives_the_same_bits(monkeypatch, tmp_path, type_name, shards):
+    """Three shards cut blocks of 256 apart. IQ4_KS has a scale before each row."""
+
+    def in_a_file(name):
+        weight = getattr(experts, name)
+        (path := tmp_path / name).write_bytes(weight.read(0, weight.rows))
+        return WeightFile(path).weight(name, weight.shape, weight.type, 0)
+
+    blocks = Blocks(type_name)
+    experts = blocks.experts(blocks.norm(Blocks().embed(256)), 512, 3, 2)
+    filed = replace(experts, **{name: in_a_file(name) for name in ("gate", "up", "down")})
+    never_idle(monkeypatch)
+    with opened(ending_in(experts), tensor_parallel=shards) as whole:
+        expected = feed(whole, TOKENS[:60], CUTS[:4])
+    with opened(ending_in(filed), tensor_parallel=shards, experts_late=True) as late:
+        assert np.array_equal(feed(late, TOKENS[:60], CUTS[:4]), expected)
+        assert late.load_state().done == 0
 
 
 @pytest.mark.parametrize("share", [None, 0])
