@@ -187,7 +187,12 @@ py::array_t<float> run_step(Program& program, const Integers& tokens, const Inte
   if (states) batch.states = copy_of(*states, 2);
   if (drafted) batch.drafted = copy_of(*drafted, 1);
   require(logits_width >= 0, "the logits' width is out of range");
-  py::array_t<float> logits({outputs.size(), py::ssize_t{logits_width}});
+  // From the start of a cache line: the kernels keep their running sums there.
+  constexpr py::ssize_t kLineFloats = 16;
+  py::array_t<float> room(outputs.size() * logits_width + kLineFloats);
+  const size_t skipped = -reinterpret_cast<uintptr_t>(room.data()) / sizeof(float) % kLineFloats;
+  py::array_t<float> logits({outputs.size(), py::ssize_t{logits_width}}, room.data() + skipped,
+                            room);
   const Step step(std::move(batch), {logits.mutable_data(), logits_width});
   {
     const py::gil_scoped_release release;

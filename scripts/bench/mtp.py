@@ -65,14 +65,12 @@ def steps_against_bytes(loader: Loader, rounds: int, deeper: float | None = None
 
     with closing(model), closing(head):
         times = np.median([list(map(timed, _GUESSES)) for _ in range(rounds)], axis=(0, 2)) * 1e3
-    (output_matrix,) = graph.outputs["logits"].weights
+    output_bytes = sum(weight.nbytes for weight in graph.outputs["logits"].weights)
     for factor in (1, deeper) if deeper else (1,):
         drafting, output, whole = times.T
         whole = drafting + output + (whole - drafting - output) * factor
-        layers = np.array([graph.bytes_read(1 + n) for n in _GUESSES]) - output_matrix.nbytes
-        read = (
-            output_matrix.nbytes + layers * factor + np.array(_GUESSES) * head_graph.bytes_read(1)
-        )
+        layers = np.array([graph.bytes_read(1 + n) for n in _GUESSES]) - output_bytes
+        read = output_bytes + layers * factor + np.array(_GUESSES) * head_graph.bytes_read(1)
         predicted = whole[0] * read / read[0]
         print(f"projected to {factor:g} times the layers" if factor != 1 else "measured")
         print("guesses  drafting  output      ms  predicted  ratio")

@@ -76,7 +76,7 @@ consteval DirectKernels direct_kernels() {
 }
 
 template <DirectSource Source>
-consteval DirectTable direct_table() {
+consteval DirectTable direct_table() noexcept {
   return []<int... I>(std::integer_sequence<int, I...>) consteval {
     return DirectTable{direct_kernels<forms::kAll[I], source_of(forms::kAll[I]) == Source>()...};
   }(std::make_integer_sequence<int, forms::kCount>());

@@ -78,9 +78,10 @@ consteval FormKernels exact_kernels() {
 
 }  // namespace
 
-constinit const ExactKernels kExactKernels = []<int... I>(std::integer_sequence<int, I...>) {
-  return ExactKernels{exact_kernels<forms::kAll[I]>()...};
-}(std::make_integer_sequence<int, forms::kCount>());
+constinit const ExactKernels kExactKernels =
+    []<int... I>(std::integer_sequence<int, I...>) noexcept {
+      return ExactKernels{exact_kernels<forms::kAll[I]>()...};
+    }(std::make_integer_sequence<int, forms::kCount>());
 
 void add_block_matmuls(Kernels& kernels) {
   for (int form = 0; form < forms::kCount; ++form) {

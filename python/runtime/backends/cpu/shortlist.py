@@ -88,7 +88,7 @@ class Shortlist:
             logits[share.stop * PANEL :] = -np.inf
 
     def _used_by(self, scope: str) -> dict[int, None]:
-        self._used[scope] = self._used.pop(scope, None) or dict.fromkeys(reversed(self._free))
+        self._used[scope] = self._used.pop(scope, {}) or dict.fromkeys(reversed(self._free))
         if len(self._used) > _MAX_SCOPES:
             del self._used[next(iter(self._used))]
         return self._used[scope]
