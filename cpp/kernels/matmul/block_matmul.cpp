@@ -76,12 +76,15 @@ consteval FormKernels exact_kernels() {
     return {Encoding::kQ8, exact_matmul<F>, dequantize<F>, unpack<F>};
 }
 
+template <int... I>
+consteval ExactKernels exact_table(std::integer_sequence<int, I...> /*forms*/) noexcept {
+  return {exact_kernels<forms::kAll[I]>()...};
+}
+
 }  // namespace
 
 constinit const ExactKernels kExactKernels =
-    []<int... I>(std::integer_sequence<int, I...>) noexcept {
-      return ExactKernels{exact_kernels<forms::kAll[I]>()...};
-    }(std::make_integer_sequence<int, forms::kCount>());
+    exact_table(std::make_integer_sequence<int, forms::kCount>());
 
 void add_block_matmuls(Kernels& kernels) {
   for (int form = 0; form < forms::kCount; ++form) {
