@@ -147,13 +147,18 @@ struct Attend {
   int value_column = 0;
 };
 
-// Scores a page of packed keys for each run of `heads` queries: the sum of their products, each
-// times its query's scale. A rank is a whole number above the lowest that sorts as its score does.
+// Keys that an indexer scores at a time, at least.
+inline constexpr int kScoredKeys = 16;
+
+// Scores part of a page of packed keys for each run of `heads` queries: the sum of their products,
+// each times its query's scale. A rank is a whole number above the lowest that sorts as its score
+// does.
 struct ScoreKeys {
   const float* queries;  // as in Attend
   int query_count;
   int heads;
-  const float* keys;
+  const float* keys;  // from a multiple of kScoredKeys in their page
+  int key_count;
   int key_width;
   bool relu;       // of each product, before its scale
   int32_t* ranks;  // [run][64]

@@ -37,7 +37,7 @@ void gather_values(const uint8_t* const* rows, int count, int column, int width,
 }
 
 // Heads are added in their order, so a score does not depend on the tile that it falls in.
-template <int Rows>
+template <int Rows, int Vectors>
 [[gnu::noinline]] void score_tile(const ScoreKeys& job, ptrdiff_t first, Prefetch& upcoming) {
   Prefetch prefetch = upcoming;
   const ptrdiff_t width = job.key_width;
@@ -45,13 +45,13 @@ template <int Rows>
   const F32 least = splat(job.relu ? 0 : kNoScore);
   int32_t* totals[Rows];
   for (int r = 0; r < Rows; ++r) totals[r] = job.ranks + (first + r) / job.heads * kStrip;
-  multiply_strip<Rows>(queries, width, job.keys, width / 2, kStrip, prefetch,
-                       [&](ptrdiff_t r, ptrdiff_t key, F32 sums) RUNTIME_INLINE {
-                         const F32 weight = splat(queries[r * width + width / 2]);
-                         const F32 total = load_floats(totals[r] + key);
-                         store_unaligned(totals[r] + key,
-                                         multiply_add(max(sums, least), weight, total));
-                       });
+  multiply_strip<Rows, Vectors>(queries, width, job.keys, width / 2, job.key_count, prefetch,
+                                [&](ptrdiff_t r, ptrdiff_t key, F32 sums) RUNTIME_INLINE {
+                                  const F32 weight = splat(queries[r * width + width / 2]);
+                                  const F32 total = load_floats(totals[r] + key);
+                                  store_unaligned(totals[r] + key,
+                                                  multiply_add(max(sums, least), weight, total));
+                                });
   upcoming = prefetch;
 }
 
@@ -66,11 +66,17 @@ void score_keys(const ScoreKeys& job, Prefetch& prefetch) {
     const bool is_only = Rows == job.query_count;
     Prefetch piece = prefetch;
     if (!is_only) piece = {piece.next, piece.next + lesser(share * Rows, piece.end - piece.next)};
-    score_tile<Rows>(job, first, piece);
+    constexpr int kWide = vectors_for(Rows);
+    if (job.key_count > kStrip - kScoredKeys) {
+      score_tile<Rows, kWide>(job, first, piece);
+    } else {
+      score_tile<Rows, lesser(kWide, kScoredKeys / kLanes)>(job, first, piece);
+    }
     prefetch.next = piece.next;
   });
   const float* scales = job.keys + job.key_width / 2 * kStrip;
   for (ptrdiff_t i = 0; i < count; i += kLanes) {
+    if (i % kStrip >= job.key_count) continue;
     const I32 bits = as_int(load_floats(job.ranks + i) * load_floats(scales + i % kStrip));
     store_unaligned(job.ranks + i, bits < 0 ? -(bits & 0x7fffffff) : bits);
   }

@@ -49,23 +49,22 @@ constexpr int vectors_for(int rows) {
 }
 
 // Calls `take(row, column, sums)` for each vector of rows[r][0:pairs] · strip[0:pairs][0:columns].
-template <int Rows, class Take>
+template <int Rows, int Vectors = vectors_for(Rows), class Take>
 RUNTIME_INLINE inline void multiply_strip(const float* rows, ptrdiff_t stride, const float* strip,
                                           int pairs, ptrdiff_t columns, Prefetch& prefetch,
                                           Take&& take) {
-  constexpr int kVectors = vectors_for(Rows);
-  for (ptrdiff_t column = 0; column < columns; column += ptrdiff_t{kVectors} * kLanes) {
+  for (ptrdiff_t column = 0; column < columns; column += ptrdiff_t{Vectors} * kLanes) {
     if (prefetch.later != nullptr && prefetch.next >= prefetch.end) prefetch = *prefetch.later;
-    PairDot sums[Rows][kVectors];
+    PairDot sums[Rows][Vectors];
     ptrdiff_t k = 0;
     do {
-      prefetch_line<ceil_div(kVectors * kLanes, 16)>(prefetch);  // as much as this step reads
-      for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+      prefetch_line<ceil_div(Vectors * kLanes, 16)>(prefetch);  // as much as this step reads
+      for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
         sums[r][v].add(splat(load_unaligned<int32_t>(rows + r * stride + k)),
                        load_words(strip + k * kStrip + column + v * kLanes));
       });
     } while (++k < pairs);
-    for_each_sum<Rows, kVectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
+    for_each_sum<Rows, Vectors>([&](ptrdiff_t r, ptrdiff_t v) RUNTIME_INLINE {
       take(r, column + v * kLanes, to_float(sums[r][v].finish()));
     });
   }

@@ -16,8 +16,12 @@ namespace {
 
 constexpr int kQueriesPerTile = 512;  // which stay in the second-level cache
 constexpr int kChoicesPerTile = 64;
-constexpr int kSampling = 8;      // keys for each that is sampled
-constexpr int kPagesPerRun = 16;  // with fewer, reading the queries is much of a task
+constexpr int kSampling = 8;  // keys for each that is sampled
+constexpr int kPiecesPerPage = kPageTokens / kScoredKeys;
+// Reading the queries is much of a task with fewer pieces than these, and most of it with the
+// least.
+constexpr int kPiecesPerRun = 64;
+constexpr int kMinPieces = 2;
 // In units of one query's scores for a page: to fetch a page, and to read a query.
 constexpr double kFetchTime = 16;
 constexpr double kQueryTime = 0.5;
@@ -183,7 +187,7 @@ void Select::prepare(const Step& step, int workers) {
     const int segments = ceil_div(job.end_key - job.first_key, kSegmentTokens);
     const int64_t needed = int64_t{choices} * segments;
     job.tile = std::clamp(tokens / wanted, 1, max_tile_);
-    if (tokens < wanted && job.pages() > 1 && used + needed <= ranks_->capacity()) {
+    if (tokens < wanted && job.pieces() >= 2 * kMinPieces && used + needed <= ranks_->capacity()) {
       split_keys(job, std::max(1, workers * job.sequence.length / tokens));
       job.segments = segments;
       job.first_rank = static_cast<int>(std::exchange(used, used + needed));
@@ -194,20 +198,22 @@ void Select::prepare(const Step& step, int workers) {
   }
 }
 
-// Takes the tile with which these workers end soonest. Runs are whole pages, so a few long ones for
-// each token are often more even than many short ones for all.
+// Takes the tile with which these workers end soonest. A few long runs for each token are often
+// more even than many short ones for all.
 void Select::split_keys(Job& job, int workers) const {
   const int tokens = job.sequence.length;
-  const int pages = job.pages();
+  const int pieces = job.pieces();
   const double pack_time = keys_->pack_time().whole + kFetchTime / 8;  // a fetch is not all hidden
   double best = std::numeric_limits<double>::max();
   for (int widest = std::min(tokens, max_tile_); widest > 0; --widest) {
     const int tiles = ceil_div(tokens, widest);
     const int tile = ceil_div(tokens, tiles);
-    const int rounds = std::clamp(pages * tiles / workers / kPagesPerRun, 1, kTasksPerWorker);
-    const int runs = std::clamp(rounds * workers / std::gcd(tiles, rounds * workers), 1, pages);
+    const int rounds = std::clamp(pieces * tiles / workers / kPiecesPerRun, 1, kTasksPerWorker);
+    const int runs =
+        std::clamp(rounds * workers / std::gcd(tiles, rounds * workers), 1, pieces / kMinPieces);
     const double page_time = std::max(tile * heads_ + pack_time, kFetchTime);
-    const double task_time = ceil_div(pages, runs) * page_time + tile * heads_ * kQueryTime;
+    const double task_time =
+        ceil_div(pieces, runs) * page_time / kPiecesPerPage + tile * heads_ * kQueryTime;
     if (const double time = ceil_div(tiles * runs, workers) * task_time; time < best) {
       best = time;
       job.tile = tile;
@@ -233,13 +239,13 @@ void Select::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
   }
 }
 
-// The first page from `first` on in which one of the tokens has a candidate.
+// The first key from `first` on of a page in which one of the tokens has a candidate.
 int Select::next_page(const Job& job, int token, int tokens, int first) const {
   if (!within_) return first;
   int key = INT32_MAX;
   for (int i = token; i < token + tokens; ++i)
     key = std::min(key, within_->next(job.sequence.first_row + i, job.sequence.past + i, first));
-  return key - key % kPageTokens;
+  return std::max(first, key - key % kPageTokens);
 }
 
 // Calls `take(choice, ranks, first key, count)` for each group of each token, a page at a time.
@@ -258,26 +264,29 @@ void Select::score(const Job& job, int token, int tokens, int first_key, int end
 
   const bool has_pages = keys_->cache().type() == CacheType::kFixed;
   GatheredRows rows;
+  end_key = std::min(end_key, rule_.keys(job.sequence.past + token + tokens - 1));
+  const auto count_from = [end_key](int first) {
+    return std::clamp(end_key - first, 0, kPageTokens - first % kPageTokens);
+  };
   // Readies the keys from `first`, and says where they lie.
   const auto find = [&](int first) -> Prefetch {
-    const int count = std::clamp(job.end_key - first, 0, kPageTokens);
+    const int count = count_from(first);
     if (count == 0) return {};
     if (has_pages) return keys_->memory_of(job.sequence.pages[first / kPageTokens], 0);
     rows.find(keys_->cache(), job.sequence.pages, 0, count, [first](int i) { return first + i; });
     return rows.memory();
   };
-  end_key = std::min(end_key, rule_.keys(job.sequence.past + token + tokens - 1));
   int wanted = next_page(job, token, tokens, first_key);
   Prefetch next = find(wanted);
-  for (int first = first_key; first < end_key; first += kPageTokens) {
-    const int count = std::min(job.end_key - first, kPageTokens);
+  for (int first = first_key, count = 0; first < end_key; first += count) {
+    count = count_from(first);
     if (first == wanted) {
       const float* keys =
-          has_pages ? reinterpret_cast<const float*>(next.next)
+          has_pages ? reinterpret_cast<const float*>(next.next) + first % kPageTokens
                     : keys_->gather(rows, tokens * heads_, work.keys, nullptr, work.copies).keys;
-      wanted = next_page(job, token, tokens, first + kPageTokens);
+      wanted = next_page(job, token, tokens, first + count);
       Prefetch prefetch = next = find(wanted);
-      kernels.score_keys({work.queries, tokens * heads_, heads_ / rule_.groups, keys,
+      kernels.score_keys({work.queries, tokens * heads_, heads_ / rule_.groups, keys, count,
                           query_.width(), relu_, work.ranks},
                          prefetch);
     }

@@ -56,13 +56,13 @@ class Select : public Op {
     int end_key;
     int tile;        // tokens in a task
     int segments;    // 0 unless the keys are split
-    int runs;        // of whole pages, each a task
+    int runs;        // of whole pieces, each a task
     int first_rank;  // its rows of `ranks_` are [token][group][segment]
     int first_task[2];
 
-    int pages() const { return ceil_div(std::max(0, end_key - first_key), kPageTokens); }
+    int pieces() const { return ceil_div(std::max(0, end_key - first_key), kScoredKeys); }
     int start_of(int64_t run) const {
-      return std::min(end_key, first_key + static_cast<int>(pages() * run / runs) * kPageTokens);
+      return std::min(end_key, first_key + static_cast<int>(pieces() * run / runs) * kScoredKeys);
     }
   };
 
