@@ -116,7 +116,11 @@ MergeChoices::MergeChoices(std::vector<ActivationsPtr> shares, ChoiceRule rule,
 
 int MergeChoices::checked_rows(const Step& step) const {
   for (const ActivationsPtr& share : shares_) share->rows_in(step);
-  return output_->rows_in(step);
+  const int rows = output_->rows_in(step);
+  const auto chooses = [&](const Sequence& sequence) {
+    return sequence.past + sequence.length > rule_.dense_length();
+  };
+  return std::ranges::any_of(step.sequences(), chooses) ? rows : 0;
 }
 
 void MergeChoices::run_row(const Step& step, int row, float* scratch) {
@@ -136,9 +140,10 @@ void MergeChoices::run_row(const Step& step, int row, float* scratch) {
 Cost MergeChoices::row_cost(const Step& step, int row) const {
   Cost total;
   if (step.position(row) < rule_.dense_length()) return total;
-  for (const ActivationsPtr& share : shares_) total += share->read_cost(rule_.width(), *output_);
-  const int spans =
-      std::min(rule_.spans(step.position(row)), rule_.top_k * static_cast<int>(shares_.size()));
+  const int count = static_cast<int>(shares_.size());
+  const int spans = std::min(rule_.spans(step.position(row)), rule_.top_k * count);
+  const double numbers = rule_.groups * (1 + 2.0 * spans / count);  // that a share has written
+  for (const ActivationsPtr& share : shares_) total += share->read_cost(numbers, *output_);
   return total + TopK::cost(rule_.top_k, spans, false) * rule_.groups;
 }
 

@@ -66,12 +66,14 @@ class TopK {
   int32_t* spans_ = nullptr;
 };
 
-// The best of the choices that several teams made, each among its own run of spans.
+// The best of the choices that several teams made, each among its own run of spans. The teams meet
+// only in a step that has a choice to make.
 class MergeChoices : public RowOp {
  public:
   MergeChoices(std::vector<ActivationsPtr> shares, ChoiceRule rule, ActivationsPtr output);
 
   size_t scratch_bytes() const override { return sizeof(int32_t) * TopK::room(rule_.top_k); }
+  bool meets(int stage) const override { return tasks(stage) > 0; }
 
  protected:
   int checked_rows(const Step& step) const override;

@@ -1,11 +1,14 @@
 """Indexers, compressed caches and attention to chosen rows, on both back ends against float64."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 
 import numpy as np
 import pytest
 
+from runtime.backends.common.options import BackendOptions
+from runtime.backends.cpu.forecast import Forecaster
+from runtime.backends.cpu.rates import Rates
 from runtime.graph import Graph, ops
 from runtime.graph.reference import Reference
 from runtime.graph.reference_caches import span_scores
@@ -178,8 +181,23 @@ def test_the_gpu_works_in_pieces_and_records_each_doubling_of_depth(kind, device
 @pytest.mark.parametrize("kind", [*CHOOSING, "candidates"])
 def test_no_bit_depends_on_steps_or_threads(kind):
     graph, options = case(kind)[0], {"chunk": 512, "deterministic": True}
-    with opened(graph, **options) as one, opened(graph, threads=3, **options) as three:
-        np.testing.assert_array_equal(feed(one, TOKENS), feed(three, TOKENS, CUTS))
+    with opened(graph, **options) as one:
+        expected = feed(one, TOKENS)
+    for threads in (3, 7):  # each begins its run of keys inside a page
+        with opened(graph, threads=threads, **options) as many:
+            np.testing.assert_array_equal(feed(many, TOKENS, CUTS), expected)
+
+
+def test_teams_meet_over_a_choice_only_once_there_is_one(tmp_path):
+    options = BackendOptions(machine=read_machine(write_machine(tmp_path / "m", [1, 1])))
+    forecaster = Forecaster(case("overlapping")[0], options)
+
+    def meetings(rows, depth):
+        rounds = forecaster.step(Rates(*[1.0] * len(fields(Rates))), rows, depth).rounds
+        return sum(counts.meeting > 1 for label, counts in rounds if label == "indexer")
+
+    first = 6 * 4 + 3  # the position with a seventh entry
+    assert [meetings(1, first - 1), meetings(1, first), meetings(2, first - 1)] == [0, 1, 1]
 
 
 @pytest.mark.parametrize("shards", [1, 3])

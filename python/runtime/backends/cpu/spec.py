@@ -210,11 +210,12 @@ class CpuProgramSpec:
     def meetings(self, teams: int) -> list[int]:
         """For each phase, the shortest equal runs of teams within which its tasks read.
 
-        A gather is left out, and meets all teams in the steps that need it.
+        Gathers and merges of choices are left out, and meet all teams in the steps that need them.
         """
         runs, lengths = [n for n in range(1, teams + 1) if teams % n == 0], []
+        when_needed = (_native.Gather, _native.MergeChoices)
         for phase in self.phases:
-            tasks = (task for task in phase if task.call.make is not _native.Gather)
+            tasks = (task for task in phase if task.call.make not in when_needed)
             pairs = {(task.team, m.team) for task in tasks for m in task.memory}
             lengths.append(next(n for n in runs if all(a // n == b // n for a, b in pairs)))
         return lengths
