@@ -21,15 +21,18 @@ void multiply_direct(const Matmul& job, const DirectKernels& kernels) {
   const ptrdiff_t gain = turn_bytes - turn_bytes / pass.streams;
   const ptrdiff_t whole = round_up(greater<ptrdiff_t>(tuning.stream_distance, gain), bytes);
   const ptrdiff_t distance = lesser(whole + panel_bytes % bytes, run_bytes);
-  // The scratch remembers what the last product fetched, in case that was not these panels.
-  if (load_unaligned<uintptr_t>(job.scratch) != reinterpret_cast<uintptr_t>(job.panels)) {
+  // The scratch remembers what the last product fetched, in case that was not these runs.
+  const auto mark = [&](const uint8_t* panels) {
+    return reinterpret_cast<uintptr_t>(panels) + run_bytes;
+  };
+  if (load_unaligned<uintptr_t>(job.scratch) != mark(job.panels)) {
     const ptrdiff_t spacing = tuning.fetch == Fetch::kFirstLine ? bytes : kCacheLine;
     for (ptrdiff_t at = 0; at < distance; at += spacing) {
       for (ptrdiff_t stream = 0; stream < pass.streams; ++stream)
         prefetch_stream<kCacheLine>(job.panels + stream * run_bytes + at);
     }
   }
-  store_unaligned(job.scratch, reinterpret_cast<uintptr_t>(job.upcoming));
+  store_unaligned(job.scratch, mark(job.upcoming));
   const int all_parts = ceil_div(job.row_count, kernels.pass_rows);
   for (ptrdiff_t first = 0; first < run; ++first) {
     if (first + (pass.streams - 1) * run == job.panel_count) --pass.streams;

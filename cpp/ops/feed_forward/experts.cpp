@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "kernels/tuning.h"
 
 namespace runtime {
 
@@ -62,12 +63,13 @@ int Experts::tasks(int stage) const {
     case kGroup:
       return 1;
     case kGateUp:
-      return static_cast<int>(groups_.size()) * gate_tiling_.column_tiles();
+      return streams_ ? gate_taper_.tasks()
+                      : static_cast<int>(groups_.size()) * gate_tiling_.column_tiles();
     case kEncodeRows:
       if (converts_hidden_) return static_cast<int>(groups_.size());
       return gated_.output().has(Encoding::kQ8Row) ? choices_ : 0;
     default:
-      return down_tiling_.column_tiles();
+      return streams_ ? down_taper_.tasks() : down_tiling_.column_tiles();
   }
 }
 
@@ -115,31 +117,68 @@ void Experts::group_by_expert() {
     }
   }
   choices_ = first;
-  const int group_count = std::max(1, static_cast<int>(groups_.size()));
-  const int typical_rows = ceil_div(first, group_count);
-  const int wanted = kTasksPerWorker * workers_;
-  gate_tiling_ =
-      Tiling(gated_.gate().weight(), typical_rows, GatedProjection::kGranule,
-             ceil_div(wanted, group_count), gated_.gate().uses_tiles(), Tiling::Cut::kColumns);
-  // A down task reads a short run of every expert, and longer runs come faster from memory.
-  streams_ = typical_rows <= Tiling::kStreamingRows;
-  converts_hidden_ = !streams_ && down_.converts() && !gated_.output().has(Encoding::kQ8Row);
-  down_tiling_ = Tiling(down_.weight(), typical_rows, 1, streams_ ? wanted / 2 : wanted,
-                        down_.uses_tiles(), Tiling::Cut::kColumns);
-  if (!streams_) {
-    sweep_.reset(ceil_div(down_.weight().panels(), kLanePanels), group_count + 1,
-                 down_tiling_.column_tiles());
-  }
+  cut_into_tasks(ceil_div(first, std::max(1, static_cast<int>(groups_.size()))));
 }
 
-void Experts::gate_up(int task, uint8_t* scratch) const {
-  const Group& group = groups_[task / gate_tiling_.column_tiles()];
-  const size_t next_group =
-      std::min<size_t>((task + 1) / gate_tiling_.column_tiles(), groups_.size() - 1);
-  gated_.apply(of_expert(group.expert, gate_tiling_.panels(task), scratch),
-               {&gate_inputs_[group.first], group.count}, {&up_inputs_[group.first], group.count},
-               group.first, scratch,
-               of_expert(groups_[next_group].expert, gate_tiling_.panels(task + 1), scratch));
+void Experts::cut_into_tasks(int typical_rows) {
+  constexpr int kGranule = GatedProjection::kGranule;
+  const Matrix& gate = gated_.gate().weight();
+  const int groups = static_cast<int>(groups_.size());
+  streams_ = typical_rows <= Tiling::kStreamingRows;
+  converts_hidden_ = !streams_ && down_.converts() && !gated_.output().has(Encoding::kQ8Row);
+  if (streams_) {
+    const auto longest = [](const Matrix& weight) {
+      return Tiling(weight, 1, 1, 1).panels(0).count;
+    };
+    gate_taper_ = Taper(groups * gate_granules(), workers_, kMaxStreams / kGranule,
+                        ceil_div(longest(gate), kGranule));
+    down_taper_ = Taper(down_.weight().panels(), workers_, kMaxStreams, longest(down_.weight()));
+    return;
+  }
+  const int wanted = kTasksPerWorker * workers_;
+  gate_tiling_ = Tiling(gate, typical_rows, kGranule, ceil_div(wanted, groups),
+                        gated_.gate().uses_tiles(), Tiling::Cut::kColumns);
+  down_tiling_ =
+      Tiling(down_.weight(), typical_rows, 1, wanted, down_.uses_tiles(), Tiling::Cut::kColumns);
+  sweep_.reset(ceil_div(down_.weight().panels(), kLanePanels), groups + 1,
+               down_tiling_.column_tiles());
+}
+
+Taper::Range Experts::gate_granules_of(int task) const {
+  if (streams_) return gate_taper_[task];
+  const PanelRange panels = gate_tiling_.panels(task);
+  const int first = task / gate_tiling_.column_tiles() * gate_granules() +
+                    panels.first / GatedProjection::kGranule;
+  return {first, first + ceil_div(panels.count, GatedProjection::kGranule)};
+}
+
+PanelRange Experts::take_piece(Taper::Range& granules) const {
+  const int group = granules.first / gate_granules();
+  const int first = granules.first % gate_granules() * GatedProjection::kGranule;
+  const int count = std::min((granules.end - granules.first) * GatedProjection::kGranule,
+                             gated_.gate().weight().panels() - first);
+  granules.first += ceil_div(count, GatedProjection::kGranule);
+  return {group, first, count};
+}
+
+PanelRange Experts::down_panels(int task) const {
+  if (!streams_) return down_tiling_.panels(task);
+  const auto [first, end] = down_taper_[task];
+  return {0, first % down_.weight().panels(), end - first};
+}
+
+void Experts::gate_up(int task, uint8_t* scratch, std::span<const int> experts, bool among) const {
+  for (Taper::Range left = gate_granules_of(task); left.first < left.end;) {
+    const PanelRange piece = take_piece(left);
+    const Group& group = groups_[piece.matrix];
+    if (std::ranges::binary_search(experts, group.expert) != among) continue;
+    Taper::Range rest = left;
+    const PanelRange next = take_piece(rest);
+    const int next_expert = groups_[std::min<size_t>(next.matrix, groups_.size() - 1)].expert;
+    gated_.apply(of_expert(group.expert, piece, scratch), {&gate_inputs_[group.first], group.count},
+                 {&up_inputs_[group.first], group.count}, group.first, scratch,
+                 of_expert(next_expert, next, scratch));
+  }
 }
 
 // Every down task reads all the hidden rows, so they are converted once, where they lie.
@@ -180,9 +219,9 @@ void Experts::down(int task, uint8_t* scratch) {
   const auto work = [&](size_t step, const PanelRange& panels) {
     step == 0 ? start_sum(panels, scratch) : add_group(step - 1, panels, task, scratch);
   };
-  const PanelRange own = down_tiling_.panels(task);
+  const PanelRange own = down_panels(task);
   if (streams_) {
-    for (size_t step = 0; step <= groups_.size(); ++step) work(step, own);
+    for (size_t step = 0; own.count > 0 && step <= groups_.size(); ++step) work(step, own);
     return;
   }
   sweep_.run(own.first / kLanePanels, ceil_div(own.first + own.count, kLanePanels),
@@ -201,9 +240,9 @@ void Experts::add_group(size_t index, const PanelRange& panels, int task, uint8_
     hidden.upcoming = converted_hidden(groups_[index + 1]);
     upcoming = down_.start_of(of_expert(groups_[index + 1].expert, panels, scratch));
   } else if (shared_) {
-    upcoming = shared_->projection().start_of(down_tiling_.panels(task + 1));
+    upcoming = shared_->projection().start_of(down_panels(task + 1));
   } else {
-    upcoming = down_.start_of(of_expert(groups_[0].expert, down_tiling_.panels(task + 1), scratch));
+    upcoming = down_.start_of(of_expert(groups_[0].expert, down_panels(task + 1), scratch));
   }
   const int column = panels.first * kPanelRows;
   const int count = panels.count * kPanelRows;
@@ -224,10 +263,15 @@ Cost Experts::cost(const Step& /*step*/, int stage, int task) const {
     return gated_.output().store_cost(1.0 * rows * gated_.output().width());
   }
   if (stage == kGateUp) {
-    return gated_.cost(gate_tiling_.panels(task).count,
-                       groups_[task / gate_tiling_.column_tiles()].count);
+    Cost total;
+    for (Taper::Range left = gate_granules_of(task); left.first < left.end;) {
+      const PanelRange piece = take_piece(left);
+      total += gated_.cost(piece.count, groups_[piece.matrix].count);
+    }
+    return total;
   }
-  const int panels = down_tiling_.panels(task).count;
+  const int panels = down_panels(task).count;
+  if (panels == 0) return {};
   Cost total = Cost::of_floats(rows_ * panels * kPanelRows);
   if (shared_) total += shared_->projection().cost(panels, rows_);
   for (const Group& group : groups_) total += down_.cost(panels, group.count);

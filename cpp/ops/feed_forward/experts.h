@@ -1,11 +1,13 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "ops/activations.h"
 #include "ops/feed_forward/gated.h"
 #include "ops/feed_forward/linear_sum.h"
+#include "ops/feed_forward/taper.h"
 #include "ops/linear/projection.h"
 #include "ops/op.h"
 #include "threads/sweep.h"
@@ -40,8 +42,9 @@ class Experts : public Op {
   void rehearse() override;
 
   int rows() const { return rows_; }
-  // The only one that this task of the second stage reads.
-  int expert_of_task(int task) const { return groups_[task / gate_tiling_.column_tiles()].expert; }
+  // A task of the second stage, for the experts that are `among` these sorted ones, or the others.
+  void gate_up(int task, uint8_t* scratch, std::span<const int> experts = {},
+               bool among = false) const;
   // These are read from their files in this step, which takes `room_bytes` more scratch.
   void borrow(const std::vector<int>& experts);
   size_t room_bytes() const;
@@ -64,7 +67,15 @@ class Experts : public Op {
             is_borrowed_[expert] ? scratch + GatedProjection::kScratchBytes : nullptr};
   }
   void group_by_expert();
-  void gate_up(int task, uint8_t* scratch) const;
+  void cut_into_tasks(int typical_rows);
+  int gate_granules() const {
+    return ceil_div(gated_.gate().weight().panels(), GatedProjection::kGranule);
+  }
+  // Among those of all groups, end to end.
+  Taper::Range gate_granules_of(int task) const;
+  // Takes those of the first group among them, whose index stands for the matrix.
+  PanelRange take_piece(Taper::Range& granules) const;
+  PanelRange down_panels(int task) const;
   void convert_hidden(Group& group, uint8_t* scratch) const;
   Prefetch converted_hidden(const Group& group) const;
   void start_sum(const PanelRange& panels, uint8_t* scratch) const;
@@ -84,6 +95,8 @@ class Experts : public Op {
   int workers_ = 1;
   bool streams_ = true;  // the experts have so few rows that reading them is the work
   bool converts_hidden_ = false;
+  Taper gate_taper_;  // these two while streaming, and the next three otherwise
+  Taper down_taper_;
   Sweep sweep_;
   Tiling gate_tiling_;
   Tiling down_tiling_;

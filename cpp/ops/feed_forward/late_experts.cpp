@@ -46,14 +46,11 @@ void LateExperts::run(const Step& step, int stage, int task, uint8_t* scratch) {
     has_waited_.notify_all();
   } else if (stage == kAwait) {
     has_waited_.wait(false);
-  } else if (!skips(stage, task)) {
+  } else if (stage <= kArrived && !regrouped_) {
+    experts_->gate_up(task, scratch, late_, stage == kArrived);
+  } else {
     experts_->run(step, own_stage(stage), task, scratch);
   }
-}
-
-bool LateExperts::skips(int stage, int task) const {
-  if (late_.empty() || regrouped_ || stage > kArrived) return false;
-  return std::ranges::binary_search(late_, experts_->expert_of_task(task)) != (stage == kArrived);
 }
 
 Cost LateExperts::cost(const Step& step, int stage, int task) const {

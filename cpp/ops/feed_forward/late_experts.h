@@ -46,7 +46,6 @@ class LateExperts : public Op {
   static constexpr int kAddedStages = kArrived - kAtHand;
 
   static int own_stage(int stage) { return stage < kAwait ? stage : stage - kAddedStages; }
-  bool skips(int stage, int task) const;
 
   std::shared_ptr<Experts> experts_;
   std::shared_ptr<ExpertSupply> supply_;
