@@ -1,9 +1,11 @@
 #include "program/trial.h"
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -14,7 +16,8 @@ namespace runtime {
 namespace {
 
 constexpr int kBlocks = 64;
-constexpr int kFiller = 0x2c;  // as a scale of any type, neither subnormal nor large
+constexpr int kFiller = 0x2c;            // as a scale of any type, neither subnormal nor large
+constexpr size_t kLargePrime = 1000003;  // above any number of tasks
 constexpr size_t kRowBytes = kBlocks * sizeof(Q8Block) + 64;
 constexpr size_t kInputBytes = Tiling::kMaxRows * kRowBytes;
 constexpr size_t kWorkBytes =
@@ -64,13 +67,15 @@ double MatmulTrial::seconds(const Format& format, int rows, double share) {
   const size_t end = first + greater<size_t>(1, std::llround(share * static_cast<double>(slots)));
   position_ = end % slots * task_bytes;
 
-  const auto start = std::chrono::steady_clock::now();
+  std::atomic<double> rates = 0;
   pool_->run([&](Worker& worker) {
+    worker.wait_for_all_teams();
+    const auto start = std::chrono::steady_clock::now();
     uint8_t* input = memory_[worker.team()];
     uint8_t* scratch = input + kInputBytes + worker.index() * (kWorkBytes + bytes_);
-    // Backwards, so that no task goes on where the last ended, as no expert does.
+    // Each far from the last, as experts are.
     const auto weights = [&](size_t task) {
-      return scratch + kWorkBytes + (slots - 1 - task % slots) * task_bytes;
+      return scratch + kWorkBytes + task * kLargePrime % slots * task_bytes;
     };
     std::array<const uint8_t*, Tiling::kMaxRows> inputs;
     for (int row = 0; row < rows; ++row) inputs[row] = input + row * kRowBytes;
@@ -79,8 +84,9 @@ double MatmulTrial::seconds(const Format& format, int rows, double share) {
                      reinterpret_cast<float*>(scratch + kMatmulScratchBytes),
                      ptrdiff_t{panels} * kPanelRows, scratch, weights(task + 1)});
     }
+    rates += 1 / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   });
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return std::reduce(pool_->team_sizes().begin(), pool_->team_sizes().end()) / rates;
 }
 
 }  // namespace runtime

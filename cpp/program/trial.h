@@ -22,7 +22,8 @@ class MatmulTrial {
   MatmulTrial(std::shared_ptr<Pool> pool, const Kernels& kernels, const std::vector<int>& nodes,
               size_t bytes);
 
-  // With the tuning that is set, over the next `share` of the weights.
+  // With the tuning that is set, over the next `share` of the weights. It is the time in which
+  // workers that stole from each other would end, so one that is interrupted counts for little.
   double seconds(const Format& format, int rows, double share);
 
  private:

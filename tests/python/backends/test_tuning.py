@@ -72,6 +72,19 @@ def test_neither_noise_nor_drift_makes_a_winner():
     assert fastest(Tuning(), ways, lambda way: next(falling)) == Tuning()
 
 
+@pytest.mark.parametrize("gain", [0, 0.08])
+def test_a_small_gain_in_streaming_shows_through_noise(gain, monkeypatch):
+    applied, noise, ahead = [], random.Random(0), []
+    monkeypatch.setattr(Tuning, "apply", lambda tuning: applied.append(tuning))
+
+    def seconds(format, rows, share):
+        return (1 - gain * (applied[-1].stream_distance > 1024)) * noise.gauss(0.01, 0.0005)
+
+    for _ in range(100):
+        ahead.append(try_tunings(SimpleNamespace(seconds=seconds)).stream_distance > 1024)
+    assert sum(ahead) >= 90 if gain else sum(ahead) <= 2, sum(ahead)
+
+
 def test_a_busy_machine_keeps_nothing():
     def busy_trial():
         FOUND.apply()
