@@ -157,7 +157,8 @@ class HybridBackend:
         if not self.state_count:
             stateless = batch if batch.states is None else replace(batch, states=None)
             return self._step_in_tiers(stateless, places)
-        results = self._step(with_runs := self._journals.with_runs(batch), places)
+        with_runs = self._journals.with_runs(in_tiers(batch, ()).batch)  # no row is skipped
+        results = self._step(with_runs, places)
         self._journals.note(with_runs)
         return results
 
