@@ -72,7 +72,7 @@ def test_neither_noise_nor_drift_makes_a_winner():
     assert fastest(Tuning(), ways, lambda way: next(falling)) == Tuning()
 
 
-@pytest.mark.parametrize("gain", [0, 0.08])
+@pytest.mark.parametrize("gain", [0, 0.05])
 def test_a_small_gain_in_streaming_shows_through_noise(gain, monkeypatch):
     applied, noise, ahead = [], random.Random(0), []
     monkeypatch.setattr(Tuning, "apply", lambda tuning: applied.append(tuning))
@@ -82,7 +82,7 @@ def test_a_small_gain_in_streaming_shows_through_noise(gain, monkeypatch):
 
     for _ in range(100):
         ahead.append(try_tunings(SimpleNamespace(seconds=seconds)).stream_distance > 1024)
-    assert sum(ahead) >= 90 if gain else sum(ahead) <= 2, sum(ahead)
+    assert sum(ahead) >= 80 if gain else sum(ahead) <= 2, sum(ahead)
 
 
 def test_a_busy_machine_keeps_nothing():
