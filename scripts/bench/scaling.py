@@ -121,6 +121,16 @@ def seconds_waited(step: StepForecast, rates: Rates) -> float:
     )
 
 
+def attention_bounds(
+    ours: StepForecast, serial: StepForecast, even: float, rates: Rates
+) -> list[str]:
+    """Efficiencies with one barrier for each attention and each indexer, and no other wait: of our
+    tasks, and of work that is spread evenly at no cost."""
+    barriers = len({counts.phase for _, counts in serial.rounds}) * rates.barrier_seconds
+    busy = ours.seconds - seconds_waited(ours, rates)
+    return [f"{even / (each + barriers):.0%}" if ours.rounds else "none" for each in (busy, even)]
+
+
 def waits_in_a_layer(step: StepForecast, teams: int) -> str:
     """The commonest count from the end of one layer's experts, or MLP, to the next."""
     label = "experts" if any("experts" in r.label for r in step.rounds) else "mlp down"
@@ -161,11 +171,13 @@ def predict(graph: Graph, args: argparse.Namespace) -> None:
                     attention_in(f.step(rates, rows, depth, rows)) for f in (server, alone)
                 )
                 times = (least(one), seconds_waited(ours, rates), ours.seconds)
-                details.append([f"{depth:,}", rows, *(f"{each * 1e6:,.0f}" for each in times)])
+                bounds = attention_bounds(ours, one, times[0], rates)
+                details.append([f"{depth:,}", rows, *(f"{t * 1e6:,.0f}" for t in times), *bounds])
                 shares.append(f"{least(one) / ours.seconds:.0%}" if ours.rounds else "none")
             name = f"Attention at {depth:,}, efficiency with {DRAFT_ROWS} rows"
             figures[name] = ", ".join(shares)
         columns = ["Spread evenly, µs", "Waits, µs", "Predicted, µs"]
+        columns += ["With the fewest waits", "Any schedule's bound"]
         print_table(["Attention at depth", "Rows", *columns], details)
         for name, figure in figures.items():
             summary[name].append(figure)
