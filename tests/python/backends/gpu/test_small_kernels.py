@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from runtime.backends.gpu.memory import ExpertRows, Mailbox, NormedSum
+from runtime.backends.gpu.memory import ExpertRows, Fetch, Mailbox, NormedSum
 from runtime.backends.gpu.torch_ops import reference
 from runtime.graph.ops import Glu
 from support.hybrid import open_device
@@ -67,3 +67,25 @@ def test_experts_are_gathered_into_the_next_norm(device, rows, width):
     for kernels, (out, total, normed) in zip((device.kernels, reference), results, strict=True):
         kernels.collect(*given, out, NormedSum(terms, (1.0, 0.5), 0.25, total, norm, 1e-6, normed))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
+def test_experts_of_any_size_are_gathered_in_the_order_asked(device):
+    sources = [device.shared(9, size, dtype=torch.uint8) for size in (48, 16384, 40000)]
+    targets = [torch.zeros(5, x.shape[1], dtype=torch.uint8, device=device.place) for x in sources]
+    experts = torch.tensor([1, 8, 0, 5, 3], dtype=torch.int32, device=device.place)[1:]
+    device.kernels.gather_experts([x.random_() for x in sources], experts, [y[:4] for y in targets])
+    for source, target in zip(sources, targets, strict=True):
+        assert torch.equal(target[:4].cpu(), source[[8, 0, 5, 3]]) and not target[4].any()
+
+
+@pytest.mark.parametrize(("absent", "fetched"), [(0, 0), (1, 0), (2, 1), (4, 1), (5, 2), (8, 3)])
+def test_the_link_takes_as_many_absent_experts_as_end_the_layer_soonest(device, absent, fetched):
+    routes = torch.arange(16.0, device=device.place)[None]
+    indices = torch.arange(8, dtype=torch.int32, device=device.place).flip(0)[None]
+    for post in (device.kernels.post, reference.post):
+        flags = (device.shared(1, dtype=torch.int32) for _ in range(2))
+        mailbox = Mailbox(*flags, *(device.shared(16, dtype=torch.float32) for _ in range(3)))
+        places = torch.zeros_like(indices)
+        post(routes, routes, indices.clone(), 8 - absent, mailbox, 1, Fetch(3, places))
+        assert places.tolist() == [[*range(fetched), *[-1] * (8 - fetched)]]
+        assert [e for e in mailbox.routes[:8].tolist() if e >= 0] == [*range(fetched, absent)]
