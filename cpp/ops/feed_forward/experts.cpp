@@ -132,7 +132,12 @@ void Experts::cut_into_tasks(int typical_rows) {
     };
     gate_taper_ = Taper(groups * gate_granules(), workers_, kMaxStreams / kGranule,
                         ceil_div(longest(gate), kGranule));
-    down_taper_ = Taper(down_.weight().panels(), workers_, kMaxStreams, longest(down_.weight()));
+    // A down task starts its streams anew for each expert, so it takes more of small panels.
+    constexpr size_t kMinBytes = 48 << 10;
+    const Matrix& down = down_.weight();
+    const size_t runs = ceil_div(kMinBytes, kMaxStreams * down.layout().panel_bytes);
+    down_taper_ =
+        Taper(down.panels(), workers_, kMaxStreams * static_cast<int>(runs), longest(down));
     return;
   }
   const int wanted = kTasksPerWorker * workers_;
