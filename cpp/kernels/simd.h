@@ -201,9 +201,6 @@ RUNTIME_INLINE inline void prefetch_line(Prefetch& prefetch) {
     __builtin_prefetch(prefetch.next, 0, 2);
 }
 
-// How far ahead a kernel with a single stream fetches it.
-inline ptrdiff_t stream_distance() { return ptrdiff_t{2} * tuning.stream_distance; }
-
 // For a kernel that is bound by memory and will read `Bytes` at `ahead`.
 template <int Bytes>
 RUNTIME_INLINE inline void prefetch_stream(const uint8_t* ahead, Fetch how = tuning.fetch) {

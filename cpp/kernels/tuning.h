@@ -15,7 +15,7 @@ struct Tuning {
   // Panels that a product of few rows reads side by side. A core's prefetcher follows each stream
   // only a short way, so one alone leaves memory idle.
   int streams = 4;
-  int stream_distance = 1024;  // bytes that are fetched ahead in each
+  int stream_distance = 2048;  // bytes that are fetched ahead in each
   Fetch fetch = Fetch::kIntoL1;
   int slab_bytes = 20 << 10;  // of unpacked weights, for the first-level cache
   int block_rows = 128;       // input rows that pass over a slab, from the second-level cache

@@ -85,7 +85,7 @@ template <class Steps, int Vectors, int Rows>
   static constexpr Form kForm = Steps::kForm;
   constexpr int kUnrolled = 4;
   const size_t panel_bytes = layout.panel_bytes;
-  const ptrdiff_t distance = stream_distance();
+  const ptrdiff_t distance = tuning.stream_distance;
   const auto in_panel = [&](const uint8_t* position, ptrdiff_t v) {
     return position + v / kPanelVectors * panel_bytes;
   };

@@ -78,10 +78,10 @@ def test_a_small_gain_in_streaming_shows_through_noise(gain, monkeypatch):
     monkeypatch.setattr(Tuning, "apply", lambda tuning: applied.append(tuning))
 
     def seconds(format, rows, share):
-        return (1 - gain * (applied[-1].stream_distance > 1024)) * noise.gauss(0.01, 0.0005)
+        return (1 - gain * (applied[-1].stream_distance > 2048)) * noise.gauss(0.01, 0.0005)
 
     for _ in range(100):
-        ahead.append(try_tunings(SimpleNamespace(seconds=seconds)).stream_distance > 1024)
+        ahead.append(try_tunings(SimpleNamespace(seconds=seconds)).stream_distance > 2048)
     assert sum(ahead) >= 80 if gain else sum(ahead) <= 2, sum(ahead)
 
 

@@ -39,7 +39,7 @@ class Tuning:
     """The fields of cpp/kernels/tuning.h, none of which changes a result."""
 
     streams: int = 4
-    stream_distance: int = 1024
+    stream_distance: int = 2048
     fetch: int = 0
     slab_bytes: int = 20 << 10
     block_rows: int = 128
