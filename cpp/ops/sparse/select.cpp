@@ -18,10 +18,8 @@ constexpr int kQueriesPerTile = 512;  // which stay in the second-level cache
 constexpr int kChoicesPerTile = 64;
 constexpr int kSampling = 8;  // keys for each that is sampled
 constexpr int kPiecesPerPage = kPageTokens / kScoredKeys;
-// Reading the queries is much of a task with fewer pieces than these, and most of it with the
-// least.
-constexpr int kPiecesPerRun = 64;
-constexpr int kMinPieces = 2;
+constexpr int kPiecesPerRun = 64;  // with fewer, reading the queries is much of a task
+constexpr int kMinPieces = 2;      // and with fewer than these, nearly all
 // In units of one query's scores for a page: to fetch a page, and to read a query.
 constexpr double kFetchTime = 16;
 constexpr double kQueryTime = 0.5;

@@ -60,6 +60,7 @@ class Select : public Op {
     int first_rank;  // its rows of `ranks_` are [token][group][segment]
     int first_task[2];
 
+    // Of kScoredKeys keys.
     int pieces() const { return ceil_div(std::max(0, end_key - first_key), kScoredKeys); }
     int start_of(int64_t run) const {
       return std::min(end_key, first_key + static_cast<int>(pieces() * run / runs) * kScoredKeys);

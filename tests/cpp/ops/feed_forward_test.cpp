@@ -296,6 +296,18 @@ TEST_P(FeedForwardTest, ExpertsMatchFloat64AndIgnoreTheBatch) {
   }
 }
 
+// Tasks of few rows run from one expert into the next, and a worker's first may be empty.
+TEST_P(FeedForwardTest, ExpertsOfFewRowsKeepTheirBitsOnAnyNumberOfWorkers) {
+  for (const int inner : {37, 589}) {
+    const Mixture mixture("F32", inner, 5);
+    for (const int tokens : {1, 5}) {
+      const Table alone = mixture.run(Rig(tier()), tokens);
+      for (const int workers : {2, 7, 64})
+        EXPECT_EQ(mixture.run(Rig(tier(), {workers}), tokens), alone) << inner << ", " << workers;
+    }
+  }
+}
+
 // With 36 tokens, some experts have too few rows to be converted.
 TEST_P(FeedForwardTest, ExpertsIgnoreWhetherRowsAreConvertedAhead) {
   Kernels plain = tier();

@@ -90,7 +90,7 @@ TEST_P(SparseTest, TopKKeepsTheHighestAndOfEqualsTheEarliest) {
 
 TEST_P(SparseTest, SelectsTheBestSpansHoweverTheWorkIsCut) {
   constexpr int kHeads = 14;
-  const Rig rig(tier(), {2});
+  const Rig rig(tier(), {64});
   Random random;
   const Table keys = random.table(kTokens, kWidth);
   const Table queries = random.table(kLast, kHeads * kWidth);
