@@ -71,7 +71,8 @@ def test_a_client_that_stops_reading_gives_up_its_slot_and_loses_nothing(serving
             assert client.fetch(CHAT, asking(CHAT, limit=2)).status == 200
             if stalled := client.engine.stats().generated_tokens == before + 2:
                 break
-        assert stalled and admitted(client) == 1
+        assert stalled
+        wait_until(lambda: admitted(client) == 1)  # the step that ended the other may go on
         assert response.read().count(b'"content":"z"') == 3000
 
 
