@@ -1,11 +1,14 @@
 #include "loading/source_file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cerrno>
 #include <cstdlib>
@@ -34,6 +37,19 @@ constexpr int64_t kSamples = 8;  // sectors, spread evenly
 }
 
 int64_t nanoseconds(timespec time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
+
+uint64_t lasting_inode(int descriptor) {
+  // Older headers lack the last four: exFAT, FUSE, CIFS and SMB2.
+  constexpr std::array<uint32_t, 7> kRenumbering = {
+      MSDOS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC, V9FS_MAGIC, 0x2011BAB0, 0x65735546, 0xFF534D42,
+      0xFE534D42};
+  struct statfs system{};
+  struct stat status{};
+  if (fstatfs(descriptor, &system) != 0 || fstat(descriptor, &status) != 0) fail(errno);
+  const bool may_change =
+      std::ranges::count(kRenumbering, static_cast<uint32_t>(system.f_type)) > 0;
+  return may_change ? 0 : status.st_ino;
+}
 
 struct Descriptor {
   explicit Descriptor(const std::string& path)
@@ -82,6 +98,7 @@ int fill(int descriptor, uint8_t* target, int64_t offset, size_t needed, size_t 
 SourceFile::SourceFile(std::string path, int64_t size, int64_t modified_ns)
     : path_(std::move(path)), size_(size), modified_ns_(modified_ns) {
   const Descriptor file(path_);
+  inode_ = lasting_inode(file.number);
   hint_ = hint_of(file.number);
   sample_ = sample(file.number);
 }
@@ -146,7 +163,8 @@ void SourceFile::check(int descriptor) const {
 uint64_t SourceFile::hint_of(int descriptor) const {
   struct stat status{};
   if (fstat(descriptor, &status) != 0) fail(errno);
-  if (status.st_size != size_ || nanoseconds(status.st_mtim) != modified_ns_)
+  const bool is_another = inode_ != 0 && status.st_ino != inode_;
+  if (is_another || status.st_size != size_ || nanoseconds(status.st_mtim) != modified_ns_)
     throw std::runtime_error(kChanged);
   return std::rotl(uint64_t{status.st_ino}, 32) ^ nanoseconds(status.st_ctim);
 }

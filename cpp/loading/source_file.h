@@ -23,9 +23,9 @@ enum class Caching : uint8_t {
 // A file of weights. No descriptor stays open, as a model may have hundreds of shards.
 // Failures throw std::runtime_error.
 //
-// The file is the same while its size and modification time are. Its inode number is only a hint,
-// since exFAT, FUSE, CIFS and overlays may number a file anew: when that or its change time moves,
-// samples of its bytes tell it from another file of the same size and date.
+// The file is the same while its size, modification time and inode number are, but for the last on
+// file systems that may number a file anew. If that number or the change time moves, samples of its
+// bytes must match too.
 class SourceFile {
  public:
   static constexpr const char* kChanged =
@@ -49,7 +49,7 @@ class SourceFile {
  private:
   // Throws unless the descriptor is of this file, unchanged.
   void check(int descriptor) const;
-  // A digest of the inode number and the change time. Throws if the size or the date differs.
+  // A digest of the inode number and the change time. Throws if it is another file for sure.
   uint64_t hint_of(int descriptor) const;
   uint64_t sample(int descriptor) const;
   bool is_cached(int descriptor, int64_t offset, size_t length) const;
@@ -57,6 +57,7 @@ class SourceFile {
   std::string path_;
   int64_t size_;
   int64_t modified_ns_;
+  uint64_t inode_ = 0;  // or 0, where it may change
   uint64_t sample_ = 0;
   mutable std::atomic<uint64_t> hint_ = 0;  // under which the samples last matched
   std::mutex noting_;

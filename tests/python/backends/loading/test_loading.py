@@ -141,15 +141,25 @@ def refill(path):
 
 
 @pytest.mark.parametrize("caching", _native.Caching)
-@pytest.mark.parametrize("change", [replace_by_a_twin, lambda path: path.chmod(0o400)])
-def test_the_same_bytes_are_read_under_any_inode_number(path, change, caching):
-    """exFAT, FUSE and CIFS number a file anew once the kernel has forgotten it."""
+def test_a_file_with_new_permissions_is_still_read(path, caching):
     whole, file, context = path.read_bytes(), WeightFile(path), copy_context()
     context.run(CACHING.set, caching)
-    change(path)
+    path.chmod(0o400)
     assert context.run(file.read, 5, 70_000).tobytes() == whole[5:70_005]
-    change(path)
+    path.chmod(0o600)
     assert file.read_each([64], 32).tobytes() == whole[64:96]
+
+
+def test_a_twin_passes_only_where_inode_numbers_move(path):
+    """Samples would miss a twin that differs in a few weights."""
+    whole, file = path.read_bytes(), WeightFile(path)
+    replace_by_a_twin(path)
+    kind = subprocess.check_output(["stat", "--file-system", "--format=%T", path], text=True)
+    if kind.startswith(("overlay", "fuse", "exfat", "msdos", "cifs", "smb2", "v9fs")):
+        assert file.read(5, 70_000).tobytes() == whole[5:70_005]
+    else:
+        with pytest.raises(ModelError, match="changed or replaced"):
+            file.read(5, 70_000)
 
 
 @pytest.mark.parametrize(
