@@ -116,7 +116,7 @@ consteval int direct_rows(Form form) {
 consteval int max_direct_rows(Form form) {
   const bool is_cheap =
       form.coding == Coding::kLinear && form.bits != 5 && form.direct_rows >= kDirectRows;
-  return direct_rows(form) * (kRegisters <= 16 && is_cheap ? 2 : 1);
+  return direct_rows(form) * (is_cheap && kRegisters <= 16 ? 2 : 1);
 }
 
 struct DirectKernels {
