@@ -4,7 +4,7 @@ import mmap
 import os
 import resource
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,6 +32,13 @@ def cache_file(path: Path) -> None:
 def back_free_memory(nbytes: int) -> None:
     """Uses so much and frees it. A virtual machine's host may supply a page only at its first use,
     and take it back a while after it is freed; a real server has all of its pages."""
+    if nbytes:
+        # Not in this process, whose peak memory every engine that it starts would inherit.
+        with ProcessPoolExecutor(1) as process:
+            process.submit(_touch, nbytes).result()
+
+
+def _touch(nbytes: int) -> None:
     free = read_counters(Path("/proc/meminfo"))["MemFree"] - _LEFT_FREE
     pages = np.empty((max(0, min(nbytes, free)) // mmap.PAGESIZE, mmap.PAGESIZE), np.uint8)
     parts = np.array_split(pages[:, 0], len(os.sched_getaffinity(0)))
