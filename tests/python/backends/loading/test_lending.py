@@ -60,7 +60,9 @@ def is_mapped(path):
     ],
 )
 def test_a_cached_file_gives_the_same_bits_with_nothing_loaded(monkeypatch, path, kind, options):
-    graph = graph_of(path if kind == "gguf" else tiny_model(kind).folder)
+    if kind != "gguf":  # a copy, as the page cache may have dropped some of an older folder
+        path = shutil.copytree(tiny_model(kind).folder, path.with_name(kind))
+    graph = graph_of(path)
     tokens, cuts = (TOKENS[:7], CUTS[:3]) if "device" in options else (TOKENS, CUTS)
     never_idle(monkeypatch)
     with opened(graph, experts_late=True, **options) as backend:
