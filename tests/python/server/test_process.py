@@ -3,12 +3,14 @@
 import json
 import random
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from runtime.backends.common import readers
 from runtime.locate import DEFAULT_MODEL
 from support.serving import CHAT, COMPLETIONS, ROUTES, asking, server_process
 from support.tiny_models import tiny_model
@@ -76,6 +78,7 @@ def test_resources_level_off_in_a_soak(tiny):
         return tiny.metrics()["process_resident_memory_bytes"] / 2**20, threads, descriptors()
 
     assert tiny.fetch("/health").status == 200
+    time.sleep(readers._SECONDS_TO_RETIRE + 1)  # or the load's threads would hide a leak of others
     at_start = descriptors()
     early, late = use_after(range(500)), use_after(range(500, 2000))
     print(f"MiB, threads and descriptors after 500 requests: {early}; after 2000: {late}")
