@@ -76,11 +76,11 @@ Array<float> unpack(const Kernels& kernels, const Format& format, int columns, i
 struct HeldQueue {
   HeldQueue(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>> arenas,
             std::vector<ExpertQueue::Layer> layers, Array<int32_t> posted, Array<int32_t> answered,
-            Array<float> inputs, Array<float> routes, Array<float> results)
-      : arrays(py::make_tuple(posted, answered, inputs, routes, results)),
+            Array<float> inputs, Array<float> routes, Array<float> results, Array<int32_t> guesses)
+      : arrays(py::make_tuple(posted, answered, inputs, routes, results, guesses)),
         queue(std::move(pool), std::move(arenas), std::move(layers),
               {span_of(posted), span_of(answered), span_of(inputs), span_of(routes),
-               span_of(results)}) {}
+               span_of(results), span_of(guesses)}) {}
 
   py::tuple arrays;
   ExpertQueue queue;
@@ -91,14 +91,14 @@ void bind_queue(py::module_& module) {
   // A converted array would be a copy, which the sender never sees.
   const auto shared = [](const char* name) { return py::arg(name).noconvert(); };
   py::class_<ExpertShard>(module, "ExpertShard")
-      .def(py::init<int, std::shared_ptr<Op>, Rows, Rows, Rows>(), "team"_a, "op"_a, "input"_a,
-           "routes"_a, "output"_a);
+      .def(py::init<int, std::shared_ptr<Experts>, std::shared_ptr<Op>, Rows, Rows, Rows>(),
+           "team"_a, "experts"_a, "op"_a, "input"_a, "routes"_a, "output"_a);
   py::class_<HeldQueue>(module, "ExpertQueue")
       .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
                     std::vector<ExpertQueue::Layer>, Array<int32_t>, Array<int32_t>, Array<float>,
-                    Array<float>, Array<float>>(),
+                    Array<float>, Array<float>, Array<int32_t>>(),
            "pool"_a, "arenas"_a, "layers"_a, shared("posted"), shared("answered"), shared("inputs"),
-           shared("routes"), shared("results"))
+           shared("routes"), shared("results"), shared("guesses"))
       .def(
           "serve",
           [](HeldQueue& held, int first, int stop, int rows, double seconds) {
@@ -116,6 +116,7 @@ void bind_hybrid(py::module_& module) {
   module.def("codebook_words", codebook_words, "codebook"_a);
   module.def("unpack", unpack, "kernels"_a, "format"_a, "columns"_a, "skipped"_a, "codebook"_a,
              "packed"_a);
+  module.attr("MAX_GUESSES") = Guesses::kMost;
   bind_queue(module);
 }
 

@@ -47,6 +47,8 @@ ExpertQueue::ExpertQueue(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr
               std::ranges::count(arenas_, nullptr) == 0,
           "a queue needs an arena for each team");
   require(!mailbox_.posted.empty() && !mailbox_.answered.empty(), "a mailbox needs its flags");
+  require(mailbox_.guesses.size() >= layers_.size() * Guesses::kMost,
+          "a mailbox needs guesses for each layer");
   size_t scratch_bytes = 0;
   for (const Layer& layer : layers_) {
     require(!layer.empty(), "a layer needs a shard");
@@ -63,7 +65,7 @@ ExpertQueue::ExpertQueue(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr
 }
 
 void ExpertQueue::check(const ExpertShard& shard) const {
-  require(shard.op && shard.team >= 0 && shard.team < pool_->teams(),
+  require(shard.experts && shard.op && shard.team >= 0 && shard.team < pool_->teams(),
           "a shard needs an op and a team");
   const size_t capacity = mailbox_.posted.size();
   const auto require_fit = [&](const ActivationsPtr& rows, size_t floats) {
@@ -93,25 +95,30 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
   std::atomic<int> verdict = first;
   Clock::time_point start;
   pool_->run([&](Worker& worker) {
+    Guesses guesses = guessed_reads(first, stop, worker);
+    const auto read_ahead = [&] { return guesses.read_ahead(); };
     // For one worker of each team, while the others wait at the barrier that they are at anyway.
     const auto open = [&](int index) {
       const int ticket = index + 1;
-      verdict.compare_exchange_strong(index, await_rows(ticket, rows, patience) ? ticket : -ticket);
+      const bool has_come = await_rows(ticket, rows, patience, guesses);
+      verdict.compare_exchange_strong(index, has_come ? ticket : -ticket);
       if (verdict != ticket) return;
       if (worker.team() == 0) start = Clock::now();
+      guesses.hand_over();
       for (const ExpertShard& shard : layers_[ticket - 1]) {
         if (shard.team != worker.team() || !starts_alone(shard, rows)) continue;
         for (int row = 0; row < rows; ++row) receive(shard, mailbox_, row);
         shard.op->run(step, 0, 0, scratch_[worker.team()][worker.index()]);
       }
     };
-    worker.wait_for_team([&] { open(first); });
+    worker.wait_for_team([&] { open(first); }, read_ahead);
     for (int index = first; index < stop && verdict != -(index + 1); ++index) {
       const Layer& layer = layers_[index];
       for (const ExpertShard& shard : layer) {
         if (shard.team == worker.team()) compute(shard, step, rows, worker);
       }
       if (pool_->teams() > 1) worker.wait_for_all_teams();
+      guesses = guessed_reads(index + 1, stop, worker);
       const int pieces = ceil_div(layer.front().output->width(), kColumnsPerSum);
       worker.share(
           worker.team() == 0 ? rows * pieces : 0,
@@ -122,16 +129,28 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
               busy_ += Clock::now() - start;
             }
             if (index + 1 < stop) open(index + 1);
-          });
+          },
+          read_ahead);
     }
   });
   return verdict < 0 ? -verdict - 1 : stop;
 }
 
-bool ExpertQueue::await_rows(int ticket, int rows, std::chrono::duration<double> patience) const {
+// For the team's first shard. Workers that share cores have no caches of their own.
+Guesses ExpertQueue::guessed_reads(int index, int stop, const Worker& worker) const {
+  if (index == stop || !pool_->spins()) return {};
+  const auto shard = std::ranges::find(layers_[index], worker.team(), &ExpertShard::team);
+  if (shard == layers_[index].end()) return {};
+  return {mailbox_.guesses.subspan(index * Guesses::kMost, Guesses::kMost), *shard->experts,
+          worker.index()};
+}
+
+bool ExpertQueue::await_rows(int ticket, int rows, std::chrono::duration<double> patience,
+                             Guesses& guesses) const {
   const auto start = Clock::now();
   for (int32_t& flag : mailbox_.posted.first(rows)) {
     while (std::atomic_ref(flag).load(std::memory_order_acquire) != ticket) {
+      if (guesses.read_ahead()) continue;
       const auto waited = Clock::now() - start;
       if (waited > patience) return false;
       if (waited > kSpinTime) std::this_thread::yield();

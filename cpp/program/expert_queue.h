@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/feed_forward/experts.h"
 #include "ops/op.h"
+#include "program/guesses.h"
 #include "threads/arena.h"
 #include "threads/pool.h"
 
@@ -23,12 +25,14 @@ struct Mailbox {
   std::span<const float> inputs;  // [capacity][width]
   std::span<const float> routes;  // [capacity][2 * top_k], as Route writes them
   std::span<float> results;       // [capacity][width]
+  std::span<int32_t> guesses;     // [layer][Guesses::kMost]
 };
 
 // One shard of a layer's experts, and the rows that its op reads and writes.
 struct ExpertShard {
   int team;
-  std::shared_ptr<Op> op;
+  std::shared_ptr<Experts> experts;
+  std::shared_ptr<Op> op;  // those, or what waits for them to be loaded
   ActivationsPtr input;
   ActivationsPtr routes;
   ActivationsPtr output;
@@ -53,7 +57,9 @@ class ExpertQueue {
 
  private:
   void check(const ExpertShard& shard) const;
-  bool await_rows(int ticket, int rows, std::chrono::duration<double> patience) const;
+  Guesses guessed_reads(int index, int stop, const Worker& worker) const;
+  bool await_rows(int ticket, int rows, std::chrono::duration<double> patience,
+                  Guesses& guesses) const;
   void compute(const ExpertShard& shard, const Step& step, int rows, Worker& worker) const;
   void add_shards(const Layer& layer, int row, int column) const;
 

@@ -22,17 +22,25 @@ class alignas(64) Signal {
   std::atomic<uint32_t> sleepers_{0};
 };
 
+struct Idle {
+  bool operator()() const { return false; }
+};
+
 // Neighbours, which mostly share a cache, arrive on a counter of their own, and the last of them on
 // the common one.
 class Barrier {
  public:
   Barrier(int parties, bool spin);
 
-  // The last to arrive calls `then`, before anyone passes.
-  template <class Then>
-  void arrive_and_wait(int party, Then&& then) {
+  // The last to arrive calls `then`, before anyone passes. Until then the others call `meanwhile`,
+  // for as long as it returns true.
+  template <class Then, class Meanwhile = Idle>
+  void arrive_and_wait(int party, Then&& then, Meanwhile&& meanwhile = {}) {
     const uint32_t round = round_.value();
     if (!is_last(party)) {
+      while (meanwhile()) {
+        if (round_.value() != round) return;
+      }
       round_.wait_past(round, spin_);
       return;
     }

@@ -39,9 +39,9 @@ class alignas(64) Worker {
   void share(int count, Task&& task) {
     if (count > 0) share(count, task, [] {});
   }
-  // The last worker to end calls `then`, while the others still wait.
-  template <class Task, class Then>
-  void share(int count, Task&& task, Then&& then) {
+  // Ends as Barrier::arrive_and_wait.
+  template <class Task, class Then, class Meanwhile = Idle>
+  void share(int count, Task&& task, Then&& then, Meanwhile&& meanwhile = {}) {
     const int size = static_cast<int>(mates_.size());
     for (int i = 0; (i = claim(*this, count, kFromFront)) >= 0;) task(i);
     for (int distance = 0; (distance = next_distance(distance, count, size)) < size;) {
@@ -50,12 +50,12 @@ class alignas(64) Worker {
     }
     round_ ^= 1;
     taken_[round_].store(0, std::memory_order_relaxed);
-    wait_for_team(then);
+    wait_for_team(then, meanwhile);
   }
 
-  template <class Then>
-  void wait_for_team(Then&& then) {
-    team_barrier_->arrive_and_wait(index_, then);
+  template <class Then, class Meanwhile = Idle>
+  void wait_for_team(Then&& then, Meanwhile&& meanwhile = {}) {
+    team_barrier_->arrive_and_wait(index_, then, meanwhile);
   }
   // One worker of each team crosses to the others' nodes.
   void wait_for_all_teams() {

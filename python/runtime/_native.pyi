@@ -5,7 +5,7 @@ import enum
 import numpy
 import numpy.typing
 import typing
-__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'CONVOLUTION_STRIP', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'Caching', 'Candidates', 'ChoiceRule', 'Codebook', 'Columns', 'Combine', 'Compress', 'Convolution', 'Cost', 'DeltaNet', 'DeltaSplit', 'DeltaWeights', 'Elementwise', 'Embed', 'EncodeLatents', 'EncodedLatents', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'ExpertSupply', 'Experts', 'FileMapping', 'Format', 'GIVEN_TOKEN', 'GateFunction', 'GatedActivation', 'Gather', 'Glu', 'GroupedLinear', 'HYPER_STRIP', 'HeadLinear', 'HeadPart', 'HyperRule', 'HyperWeigher', 'Kernels', 'KeyShare', 'KeySource', 'LateExperts', 'LayerNorm', 'Lengths', 'Linear', 'LinearSum', 'LinearTerm', 'MAX_DRAFTED', 'MatchGate', 'MatmulTrial', 'Matrix', 'MergeChoices', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'PARTIALS_PER_WORKER', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'Rates', 'RecurrentOp', 'RopeTable', 'RoundForecast', 'Route', 'RoutingRule', 'RowSet', 'RowShare', 'SEGMENT_TOKENS', 'SOFTMAX_STRIP', 'Scoring', 'Select', 'Slots', 'SoftmaxWeigher', 'SourceFile', 'SparseAttention', 'StateSlots', 'StateSpace', 'StateSpaceWeights', 'StreamRead', 'StreamWrite', 'Streams', 'Temperature', 'Term', 'VALUE_STRIP', 'Weigher', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'columns_as_q8_0', 'convolution_state_bytes', 'decode', 'deinterleave', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'forecast', 'form_of', 'head_state_bytes', 'lend', 'likely_tokens', 'locate_rows', 'measure_barriers', 'measure_multiply_rate', 'measure_read_rate', 'move_to_slot', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'set_tuning', 'softmax_width', 'state_space_bytes', 'unpack', 'uses_tiles']
+__all__: list[str] = ['Activation', 'Activations', 'AdapterLinear', 'Arena', 'Attention', 'AttentionExtras', 'CONVOLUTION_STRIP', 'Cache', 'CacheType', 'CacheWrite', 'CachedKeys', 'Caching', 'Candidates', 'ChoiceRule', 'Codebook', 'Columns', 'Combine', 'Compress', 'Convolution', 'Cost', 'DeltaNet', 'DeltaSplit', 'DeltaWeights', 'Elementwise', 'Embed', 'EncodeLatents', 'EncodedLatents', 'Encoding', 'ExpandedKeys', 'ExpertExtras', 'ExpertQueue', 'ExpertShard', 'ExpertSupply', 'Experts', 'FileMapping', 'Format', 'GIVEN_TOKEN', 'GateFunction', 'GatedActivation', 'Gather', 'Glu', 'GroupedLinear', 'HYPER_STRIP', 'HeadLinear', 'HeadPart', 'HyperRule', 'HyperWeigher', 'Kernels', 'KeyShare', 'KeySource', 'LateExperts', 'LayerNorm', 'Lengths', 'Linear', 'LinearSum', 'LinearTerm', 'MAX_DRAFTED', 'MAX_GUESSES', 'MatchGate', 'MatmulTrial', 'Matrix', 'MergeChoices', 'Norm', 'OneDnnMatmul', 'Op', 'PAGE_TOKENS', 'PARTIALS_PER_WORKER', 'Pairing', 'Phase', 'Pool', 'Product', 'Program', 'Rates', 'RecurrentOp', 'RopeTable', 'RoundForecast', 'Route', 'RoutingRule', 'RowSet', 'RowShare', 'SEGMENT_TOKENS', 'SOFTMAX_STRIP', 'Scoring', 'Select', 'Slots', 'SoftmaxWeigher', 'SourceFile', 'SparseAttention', 'StateSlots', 'StateSpace', 'StateSpaceWeights', 'StreamRead', 'StreamWrite', 'Streams', 'Temperature', 'Term', 'VALUE_STRIP', 'Weigher', 'all_formats', 'available_kernels', 'best_logits', 'cache_bytes', 'codebook_words', 'columns_as_q8_0', 'convolution_state_bytes', 'decode', 'deinterleave', 'deterministic_kernels', 'encoded_bytes', 'float_view', 'forecast', 'form_of', 'head_state_bytes', 'lend', 'likely_tokens', 'locate_rows', 'measure_barriers', 'measure_multiply_rate', 'measure_read_rate', 'move_to_slot', 'onednn_version', 'pack', 'packed_view', 'probe', 'select_kernels', 'set_tuning', 'softmax_width', 'state_space_bytes', 'unpack', 'uses_tiles']
 class Encoding(enum.IntEnum):
     BF16 = ...
     F32 = ...
@@ -396,10 +396,10 @@ class RoundForecast:
     def work(self) -> float:
         ...
 class ExpertShard:
-    def __init__(self, team: int, op: Op, input: Activations, routes: Activations, output: Activations) -> None:
+    def __init__(self, team: int, experts: Experts, op: Op, input: Activations, routes: Activations, output: Activations) -> None:
         ...
 class ExpertQueue:
-    def __init__(self, pool: Pool, arenas: collections.abc.Sequence[Arena], layers: collections.abc.Sequence[collections.abc.Sequence[ExpertShard]], posted: numpy.typing.NDArray[numpy.int32], answered: numpy.typing.NDArray[numpy.int32], inputs: numpy.typing.NDArray[numpy.float32], routes: numpy.typing.NDArray[numpy.float32], results: numpy.typing.NDArray[numpy.float32]) -> None:
+    def __init__(self, pool: Pool, arenas: collections.abc.Sequence[Arena], layers: collections.abc.Sequence[collections.abc.Sequence[ExpertShard]], posted: numpy.typing.NDArray[numpy.int32], answered: numpy.typing.NDArray[numpy.int32], inputs: numpy.typing.NDArray[numpy.float32], routes: numpy.typing.NDArray[numpy.float32], results: numpy.typing.NDArray[numpy.float32], guesses: numpy.typing.NDArray[numpy.int32]) -> None:
         ...
     def serve(self, first: int, stop: int, rows: int, patience: float) -> int:
         ...
@@ -473,6 +473,7 @@ CONVOLUTION_STRIP: int = 128
 GIVEN_TOKEN: int = -2147483648
 HYPER_STRIP: int = 128
 MAX_DRAFTED: int = 7
+MAX_GUESSES: int = 16
 PAGE_TOKENS: int = 64
 PARTIALS_PER_WORKER: int = 256
 SEGMENT_TOKENS: int = 256

@@ -27,6 +27,7 @@ from runtime.machine import Machine, read_machine
 SHAPES = {"v3": (7168, 2048, 8), "v2-lite": (2048, 1408, 6), "qwen3-moe": (2048, 768, 8)}
 QUEUE_BARRIERS = 2  # of the queue's own: it takes the rows in, and adds the shards
 TYPE = "Q4_K"
+CHUNK = 512  # rows that the hidden values have room for
 TRIALS = 2  # of each shape, after each bare read
 
 
@@ -45,10 +46,10 @@ class Layer:
                 kernels, self.arena, count, width, RowSet.OUTPUTS, [encoding]
             )
 
-        x, hidden = rows(1, self.width, coded), rows(self.top_k, inner, coded)
+        x, hidden = rows(1, self.width, coded), rows(CHUNK * self.top_k, inner, coded)
         routes, output = rows(1, 2 * self.top_k, Encoding.F32), rows(1, self.width, Encoding.F32)
         self.op = _native.Experts(x, routes, gate, up, down, hidden, output)
-        self.shard = _native.ExpertShard(0, self.op, x, routes, output)
+        self.shard = _native.ExpertShard(0, self.op, self.op, x, routes, output)
 
     def predict(self, workers: int, rates: Rates) -> float:
         rounds = forecast([_native.Phase([[self.op]])], [workers], rates, 1, 0, 1)
@@ -60,7 +61,7 @@ class Layer:
         posted, answered = np.ones(1, np.int32), np.zeros(1, np.int32)
         x, results = rng.normal(size=(2, self.width)).astype(np.float32)
         routes = np.ones(2 * self.top_k, np.float32)
-        mailbox = (posted, answered, x, routes, results)
+        mailbox = (posted, answered, x, routes, results, np.full(_native.MAX_GUESSES, -1, np.int32))
         queue = _native.ExpertQueue(pool, [self.arena], [[self.shard]], *mailbox)
         order = rng.permutation(self.count)[self.count % self.top_k :].reshape(-1, self.top_k)
         for experts in order:

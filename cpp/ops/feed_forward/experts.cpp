@@ -9,6 +9,13 @@
 #include "kernels/tuning.h"
 
 namespace runtime {
+namespace {
+
+Flow::Extent extent_of(const Projection& projection) {
+  return {projection.weight().panels(), projection.weight().layout().panel_bytes};
+}
+
+}  // namespace
 
 Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, MatrixPtr up,
                  MatrixPtr down, const ActivationsPtr& hidden, ActivationsPtr output,
@@ -21,7 +28,9 @@ Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, Ma
              extras.glu),
       down_(kernels_of(input_), std::move(down), std::move(extras.down_bias)),
       shared_(std::move(shared)),
-      top_k_(routes_ ? routes_->width() / 2 : 0) {
+      top_k_(routes_ ? routes_->width() / 2 : 0),
+      flow_({gated_.gate().weight().panels(), gated_.panel_bytes()},
+            shared_ ? extent_of(shared_->projection()) : Flow::Extent{}, extent_of(down_)) {
   require(top_k_ > 0, "experts need routes");
   require_rows(routes_, 2 * top_k_);
   down_.require_input(hidden);
@@ -31,11 +40,14 @@ Experts::Experts(ActivationsPtr input, ActivationsPtr routes, MatrixPtr gate, Ma
   if (shared_) shared_->check(output_);
   cursors_.resize(down_.weight().count());
   is_borrowed_.resize(cursors_.size());
+  guesses_.reserve(top_k_);
+  guessed_groups_.reserve(top_k_);
 }
 
-void Experts::borrow(const std::vector<int>& experts) {
+void Experts::arrange(const std::vector<int>& borrowed, bool in_parts) {
+  in_parts_ = in_parts;
   is_borrowed_.assign(cursors_.size(), false);
-  for (const int expert : experts) is_borrowed_[expert] = true;
+  for (const int expert : borrowed) is_borrowed_[expert] = true;
 }
 
 size_t Experts::room_bytes() const {
@@ -51,6 +63,8 @@ void Experts::prepare(const Step& step, int workers) {
   require(std::cmp_less_equal(choices, gated_.output().capacity()),
           "the experts' hidden rows are too few");
   groups_.reserve(cursors_.size() + choices / Tiling::kMaxRows);
+  flow_.prepare(static_cast<int>(std::min<size_t>(choices, kMaxFlowChoices)), workers);
+  guesses_.clear();
   tokens_.resize(choices);
   weights_.resize(choices);
   gate_inputs_.resize(choices);
@@ -59,6 +73,10 @@ void Experts::prepare(const Step& step, int workers) {
 
 int Experts::tasks(int stage) const {
   if (rows_ == 0) return 0;
+  if (stage != kGroup && products_ != nullptr) {
+    if (stage == kDown) return ceil_div(down_.weight().panels(), summed_panels());
+    return stage == kGateUp && (shared_ || choices_ > 0) ? workers_ : 0;
+  }
   switch (stage) {
     case kGroup:
       return 1;
@@ -75,10 +93,10 @@ int Experts::tasks(int stage) const {
 
 void Experts::run(const Step& /*step*/, int stage, int task, uint8_t* scratch) {
   if (stage == kGroup) group_by_expert();
-  if (stage == kGateUp) gate_up(task, scratch);
+  if (stage == kGateUp) products_ != nullptr ? follow_flow(task, scratch) : gate_up(task, scratch);
   if (stage == kEncodeRows)
     converts_hidden_ ? convert_hidden(groups_[task], scratch) : gated_.output().finish_row(task);
-  if (stage == kDown) down(task, scratch);
+  if (stage == kDown) products_ != nullptr ? add_products(down_panels(task)) : down(task, scratch);
 }
 
 int Experts::expert_of(int row, int choice) const {
@@ -126,6 +144,9 @@ void Experts::cut_into_tasks(int typical_rows) {
   const int groups = static_cast<int>(groups_.size());
   streams_ = typical_rows <= Tiling::kStreamingRows;
   converts_hidden_ = !streams_ && down_.converts() && !gated_.output().has(Encoding::kQ8Row);
+  const bool flows = streams_ && !in_parts_ && rows_ * top_k_ <= kMaxFlowChoices;
+  products_ = flows ? room_for_products() : nullptr;
+  if (products_ != nullptr) return start_flow();
   if (streams_) {
     const auto longest = [](const Matrix& weight) {
       return Tiling(weight, 1, 1, 1).panels(0).count;
@@ -167,6 +188,10 @@ PanelRange Experts::take_piece(Taper::Range& granules) const {
 }
 
 PanelRange Experts::down_panels(int task) const {
+  if (products_ != nullptr) {
+    const int first = task * summed_panels();
+    return {0, first, std::min(summed_panels(), down_.weight().panels() - first)};
+  }
   if (!streams_) return down_tiling_.panels(task);
   const auto [first, end] = down_taper_[task];
   return {0, first % down_.weight().panels(), end - first};
@@ -180,10 +205,15 @@ void Experts::gate_up(int task, uint8_t* scratch, std::span<const int> experts, 
     Taper::Range rest = left;
     const PanelRange next = take_piece(rest);
     const int next_expert = groups_[std::min<size_t>(next.matrix, groups_.size() - 1)].expert;
-    gated_.apply(of_expert(group.expert, piece, scratch), {&gate_inputs_[group.first], group.count},
-                 {&up_inputs_[group.first], group.count}, group.first, scratch,
-                 of_expert(next_expert, next, scratch));
+    gate_up(group, of_expert(group.expert, piece, scratch), scratch,
+            gated_.gate().start_of(of_expert(next_expert, next, scratch)));
   }
+}
+
+void Experts::gate_up(const Group& group, const PanelRange& panels, uint8_t* scratch,
+                      const uint8_t* upcoming) const {
+  gated_.apply(panels, {&gate_inputs_[group.first], group.count},
+               {&up_inputs_[group.first], group.count}, group.first, scratch, upcoming);
 }
 
 // Every down task reads all the hidden rows, so they are converted once, where they lie.
@@ -268,6 +298,7 @@ Cost Experts::cost(const Step& /*step*/, int stage, int task) const {
     return gated_.output().store_cost(1.0 * rows * gated_.output().width());
   }
   if (stage == kGateUp) {
+    if (products_ != nullptr) return flow_cost();
     Cost total;
     for (Taper::Range left = gate_granules_of(task); left.first < left.end;) {
       const PanelRange piece = take_piece(left);
@@ -278,6 +309,7 @@ Cost Experts::cost(const Step& /*step*/, int stage, int task) const {
   const int panels = down_panels(task).count;
   if (panels == 0) return {};
   Cost total = Cost::of_floats(rows_ * panels * kPanelRows);
+  if (products_ != nullptr) return total + Cost::of_floats(choices_ * panels * kPanelRows);
   if (shared_) total += shared_->projection().cost(panels, rows_);
   for (const Group& group : groups_) total += down_.cost(panels, group.count);
   return total + Cost{.shared_bytes = 1.0 * sizeof(float) * choices_ * panels * kPanelRows};

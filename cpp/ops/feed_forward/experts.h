@@ -1,10 +1,13 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "base/read_ahead.h"
 #include "ops/activations.h"
+#include "ops/feed_forward/flow.h"
 #include "ops/feed_forward/gated.h"
 #include "ops/feed_forward/linear_sum.h"
 #include "ops/feed_forward/taper.h"
@@ -42,16 +45,25 @@ class Experts : public Op {
   void rehearse() override;
 
   int rows() const { return rows_; }
+  // Before the first stage. The `borrowed` experts are read from their files in this step, which
+  // takes `room_bytes` more scratch. With `in_parts`, the second stage is run through `gate_up`.
+  void arrange(const std::vector<int>& borrowed, bool in_parts);
   // A task of the second stage, for the experts that are `among` these sorted ones, or the others.
   void gate_up(int task, uint8_t* scratch, std::span<const int> experts = {},
                bool among = false) const;
-  // These are read from their files in this step, which takes `room_bytes` more scratch.
-  void borrow(const std::vector<int>& experts);
   size_t room_bytes() const;
+
+  // After `prepare`: what a worker will read in its first turns, if these guesses at the step's
+  // experts are right. They begin with the likeliest. There is nothing after the last turn.
+  std::array<ReadAhead, 2> likely_reads(std::span<const int> guesses, int worker, int turn) const;
+  // Makes that so, before the first stage. Each worker must then run the task of its own number.
+  void expect(std::span<const int> guesses);
 
  private:
   enum Stage : uint8_t { kGroup, kGateUp, kEncodeRows, kDown, kStageCount };
   static constexpr int kLanePanels = 2;  // which divides the tiles of many rows
+  // With more, stages are so long that the waits between them do not count.
+  static constexpr int kMaxFlowChoices = 128;
 
   // Consecutive choices of one expert, at most Tiling::kMaxRows.
   struct Group {
@@ -76,11 +88,23 @@ class Experts : public Op {
   // Takes those of the first group among them, whose index stands for the matrix.
   PanelRange take_piece(Taper::Range& granules) const;
   PanelRange down_panels(int task) const;
+  void gate_up(const Group& group, const PanelRange& panels, uint8_t* scratch,
+               const uint8_t* upcoming) const;
   void convert_hidden(Group& group, uint8_t* scratch) const;
   Prefetch converted_hidden(const Group& group) const;
   void start_sum(const PanelRange& panels, uint8_t* scratch) const;
   void down(int task, uint8_t* scratch);
   void add_group(size_t index, const PanelRange& panels, int task, uint8_t* scratch) const;
+
+  // few_choices.cpp
+  float* room_for_products() const;
+  void start_flow();
+  void follow_flow(int worker, uint8_t* scratch);
+  void multiply_piece(const Flow::Piece& piece, const PanelRange& panels, uint8_t* scratch,
+                      const uint8_t* upcoming);
+  int summed_panels() const;
+  void add_products(const PanelRange& panels) const;
+  Cost flow_cost() const;
 
   ActivationsPtr input_;
   ActivationsPtr routes_;
@@ -89,13 +113,18 @@ class Experts : public Op {
   Projection down_;
   std::optional<LinearTerm> shared_;
   int top_k_;
+  Flow flow_;
 
   int rows_ = 0;
   int choices_ = 0;
   int workers_ = 1;
   bool streams_ = true;  // the experts have so few rows that reading them is the work
   bool converts_hidden_ = false;
-  Taper gate_taper_;  // these two while streaming, and the next three otherwise
+  bool in_parts_ = false;
+  float* products_ = nullptr;  // of each choice; set only where the step follows `flow_`
+  std::vector<int> guesses_;
+  std::vector<int> guessed_groups_;
+  Taper gate_taper_;  // else these two while streaming, and the next three otherwise
   Taper down_taper_;
   Sweep sweep_;
   Tiling gate_tiling_;

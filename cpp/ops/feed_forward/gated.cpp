@@ -20,7 +20,7 @@ GatedProjection::GatedProjection(Projection gate, Projection up, const Activatio
 }
 
 void GatedProjection::apply(const PanelRange& panels, InputRows for_gate, InputRows for_up,
-                            int first_output_row, uint8_t* scratch, const PanelRange& next) const {
+                            int first_output_row, uint8_t* scratch, const uint8_t* upcoming) const {
   const int column = panels.first * kPanelRows;
   const int count = std::min(panels.count * kPanelRows, output_->width() - column);
   const ptrdiff_t stride = padded(count);
@@ -35,7 +35,7 @@ void GatedProjection::apply(const PanelRange& panels, InputRows for_gate, InputR
     ups += for_gate.count * stride;
     gate_.apply(panels, for_gate, gates, stride, scratch, up_.start_of(panels));
   }
-  up_.apply(panels, for_up, ups, stride, scratch, gate_.start_of(next));
+  up_.apply(panels, for_up, ups, stride, scratch, upcoming);
   output_->kernels().glu(gates, ups, glu_, static_cast<int>(for_gate.count * stride));
   for (int row = 0; row < for_gate.count; ++row) {
     output_->store(first_output_row + row, column, gates + row * stride, count);
@@ -68,7 +68,7 @@ void GatedActivation::run(const Step& /*step*/, int /*stage*/, int task, uint8_t
     return InputRows{input_->rows(projection.encoding()) + first_row, tiling_.row_count(task)};
   };
   gated_.apply(tiling_.panels(task), rows_for(gated_.gate()), rows_for(gated_.up()), first_row,
-               scratch, tiling_.panels(task + 1));
+               scratch, gated_.gate().start_of(tiling_.panels(task + 1)));
 }
 
 Cost GatedActivation::cost(const Step& /*step*/, int /*stage*/, int task) const {

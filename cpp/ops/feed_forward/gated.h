@@ -23,10 +23,14 @@ class GatedProjection {
   const Projection& gate() const { return gate_; }
   const Projection& up() const { return up_; }
   const Activations& output() const { return *output_; }
+  size_t panel_bytes() const {
+    return up_.weight().layout().panel_bytes +
+           (has_gate() ? gate_.weight().layout().panel_bytes : 0);
+  }
 
   // The two inputs are the same rows, at most Tiling::kMaxRows, in each projection's encoding.
   void apply(const PanelRange& panels, InputRows for_gate, InputRows for_up, int first_output_row,
-             uint8_t* scratch, const PanelRange& next) const;
+             uint8_t* scratch, const uint8_t* upcoming) const;
   Cost cost(int panels, int rows) const;
 
  private:

@@ -35,7 +35,7 @@ int LateExperts::tasks(int stage) const {
 void LateExperts::run(const Step& step, int stage, int task, uint8_t* scratch) {
   if (stage == kGroup) {
     if (asks_) std::tie(late_, borrowed_) = supply_->request(experts_->rows());
-    experts_->borrow(borrowed_);
+    experts_->arrange(borrowed_, !late_.empty());
     std::ranges::sort(late_);
     experts_->run(step, kGroup, 0, scratch);
     first_tasks_ = experts_->tasks(kAtHand);
@@ -46,7 +46,7 @@ void LateExperts::run(const Step& step, int stage, int task, uint8_t* scratch) {
     has_waited_.notify_all();
   } else if (stage == kAwait) {
     has_waited_.wait(false);
-  } else if (stage <= kArrived && !regrouped_) {
+  } else if (stage <= kArrived && !late_.empty() && !regrouped_) {
     experts_->gate_up(task, scratch, late_, stage == kArrived);
   } else {
     experts_->run(step, own_stage(stage), task, scratch);

@@ -233,10 +233,11 @@ class Mixture {
     }
   }
 
-  Table run(const Rig& rig, int tokens) const {
+  // Few choices are one queue only where there are spare hidden rows for their products.
+  Table run(const Rig& rig, int tokens, int spare_rows = 0) const {
     const std::string_view format = gate_.matrix->format().name;
     const auto output = rig.holding(Table(tokens, Row(down_.matrix->rows(), NAN)));
-    const auto hidden = rig.rows(tokens * kUsed, gate_.matrix->rows(), {format});
+    const auto hidden = rig.rows(tokens * kUsed + spare_rows, gate_.matrix->rows(), {format});
     rig.run(OpPtr(new Experts(rig.holding(x_, {format}), rig.holding(routes_), gate_.matrix,
                               up_.matrix, down_.matrix, hidden, output)),
             tokens);
@@ -304,6 +305,19 @@ TEST_P(FeedForwardTest, ExpertsOfFewRowsKeepTheirBitsOnAnyNumberOfWorkers) {
       const Table alone = mixture.run(Rig(tier()), tokens);
       for (const int workers : {2, 7, 64})
         EXPECT_EQ(mixture.run(Rig(tier(), {workers}), tokens), alone) << inner << ", " << workers;
+    }
+  }
+}
+
+TEST_P(FeedForwardTest, ExpertsKeepTheirBitsInOneQueue) {
+  for (const char* format : kFormats) {
+    const Mixture mixture(format, 608, 9);
+    for (const int tokens : {1, 5, 9}) {
+      const Table in_stages = mixture.run(Rig(tier()), tokens);
+      for (const int workers : {1, 2, 7, 64}) {
+        EXPECT_EQ(mixture.run(Rig(tier(), {workers}), tokens, 64), in_stages)
+            << format << ", " << tokens << ", " << workers;
+      }
     }
   }
 }

@@ -20,25 +20,34 @@ constexpr int kCapacity = 5;
 constexpr int kExperts = 4;
 constexpr int kUsed = 2;
 constexpr int kWidth = 520;  // past one piece of the shards' sum
-constexpr int kInner = 8;
+constexpr int kInner = 72;
+constexpr int kHiddenRows = 3 * kUsed * 7;  // with room for the products of two rows, not of five
 constexpr int kLayers = 3;
 constexpr std::chrono::seconds kPatient(60);
 
 // A queue with a shard of every layer on each team, and the sender's side of its mailbox.
 class Exchange {
  public:
-  explicit Exchange(const std::vector<int>& team_sizes) : rig_(select_kernels(""), team_sizes) {
+  explicit Exchange(const std::vector<int>& team_sizes, bool spin = false)
+      : rig_(select_kernels(""), team_sizes, spin) {
     for (int layer = 0; layer < kLayers; ++layer) {
       for (int team = 0; team < rig_.pool()->teams(); ++team)
         layers_[layer].push_back(new_shard(layer, team));
     }
   }
 
-  Mailbox mailbox() { return {posted_, answered_, inputs_, routes_, results_}; }
+  Mailbox mailbox() { return {posted_, answered_, inputs_, routes_, results_, guesses_}; }
   ExpertQueue queue(Mailbox mailbox) const {
     return {rig_.pool(), std::vector(rig_.pool()->teams(), rig_.arena()), layers_, mailbox};
   }
-  void start_again() { posted_.assign(kCapacity, answered_[0] = 0); }
+  void start_again() {
+    posted_.assign(kCapacity, answered_[0] = 0);
+    std::ranges::fill(guesses_, 0);
+  }
+  void guess(int layer, const std::vector<int>& words) {
+    for (size_t rank = 0; rank < words.size(); ++rank)
+      std::atomic_ref(guesses_[layer * Guesses::kMost + rank]).store(words[rank]);
+  }
   bool has_answer(int layer) {
     return std::atomic_ref(answered_[0]).load(std::memory_order_acquire) > layer;
   }
@@ -83,11 +92,15 @@ class Exchange {
     weights_[layer].push_back(
         {stack(kInner, kWidth), stack(kInner, kWidth), stack(kWidth, kInner)});
     const auto& [gate, up, down] = weights_[layer].back();
-    ExpertShard shard{team, nullptr, rows(kCapacity, kWidth), rows(kCapacity, 2 * kUsed),
+    ExpertShard shard{team,
+                      nullptr,
+                      nullptr,
+                      rows(kCapacity, kWidth),
+                      rows(kCapacity, 2 * kUsed),
                       rows(kCapacity, kWidth)};
-    shard.op =
+    shard.op = shard.experts =
         std::make_shared<Experts>(shard.input, shard.routes, gate.matrix, up.matrix, down.matrix,
-                                  rows(kCapacity * kUsed, kInner), shard.output);
+                                  rows(kHiddenRows, kInner), shard.output);
     return shard;
   }
 
@@ -100,6 +113,7 @@ class Exchange {
   std::vector<float> inputs_ = std::vector<float>(size_t{kCapacity} * kWidth);
   std::vector<float> routes_ = std::vector<float>(size_t{kCapacity} * 2 * kUsed);
   std::vector<float> results_ = std::vector<float>(size_t{kCapacity} * kWidth, NAN);
+  std::vector<int32_t> guesses_ = std::vector<int32_t>(kLayers * Guesses::kMost);
 };
 
 // Three products in a row, the last of a hidden row that may nearly cancel.
@@ -127,6 +141,33 @@ TEST(ExpertQueueTest, AnswersEachLayerOfASenderOnAnotherThread) {
   }
 }
 
+TEST(ExpertQueueTest, NoGuessChangesAnAnswer) {
+  const auto answers = [](const std::vector<int>& teams, const std::vector<int>& words) {
+    Exchange exchange(teams, true);
+    ExpertQueue queue = exchange.queue(exchange.mailbox());
+    Table found;
+    for (const int rows : {1, 2, kCapacity}) {
+      exchange.start_again();
+      const std::jthread sender([&] {
+        for (int layer = 0; layer < kLayers; ++layer) {
+          for (int row = 0; row < rows; ++row) exchange.post(layer, row);
+          if (layer + 1 < kLayers) exchange.guess(layer + 1, words);
+          while (!exchange.has_answer(layer)) std::this_thread::yield();
+          found.push_back(exchange.answer(rows - 1));
+        }
+      });
+      EXPECT_EQ(queue.serve(0, kLayers, rows, kPatient), kLayers);
+    }
+    return found;
+  };
+  for (const std::vector<int>& teams : {std::vector{1}, {3}, {2, 1}}) {
+    const Table unguessed = answers(teams, {-1});
+    // Often right, repeated, too many, and no expert at all.
+    for (const std::vector<int>& words : {std::vector{3, 1}, {4, 4}, {2, 3, 1, 4}, {1 << 30, 3}})
+      EXPECT_EQ(answers(teams, words), unguessed) << words[0];
+  }
+}
+
 TEST(ExpertQueueTest, GivesUpOnAMissingRowAndCanResume) {
   constexpr std::chrono::milliseconds kBrief(2);
   Exchange exchange({2, 2});
@@ -146,6 +187,9 @@ TEST(ExpertQueueTest, RefusesWhatItsMailboxCannotHold) {
   Exchange exchange({1});
   Mailbox small = exchange.mailbox();
   small.results = small.results.subspan(1);
+  EXPECT_THROW(exchange.queue(small), std::invalid_argument);
+  small = exchange.mailbox();
+  small.guesses = small.guesses.subspan(1);
   EXPECT_THROW(exchange.queue(small), std::invalid_argument);
 
   ExpertQueue queue = exchange.queue(exchange.mailbox());

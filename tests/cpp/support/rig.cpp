@@ -8,10 +8,10 @@
 
 namespace runtime {
 
-Rig::Rig(const Kernels& tier, const std::vector<int>& team_sizes) : tier_(&tier) {
+Rig::Rig(const Kernels& tier, const std::vector<int>& team_sizes, bool spin) : tier_(&tier) {
   std::vector<Pool::Team> teams(team_sizes.size());
   for (size_t team = 0; team < teams.size(); ++team) teams[team].resize(team_sizes[team]);
-  pool_ = std::make_shared<Pool>(teams, false);
+  pool_ = std::make_shared<Pool>(teams, spin);
 }
 
 ActivationsPtr Rig::rows(int capacity, int width, const std::vector<std::string_view>& formats,

@@ -15,7 +15,7 @@ using OpPtr = std::shared_ptr<Op>;
 
 class Rig {
  public:
-  explicit Rig(const Kernels& tier, const std::vector<int>& team_sizes = {1});
+  explicit Rig(const Kernels& tier, const std::vector<int>& team_sizes = {1}, bool spin = false);
 
   const Kernels& tier() const { return *tier_; }
   const std::shared_ptr<Arena>& arena() const { return arena_; }

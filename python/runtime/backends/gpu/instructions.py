@@ -271,6 +271,9 @@ class StartExperts(Instruction):
     hidden: Rows
     products: Rows
     apart: list[Rows | Vector | None] | None
+    # The residual stream, and the next layer's norm, its epsilon, the stack that holds its router,
+    # the router's first row there, and the biases of its logits and of its choice.
+    next_router: list[object] | None
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,7 @@ class Mailbox(NamedTuple):
     inputs: Tensor
     routes: Tensor
     results: Tensor
+    guesses: Tensor  # [layer, word]
 
 
 class Fetch(NamedTuple):
@@ -140,6 +141,7 @@ class Fetch(NamedTuple):
 
     The link is taken to read (share + 1/2) / (top_k + 1) of the bytes that both read in a second.
     Of n experts it gets n + 1 times that, rounded down, at which the later of the two ends soonest.
+    They are the last of the choices, since the CPU may have fetched the first on a guess.
     """
 
     share: int  # that the device takes if all `top_k` are absent

@@ -1,11 +1,13 @@
 """Experts that move: into residence, out for a long step, and over the link for one token."""
 
+import time
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from runtime import LLM
+from runtime.backends.common.late.guess import EarlyRouter
 from runtime.backends.gpu.experts.policy import Policy, read_counts, write_counts
 from runtime.backends.gpu.experts.streaming import Streamer
 from support.hybrid import hybrid, logits_of, tiny_graph
@@ -87,6 +89,30 @@ def test_a_lone_token_has_some_absent_experts_fetched(device, name, resident, sh
         gpu._buckets.clear()
         assert row_errors(logits_of(gpu, model.tokens[:8], 1), model.logits[:8]).max() < 0.01
         assert resident or (experts.host.mailbox.routes[:top_k] == -1).sum() == top_k // 2
+
+
+@pytest.mark.parametrize(("name", "resident"), [("v3", 0), ("v3", 0.25), ("gpt-oss", 0)])
+def test_the_cpu_is_told_what_the_next_router_picks_from_this_layers_input(device, name, resident):
+    with hybrid(tiny_graph(name), device, resident_share=resident) as backend:
+        host, (first, second, *_) = backend.interpreter.experts.host, backend.plan.spec.experts
+        router, seen = EarlyRouter(first.x, second.route, second.route.logits), []
+        answer = host.answer
+
+        def layer_by_layer(first, stop, rows):
+            for layer in range(first, stop):
+                while host.mailbox.posted[0] <= layer:
+                    time.sleep(1e-3)
+                seen.append(host.mailbox.inputs[None, : second.width].numpy().copy())
+                answer(layer, layer + 1, rows)
+
+        host.answer = layer_by_layer
+        logits_of(backend, [7], 1)
+        absent = [e for e in router.picks(seen[0]).tolist() if e not in residents(backend)[1]]
+        assert (
+            absent and [word - 1 for word in host.mailbox.guesses[1].tolist() if word > 0] == absent
+        )
+        logits_of(backend, [7] * 9, 9)
+        assert not host.mailbox.guesses.any()
 
 
 @pytest.mark.parametrize(("resident", "shards"), [(0, 1), (0.25, 2)])

@@ -60,7 +60,7 @@ def test_experts_are_gathered_into_the_next_norm(device, rows, width):
 
     indices = torch.randint(4, (rows, 3), dtype=torch.int32, device=device.place)
     ticket = torch.tensor([5], dtype=torch.int32, device=device.place)
-    mailbox = Mailbox(ticket, ticket, None, None, floats(rows * width))
+    mailbox = Mailbox(ticket, ticket, None, None, floats(rows * width), None)
     given = (floats(rows, 3, width), floats(rows, 6), indices, 2, mailbox, 5)
     terms, norm = [floats(rows, width), floats(rows, width).half()], floats(width)
     results = [floats(3, rows, width) for _ in range(2)]
@@ -84,8 +84,22 @@ def test_the_link_takes_as_many_absent_experts_as_end_the_layer_soonest(device, 
     indices = torch.arange(8, dtype=torch.int32, device=device.place).flip(0)[None]
     for post in (device.kernels.post, reference.post):
         flags = (device.shared(1, dtype=torch.int32) for _ in range(2))
-        mailbox = Mailbox(*flags, *(device.shared(16, dtype=torch.float32) for _ in range(3)))
+        mailbox = Mailbox(*flags, *(device.shared(16, dtype=torch.float32) for _ in range(4)))
         places = torch.zeros_like(indices)
         post(routes, routes, indices.clone(), 8 - absent, mailbox, 1, Fetch(3, places))
-        assert places.tolist() == [[*range(fetched), *[-1] * (8 - fetched)]]
-        assert [e for e in mailbox.routes[:8].tolist() if e >= 0] == [*range(fetched, absent)]
+        left = absent - fetched
+        assert places.tolist() == [[-1] * left + [*range(fetched)][::-1] + [-1] * (8 - absent)]
+        assert [e for e in mailbox.routes[:8].tolist() if e >= 0] == [*range(left)]
+
+
+@pytest.mark.parametrize("top_k", [6, 22])
+def test_only_absent_guesses_are_sent_and_in_their_order(device, top_k):
+    experts = torch.randperm(40, device=device.place)[None, :top_k]
+    routes, indices = experts.repeat(1, 2).float(), (39 - experts).int()
+    for on_device in (0, 20, 40):
+        absent = [e + 1 for e in experts[0, :16].tolist() if 39 - e >= on_device]
+        for kernels in (device.kernels, reference):
+            words = device.shared(16, dtype=torch.int32)
+            kernels.post_guesses(routes, indices, on_device, words)
+            indices.tolist()  # waits for the kernel
+            assert words.tolist() == absent + [-1] * (16 - len(absent))

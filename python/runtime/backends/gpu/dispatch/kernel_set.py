@@ -210,6 +210,10 @@ class KernelSet(Protocol):
         fetch: Fetch | None = None,
     ) -> None: ...
 
+    def post_guesses(
+        self, routes: Tensor, indices: Tensor, on_device: int, words: Tensor
+    ) -> None: ...
+
     def fetch_experts(
         self, sources: list[Tensor], routes: Tensor, places: Tensor, targets: list[Tensor]
     ) -> None: ...

@@ -50,8 +50,10 @@ class HostExperts:
             device.shared(plan.short_chunk * n, dtype=torch.float32)
             for n in (width, 2 * top_k, width)
         )
-        self.mailbox = Mailbox(*flags, *rows)
+        guesses = device.shared(len(ops), _native.MAX_GUESSES, dtype=torch.int32)
+        self.mailbox = Mailbox(*flags, *rows, guesses)
         self._posted, self._answered, *arrays = (tensor.numpy() for tensor in self.mailbox)
+        self._guesses = guesses.numpy()
 
         @cache  # layers run in turn, so they share their rows
         def activations(
@@ -77,7 +79,7 @@ class HostExperts:
             )
             on_outputs = plan.spec.experts_on_outputs[number]
             asking = self.late and self.late.wrap(op, parts, number, on_outputs, routes, x)
-            return _native.ExpertShard(team, asking or op, x, routes, output)
+            return _native.ExpertShard(team, op, asking or op, x, routes, output)
 
         tune(store.pool, plan.host.teams, plan.host_bytes)
         layers = []
@@ -142,7 +144,7 @@ class HostExperts:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Tickets start again. However the step ends, no kernel is left waiting for one."""
-        self._posted[:] = self._answered[:] = 0
+        self._posted[:] = self._answered[:] = self._guesses[:] = 0
         self._side_queue.take_busy_seconds()
         self._answers = []
         try:

@@ -19,6 +19,7 @@ from torch import Tensor
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.experts.balance import PROBE_ROWS
+from runtime.backends.gpu.experts.guessing import Guesser
 from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.experts.streaming import Streamer
@@ -54,6 +55,7 @@ class Experts:
         self.host = host = None if plan.is_whole else HostExperts(plan, device, packer)
         self.residency = Residency(plan, device, arena, room, packer, host, counts_file)
         self._streamer = host and Streamer(plan, device, room, host, self.residency)
+        self._guesser = host and Guesser(plan, device, products, self.residency, host.mailbox)
         self._lengths = arena.take(max(plan.counts), dtype=torch.int32)
         self._on_device = plan.resident  # in this step, the residency indices below these
         self.streamed_share: float | None = None  # overrules the balance
@@ -135,6 +137,7 @@ class Experts:
         hidden: Tensor,
         products: Tensor,
         apart: list[Any] | None,
+        next_router: list[Any] | None,
     ) -> None:
         """`apart` is room for the up products, and the two biases, if a kernel cannot gate."""
         on_device, resident = self._on_device[layer], self.residency.present[layer]
@@ -143,6 +146,8 @@ class Experts:
             if self._is_alone and self.fetched:
                 fetch = Fetch(self.fetched, lists[:, :top_k])
             self._kernels.post(x, routes, indices, on_device, self.host.mailbox, layer + 1, fetch)
+            if next_router and self._guesser and self.host.is_in_place:
+                self._guesser.guess(layer + 1, next_router)
         if not (on_device or fetch):
             return
         x = x[:, None].expand(-1, top_k, -1)

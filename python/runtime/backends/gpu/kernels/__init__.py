@@ -9,7 +9,13 @@ from runtime.backends.gpu.kernels.attention.latent import attend_expanded, expan
 from runtime.backends.gpu.kernels.attention.sparse import attend_listed, index_scores
 from runtime.backends.gpu.kernels.gemm import gemm, unpack
 from runtime.backends.gpu.kernels.gemv import gemv
-from runtime.backends.gpu.kernels.mailbox import collect, fetch_experts, gather_experts, post
+from runtime.backends.gpu.kernels.mailbox import (
+    collect,
+    fetch_experts,
+    gather_experts,
+    post,
+    post_guesses,
+)
 from runtime.backends.gpu.kernels.packed_gemm import packed_gemm
 from runtime.backends.gpu.kernels.recurrent.convolution import convolve
 from runtime.backends.gpu.kernels.recurrent.delta_net import delta_net
@@ -42,6 +48,7 @@ __all__ = [
     "packed_gemm",
     "place_heads",
     "post",
+    "post_guesses",
     "rotate",
     "route",
     "state_space",

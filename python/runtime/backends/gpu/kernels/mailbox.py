@@ -61,7 +61,7 @@ def _post(
     if places is not None:
         is_absent = ~taken & (entry < TOP_K)
         place = tl.sum(
-            (is_absent[None, :] & (entry[None, :] < entry[:, None] % TOP_K)).to(tl.int32), 1
+            (is_absent[None, :] & (entry[None, :] > entry[:, None] % TOP_K)).to(tl.int32), 1
         )
         count = (tl.sum(is_absent.to(tl.int32)) + 1) * (2 * fetched + 1) // (2 * TOP_K + 2)
         goes = ~taken & (place < count)
@@ -93,6 +93,32 @@ def post(
         *(mailbox.posted, mailbox.inputs, mailbox.routes, ticket),
         *(width, power_of_two(width), top_k, power_of_two(2 * top_k)),
         launch_pdl=starts_early(x),
+    )
+
+
+@triton.jit(do_not_specialize=["on_device"])
+def _post_guesses(
+    routes: tensor,
+    indices: tensor,
+    on_device: tensor,
+    words: tensor,
+    TOP_K: constexpr,
+    SIZE: constexpr,
+) -> None:
+    follow()
+    entry = tl.arange(0, SIZE)
+    is_absent = tl.load(indices + entry, entry < TOP_K, -1) >= on_device
+    word = tl.load(routes + entry, entry < TOP_K, 0.0).to(tl.int32) + 1
+    place = tl.cumsum(is_absent.to(tl.int32)) - 1
+    goes = is_absent[None, :] & (place[None, :] == entry[:, None])
+    tl.store(words + entry, tl.max(tl.where(goes, word[None, :], -1), 1))
+
+
+def post_guesses(routes: Tensor, indices: Tensor, on_device: int, words: Tensor) -> None:
+    _post_guesses[(1,)](
+        *(routes, indices, on_device, words, indices.shape[1], len(words)),
+        num_warps=1,
+        launch_pdl=starts_early(indices),
     )
 
 

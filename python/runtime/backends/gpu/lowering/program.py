@@ -7,6 +7,7 @@ so what lies between overlaps them.
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 from runtime.backends.gpu import instructions as do
 from runtime.backends.gpu.lowering.attention import AttentionLowering
@@ -47,6 +48,7 @@ class _Lowering:
         self._attention = AttentionLowering(graph, spec, self._whole, self._emit)
         self._temperature = cache(self._temperatures)  # layers may share one
         self._unfinished: do.FinishExperts | None = None
+        self._next_route = dict(pairwise(op for op in graph.ops if isinstance(op, ops.Route)))
         (_, first), *others = graph.outputs.items()
         first, spec.result_cap = without_cap(first)
         first, spec.result_scale = without_scale(first)
@@ -196,14 +198,17 @@ class _Lowering:
             self._terms[op] = [(total, 1.0)]
         return out
 
-    def _linear(self, op: ops.Linear) -> Rows:
+    def _stacked_with(self, op: ops.Linear) -> tuple[list[ops.Linear], Stack]:
         alike = [
             other
             for other in self._graph.users[op.x]
             if isinstance(other, ops.Linear) and other not in self._apart
             if (other is op or not (op.bias or other.bias)) and other.weight.type == op.weight.type
         ]
-        x, stack = self._whole(op.x), Stack(tuple(other.weight for other in alike))
+        return alike, Stack(tuple(other.weight for other in alike))
+
+    def _linear(self, op: ops.Linear) -> Rows:
+        x, (alike, stack) = self._whole(op.x), self._stacked_with(op)
         out = self._rows(op, width=stack.rows)
         self._emit(do.Linear(x.by_head(), stack, _vector(op.bias), out.by_head()))
         for other, start in zip(alike, stack.first_rows, strict=True):
@@ -287,10 +292,25 @@ class _Lowering:
             apart = [ups, _vector(op.gate_bias), _vector(op.up_bias)]
         if op.down_bias:
             self.spec.allow_temporaries(row_floats=top_k * op.width)
-        self._emit(do.StartExperts(layer, x, *choices, lists, hidden, products, apart))
+        work = (lists, hidden, products, apart)
+        self._emit(do.StartExperts(layer, x, *choices, *work, self._next_router(op.route)))
         out = self._rows(op)
         self._unfinished = do.FinishExperts(layer, *choices, products, _vector(op.down_bias), out)
         return out
+
+    def _next_router(self, route: ops.Route) -> list[object] | None:
+        """If both routers read a norm of the residual stream."""
+        later = self._next_route.get(route)
+        match route.logits, later:
+            case (
+                ops.Linear(x=ops.RmsNorm(x=stream)),
+                ops.Route(logits=ops.Linear(x=ops.RmsNorm() as norm) as logits, picks=None),
+            ) if later and norm.weight.shape == (stream.width,) and self._is_whole(stream):
+                alike, stack = self._stacked_with(logits)
+                router = (stack, stack.first_rows[alike.index(logits)])
+                biases = (_vector(logits.bias), _vector(later.bias))
+                return [self._whole(stream), Vector(norm.weight), norm.eps, *router, *biases]
+        return None
 
     def _finish_experts_in(self, op: do.Combine) -> bool:
         """Lets one kernel gather the experts and make the next norm, if it can."""

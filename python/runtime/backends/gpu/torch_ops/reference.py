@@ -316,7 +316,8 @@ def post(
     experts, weights = routes.chunk(2, 1)
     if fetch:
         (absent,) = (indices[0] >= on_device).nonzero(as_tuple=True)
-        going = absent[: (len(absent) + 1) * (2 * fetch.share + 1) // (2 * indices.shape[1] + 2)]
+        count = (len(absent) + 1) * (2 * fetch.share + 1) // (2 * indices.shape[1] + 2)
+        going = absent.flip(0)[:count]
         fetch.places.fill_(-1)[0, going] = torch.arange(len(going)).to(fetch.places)
         indices[0, going] = -1
     taken = indices < on_device
@@ -324,6 +325,12 @@ def post(
     mailbox.inputs[: x.numel()] = x.flatten()
     mailbox.routes[: left.numel()] = left.flatten()
     mailbox.posted[: len(x)] = ticket
+
+
+def post_guesses(routes: Tensor, indices: Tensor, on_device: int, words: Tensor) -> None:
+    """Sends those of a row's first choices that are absent, as cpp/program/guesses.h has them."""
+    (absent,) = (indices[0, : len(words)] >= on_device).nonzero(as_tuple=True)
+    words.copy_(torch.cat([routes[0, absent] + 1, -torch.ones_like(words[len(absent) :])]))
 
 
 def fetch_experts(
