@@ -8,11 +8,13 @@ import ctypes
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 
 from runtime import _native
+from runtime.backends.common import readers
 from runtime.backends.common.options import BackendOptions
 from runtime.backends.cpu import CpuBackend, dispatch
 from runtime.graph.row_formats import ROW_FORMATS
@@ -36,20 +38,22 @@ class PlainBlocks(Blocks):
 
 
 def count_threads():
-    return len(list(Path("/proc/self/task").iterdir()))
+    """Besides Python's, which read the weights."""
+    return len(list(Path("/proc/self/task").iterdir())) - threading.active_count()
 
 
 def main(type_name, untried=False):
+    readers._SECONDS_TO_RETIRE = 600  # or one might end while it is counted
     blocks = PlainBlocks(type_name)
     x = blocks.embed(96)
     x = blocks.mlp(x, 160, bias=True) + blocks.experts(x, 128, count=3)
     # The tokens and the head's panels both leave part of one of oneDNN's tiles.
     graph = ending_in(x, blocks.matrix(1000, 96))
     tokens = np.random.default_rng(0).integers(0, 300, 211)
-    dispatch._MOST_SMALL_ROWS = np.inf
+    dispatch._MAX_SMALL_ROWS = np.inf
     ours = logits_of(graph, tokens)
 
-    dispatch._MOST_SMALL_ROWS = dispatch._LEAST_SPEEDUP = 0
+    dispatch._MAX_SMALL_ROWS = dispatch._LEAST_SPEEDUP = 0
     if untried:
         _native.OneDnnMatmul.speedup = lambda _: 1
     threads, affinity = count_threads(), os.sched_getaffinity(0)
