@@ -114,11 +114,11 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
     worker.wait_for_team([&] { open(first); }, read_ahead);
     for (int index = first; index < stop && verdict != -(index + 1); ++index) {
       const Layer& layer = layers_[index];
+      guesses = guessed_reads(index + 1, stop, worker);
       for (const ExpertShard& shard : layer) {
-        if (shard.team == worker.team()) compute(shard, step, rows, worker);
+        if (shard.team == worker.team()) compute(shard, step, rows, worker, guesses);
       }
       if (pool_->teams() > 1) worker.wait_for_all_teams();
-      guesses = guessed_reads(index + 1, stop, worker);
       const int pieces = ceil_div(layer.front().output->width(), kColumnsPerSum);
       worker.share(
           worker.team() == 0 ? rows * pieces : 0,
@@ -159,14 +159,17 @@ bool ExpertQueue::await_rows(int ticket, int rows, std::chrono::duration<double>
   return true;
 }
 
-void ExpertQueue::compute(const ExpertShard& shard, const Step& step, int rows,
-                          Worker& worker) const {
+void ExpertQueue::compute(const ExpertShard& shard, const Step& step, int rows, Worker& worker,
+                          Guesses& next) const {
   const bool has_started = starts_alone(shard, rows);
   if (!has_started) worker.share(rows, [&](int row) { receive(shard, mailbox_, row); });
   uint8_t* scratch = scratch_[worker.team()][worker.index()];
   for (int stage = has_started ? 1 : 0; stage < shard.op->stages(); ++stage) {
-    worker.share(shard.op->tasks(stage),
-                 [&](int task) { shard.op->run(step, stage, task, scratch); });
+    const int tasks = shard.op->tasks(stage);
+    if (tasks == 0) continue;
+    worker.share(
+        tasks, [&](int task) { shard.op->run(step, stage, task, scratch); }, [] {},
+        [&] { return next.read_ahead(); });
   }
 }
 

@@ -60,7 +60,8 @@ class ExpertQueue {
   Guesses guessed_reads(int index, int stop, const Worker& worker) const;
   bool await_rows(int ticket, int rows, std::chrono::duration<double> patience,
                   Guesses& guesses) const;
-  void compute(const ExpertShard& shard, const Step& step, int rows, Worker& worker) const;
+  void compute(const ExpertShard& shard, const Step& step, int rows, Worker& worker,
+               Guesses& next) const;
   void add_shards(const Layer& layer, int row, int column) const;
 
   std::shared_ptr<Pool> pool_;

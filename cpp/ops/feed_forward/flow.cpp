@@ -40,22 +40,31 @@ Flow::Piece Flow::dealt(int worker, int turn) const {
   return {Kind::kGateUp, granule / granules(), first, count};
 }
 
-int Flow::dealt_panels(int group) const {
-  const auto rank = static_cast<int>(std::ranges::find(guessed_, group) - guessed_.begin());
-  if (std::cmp_equal(rank, guessed_.size())) return 0;
+int Flow::dealt_panels(int rank) const {
   return std::clamp((turns() * workers_ - rank * granules()) * kGranule, 0,
                     extent(Kind::kGateUp).panels);
 }
 
 void Flow::reset(int groups, std::span<const int> guessed) {
   guessed_ = guessed;
-  const auto each_rest = [&](auto visit) {
-    for (const Kind kind : {Kind::kGateUp, Kind::kShared, Kind::kDown}) {
-      for (int group = 0; group < (kind == Kind::kShared ? 1 : groups); ++group) {
-        const int first = kind == Kind::kGateUp ? dealt_panels(group) : 0;
-        visit(Piece{kind, group, first, extent(kind).panels - first});
-      }
+  const auto guesses = static_cast<int>(guessed.size());
+  half_of_turns_ = ceil_div(std::min(turns(), ceil_div(guesses * granules(), workers_)), 2);
+  // In the order in which their gates end.
+  const auto each_group = [&](auto visit) {
+    for (int rank = 0; rank < guesses; ++rank) {
+      if (guessed[rank] >= 0) visit(guessed[rank], dealt_panels(rank));
     }
+    for (int group = 0; group < groups; ++group) {
+      if (std::ranges::count(guessed, group) == 0) visit(group, 0);
+    }
+  };
+  const auto each_rest = [&](auto visit) {
+    const auto from = [&](Kind kind, int group, int first) {
+      visit(Piece{kind, group, first, extent(kind).panels - first});
+    };
+    each_group([&](int group, int dealt) { from(Kind::kGateUp, group, dealt); });
+    from(Kind::kShared, 0, 0);
+    each_group([&](int group, int /*dealt*/) { from(Kind::kDown, group, 0); });
   };
   size_t bytes = 0;
   each_rest([&](const Piece& rest) { bytes += rest.count * extent(rest.kind).panel_bytes; });
@@ -92,14 +101,16 @@ void Flow::cut(Piece rest, size_t& bytes_left) {
   }
 }
 
+// The earlier turns have been fetched and the later ones seldom. Taking them by turns, and
+// neighbours in opposite order, keeps memory busy while some workers compute from their caches.
 Flow::Piece Flow::Reader::next() {
-  for (;; ++turn_) {
-    Piece piece = flow_->dealt(worker_, turn_);
-    if (piece.count == 0 || std::cmp_greater_equal(piece.group, flow_->guessed_.size())) break;
+  while (looked_at_ < 2 * flow_->half_of_turns_) {
+    const int turn = looked_at_ / 2 + (looked_at_ + worker_) % 2 * flow_->half_of_turns_;
+    ++looked_at_;
+    Piece piece = flow_->dealt(worker_, turn);
+    if (piece.count == 0 || std::cmp_greater_equal(piece.group, flow_->guessed_.size())) continue;
     piece.group = flow_->guessed_[piece.group];
-    if (piece.group < 0) continue;
-    ++turn_;
-    return piece;
+    if (piece.group >= 0) return piece;
   }
   const int left = flow_->queue_.left.fetch_sub(1, std::memory_order_relaxed);
   if (left <= 0) return {};

@@ -36,7 +36,7 @@ class Flow {
    private:
     Flow* flow_;
     int worker_;
-    int turn_ = 0;
+    int looked_at_ = 0;  // of its turns
     size_t run_ = 0;
   };
 
@@ -76,12 +76,13 @@ class Flow {
   const Extent& extent(Kind kind) const { return extents_[static_cast<int>(kind)]; }
   int granules() const;
   int turns() const;
-  int dealt_panels(int group) const;
+  int dealt_panels(int rank) const;
   void cut(Piece rest, size_t& bytes_left);
 
   Extent extents_[3];
   int workers_ = 1;
   std::span<const int> guessed_;
+  int half_of_turns_ = 0;  // in which the guesses are dealt
   std::vector<Run> runs_;
   std::vector<Counter> groups_;  // the panels of each gate that have yet to end, plus one
   Counter queue_{};              // pieces

@@ -71,7 +71,7 @@ TEST(FlowTest, AWorkerFirstTakesWhatItWasDealtOfTheRightGuesses) {
   const std::vector<int> guessed = {5, -1, 2};
   flow.reset(8, guessed);
   Flow::Reader reader(flow, 9);
-  for (const int turn : {0, 3}) {  // the two between fall to the wrong guess
+  for (const int turn : {3, 0}) {  // the two between fall to the wrong guess, and the last to none
     const Flow::Piece dealt = flow.dealt(9, turn);
     const Flow::Piece piece = reader.next();
     EXPECT_EQ(std::tie(piece.group, piece.first, piece.count),

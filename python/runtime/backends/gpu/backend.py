@@ -357,20 +357,21 @@ class HybridBackend:
             if has_head:
                 self.interpreter.run_head(0, padded)
 
-        # Taking pinned memory may wait for the device, which a replay makes wait for this thread.
-        out = self.device.landing(results * has_head, self._result_width)
         # Kernels cannot be compiled during a recording, so the first such step is run as it is.
-        if bucket.replay:
-            bucket.replay()
-        else:
+        if not bucket.replay:
             work(live)
+        else:
+            bucket.replay()
+            if interpreter.experts:
+                interpreter.experts.answer_all(live)
+        # While the head runs. Any sooner, taking pinned memory might wait for the device for ever.
+        out = self.device.landing(results * has_head, self._result_width)
         self.device.download(out, interpreter.results[: len(out)])
-        if bucket.replay and interpreter.experts:
-            interpreter.experts.answer_all(live)
+        logits = out.numpy()
         self.device.synchronize()
         if not bucket.replay and self.device.can_record:
             bucket.replay = self.device.record(work)
-        return out.numpy() if has_head else self._read_results(results)
+        return logits if has_head else self._read_results(results)
 
     def _run_pieces(self, bucket: Bucket, live: tuple[int, int], results: int) -> Floats:
         """Replays all that lies between the experts, whose streamed share changes."""

@@ -153,8 +153,14 @@ class Cuda(Device):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with torch.cuda.device(self.place), torch.cuda.stream(self._stream):
-            yield
+        # `torch.cuda.stream` takes several times as long, in every step.
+        with torch.cuda.device(self.place.index):
+            before = torch.cuda.current_stream(self.place.index)
+            torch.cuda.set_stream(self._stream)
+            try:
+                yield
+            finally:
+                torch.cuda.set_stream(before)
 
     def shared(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, pin_memory=True)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runtime import _native
+from runtime.backends.gpu.spec import FEW_ROWS
 from runtime.graph import Batch
 from runtime.graph.backend import Pool
 
@@ -17,6 +18,7 @@ Integers = NDArray[np.int32]
 Span = tuple[slice, int]  # a sequence's rows, and its length with them
 
 LONGEST_DRAFT = 32  # rows, with the token before it
+_COUNT = np.arange(FEW_ROWS, dtype=np.int32)
 
 
 class Run(NamedTuple):
@@ -135,16 +137,20 @@ class Layout:
 
     def write(self, batch: Batch, places: Integers, block: Integers) -> None:
         """A batch smaller than the layout leaves the rest of each array as it was."""
-        live = np.array([len(batch.tokens)])
-        owners = np.arange(len(batch.past)).repeat(batch.offsets[1:] - batch.offsets[:-1])
-        arrays = (batch.tokens, places[0], owners, batch.offsets, batch.past, batch.outputs, live)
+        rows, sequences = len(batch.tokens), len(batch.past)
+        owners = _COUNT[:rows] if rows == sequences <= len(_COUNT) else _owners(batch)
+        arrays = (batch.tokens, places[0], owners, batch.offsets, batch.past, batch.outputs, [rows])
         runs = () if batch.states is None else (batch.states.ravel(),)
         for part, array in zip(self._parts, (*arrays, *runs), strict=False):
-            block[part][: len(array)] = array
+            block[part.start : part.start + len(array)] = array
         for pool, (slots, pages) in enumerate(self._pools):
             tables = batch.tables(pool)[:, : self._table]
-            block[slots][: len(batch.tokens)] = places[1 + pool]
-            block[pages].reshape(-1, self._table)[: len(tables), : tables.shape[1]] = tables
+            block[slots.start : slots.start + rows] = places[1 + pool]
+            block[pages].reshape(-1, self._table)[:sequences, : tables.shape[1]] = tables
+
+
+def _owners(batch: Batch) -> Integers:
+    return np.arange(len(batch.past), dtype=np.int32).repeat(np.diff(batch.offsets))
 
 
 def locate(batch: Batch, vocabulary: int, pools: Sequence[Pool]) -> Integers:

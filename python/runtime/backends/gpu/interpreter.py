@@ -66,6 +66,7 @@ class Interpreter:
         self._real |= {pages: self._cache(pages) for pages in spec.every(CachePages)}
         self._real |= {slots: self._states(slots) for slots in spec.every(StateSlots)}
         self._logits = arena.take(plan.logit_rows, 1, spec.head.width, dtype=torch.float32)
+        self.results = self._logits[:, 0]  # where `run_head` leaves its rows
         self._layouts: dict[int, dict[Any, Any]] = {}  # `_real`, by the rows that it has room for
         self._fixed = self._real
         self.ports = Ports(spec)
@@ -155,11 +156,6 @@ class Interpreter:
             if isinstance(instruction, do.FinishExperts) and self.experts and live:
                 self.experts.answer(instruction.layer, live[late])
             self._operations[type(instruction)](*self._resolve(instruction.arguments, step, counts))
-
-    @property
-    def results(self) -> Tensor:
-        """Where `run_head` leaves its rows."""
-        return self._logits[:, 0]
 
     def run_head(self, first: int, count: int) -> None:
         """For at most `plan.logit_rows` rows of the result."""

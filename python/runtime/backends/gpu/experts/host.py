@@ -143,20 +143,17 @@ class HostExperts:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Tickets start again. However the step ends, no kernel is left waiting for one."""
+        """Tickets start again. A step that fails leaves no kernel waiting for one."""
         self._posted[:] = self._answered[:] = self._guesses[:] = 0
-        self._side_queue.take_busy_seconds()
-        self._answers = []
         try:
             yield
-        finally:
-            try:
-                wait(self._answers)
-            finally:
-                self._answered[:] = _EVERY_TICKET
-                self._device.synchronize()
-        for answer in self._answers:
-            answer.result()
+        except BaseException:
+            self._release()
+            raise
+        if answers := self._answers:
+            self._release()
+            for answer in answers:
+                answer.result()
 
     def answer(self, first: int, stop: int, rows: int) -> None:
         """Runs these layers as the device posts them."""
@@ -173,6 +170,7 @@ class HostExperts:
             try:
                 for answer in before:
                     answer.result()
+                self._side_queue.take_busy_seconds()
                 self._serve(self._side_queue, layer, layer + 1, rows)
                 then(self._side_queue.take_busy_seconds())
             except BaseException:
@@ -186,6 +184,13 @@ class HostExperts:
     def take_busy_seconds(self) -> float:
         """Of `answer`."""
         return self._queue.take_busy_seconds()
+
+    def _release(self) -> None:
+        try:
+            wait(self._answers)
+        finally:
+            self._answers, self._answered[:] = [], _EVERY_TICKET
+            self._device.synchronize()
 
     def _serve(self, queue: _native.ExpertQueue, first: int, stop: int, rows: int) -> None:
         was_idle = False

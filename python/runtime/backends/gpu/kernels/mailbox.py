@@ -32,6 +32,15 @@ def _fence() -> None:
         tl.inline_asm_elementwise("fence.acq_rel.sys; // $0", "=r", [], tl.int32, False, 1)
 
 
+@triton.jit
+def _acquire(flag: tensor) -> tensor:
+    """A load that later ones cannot pass. A fence after it would be another trip over the link."""
+    if ON_A_GPU:
+        load: constexpr = "ld.acquire.sys.global.b32 $0, [$1];"
+        return tl.inline_asm_elementwise(load, "=r,l", [flag], tl.int32, False, 1)
+    return tl.load(flag, volatile=True)
+
+
 @triton.jit(do_not_specialize=["on_device", "fetched", "ticket"])
 def _post(
     x: tensor,
@@ -171,9 +180,8 @@ def gather_experts(sources: list[Tensor], experts: Tensor, targets: list[Tensor]
 
 @triton.jit(do_not_specialize=["ticket"])
 def _await(answered: tensor, ticket: tensor) -> None:
-    while tl.load(answered, volatile=True) < ticket:
+    while _acquire(answered) < ticket:
         pass
-    _fence()
 
 
 @triton.jit(do_not_specialize=["on_device", "ticket"])
