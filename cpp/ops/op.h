@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/read_ahead.h"
 #include "ops/cost.h"
 #include "ops/step.h"
 
@@ -28,6 +29,8 @@ class Op {
   // Asked once the stages before it have ended, and the same from then on.
   virtual int tasks(int stage) const = 0;
   virtual void run(const Step& step, int stage, int task, uint8_t* scratch) = 0;
+  // After `prepare`: those that a task of the first stage begins with, to be fetched before it.
+  virtual ReadAhead weights(int /*task*/) const { return ReadAhead(); }
   // After `prepare`: whether the stage must wait until every team has ended the stages before it.
   virtual bool meets(int /*stage*/) const { return false; }
   // Called once with the op in the same place on each team, if all have equally many in the phase.

@@ -5,16 +5,12 @@
 namespace runtime {
 
 bool Guesses::read_ahead() {
-  const auto step = [&] {
-    const bool has_gate = reads_[0].step();
-    return reads_[1].step() || has_gate;
-  };
-  if (step()) return true;
+  if (reads_.step()) return true;
   if (experts_ == nullptr) return false;
   const std::span<const int> guessed = look();
   if (guessed.empty()) return may_yet_come();
   reads_ = experts_->likely_reads(guessed, worker_, turn_);
-  const bool has_more = step();
+  const bool has_more = reads_.step();
   turn_ += has_more ? 1 : 0;
   return has_more;
 }

@@ -37,7 +37,7 @@ class Guesses {
   int worker_ = 0;
   int turn_ = 0;
   std::array<int, kMost> guessed_{};
-  std::array<ReadAhead, 2> reads_;
+  ReadAhead reads_;
   std::chrono::steady_clock::time_point first_look_;
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "program/weights_ahead.h"
 
 namespace runtime {
 
@@ -62,14 +63,18 @@ void Program::prepare(const Step& step, Worker& worker) {
 
 void Program::walk(const Step& step, int end, Worker& worker) {
   Schedule::Cursor& cursor = teams_[worker.team()].cursor;
-  worker.wait_for_team([&] { lead(step, end, worker); });
-  while (cursor.round < end) {
+  WeightsAhead ahead(schedule_, worker.team(), worker.index(), pool_->team_size(worker.team()));
+  int round = -1;
+  const auto meanwhile = [&] { return pool_->spins() && ahead.step(round); };
+  worker.wait_for_team([&] { lead(step, end, worker); }, meanwhile);
+  while ((round = cursor.round) < end) {
     worker.share(
-        cursor.tasks, [&](int task) { run_task(step, cursor.round, task, worker); },
+        cursor.tasks, [&](int task) { run_task(step, round, task, worker); },
         [&] {
           ++cursor.round;
           lead(step, end, worker);
-        });
+        },
+        meanwhile);
   }
 }
 

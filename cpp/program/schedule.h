@@ -42,6 +42,7 @@ class Schedule {
   int rounds() const { return static_cast<int>(rounds_.size()); }
   const Round& round(int index) const { return rounds_[index]; }
   const std::vector<Op*>& ops(int team) const { return ops_[team]; }  // each once
+  int tasks(int team, int round) const;
 
   // Calls `visit(op, stage, task)` with one of a round's tasks, numbered through its ops.
   template <class Visit>
@@ -73,7 +74,6 @@ class Schedule {
  private:
   static int tasks_of(const Op& op, int stage) { return stage < op.stages() ? op.tasks(stage) : 0; }
   const Ops& ops_in(int team, int round) const { return phases_[rounds_[round].phase].teams[team]; }
-  int tasks(int team, int round) const;
   int meeting_before(int team, int round) const;
   bool is_brief(const Step& step, int team, const Cursor& cursor) const;
 

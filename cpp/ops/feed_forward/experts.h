@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <span>
 #include <vector>
@@ -55,7 +54,7 @@ class Experts : public Op {
 
   // After `prepare`: what a worker will read in its first turns, if these guesses at the step's
   // experts are right. They begin with the likeliest. There is nothing after the last turn.
-  std::array<ReadAhead, 2> likely_reads(std::span<const int> guesses, int worker, int turn) const;
+  ReadAhead likely_reads(std::span<const int> guesses, int worker, int turn) const;
   // Makes that so, before the first stage. Each worker must then run the task of its own number.
   void expect(std::span<const int> guesses);
 

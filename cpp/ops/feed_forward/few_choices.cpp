@@ -21,16 +21,12 @@ void Experts::expect(std::span<const int> guesses) {
   guesses_.assign(guesses.begin(), guesses.begin() + std::min<size_t>(guesses.size(), top_k_));
 }
 
-std::array<ReadAhead, 2> Experts::likely_reads(std::span<const int> guesses, int worker,
-                                               int turn) const {
+ReadAhead Experts::likely_reads(std::span<const int> guesses, int worker, int turn) const {
   const Flow::Piece piece = flow_.dealt(worker, turn);
-  if (piece.group >= std::min<int>(top_k_, static_cast<int>(guesses.size()))) return {};
+  if (piece.group >= std::min<int>(top_k_, static_cast<int>(guesses.size()))) return ReadAhead();
   const int expert = guesses[piece.group];
-  if (expert < 0 || std::cmp_greater_equal(expert, cursors_.size())) return {};
-  const auto of = [&](const Matrix& weight) {
-    return ReadAhead(weight.panel(expert, piece.first), piece.count * weight.layout().panel_bytes);
-  };
-  return {of(gated_.gate().weight()), of(gated_.up().weight())};
+  const bool exists = expert >= 0 && std::cmp_less(expert, cursors_.size());
+  return exists ? gated_.weights({expert, piece.first, piece.count}) : ReadAhead();
 }
 
 void Experts::start_flow() {
@@ -79,7 +75,7 @@ void Experts::multiply_piece(const Flow::Piece& piece, const PanelRange& panels,
     });
     return;
   }
-  ReadAhead ahead(down_.start_of(panels), piece.count * down_.weight().layout().panel_bytes);
+  ReadAhead ahead(down_.memory_of(panels));
   while (!flow_.is_ready(piece.group)) {
     if (!ahead.step()) std::this_thread::yield();
   }

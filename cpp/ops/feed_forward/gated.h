@@ -27,6 +27,10 @@ class GatedProjection {
     return up_.weight().layout().panel_bytes +
            (has_gate() ? gate_.weight().layout().panel_bytes : 0);
   }
+  ReadAhead weights(const PanelRange& panels) const {
+    return ReadAhead(up_.memory_of(panels),
+                     has_gate() ? gate_.memory_of(panels) : ReadAhead::Run());
+  }
 
   // The two inputs are the same rows, at most Tiling::kMaxRows, in each projection's encoding.
   void apply(const PanelRange& panels, InputRows for_gate, InputRows for_up, int first_output_row,
@@ -52,6 +56,7 @@ class GatedActivation : public Op {
   void prepare(const Step& step, int workers) override;
   int tasks(int /*stage*/) const override { return tiling_.tasks(); }
   void run(const Step& step, int stage, int task, uint8_t* scratch) override;
+  ReadAhead weights(int task) const override { return gated_.weights(tiling_.panels(task)); }
   Cost cost(const Step& step, int stage, int task) const override;
 
  private:

@@ -38,6 +38,9 @@ class LinearSum : public Op {
   void prepare(const Step& step, int workers) override;
   int tasks(int /*stage*/) const override { return tiling_.tasks(); }
   void run(const Step& step, int stage, int task, uint8_t* scratch) override;
+  ReadAhead weights(int task) const override {
+    return ReadAhead(terms_.front().projection().memory_of(tiling_.panels(task)));
+  }
   Cost cost(const Step& step, int stage, int task) const override;
 
  private:

@@ -21,6 +21,9 @@ class Linear : public Op {
   void prepare(const Step& step, int workers) override;
   int tasks(int /*stage*/) const override { return tiling_.tasks(); }
   void run(const Step& step, int stage, int task, uint8_t* scratch) override;
+  ReadAhead weights(int task) const override {
+    return ReadAhead(projection_.memory_of(tiling_.panels(task)));
+  }
   Cost cost(const Step& step, int stage, int task) const override;
 
  private:

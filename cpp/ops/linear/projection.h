@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/read_ahead.h"
 #include "kernels/kernels.h"
 #include "ops/activations.h"
 #include "ops/linear/tiling.h"
@@ -37,6 +38,9 @@ class Projection {
   const uint8_t* start_of(const PanelRange& range) const {
     return range.room != nullptr ? weight_->stored_panel(range.matrix, range.first).data
                                  : weight_->panel(range.matrix, range.first);
+  }
+  ReadAhead::Run memory_of(const PanelRange& range) const {
+    return {start_of(range), range.count * weight_->layout().panel_bytes};
   }
   size_t room_bytes() const;
 

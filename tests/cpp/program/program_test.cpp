@@ -27,8 +27,8 @@ class ShardedModel {
   static constexpr int kChunk = 19;
   static constexpr float kEps = 1e-5;
 
-  ShardedModel(const Kernels& tier, const std::vector<int>& team_sizes)
-      : rig_(tier, team_sizes), shards_(team_sizes.size()) {
+  ShardedModel(const Kernels& tier, const std::vector<int>& team_sizes, bool spin = false)
+      : rig_(tier, team_sizes, spin), shards_(team_sizes.size()) {
     Random random;
     norm_ = random.row(kWidth / 2);
     int inner = 10;
@@ -174,6 +174,14 @@ TEST(ManyWorkersTest, SixtyFourGiveTheBitsOfOneForEachTeam) {
     }
     EXPECT_THROW(many.run({-1}, {0}), std::invalid_argument);
   }
+}
+
+// Only workers that spin fetch weights while they wait.
+TEST(ManyWorkersTest, FetchingAheadChangesNoBit) {
+  const std::vector<int32_t> tokens = {3, 40, 7, 7, 63, 0, 21, 9, 12};
+  const Kernels& tier = select_kernels("");
+  EXPECT_EQ(ShardedModel(tier, {3, 2}, true).run(tokens, {0, 8}),
+            ShardedModel(tier, {1, 1}).run(tokens, {0, 8}));
 }
 
 TEST_P(ProgramTest, ARefusedStepLeavesTheProgramUsable) {
