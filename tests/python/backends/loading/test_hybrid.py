@@ -43,7 +43,7 @@ def test_experts_on_disk_give_the_bits_of_those_in_memory(monkeypatch, resident,
         graph = tiny_graph("qwen3moe")
         with hybrid(graph, device, streamed=0, resident_share=resident, **options) as backend:
             backend.interpreter.experts.fetched = 0
-            backend.interpreter.experts.residency._can_move = False
+            backend.interpreter.experts.residency._keeps_counts = False
             backend._buckets.clear()
             prompt = logits_of(backend, tokens[:34], 34)
             return np.vstack([prompt, logits_of(backend, tokens[34:], 1, 34)]), backend.describe()

@@ -39,8 +39,8 @@ class Residency:
     ) -> None:
         """The places are taken from `room`, and `file` keeps the counts between runs."""
         self._plan, self._device, self._host, self._policy = plan, device, host, Policy()
-        self._can_move = host is not None and not plan.slots
-        self._file, self._saved_at = file if self._can_move else None, time.monotonic()
+        self._keeps_counts = host is not None and not plan.slots
+        self._file, self._saved_at = file if self._keeps_counts else None, time.monotonic()
         shape = (len(plan.counts), -(-max(plan.counts) // 4) * 4)  # rows aligned to 16 bytes
         self.indices = arena.take(*shape, dtype=torch.int32)
         self.experts = arena.take(*shape, dtype=torch.int32)  # `order`, as of the last `rank`
@@ -122,7 +122,7 @@ class Residency:
 
     def note_rows(self, rows: int) -> None:
         """Called between steps."""
-        if self._rows is None or not self._can_move:
+        if self._rows is None or not self._keeps_counts:
             return
         self._rows += rows
         if self._rows >= self._policy.interval:
