@@ -62,7 +62,7 @@ void Experts::multiply_piece(const Flow::Piece& piece, const PanelRange& panels,
                              const uint8_t* upcoming) {
   const ptrdiff_t stride = output_->float_stride();
   const int column = piece.first * kPanelRows;
-  if (piece.kind == Flow::Kind::kShared) {
+  if (shared_ && piece.kind == Flow::Kind::kShared) {
     shared_->apply(panels, 0, rows_, output_->floats(0) + column, stride, scratch, upcoming);
     return;
   }

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from runtime.backends.common.pieces import in_pieces
 from runtime.backends.common.store import WeightStore
@@ -29,16 +28,12 @@ class _Guessing(Interpreter):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        spec, logits = self._plan.spec, super().results
-        self._guesses = logits.new_empty(len(logits), 2 + spec.outputs[SEED].width)
-
-    @property
-    def results(self) -> Tensor:
-        return self._guesses
+        self._row_logits = logits = self.results
+        self.results = logits.new_empty(len(logits), 2 + self._plan.spec.outputs[SEED].width)
 
     def run_head(self, first: int, count: int) -> None:
         super().run_head(first, count)
-        logits, guesses = super().results[:count], self._guesses[:count]
+        logits, guesses = self._row_logits[:count], self.results[:count]
         best, guesses[:, 0] = logits.max(1)
         guesses[:, 1] = logits.sub_(best[:, None]).exp_().sum(1).reciprocal_()
         guesses[:, 2:] = self._real[self._plan.spec.outputs[SEED]][first : first + count]

@@ -45,13 +45,13 @@ class HostExperts:
             self.late = LateExperts(store, plan.graph, plan.expert_layers, plan.slots)
         ops, kernels = plan.spec.experts, plan.host.kernels
         width, top_k = max(op.width for op in ops), max(op.route.top_k for op in ops)
-        flags = (device.shared(size, dtype=torch.int32) for size in (plan.short_chunk, 1))
-        rows = (
+        posted, answered = (device.shared(n, dtype=torch.int32) for n in (plan.short_chunk, 1))
+        inputs, choices, results = (
             device.shared(plan.short_chunk * n, dtype=torch.float32)
             for n in (width, 2 * top_k, width)
         )
         guesses = device.shared(len(ops), _native.MAX_GUESSES, dtype=torch.int32)
-        self.mailbox = Mailbox(*flags, *rows, guesses)
+        self.mailbox = Mailbox(posted, answered, inputs, choices, results, guesses)
         self._posted, self._answered, *arrays = (tensor.numpy() for tensor in self.mailbox)
         self._guesses = guesses.numpy()
 

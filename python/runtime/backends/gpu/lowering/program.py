@@ -292,8 +292,8 @@ class _Lowering:
             apart = [ups, _vector(op.gate_bias), _vector(op.up_bias)]
         if op.down_bias:
             self.spec.allow_temporaries(row_floats=top_k * op.width)
-        work = (lists, hidden, products, apart)
-        self._emit(do.StartExperts(layer, x, *choices, *work, self._next_router(op.route)))
+        router = self._next_router(op.route)
+        self._emit(do.StartExperts(layer, x, *choices, lists, hidden, products, apart, router))
         out = self._rows(op)
         self._unfinished = do.FinishExperts(layer, *choices, products, _vector(op.down_bias), out)
         return out

@@ -330,7 +330,9 @@ def post(
 def post_guesses(routes: Tensor, indices: Tensor, on_device: int, words: Tensor) -> None:
     """Sends those of a row's first choices that are absent, as cpp/program/guesses.h has them."""
     (absent,) = (indices[0, : len(words)] >= on_device).nonzero(as_tuple=True)
-    words.copy_(torch.cat([routes[0, absent] + 1, -torch.ones_like(words[len(absent) :])]))
+    sent = routes.new_full(words.shape, -1)
+    sent[: len(absent)] = routes[0, absent] + 1
+    words.copy_(sent)
 
 
 def fetch_experts(
