@@ -19,7 +19,9 @@ void multiply_direct(const Matmul& job, const DirectKernels& kernels) {
   // exactly, or the next run's first lines would be missed.
   const ptrdiff_t turn_bytes = kernels.turn_blocks * bytes;
   const ptrdiff_t gain = turn_bytes - turn_bytes / pass.streams;
-  const ptrdiff_t whole = round_up(greater<ptrdiff_t>(tuning.stream_distance, gain), bytes);
+  // Five rows stream fastest with half as much again.
+  const ptrdiff_t wanted = ptrdiff_t{tuning.stream_distance} * (7 + job.row_count) / 8;
+  const ptrdiff_t whole = round_up(greater(wanted, gain), bytes);
   const ptrdiff_t distance = lesser(whole + panel_bytes % bytes, run_bytes);
   // The scratch remembers what the last product fetched, in case that was not these runs.
   const auto mark = [&](const uint8_t* panels) {

@@ -101,7 +101,7 @@ def test_a_crawling_machine_gives_up_at_once():
     asked = []
     trial = SimpleNamespace(seconds=lambda *run: asked.append(run) or 3.0)
     assert kept_or_tried("emulated", lambda: try_tunings(trial)) == Tuning()
-    assert len(asked) == 2
+    assert len(asked) == 4  # the products of one timing
 
 
 def test_the_kernels_take_every_way_that_is_tried():
@@ -118,3 +118,14 @@ def test_a_trial_refuses_what_it_cannot_time():
     for name, rows in [("F16", 1), ("IQ4_NL", 1), ("Q8_0", 513)]:
         with pytest.raises(ValueError, match="a trial"):
             trial.seconds(FORMATS[name], rows, 1)
+
+
+def test_one_slow_timing_does_not_cost_the_best_way_its_place():
+    ways, seen = [replace(FOUND, stream_distance=distance) for distance in range(40)], set()
+
+    def seconds(way):
+        is_disturbed = way == ways[0] and way not in seen
+        seen.add(way)
+        return 1 if way == Tuning() else 0.8 + way.stream_distance / 200 + 0.04 * is_disturbed
+
+    assert fastest(Tuning(), ways, seconds) == ways[0]

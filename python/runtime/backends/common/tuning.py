@@ -18,15 +18,15 @@ from runtime.backends.common.hardware import node_of, select_kernels
 from runtime.files import cache_dir
 from runtime.machine import Team
 
-VERSION = 3
+VERSION = 4
 # A worker's weights in the trial: with its team's, well past any cache.
 _MIN_WORKER_BYTES, _MIN_TEAM_BYTES = 32 << 20, 256 << 20
-_FINALISTS, _ROUNDS = 3, 5
+_SHORTLISTED, _FINALISTS, _ROUNDS = 12, 3, 5
 # Rounds, and those that a winner may lose. Chance gets a way through either once in 240 at most.
 _SHORT_MATCH, _LONG_MATCH = (_ROUNDS, 0), (15, 4)
 _MIN_SPEEDUP = 1.02  # over the defaults; anything less is noise
 _MAX_SPREAD = 1.25  # of one way's timings, on a machine that is quiet enough
-_MAX_SECONDS = 1.0  # of one timing, which should take hundredths; a trial has about 200
+_MAX_SECONDS = 1.0  # of one timing, which should take hundredths; a trial has about 250
 _first_model = threading.Lock()
 
 
@@ -102,7 +102,8 @@ def try_tunings(trial: _native.MatmulTrial) -> Tuning:
         return seconds
 
     streaming = itertools.product((1, 2, 4), (1024, 2048, 3072, 4096, 8192), range(3))
-    best = fastest(Tuning(), [Tuning(*way) for way in streaming], timer((1, 0.25)), _LONG_MATCH)
+    decode = timer((1, 0.25), (4, 0.125))  # plain, and with guesses
+    best = fastest(Tuning(), [Tuning(*way) for way in streaming], decode, _LONG_MATCH)
     slabs = itertools.product((20 << 10, 36 << 10, 72 << 10), (64, 128, 256))
     ways = [replace(best, slab_bytes=size, block_rows=rows) for size, rows in slabs]
     return fastest(best, ways, timer((32, 0.01), (256, 0.002)))
@@ -114,14 +115,16 @@ def fastest(
     seconds: Callable[[Tuning], float],
     match: tuple[int, int] = _SHORT_MATCH,
 ) -> Tuning:
-    """Times every way once, and then the best few, each beside the default.
+    """Times every way once, the better ones thrice, and then the best few, each beside the default.
 
     Only neighbours in time are compared, as a shared host's speed drifts, and a way wins a round
     by beating both of its own.
     """
     rounds, losses = match
     _require_steady([seconds(default) for _ in range(_ROUNDS)])
-    finalists = sorted((way for way in ways if way != default), key=seconds)[:_FINALISTS]
+    shortlist = sorted((way for way in ways if way != default), key=seconds)[:_SHORTLISTED]
+    again = {way: seconds(way) for way in shortlist}
+    finalists = sorted(shortlist[::-1], key=lambda way: again[way] + seconds(way))[:_FINALISTS]
     speedups: dict[Tuning, list[float]] = {way: [] for way in finalists}
     usual = [seconds(default)]
     for way in finalists * rounds:
