@@ -17,14 +17,25 @@ from runtime.backends.common.tuning import (
     try_tunings,
 )
 
-FOUND = Tuning(streams=2, block_rows=64)
+FOUND = Tuning(streams=2, stream_distance=2048, block_rows=64)
+CPU_MODEL = "runtime.backends.common.tuning._cpu_model"
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RUNTIME_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CPU_MODEL, lambda: "x86_64 6 207 Intel(R) Xeon(R) Processor")
     yield
     Tuning().apply()
+
+
+@pytest.mark.parametrize(
+    ("model", "streams"), [("x86_64 26 2 AMD EPYC", 1), ("x86_64 25 1 AMD EPYC 7763", 4)]
+)
+def test_a_machine_too_busy_for_a_trial_gets_its_cpus_defaults(model, streams, monkeypatch):
+    monkeypatch.setattr(CPU_MODEL, lambda: model)
+    crawling = SimpleNamespace(seconds=lambda *run: 3.0)
+    assert kept_or_tried(model, lambda: try_tunings(crawling)).streams == streams
 
 
 def test_a_machine_is_tried_once():
@@ -57,7 +68,7 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
     assert kept_or_tried("one", lambda: FOUND) == FOUND
 
 
-@pytest.mark.parametrize(("seconds", "winner"), [(0.9, FOUND), (0.99, Tuning())])
+@pytest.mark.parametrize(("seconds", "winner"), [(0.9, FOUND), (0.99, Tuning(4, 2048))])
 def test_the_default_loses_only_clearly(seconds, winner):
     ways = [FOUND, *(replace(FOUND, stream_distance=distance) for distance in range(8))]
     assert fastest(Tuning(), ways, lambda way: seconds if way == FOUND else 1) == winner

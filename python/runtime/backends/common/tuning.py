@@ -8,7 +8,8 @@ import statistics
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
@@ -38,8 +39,9 @@ class BusyMachineError(Exception):
 class Tuning:
     """The fields of cpp/kernels/tuning.h, none of which changes a result."""
 
-    streams: int = 4
-    stream_distance: int = 2048
+    # Zen 5 reads one long stream a sixth to a half faster than the four that suit other CPUs.
+    streams: int = field(default_factory=lambda: 1 if _is_zen_5() else 4)
+    stream_distance: int = field(default_factory=lambda: 8192 if _is_zen_5() else 2048)
     fetch: int = 0
     slab_bytes: int = 20 << 10
     block_rows: int = 128
@@ -53,6 +55,7 @@ def tune(pool: _native.Pool, teams: Sequence[Team], weight_bytes: int) -> None:
 
     The trial needs no more memory than the weights are about to take, so a smaller model has none.
     """
+    _start_from_defaults()
     workers = [len(team.workers) for team in teams]
     size = max(_MIN_WORKER_BYTES, _MIN_TEAM_BYTES // min(workers))
     if weight_bytes < size * sum(workers) or not _first_model.acquire(blocking=False):
@@ -145,6 +148,16 @@ def _require_steady(timings: list[float]) -> None:
         raise BusyMachineError
 
 
+@cache
+def _start_from_defaults() -> None:
+    Tuning().apply()
+
+
+def _is_zen_5() -> bool:
+    return bool(re.match(r"x86_64 26 \d+ AMD", _cpu_model()))
+
+
+@cache
 def _cpu_model() -> str:
     """A home folder may be shared by machines of several kinds."""
     first_cpu = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
