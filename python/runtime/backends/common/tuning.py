@@ -39,7 +39,7 @@ class BusyMachineError(Exception):
 class Tuning:
     """The fields of cpp/kernels/tuning.h, none of which changes a result."""
 
-    # Zen 5 reads one long stream a sixth to a half faster than the four that suit other CPUs.
+    # Zen 5 reads one long stream an eighth to a half faster than the four that suit others.
     streams: int = field(default_factory=lambda: 1 if _is_zen_5() else 4)
     stream_distance: int = field(default_factory=lambda: 8192 if _is_zen_5() else 2048)
     fetch: int = 0

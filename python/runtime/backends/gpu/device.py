@@ -153,7 +153,7 @@ class Cuda(Device):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        # `torch.cuda.stream` takes several times as long, in every step.
+        # `torch.cuda.stream` takes twice as long, in every step.
         with torch.cuda.device(self.place.index):
             before = torch.cuda.current_stream(self.place.index)
             torch.cuda.set_stream(self._stream)
