@@ -5,7 +5,7 @@
 namespace runtime {
 
 bool WeightsAhead::step(int ending) {
-  constexpr size_t kMaxBytes = 512 << 10;  // which any second-level cache holds
+  constexpr size_t kMaxBytes = 512 << 10;  // which a recent core's second-level cache holds
   if (round_ <= ending) {
     bytes_ = 0;
     enter(ending + 1);
