@@ -56,7 +56,10 @@ void take_turns(const DirectPass& shared) {
   for_each_sum<Rows, 1>([&](ptrdiff_t r, ptrdiff_t) RUNTIME_INLINE {
     rows[r] = reinterpret_cast<const Q8Block*>(pass.rows[r]);
   });
-  for (ptrdiff_t from = 0, to = kTurnBlocks<F> - layout.skipped % F.superblock;
+  // A lone run has no turn to give, so its sums stay in their registers to the end of the panel.
+  const bool is_whole = pass.streams == 1 && std::is_same_v<Turn<F, Rows>, DirectBlocks<F, Rows>>;
+  for (ptrdiff_t from = 0,
+                 to = is_whole ? layout.blocks : kTurnBlocks<F> - layout.skipped % F.superblock;
        from < layout.blocks; from = to, to += kTurnBlocks<F>) {
     const Turn<F, Rows> turn{layout, rows, from, lesser<ptrdiff_t>(to, layout.blocks)};
 #pragma GCC unroll 1

@@ -133,7 +133,9 @@ void multiply_by_slabs(const Matmul& job, const SlabKernels& kernels, Unpack unp
   if (job.row_count == 0) return;
   const int block_bytes = kernels.tile_panels * kernels.weight_bytes;
   const int tuned = kDepthGranule * greater(1, tuning.slab_bytes / block_bytes / kDepthGranule);
-  const int depth = kernels.depth > 0 ? kernels.depth : tuned;
+  // A last slab of a few blocks would spend most of its time on loading and storing sums.
+  const int free_depth = tuned + (job.layout->blocks < tuned + kDepthGranule ? kDepthGranule : 0);
+  const int depth = kernels.depth > 0 ? kernels.depth : free_depth;
   // One block more, for what a kernel keeps for the whole slab.
   const int slab_bytes = round_up((depth + 1) * block_bytes, kCacheLine);
   const int room = (static_cast<int>(kMatmulScratchBytes) - slab_bytes) /

@@ -276,8 +276,13 @@ TEST_P(MatmulTest, ConvertingRowsAheadChangesNoResult) {
 
 TEST_P(MatmulTest, TuningChangesNoResult) {
   const Tuning usual = tuning;
-  for (const char* name : {"Q8_0", "Q4_K", "Q6_K", "IQ4_KS", "FP8_128"}) {
-    const Product product = random_product(tier(), find_format(name), {1, 105, 2304, 64}, 41);
+  for (const auto& [name, columns] : {std::pair{"Q8_0", 2304},
+                                      {"Q8_0", 320},
+                                      {"Q4_K", 2304},
+                                      {"Q6_K", 2304},
+                                      {"IQ4_KS", 2304},
+                                      {"FP8_128", 2304}}) {
+    const Product product = random_product(tier(), find_format(name), {1, 105, columns, 64}, 41);
     for (const int rows : {1, 2, 11, 41}) {
       const Table expected = product.multiply(0, rows);
       for (const Tuning other : {Tuning{1, 0, Fetch::kIntoL2, 1, 1},
