@@ -207,8 +207,7 @@ std::vector<RoundForecast> forecast_step(std::vector<Phase> phases,
                                          const Integers& past, const Integers& pages,
                                          const Integers& outputs, int logits_width) {
   const Step step(batch_of(tokens, offsets, past, pages, outputs), {nullptr, logits_width});
-  return forecast(Schedule(std::move(phases), static_cast<int>(team_sizes.size())), team_sizes,
-                  step, rates);
+  return forecast(Schedule(std::move(phases), team_sizes), step, rates);
 }
 
 void bind_forecast(py::module_& module) {

@@ -76,8 +76,8 @@ struct Turn {
   double seconds = 0;
 };
 
-std::vector<Turn> walk(const Schedule& schedule, int team, int workers, const Step& step,
-                       const Rates& rates, std::vector<RoundForecast>& rounds) {
+std::vector<Turn> walk(const Schedule& schedule, int team, const Step& step, const Rates& rates,
+                       std::vector<RoundForecast>& rounds) {
   std::vector<Turn> turns(schedule.rounds() + 1);
   const auto run = [&](int round, int count, int among) {
     RoundForecast& all = rounds[round];
@@ -102,7 +102,7 @@ std::vector<Turn> walk(const Schedule& schedule, int team, int workers, const St
         [&](int round, int meeting) { turns[round].meeting = meeting; },
         [&](int round, int tasks) { run(round, tasks, 1); });
     if (cursor.round == schedule.rounds()) return turns;
-    run(cursor.round, cursor.tasks, workers);
+    run(cursor.round, cursor.tasks, schedule.workers(team));
     turns[cursor.round].seconds += rates.barrier_seconds;
     rounds[cursor.round].has_barrier = true;
   }
@@ -110,22 +110,20 @@ std::vector<Turn> walk(const Schedule& schedule, int team, int workers, const St
 
 }  // namespace
 
-std::vector<RoundForecast> forecast(const Schedule& schedule, const std::vector<int>& team_sizes,
-                                    const Step& step, const Rates& rates) {
-  require(std::ssize(team_sizes) == schedule.teams() && std::ranges::min(team_sizes) > 0,
-          "each team needs workers");
+std::vector<RoundForecast> forecast(const Schedule& schedule, const Step& step,
+                                    const Rates& rates) {
   require(std::min({rates.core_bandwidth, rates.team_bandwidth, rates.cache_bandwidth,
                     rates.remote_bandwidth, rates.int8_macs, rates.int16_macs, rates.float_macs,
                     rates.task_seconds}) > 0,
           "rates must be above 0");
   for (int team = 0; team < schedule.teams(); ++team) {
-    for (Op* op : schedule.ops(team)) op->prepare(step, team_sizes[team]);
+    for (Op* op : schedule.ops(team)) op->prepare(step, schedule.workers(team));
   }
   std::vector<RoundForecast> rounds(schedule.rounds());
   std::vector<std::vector<Turn>> turns;
   for (int team = 0; team < schedule.teams(); ++team) {
     for (Op* op : schedule.ops(team)) op->rehearse();
-    turns.push_back(walk(schedule, team, team_sizes[team], step, rates, rounds));
+    turns.push_back(walk(schedule, team, step, rates, rounds));
   }
 
   std::vector<double> clocks(schedule.teams());

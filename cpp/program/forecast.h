@@ -34,7 +34,6 @@ struct RoundForecast {
 };
 
 // Prepares the ops for the step, so they must not be part of a running program.
-std::vector<RoundForecast> forecast(const Schedule& schedule, const std::vector<int>& team_sizes,
-                                    const Step& step, const Rates& rates);
+std::vector<RoundForecast> forecast(const Schedule& schedule, const Step& step, const Rates& rates);
 
 }  // namespace runtime

@@ -8,17 +8,25 @@
 #include "program/weights_ahead.h"
 
 namespace runtime {
+namespace {
+
+const std::vector<int>& team_sizes(const std::shared_ptr<Pool>& pool) {
+  require(pool != nullptr, "a program needs a pool");
+  return pool->team_sizes();
+}
+
+}  // namespace
 
 Program::Program(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr<Arena>> arenas,
                  std::vector<Phase> phases)
     : pool_(std::move(pool)),
       arenas_(std::move(arenas)),
-      schedule_(std::move(phases), static_cast<int>(arenas_.size())),
+      schedule_(std::move(phases), team_sizes(pool_)),
       teams_(arenas_.size()),
       phase_seconds_(schedule_.phases()) {
-  require(pool_ && std::cmp_equal(arenas_.size(), pool_->teams()) &&
-              std::ranges::count(arenas_, nullptr) == 0,
-          "a program needs an arena for each team");
+  require(
+      std::cmp_equal(arenas_.size(), pool_->teams()) && std::ranges::count(arenas_, nullptr) == 0,
+      "a program needs an arena for each team");
   size_t scratch_bytes = 0;
   for (int team = 0; team < pool_->teams(); ++team) {
     for (const Op* op : schedule_.ops(team))
@@ -63,7 +71,7 @@ void Program::prepare(const Step& step, Worker& worker) {
 
 void Program::walk(const Step& step, int end, Worker& worker) {
   Schedule::Cursor& cursor = teams_[worker.team()].cursor;
-  WeightsAhead ahead(schedule_, worker.team(), worker.index(), pool_->team_size(worker.team()));
+  WeightsAhead ahead(schedule_, worker.team(), worker.index());
   int round = -1;
   const auto meanwhile = [&] { return pool_->spins() && ahead.step(round); };
   worker.wait_for_team([&] { lead(step, end, worker); }, meanwhile);

@@ -20,9 +20,11 @@ void introduce_twins(const std::vector<Ops>& teams) {
 
 }  // namespace
 
-Schedule::Schedule(std::vector<Phase> phases, int teams) : phases_(std::move(phases)) {
-  require(teams > 0, "a program needs a team");
-  ops_.resize(teams);
+Schedule::Schedule(std::vector<Phase> phases, const std::vector<int>& team_sizes)
+    : phases_(std::move(phases)) {
+  require(!team_sizes.empty() && std::ranges::min(team_sizes) > 0, "each team needs workers");
+  for (const int workers : team_sizes) teams_.push_back({workers});
+  const int teams = this->teams();
   std::unordered_set<Op*> seen;
   for (int index = 0; index < this->phases(); ++index) {
     const Phase& phase = phases_[index];
@@ -33,34 +35,45 @@ Schedule::Schedule(std::vector<Phase> phases, int teams) : phases_(std::move(pha
       for (const auto& op : phase.teams[team]) {
         require(op != nullptr, "an op is missing");
         stages = std::max(stages, op->stages());
-        if (seen.insert(op.get()).second) ops_[team].push_back(op.get());
+        if (seen.insert(op.get()).second) teams_[team].ops.push_back(op.get());
       }
     }
-    for (int stage = 0; stage < stages; ++stage) rounds_.push_back({index, stage});
+    for (int stage = 0; stage < stages; ++stage)
+      add_round({index, stage, stage == 0 ? phase.meeting : 1});
     introduce_twins(phase.teams);
+  }
+}
+
+void Schedule::add_round(const Round& round) {
+  rounds_.push_back(round);
+  for (int team = 0; team < teams(); ++team) {
+    Team& own = teams_[team];
+    for (const auto& op : phases_[round.phase].teams[team]) {
+      if (round.stage < op->stages()) own.by_round.push_back(op.get());
+    }
+    own.starts.push_back(static_cast<int>(own.by_round.size()));
   }
 }
 
 int Schedule::tasks(int team, int round) const {
   int total = 0;
-  for (const auto& op : ops_in(team, round)) total += tasks_of(*op, rounds_[round].stage);
+  for (const Op* op : ops_in(team, round)) total += op->tasks(rounds_[round].stage);
   return total;
 }
 
 int Schedule::meeting_before(int team, int round) const {
-  const auto [phase, stage] = rounds_[round];
-  for (const auto& op : ops_in(team, round)) {
-    if (stage < op->stages() && op->meets(stage)) return teams();
-  }
-  return stage == 0 ? phases_[phase].meeting : 1;
+  const auto meets = [&](const Op* op) { return op->meets(rounds_[round].stage); };
+  return teams() > 1 && std::ranges::any_of(ops_in(team, round), meets) ? teams()
+                                                                        : rounds_[round].meeting;
 }
 
-// Whether all but the longest task take about as long as a barrier, a microsecond or two.
+// Whether all but the longest task take about as long as a barrier: a microsecond or two among 16
+// workers, and less among fewer.
 bool Schedule::is_brief(const Step& step, int team, const Cursor& cursor) const {
   constexpr int kMaxTasks = 8;
-  constexpr double kMaxBytes = 24 << 10;
   constexpr double kMacsPerByte = 4;
   if (cursor.tasks == 1 || cursor.tasks > kMaxTasks) return cursor.tasks == 1;
+  const double max_bytes = 1536.0 * std::min(workers(team), 16);
   double total = 0;
   double longest = 0;
   for (int task = 0; task < cursor.tasks; ++task) {
@@ -71,8 +84,9 @@ bool Schedule::is_brief(const Step& step, int team, const Cursor& cursor) const 
                         (cost.int8_macs + cost.int16_macs + cost.float_macs) / kMacsPerByte;
     total += size;
     longest = std::max(longest, size);
+    if (total - longest > max_bytes) return false;
   }
-  return total - longest <= kMaxBytes;
+  return true;
 }
 
 }  // namespace runtime

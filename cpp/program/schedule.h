@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,7 @@ class Schedule {
   struct Round {
     int phase;
     int stage;
+    int meeting;  // the phase's, before its first stage
   };
 
   // Where a team is.
@@ -35,13 +37,14 @@ class Schedule {
     int tasks = 0;
   };
 
-  Schedule(std::vector<Phase> phases, int teams);
+  Schedule(std::vector<Phase> phases, const std::vector<int>& team_sizes);
 
-  int teams() const { return static_cast<int>(ops_.size()); }
+  int teams() const { return static_cast<int>(teams_.size()); }
+  int workers(int team) const { return teams_[team].workers; }
   int phases() const { return static_cast<int>(phases_.size()); }
   int rounds() const { return static_cast<int>(rounds_.size()); }
   const Round& round(int index) const { return rounds_[index]; }
-  const std::vector<Op*>& ops(int team) const { return ops_[team]; }  // each once
+  const std::vector<Op*>& ops(int team) const { return teams_[team].ops; }  // each once
   int tasks(int team, int round) const;
 
   // Calls `visit(op, stage, task)` with one of a round's tasks, numbered through its ops.
@@ -49,7 +52,7 @@ class Schedule {
   auto with_task(int team, int round, int task, Visit&& visit) const {
     const int stage = rounds_[round].stage;
     auto op = ops_in(team, round).begin();
-    for (int count = 0; task >= (count = tasks_of(**op, stage)); ++op) task -= count;
+    for (int count = 0; task >= (count = (*op)->tasks(stage)); ++op) task -= count;
     return visit(**op, stage, task);
   }
 
@@ -72,14 +75,26 @@ class Schedule {
   }
 
  private:
-  static int tasks_of(const Op& op, int stage) { return stage < op.stages() ? op.tasks(stage) : 0; }
-  const Ops& ops_in(int team, int round) const { return phases_[rounds_[round].phase].teams[team]; }
+  // Weights flush the caches between rounds, and the team waits while its leader looks up the next.
+  // So the rounds' ops lie end to end, where one line holds those of several.
+  struct Team {
+    int workers;
+    std::vector<Op*> ops{};
+    std::vector<Op*> by_round{};
+    std::vector<int> starts{0};
+  };
+
+  std::span<Op* const> ops_in(int team, int round) const {
+    const Team& own = teams_[team];
+    return {own.by_round.data() + own.starts[round], own.by_round.data() + own.starts[round + 1]};
+  }
+  void add_round(const Round& round);
   int meeting_before(int team, int round) const;
   bool is_brief(const Step& step, int team, const Cursor& cursor) const;
 
   std::vector<Phase> phases_;
   std::vector<Round> rounds_;
-  std::vector<std::vector<Op*>> ops_;
+  std::vector<Team> teams_;
 };
 
 }  // namespace runtime

@@ -29,8 +29,8 @@ void WeightsAhead::enter(int round) {
   const bool is_known = round < schedule_->rounds() && schedule_->round(round).stage == 0;
   const int tasks = is_known ? schedule_->tasks(team_, round) : 0;
   round_ = round;
-  task_ = Worker::first_task(tasks, worker_, team_size_);
-  end_task_ = Worker::first_task(tasks, worker_ + 1, team_size_);
+  task_ = Worker::first_task(tasks, worker_, schedule_->workers(team_));
+  end_task_ = Worker::first_task(tasks, worker_ + 1, schedule_->workers(team_));
   read_ = ReadAhead();
 }
 

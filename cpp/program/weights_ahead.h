@@ -11,8 +11,8 @@ namespace runtime {
 // So one that waits fetches the weights of its own tasks in the rounds to come.
 class WeightsAhead {
  public:
-  WeightsAhead(const Schedule& schedule, int team, int worker, int team_size)
-      : schedule_(&schedule), team_(team), worker_(worker), team_size_(team_size) {}
+  WeightsAhead(const Schedule& schedule, int team, int worker)
+      : schedule_(&schedule), team_(team), worker_(worker) {}
 
   // Does a little, at the end of this round. Says whether there is more to do.
   bool step(int ending);
@@ -23,7 +23,6 @@ class WeightsAhead {
   const Schedule* schedule_;
   int team_;
   int worker_;
-  int team_size_;
   int round_ = -1;
   int task_ = 0;
   int end_task_ = 0;

@@ -44,8 +44,8 @@ TEST(WeightsAheadTest, FetchesAWorkersOwnComingTasksUntilItsCacheIsFull) {
     const auto name = static_cast<int>(phases.size());
     phases.push_back({{{std::make_shared<Noting>(name, stages, kib << 10, asked)}}});
   }
-  const Schedule schedule(phases, 1);
-  WeightsAhead ahead(schedule, 0, 1, 2);
+  const Schedule schedule(phases, {2});
+  WeightsAhead ahead(schedule, 0, 1);
   const auto wait_after = [&](int round) {
     while (ahead.step(round)) {
     }
