@@ -87,12 +87,14 @@ struct HeldQueue {
 };
 
 void bind_queue(py::module_& module) {
-  using Rows = ActivationsPtr;
   // A converted array would be a copy, which the sender never sees.
   const auto shared = [](const char* name) { return py::arg(name).noconvert(); };
   py::class_<ExpertShard>(module, "ExpertShard")
-      .def(py::init<int, std::shared_ptr<Experts>, std::shared_ptr<Op>, Rows, Rows, Rows>(),
-           "team"_a, "experts"_a, "op"_a, "input"_a, "routes"_a, "output"_a);
+      .def(py::init([](int team, std::shared_ptr<Experts> experts,
+                       const std::optional<std::shared_ptr<LateExperts>>& late) {
+             return ExpertShard{team, std::move(experts), late.value_or(nullptr)};
+           }),
+           "team"_a, "experts"_a, "late"_a = py::none());
   py::class_<HeldQueue>(module, "ExpertQueue")
       .def(py::init<std::shared_ptr<Pool>, std::vector<std::shared_ptr<Arena>>,
                     std::vector<ExpertQueue::Layer>, Array<int32_t>, Array<int32_t>, Array<float>,
@@ -116,7 +118,7 @@ void bind_hybrid(py::module_& module) {
   module.def("codebook_words", codebook_words, "codebook"_a);
   module.def("unpack", unpack, "kernels"_a, "format"_a, "columns"_a, "skipped"_a, "codebook"_a,
              "packed"_a);
-  module.attr("MAX_GUESSES") = Guesses::kMost;
+  module.attr("MAX_GUESSES") = ExpertGuesses::kMost;
   bind_queue(module);
 }
 

@@ -26,13 +26,13 @@ void receive(const ExpertShard& shard, const Mailbox& mailbox, int row) {
     target.store(row, 0, &source[static_cast<size_t>(row) * target.width()], target.width());
     target.finish_row(row);
   };
-  store(*shard.input, mailbox.inputs);
-  store(*shard.routes, mailbox.routes);
+  store(shard.experts->routed().input(), mailbox.inputs);
+  store(shard.experts->routed().routes(), mailbox.routes);
 }
 
 // Whether the worker that finds the rows also runs the op's first stage, which groups them.
 bool starts_alone(const ExpertShard& shard, int rows) {
-  return rows <= kMaxRowsAlone && shard.op->tasks(0) == 1;
+  return rows <= kMaxRowsAlone && shard.op().tasks(0) == 1;
 }
 
 }  // namespace
@@ -47,15 +47,16 @@ ExpertQueue::ExpertQueue(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr
               std::ranges::count(arenas_, nullptr) == 0,
           "a queue needs an arena for each team");
   require(!mailbox_.posted.empty() && !mailbox_.answered.empty(), "a mailbox needs its flags");
-  require(mailbox_.guesses.size() >= layers_.size() * Guesses::kMost,
+  require(mailbox_.guesses.size() >= layers_.size() * ExpertGuesses::kMost,
           "a mailbox needs guesses for each layer");
   size_t scratch_bytes = 0;
   for (const Layer& layer : layers_) {
     require(!layer.empty(), "a layer needs a shard");
     for (const ExpertShard& shard : layer) {
       check(shard);
-      require_rows(shard.output, layer.front().output->width());
-      scratch_bytes = std::max(scratch_bytes, shard.op->scratch_bytes());
+      require(shard.output().width() == layer.front().output().width(),
+              "a layer's shards differ in width");
+      scratch_bytes = std::max(scratch_bytes, shard.op().scratch_bytes());
     }
   }
   for (int team = 0; team < pool_->teams(); ++team) {
@@ -65,17 +66,17 @@ ExpertQueue::ExpertQueue(std::shared_ptr<Pool> pool, std::vector<std::shared_ptr
 }
 
 void ExpertQueue::check(const ExpertShard& shard) const {
-  require(shard.experts && shard.op && shard.team >= 0 && shard.team < pool_->teams(),
+  require(shard.experts && shard.team >= 0 && shard.team < pool_->teams(),
           "a shard needs an op and a team");
   const size_t capacity = mailbox_.posted.size();
-  const auto require_fit = [&](const ActivationsPtr& rows, size_t floats) {
-    require(rows && rows->row_set() == RowSet::kOutputs && rows->width() * capacity <= floats &&
-                std::cmp_greater_equal(rows->capacity(), capacity),
+  const auto require_fit = [&](const Activations& rows, size_t floats) {
+    require(rows.row_set() == RowSet::kOutputs && rows.width() * capacity <= floats &&
+                std::cmp_greater_equal(rows.capacity(), capacity),
             "a shard's rows do not match the mailbox");
   };
-  require_fit(shard.input, mailbox_.inputs.size());
-  require_fit(shard.routes, mailbox_.routes.size());
-  require_fit(shard.output, mailbox_.results.size());
+  require_fit(shard.experts->routed().input(), mailbox_.inputs.size());
+  require_fit(shard.experts->routed().routes(), mailbox_.routes.size());
+  require_fit(shard.output(), mailbox_.results.size());
 }
 
 int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<double> patience) {
@@ -87,7 +88,7 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
   const Step step(batch_with_outputs(rows), {});
   for (int index = first; index < stop; ++index) {
     for (const ExpertShard& shard : layers_[index])
-      shard.op->prepare(step, pool_->team_size(shard.team));
+      shard.op().prepare(step, pool_->team_size(shard.team));
   }
   if (first == stop) return stop;
 
@@ -95,7 +96,7 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
   std::atomic<int> verdict = first;
   Clock::time_point start;
   pool_->run([&](Worker& worker) {
-    Guesses guesses = guessed_reads(first, stop, worker);
+    ExpertGuesses guesses = guessed_reads(first, stop, worker);
     const auto read_ahead = [&] { return guesses.read_ahead(); };
     // For one worker of each team, while the others wait at the barrier that they are at anyway.
     const auto open = [&](int index) {
@@ -108,7 +109,7 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
       for (const ExpertShard& shard : layers_[ticket - 1]) {
         if (shard.team != worker.team() || !starts_alone(shard, rows)) continue;
         for (int row = 0; row < rows; ++row) receive(shard, mailbox_, row);
-        shard.op->run(step, 0, 0, scratch_[worker.team()][worker.index()]);
+        shard.op().run(step, 0, 0, scratch_[worker.team()][worker.index()]);
       }
     };
     worker.wait_for_team([&] { open(first); }, read_ahead);
@@ -119,7 +120,7 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
         if (shard.team == worker.team()) compute(shard, step, rows, worker, guesses);
       }
       if (pool_->teams() > 1) worker.wait_for_all_teams();
-      const int pieces = ceil_div(layer.front().output->width(), kColumnsPerSum);
+      const int pieces = ceil_div(layer.front().output().width(), kColumnsPerSum);
       worker.share(
           worker.team() == 0 ? rows * pieces : 0,
           [&](int task) { add_shards(layer, task / pieces, task % pieces * kColumnsPerSum); },
@@ -137,16 +138,16 @@ int ExpertQueue::serve(int first, int stop, int rows, std::chrono::duration<doub
 }
 
 // For the team's first shard. Workers that share cores have no caches of their own.
-Guesses ExpertQueue::guessed_reads(int index, int stop, const Worker& worker) const {
+ExpertGuesses ExpertQueue::guessed_reads(int index, int stop, const Worker& worker) const {
   if (index == stop || !pool_->spins()) return {};
   const auto shard = std::ranges::find(layers_[index], worker.team(), &ExpertShard::team);
   if (shard == layers_[index].end()) return {};
-  return {mailbox_.guesses.subspan(index * Guesses::kMost, Guesses::kMost), *shard->experts,
-          worker.index()};
+  return {mailbox_.guesses.subspan(index * ExpertGuesses::kMost, ExpertGuesses::kMost),
+          shard->experts->few_choices(), worker.index()};
 }
 
 bool ExpertQueue::await_rows(int ticket, int rows, std::chrono::duration<double> patience,
-                             Guesses& guesses) const {
+                             ExpertGuesses& guesses) const {
   const auto start = Clock::now();
   for (int32_t& flag : mailbox_.posted.first(rows)) {
     while (std::atomic_ref(flag).load(std::memory_order_acquire) != ticket) {
@@ -160,27 +161,27 @@ bool ExpertQueue::await_rows(int ticket, int rows, std::chrono::duration<double>
 }
 
 void ExpertQueue::compute(const ExpertShard& shard, const Step& step, int rows, Worker& worker,
-                          Guesses& next) const {
+                          ExpertGuesses& next) const {
   const bool has_started = starts_alone(shard, rows);
   if (!has_started) worker.share(rows, [&](int row) { receive(shard, mailbox_, row); });
   uint8_t* scratch = scratch_[worker.team()][worker.index()];
-  for (int stage = has_started ? 1 : 0; stage < shard.op->stages(); ++stage) {
-    const int tasks = shard.op->tasks(stage);
+  for (int stage = has_started ? 1 : 0; stage < shard.op().stages(); ++stage) {
+    const int tasks = shard.op().tasks(stage);
     if (tasks == 0) continue;
     worker.share(
-        tasks, [&](int task) { shard.op->run(step, stage, task, scratch); }, [] {},
+        tasks, [&](int task) { shard.op().run(step, stage, task, scratch); }, [] {},
         [&] { return next.read_ahead(); });
   }
 }
 
 // In their order.
 void ExpertQueue::add_shards(const Layer& layer, int row, int column) const {
-  const Kernels& kernels = layer.front().output->kernels();
-  const int width = layer.front().output->width();
+  const Kernels& kernels = layer.front().output().kernels();
+  const int width = layer.front().output().width();
   float* sum = &mailbox_.results[static_cast<size_t>(row) * width + column];
   for (const ExpertShard& shard : layer) {
     const auto apply = &shard == layer.data() ? kernels.scale : kernels.add_scaled;
-    apply(shard.output->floats(row) + column, 1, std::min(kColumnsPerSum, width - column), sum);
+    apply(shard.output().floats(row) + column, 1, std::min(kColumnsPerSum, width - column), sum);
   }
 }
 

@@ -9,8 +9,9 @@
 
 #include "ops/activations.h"
 #include "ops/feed_forward/experts.h"
+#include "ops/feed_forward/late_experts.h"
 #include "ops/op.h"
-#include "program/guesses.h"
+#include "program/expert_guesses.h"
 #include "threads/arena.h"
 #include "threads/pool.h"
 
@@ -25,17 +26,17 @@ struct Mailbox {
   std::span<const float> inputs;  // [capacity][width]
   std::span<const float> routes;  // [capacity][2 * top_k], as Route writes them
   std::span<float> results;       // [capacity][width]
-  std::span<int32_t> guesses;     // [layer][Guesses::kMost]
+  std::span<int32_t> guesses;     // [layer][ExpertGuesses::kMost]
 };
 
-// One shard of a layer's experts, and the rows that its op reads and writes.
+// One shard of a layer's experts.
 struct ExpertShard {
   int team;
   std::shared_ptr<Experts> experts;
-  std::shared_ptr<Op> op;  // those, or what waits for them to be loaded
-  ActivationsPtr input;
-  ActivationsPtr routes;
-  ActivationsPtr output;
+  std::shared_ptr<LateExperts> late{};  // of those, if some may not be in memory
+
+  Op& op() const { return late ? static_cast<Op&>(*late) : *experts; }
+  const Activations& output() const { return experts->routed().output(); }
 };
 
 // Runs layers of experts as their inputs arrive in a mailbox. The sender calls nothing, so it can
@@ -57,11 +58,11 @@ class ExpertQueue {
 
  private:
   void check(const ExpertShard& shard) const;
-  Guesses guessed_reads(int index, int stop, const Worker& worker) const;
+  ExpertGuesses guessed_reads(int index, int stop, const Worker& worker) const;
   bool await_rows(int ticket, int rows, std::chrono::duration<double> patience,
-                  Guesses& guesses) const;
+                  ExpertGuesses& guesses) const;
   void compute(const ExpertShard& shard, const Step& step, int rows, Worker& worker,
-               Guesses& next) const;
+               ExpertGuesses& next) const;
   void add_shards(const Layer& layer, int row, int column) const;
 
   std::shared_ptr<Pool> pool_;

@@ -396,7 +396,7 @@ class RoundForecast:
     def work(self) -> float:
         ...
 class ExpertShard:
-    def __init__(self, team: int, experts: Experts, op: Op, input: Activations, routes: Activations, output: Activations) -> None:
+    def __init__(self, team: int, experts: Experts, late: LateExperts | None = None) -> None:
         ...
 class ExpertQueue:
     def __init__(self, pool: Pool, arenas: collections.abc.Sequence[Arena], layers: collections.abc.Sequence[collections.abc.Sequence[ExpertShard]], posted: numpy.typing.NDArray[numpy.int32], answered: numpy.typing.NDArray[numpy.int32], inputs: numpy.typing.NDArray[numpy.float32], routes: numpy.typing.NDArray[numpy.float32], results: numpy.typing.NDArray[numpy.float32], guesses: numpy.typing.NDArray[numpy.int32]) -> None:

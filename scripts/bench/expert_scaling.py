@@ -49,7 +49,7 @@ class Layer:
         x, hidden = rows(1, self.width, coded), rows(CHUNK * self.top_k, inner, coded)
         routes, output = rows(1, 2 * self.top_k, Encoding.F32), rows(1, self.width, Encoding.F32)
         self.op = _native.Experts(x, routes, gate, up, down, hidden, output)
-        self.shard = _native.ExpertShard(0, self.op, self.op, x, routes, output)
+        self.shard = _native.ExpertShard(0, self.op)
 
     def predict(self, workers: int, rates: Rates) -> float:
         rounds = forecast([_native.Phase([[self.op]])], [workers], rates, 1, 0, 1)

@@ -1,55 +1,104 @@
-// The experts of a step with few choices. Both halves are one stage, whose workers follow a Flow,
-// and another stage adds the choices' products.
+#include "ops/feed_forward/few_choices.h"
+
 #include <algorithm>
 #include <thread>
 
-#include "ops/feed_forward/experts.h"
-
 namespace runtime {
+namespace {
+
+using enum RoutedExperts::Stage;
+using Group = RoutedExperts::Group;
+
+// With more, stages are so long that the waits between them do not count.
+constexpr int kMaxChoices = 128;
+
+Flow::Extent extent_of(const Projection& projection) {
+  return {projection.weight().panels(), projection.weight().layout().panel_bytes};
+}
+
+}  // namespace
+
+FewChoices::FewChoices(const RoutedExperts& experts)
+    : experts_(&experts),
+      flow_(
+          {experts.gated().gate().weight().panels(), experts.gated().panel_bytes()},
+          experts.shared() != nullptr ? extent_of(experts.shared()->projection()) : Flow::Extent{},
+          extent_of(experts.down())) {
+  guesses_.reserve(experts.top_k());
+  guessed_groups_.reserve(experts.top_k());
+}
+
+void FewChoices::prepare(int workers) {
+  workers_ = workers;
+  flow_.prepare(std::min(experts_->rows() * experts_->top_k(), kMaxChoices), workers);
+  guesses_.clear();
+}
+
+ReadAhead FewChoices::likely_reads(std::span<const int> guesses, int worker, int turn) const {
+  const Flow::Piece piece = flow_.dealt(worker, turn);
+  if (piece.group >= std::min(experts_->top_k(), static_cast<int>(guesses.size())))
+    return ReadAhead();
+  const int expert = guesses[piece.group];
+  const bool exists = expert >= 0 && expert < experts_->count();
+  return exists ? experts_->gated().weights({expert, piece.first, piece.count}) : ReadAhead();
+}
+
+void FewChoices::expect(std::span<const int> guesses) {
+  guesses_.assign(guesses.begin(),
+                  guesses.begin() + std::min<size_t>(guesses.size(), experts_->top_k()));
+}
+
+bool FewChoices::start() {
+  if (experts_->rows() * experts_->top_k() > kMaxChoices ||
+      experts_->typical_rows() > Tiling::kStreamingRows)
+    return false;
+  products_ = room_for_products();
+  if (products_ == nullptr) return false;
+  const std::vector<Group>& groups = experts_->groups();
+  guessed_groups_.clear();
+  for (const int expert : guesses_) {
+    const auto found = std::ranges::find(groups, expert, &Group::expert);
+    const auto group = static_cast<int>(found - groups.begin());
+    const bool is_new = found != groups.end() && std::ranges::count(guessed_groups_, group) == 0;
+    guessed_groups_.push_back(is_new ? group : -1);
+  }
+  flow_.reset(static_cast<int>(groups.size()), guessed_groups_);
+  return true;
+}
 
 // They go to the hidden rows that the step leaves unused.
-float* Experts::room_for_products() const {
-  const Activations& hidden = gated_.output();
-  if (choices_ >= hidden.capacity()) return nullptr;
+float* FewChoices::room_for_products() const {
+  const Activations& hidden = experts_->hidden();
+  const int choices = experts_->choices();
+  if (choices >= hidden.capacity()) return nullptr;
   const std::span<uint8_t> room =
-      hidden.bytes(down_.encoding(), choices_, hidden.capacity() - choices_);
-  const bool fits = choices_ * output_->float_stride() * sizeof(float) <= room.size();
+      hidden.bytes(experts_->down().encoding(), choices, hidden.capacity() - choices);
+  const bool fits = choices * experts_->output().float_stride() * sizeof(float) <= room.size();
   return fits ? reinterpret_cast<float*>(room.data()) : nullptr;
 }
 
-void Experts::expect(std::span<const int> guesses) {
-  guesses_.assign(guesses.begin(), guesses.begin() + std::min<size_t>(guesses.size(), top_k_));
+int FewChoices::tasks(int stage) const {
+  if (stage == kDown) return ceil_div(experts_->down().weight().panels(), panels_in_a_sum());
+  return stage == kGateUp && (experts_->shared() != nullptr || experts_->choices() > 0) ? workers_
+                                                                                        : 0;
 }
 
-ReadAhead Experts::likely_reads(std::span<const int> guesses, int worker, int turn) const {
-  const Flow::Piece piece = flow_.dealt(worker, turn);
-  if (piece.group >= std::min<int>(top_k_, static_cast<int>(guesses.size()))) return ReadAhead();
-  const int expert = guesses[piece.group];
-  const bool exists = expert >= 0 && std::cmp_less(expert, cursors_.size());
-  return exists ? gated_.weights({expert, piece.first, piece.count}) : ReadAhead();
-}
-
-void Experts::start_flow() {
-  guessed_groups_.clear();
-  for (const int expert : guesses_) {
-    const auto found = std::ranges::find(groups_, expert, &Group::expert);
-    const auto group = static_cast<int>(found - groups_.begin());
-    const bool is_new = found != groups_.end() && std::ranges::count(guessed_groups_, group) == 0;
-    guessed_groups_.push_back(is_new ? group : -1);
-  }
-  flow_.reset(static_cast<int>(groups_.size()), guessed_groups_);
+void FewChoices::run(int stage, int task, uint8_t* scratch) {
+  stage == kGateUp ? follow_flow(task, scratch) : add_products(summed_panels(task));
 }
 
 // A worker claims its next piece early, so that it is fetched during the end of this one.
-void Experts::follow_flow(int worker, uint8_t* scratch) {
+void FewChoices::follow_flow(int worker, uint8_t* scratch) {
   const auto panels_of = [&](const Flow::Piece& piece) {
     const PanelRange panels{0, piece.first, piece.count};
     if (piece.kind == Flow::Kind::kShared) return panels;
-    return of_expert(groups_[piece.group].expert, panels, scratch);
+    return experts_->of_expert(experts_->groups()[piece.group].expert, panels, scratch);
   };
   const auto start_of = [&](const Flow::Piece& piece) {
-    if (piece.kind == Flow::Kind::kShared) return shared_->projection().start_of(panels_of(piece));
-    return (piece.kind == Flow::Kind::kDown ? down_ : gated_.gate()).start_of(panels_of(piece));
+    if (piece.kind == Flow::Kind::kShared)
+      return experts_->shared()->projection().start_of(panels_of(piece));
+    return (piece.kind == Flow::Kind::kDown ? experts_->down() : experts_->gated().gate())
+        .start_of(panels_of(piece));
   };
   Flow::Reader reader(flow_, worker);
   for (Flow::Piece piece = reader.next(), next; piece.count > 0; piece = next) {
@@ -58,56 +107,64 @@ void Experts::follow_flow(int worker, uint8_t* scratch) {
   }
 }
 
-void Experts::multiply_piece(const Flow::Piece& piece, const PanelRange& panels, uint8_t* scratch,
-                             const uint8_t* upcoming) {
-  const ptrdiff_t stride = output_->float_stride();
+void FewChoices::multiply_piece(const Flow::Piece& piece, const PanelRange& panels,
+                                uint8_t* scratch, const uint8_t* upcoming) {
+  const Activations& output = experts_->output();
+  const ptrdiff_t stride = output.float_stride();
   const int column = piece.first * kPanelRows;
-  if (shared_ && piece.kind == Flow::Kind::kShared) {
-    shared_->apply(panels, 0, rows_, output_->floats(0) + column, stride, scratch, upcoming);
+  if (piece.kind == Flow::Kind::kShared) {
+    experts_->shared()->apply(panels, 0, experts_->rows(), output.floats(0) + column, stride,
+                              scratch, upcoming);
     return;
   }
-  const Group& group = groups_[piece.group];
-  const Activations& hidden = gated_.output();
+  const Group& group = experts_->groups()[piece.group];
   if (piece.kind == Flow::Kind::kGateUp) {
-    gate_up(group, panels, scratch, upcoming);
+    experts_->gate_up(group, panels, scratch, upcoming);
     flow_.end(piece, [&] {
-      for (int row = 0; row < group.count; ++row) hidden.finish_row(group.first + row);
+      for (int row = 0; row < group.count; ++row) experts_->hidden().finish_row(group.first + row);
     });
     return;
   }
-  ReadAhead ahead(down_.memory_of(panels));
+  ReadAhead ahead(experts_->down().memory_of(panels));
   while (!flow_.is_ready(piece.group)) {
     if (!ahead.step()) std::this_thread::yield();
   }
-  down_.apply(panels, {hidden.rows(down_.encoding()) + group.first, group.count},
-              products_ + group.first * stride + column, stride, scratch, upcoming);
+  experts_->down().apply(panels, experts_->hidden_rows(group),
+                         products_ + group.first * stride + column, stride, scratch, upcoming);
 }
 
-int Experts::summed_panels() const {
+int FewChoices::panels_in_a_sum() const {
   constexpr int kMinPanels = 8;
-  return std::max(kMinPanels, ceil_div(down_.weight().panels(), workers_));
+  return std::max(kMinPanels, ceil_div(experts_->down().weight().panels(), workers_));
+}
+
+PanelRange FewChoices::summed_panels(int task) const {
+  const int first = task * panels_in_a_sum();
+  return {0, first, std::min(panels_in_a_sum(), experts_->down().weight().panels() - first)};
 }
 
 // In the order of the experts' numbers, as with many choices.
-void Experts::add_products(const PanelRange& panels) const {
-  const int column = panels.first * kPanelRows;
-  const int count = panels.count * kPanelRows;
-  for (int row = 0; !shared_ && row < rows_; ++row)
-    std::fill_n(output_->floats(row) + column, count, 0.0F);
-  for (int slot = 0; slot < choices_; ++slot) {
-    output_->kernels().add_scaled(products_ + slot * output_->float_stride() + column,
-                                  weights_[slot], count, output_->floats(tokens_[slot]) + column);
-  }
+void FewChoices::add_products(const PanelRange& panels) const {
+  if (experts_->shared() == nullptr) experts_->clear_output(panels);
+  const float* product = products_ + ptrdiff_t{panels.first} * kPanelRows;
+  for (int slot = 0; slot < experts_->choices(); ++slot)
+    experts_->add_choice(slot, product + slot * experts_->output().float_stride(), panels);
 }
 
 // The queue is taken to divide evenly.
-Cost Experts::flow_cost() const {
-  const int panels = down_.weight().panels();
-  Cost total{.shared_bytes = 1.0 * sizeof(float) * choices_ * panels * kPanelRows};
-  if (shared_) total += shared_->projection().cost(panels, rows_);
-  for (const Group& group : groups_) {
-    total += gated_.cost(gated_.gate().weight().panels(), group.count);
-    total += down_.cost(panels, group.count);
+Cost FewChoices::cost(int stage, int task) const {
+  const int rows = experts_->rows();
+  const int choices = experts_->choices();
+  if (stage == kDown)
+    return Cost::of_floats((rows + choices) * summed_panels(task).count * kPanelRows);
+  const GatedProjection& gated = experts_->gated();
+  const int panels = experts_->down().weight().panels();
+  Cost total{.shared_bytes = 1.0 * sizeof(float) * choices * panels * kPanelRows};
+  if (const LinearTerm* shared = experts_->shared())
+    total += shared->projection().cost(panels, rows);
+  for (const Group& group : experts_->groups()) {
+    total += gated.cost(gated.gate().weight().panels(), group.count);
+    total += experts_->down().cost(panels, group.count);
   }
   return total * (1.0 / workers_);
 }

@@ -34,7 +34,7 @@ int LateExperts::tasks(int stage) const {
 
 void LateExperts::run(const Step& step, int stage, int task, uint8_t* scratch) {
   if (stage == kGroup) {
-    if (asks_) std::tie(late_, borrowed_) = supply_->request(experts_->rows());
+    if (asks_) std::tie(late_, borrowed_) = supply_->request(experts_->routed().rows());
     experts_->arrange(borrowed_, !late_.empty());
     std::ranges::sort(late_);
     experts_->run(step, kGroup, 0, scratch);
@@ -47,7 +47,7 @@ void LateExperts::run(const Step& step, int stage, int task, uint8_t* scratch) {
   } else if (stage == kAwait) {
     has_waited_.wait(false);
   } else if (stage <= kArrived && !late_.empty() && !regrouped_) {
-    experts_->gate_up(task, scratch, late_, stage == kArrived);
+    experts_->many_choices().gate_up(task, scratch, late_, stage == kArrived);
   } else {
     experts_->run(step, own_stage(stage), task, scratch);
   }

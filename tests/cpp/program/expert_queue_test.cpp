@@ -46,7 +46,7 @@ class Exchange {
   }
   void guess(int layer, const std::vector<int>& words) {
     for (size_t rank = 0; rank < words.size(); ++rank)
-      std::atomic_ref(guesses_[layer * Guesses::kMost + rank]).store(words[rank]);
+      std::atomic_ref(guesses_[layer * ExpertGuesses::kMost + rank]).store(words[rank]);
   }
   bool has_answer(int layer) {
     return std::atomic_ref(answered_[0]).load(std::memory_order_acquire) > layer;
@@ -92,16 +92,9 @@ class Exchange {
     weights_[layer].push_back(
         {stack(kInner, kWidth), stack(kInner, kWidth), stack(kWidth, kInner)});
     const auto& [gate, up, down] = weights_[layer].back();
-    ExpertShard shard{team,
-                      nullptr,
-                      nullptr,
-                      rows(kCapacity, kWidth),
-                      rows(kCapacity, 2 * kUsed),
-                      rows(kCapacity, kWidth)};
-    shard.op = shard.experts =
-        std::make_shared<Experts>(shard.input, shard.routes, gate.matrix, up.matrix, down.matrix,
-                                  rows(kHiddenRows, kInner), shard.output);
-    return shard;
+    return {team, std::make_shared<Experts>(rows(kCapacity, kWidth), rows(kCapacity, 2 * kUsed),
+                                            gate.matrix, up.matrix, down.matrix,
+                                            rows(kHiddenRows, kInner), rows(kCapacity, kWidth))};
   }
 
   Rig rig_;
@@ -113,7 +106,7 @@ class Exchange {
   std::vector<float> inputs_ = std::vector<float>(size_t{kCapacity} * kWidth);
   std::vector<float> routes_ = std::vector<float>(size_t{kCapacity} * 2 * kUsed);
   std::vector<float> results_ = std::vector<float>(size_t{kCapacity} * kWidth, NAN);
-  std::vector<int32_t> guesses_ = std::vector<int32_t>(kLayers * Guesses::kMost);
+  std::vector<int32_t> guesses_ = std::vector<int32_t>(kLayers * ExpertGuesses::kMost);
 };
 
 // Three products in a row, the last of a hidden row that may nearly cancel.

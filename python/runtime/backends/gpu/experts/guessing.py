@@ -19,7 +19,7 @@ _MAX_ROWS = 8  # with more, what can be fetched ahead is a small part of the who
 _MAX_RESIDENT = 0.75
 
 
-class Guesser:
+class ExpertGuesser:
     def __init__(
         self,
         plan: HybridPlan,

@@ -78,8 +78,8 @@ class HostExperts:
                 x, routes, matrices[0], matrices[-2], matrices[-1], hidden, output, extras
             )
             on_outputs = plan.spec.experts_on_outputs[number]
-            asking = self.late and self.late.wrap(op, parts, number, on_outputs, routes, x)
-            return _native.ExpertShard(team, op, asking or op, x, routes, output)
+            late = self.late.wrap(op, parts, number, on_outputs, routes, x) if self.late else None
+            return _native.ExpertShard(team, op, late)
 
         tune(store.pool, plan.host.teams, plan.host_bytes)
         layers = []

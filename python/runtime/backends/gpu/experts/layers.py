@@ -19,7 +19,7 @@ from torch import Tensor
 from runtime.backends.gpu.device import Device
 from runtime.backends.gpu.dispatch.products import Products
 from runtime.backends.gpu.experts.balance import PROBE_ROWS
-from runtime.backends.gpu.experts.guessing import Guesser
+from runtime.backends.gpu.experts.guessing import ExpertGuesser
 from runtime.backends.gpu.experts.host import HostExperts
 from runtime.backends.gpu.experts.residency import Residency
 from runtime.backends.gpu.experts.streaming import Streamer
@@ -55,7 +55,7 @@ class Experts:
         self.host = host = None if plan.is_whole else HostExperts(plan, device, packer)
         self.residency = Residency(plan, device, arena, room, packer, host, counts_file)
         self._streamer = host and Streamer(plan, device, room, host, self.residency)
-        self._guesser = host and Guesser(plan, device, products, self.residency, host.mailbox)
+        self._guesser = host and ExpertGuesser(plan, device, products, self.residency, host.mailbox)
         self._lengths = arena.take(max(plan.counts), dtype=torch.int32)
         self._on_device = plan.resident  # in this step, the residency indices below these
         self.streamed_share: float | None = None  # overrules the balance

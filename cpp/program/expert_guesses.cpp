@@ -1,10 +1,10 @@
-#include "program/guesses.h"
+#include "program/expert_guesses.h"
 
 #include <atomic>
 
 namespace runtime {
 
-bool Guesses::read_ahead() {
+bool ExpertGuesses::read_ahead() {
   if (reads_.step()) return true;
   if (experts_ == nullptr) return false;
   const std::span<const int> guessed = look();
@@ -15,11 +15,11 @@ bool Guesses::read_ahead() {
   return has_more;
 }
 
-void Guesses::hand_over() {
+void ExpertGuesses::hand_over() {
   if (experts_ != nullptr) experts_->expect(look());
 }
 
-std::span<const int> Guesses::look() {
+std::span<const int> ExpertGuesses::look() {
   size_t count = 0;
   for (; count < kMost; ++count) {
     const int32_t word = std::atomic_ref(words_[count]).load(std::memory_order_relaxed);
@@ -30,7 +30,7 @@ std::span<const int> Guesses::look() {
 }
 
 // They follow the rows of the layer before, which ends at once if the sender has all its experts.
-bool Guesses::may_yet_come() {
+bool ExpertGuesses::may_yet_come() {
   constexpr std::chrono::microseconds kPatience(50);
   const auto now = std::chrono::steady_clock::now();
   if (first_look_ == decltype(now){}) first_look_ = now;

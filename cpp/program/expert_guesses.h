@@ -6,21 +6,21 @@
 #include <span>
 
 #include "base/read_ahead.h"
-#include "ops/feed_forward/experts.h"
+#include "ops/feed_forward/few_choices.h"
 
 namespace runtime {
 
 // One worker's use of the sender's guesses at a layer's experts. Host memory would be idle while
 // the sender attends, so the worker fetches meanwhile what it would read first. No result depends
 // on a guess.
-class Guesses {
+class ExpertGuesses {
  public:
   // Words for a layer, the likeliest first. Each is 0 until the sender writes it, once in a step:
   // an expert plus one, or else below 0.
   static constexpr size_t kMost = 16;
 
-  Guesses() = default;
-  Guesses(std::span<int32_t> words, Experts& experts, int worker)
+  ExpertGuesses() = default;
+  ExpertGuesses(std::span<int32_t> words, FewChoices& experts, int worker)
       : words_(words), experts_(&experts), worker_(worker) {}
 
   // Does a little, and says whether there is more to do.
@@ -33,7 +33,7 @@ class Guesses {
   bool may_yet_come();
 
   std::span<int32_t> words_;
-  Experts* experts_ = nullptr;
+  FewChoices* experts_ = nullptr;
   int worker_ = 0;
   int turn_ = 0;
   std::array<int, kMost> guessed_{};
