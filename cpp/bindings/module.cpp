@@ -146,7 +146,8 @@ void bind_weights(py::module_& module) {
              return allocate_matrix(arena, find_format(format.name),
                                     {count, rows, columns, skipped}, codebook.value_or(nullptr));
            }),
-           "arena"_a, "format"_a, "count"_a, "rows"_a, "columns"_a, "skipped"_a, "codebook"_a);
+           "arena"_a, "format"_a, "count"_a, "rows"_a, "columns"_a, "skipped"_a, "codebook"_a)
+      .def("halve", &Matrix::halve, WithoutGil());
   module.def("probe", probe_array, "pool"_a, "team"_a, "kernels"_a, "weight"_a, "rows"_a);
 }
 

@@ -15,6 +15,7 @@ namespace {
 
 ptrdiff_t gap_in(const Matrix& matrix, size_t row_bytes) {
   const size_t least = matrix.source_row_bytes();
+  require(!matrix.layout().is_halved, "a halved matrix takes no more rows");
   require(matrix.format().source_lead_bytes > 0 ? row_bytes >= least : row_bytes == least,
           "the loaded rows have the wrong length");
   return static_cast<ptrdiff_t>(row_bytes - least);

@@ -297,6 +297,7 @@ struct PanelLayout {
   int skipped;  // blocks of the first superblock that lie before the slice
   bool bf16_scales;
   const Codebook* codebook;
+  bool is_halved = false;  // of kF32: the panels are kBf16's, whose inputs stay floats
 };
 
 // A panel's rows as a file stores them.

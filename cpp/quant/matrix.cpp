@@ -1,6 +1,10 @@
 #include "quant/matrix.h"
 
 #include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+#include <span>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -48,6 +52,29 @@ Matrix::Matrix(const Format& format, const MatrixShape& shape, std::shared_ptr<u
 size_t Matrix::source_row_bytes() const {
   const size_t blocks = ceil_div(shape_.skipped_columns + shape_.columns, format_->source_columns);
   return format_->source_lead_bytes + blocks * format_->source_bytes;
+}
+
+bool Matrix::halve() {
+  const bool is_read_otherwise = onednn_ || is_lent() || slot_count_ > 0;
+  if (format_->form != forms::index_of(forms::kF32) || layout_.is_halved || is_read_otherwise)
+    return false;
+  using Plane = std::array<uint32_t, kPanelRows>;
+  const std::span planes(reinterpret_cast<Plane*>(memory_.get()),
+                         count() * stride_ / sizeof(Plane));
+  const auto fits = [](const Plane& plane) {
+    return (std::reduce(plane.begin(), plane.end(), 0U, std::bit_or()) & 0xffff) == 0;
+  };
+  if (!std::ranges::all_of(planes, fits)) return false;
+  for (size_t pair = 0; pair < planes.size() / 2; ++pair) {
+    Plane both;
+    std::ranges::transform(planes[2 * pair], planes[2 * pair + 1], both.begin(),
+                           [](uint32_t even, uint32_t odd) { return even >> 16 | odd; });
+    planes[pair] = both;
+  }
+  layout_.is_halved = true;
+  layout_.panel_bytes /= 2;
+  stride_ /= 2;
+  return true;
 }
 
 void Matrix::use_slots(int count, size_t stride) {

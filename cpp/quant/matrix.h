@@ -55,6 +55,10 @@ class Matrix {
   // `pack_usual` may be null.
   void pack_panel(int index, const StoredPanel& rows, PackUsual pack_usual, uint8_t* target) const;
 
+  // Once it is loaded, and while nothing reads it: if every value is a float with a lower half of
+  // zeros, keeps only the upper halves. Says whether it did.
+  bool halve();
+
   // Says where each matrix's rows lie in a mapped file. Set once, before any is read from there.
   void lend(StoredStack stored) { stored_ = std::move(stored); }
   StoredPanel stored_panel(int matrix, int index) const {

@@ -88,7 +88,10 @@ def random_tensor(name: str, dims: tuple[int, ...], kind: str, seed: int, s: Sha
         return rng.normal(centre, 0.02, dims).astype(np.float32)
     deviation = weight_deviation(name, dims)
     if kind == "F32":
-        return rng.normal(0, deviation, dims).astype(np.float32)
+        floats = rng.normal(0, deviation, dims).astype(np.float32)
+        if "ffn_gate_inp" in name:  # as converted from a checkpoint in BF16
+            floats.view(np.uint32)[...] &= 0xFFFF0000
+        return floats
 
     scale, blocks = random_blocks(kind, deviation)
     count = math.prod(dims) // GGML_TYPES[kind].values

@@ -184,7 +184,15 @@ void add(Kernels& kernels) {
 }  // namespace
 
 void add_plain_matmuls(Kernels& kernels) {
-  add<FloatSteps<forms::kF32>>(kernels);
+  using Whole = FloatSteps<forms::kF32>;
+  using Halved = FloatSteps<forms::kBf16>;
+  kernels.forms[forms::index_of(forms::kF32)] = {
+      Encoding::kF32,
+      [](const Matmul& job) { job.layout->is_halved ? matmul<Halved>(job) : matmul<Whole>(job); },
+      [](const PanelLayout& layout, const uint8_t* panel, int row, float* out) {
+        (layout.is_halved ? dequantize<Halved> : dequantize<Whole>)(layout, panel, row, out);
+      },
+      nullptr};
   add<FloatSteps<forms::kF16>>(kernels);
   add<FloatSteps<forms::kBf16>>(kernels);
   add<FloatSteps<forms::kFp8>>(kernels);

@@ -295,6 +295,28 @@ TEST_P(MatmulTest, TuningChangesNoResult) {
   }
 }
 
+TEST_P(MatmulTest, HalvedFloatsGiveTheSameBits) {
+  const Format& format = find_format("F32");
+  const MatrixShape shape{1, 37, 70, 0};
+  Random random;
+  Bytes source = random_source(format, shape, random);
+  for (size_t at = 0; at < source.size(); at += sizeof(float)) source[at] = source[at + 1] = 0;
+  const auto matrix = packed(format, shape, source);
+  const Table values = dequantized(tier(), *matrix);
+  const Product product(tier(), {matrix, {values}}, random.table(19, shape.columns));
+  const Table one = product.multiply(0, 1);
+  const Table many = product.multiply(0, 19);
+
+  ASSERT_TRUE(matrix->halve());
+  EXPECT_FALSE(matrix->halve());
+  EXPECT_EQ(dequantized(tier(), *matrix), values);
+  EXPECT_EQ(product.multiply(0, 1), one);
+  EXPECT_EQ(product.multiply(0, 19), many);
+
+  source[source.size() - sizeof(float)] = 1;
+  EXPECT_FALSE(packed(format, shape, source)->halve());
+}
+
 TEST_P(MatmulTest, DeterministicKernelsIgnoreTheBatch) {
   for (const Format& format : all_formats()) {
     const Product product =

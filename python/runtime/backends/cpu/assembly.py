@@ -14,6 +14,7 @@ from runtime.backends.cpu.channel_scales import Prober, set_channel_scales
 from runtime.backends.cpu.dispatch import choose_linears
 from runtime.backends.cpu.plan import MemoryPlan
 from runtime.backends.cpu.ports import OpenPorts
+from runtime.backends.cpu.routers import halve_routers
 from runtime.backends.cpu.spec import Buffer, CachePages, Call, States, Task, Vector
 from runtime.graph import Graph
 from runtime.progress import Progress
@@ -119,6 +120,7 @@ def assemble(
     built = Assembly(plan, arenas, matrices, late)
     program = _native.Program(pool, arenas, built.phases)
     store.load([part for part in matrices if not (late and part in late)], progress)
+    halve_routers(graph, matrices)
     prober = Prober(pool, plan.kernels, matrices, graph.context_length)
     scales = set_channel_scales(prober, built.caches, built.expansions)
     _warn_if_denied(pool, arenas)

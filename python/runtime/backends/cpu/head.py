@@ -16,6 +16,7 @@ from runtime.backends.cpu.channel_scales import Prober, set_channel_scales
 from runtime.backends.cpu.page_image import PageImage
 from runtime.backends.cpu.plan import MemoryPlan, Usage, size_text
 from runtime.backends.cpu.ports import OpenPorts
+from runtime.backends.cpu.routers import halve_routers
 from runtime.backends.cpu.shortlist import Shortlist, with_shortlist
 from runtime.backends.cpu.spec import Buffer, CachePages, CpuProgramSpec, Task
 from runtime.errors import ModelError
@@ -97,6 +98,7 @@ class CpuHead:
             for phases in self._steps(spec)
         ]
         store.load([part for part in matrices if part not in lent], progress)
+        halve_routers(plan.graph, matrices)
         prober = Prober(store.pool, plan.kernels, matrices, plan.graph.context_length)
         scales = set_channel_scales(prober, built.caches, built.expansions)
         self._ports = OpenPorts(spec.ports, built.real)
