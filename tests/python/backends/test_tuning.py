@@ -30,12 +30,17 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model", "streams"), [("x86_64 26 2 AMD EPYC", 1), ("x86_64 25 1 AMD EPYC 7763", 4)]
+    ("model", "streaming"),
+    [
+        ("x86_64 26 2 AMD EPYC", (1, 8192)),
+        ("x86_64 25 1 AMD EPYC 7763", (4, 1024)),
+        ("x86_64 25 17 AMD EPYC 9654", (4, 2048)),
+    ],
 )
-def test_a_machine_too_busy_for_a_trial_gets_its_cpus_defaults(model, streams, monkeypatch):
+def test_a_machine_too_busy_for_a_trial_gets_its_cpus_defaults(model, streaming, monkeypatch):
     monkeypatch.setattr(CPU_MODEL, lambda: model)
     crawling = SimpleNamespace(seconds=lambda *run: 3.0)
-    assert kept_or_tried(model, lambda: try_tunings(crawling)).streams == streams
+    assert kept_or_tried(model, lambda: try_tunings(crawling)) == Tuning(*streaming)
 
 
 def test_a_machine_is_tried_once():

@@ -19,7 +19,7 @@ from runtime.backends.common.hardware import node_of, select_kernels
 from runtime.files import cache_dir
 from runtime.machine import Team
 
-VERSION = 4
+VERSION = 5
 # A worker's weights in the trial: with its team's, well past any cache.
 _MIN_WORKER_BYTES, _MIN_TEAM_BYTES = 32 << 20, 256 << 20
 _SHORTLISTED, _FINALISTS, _ROUNDS = 12, 3, 5
@@ -39,9 +39,8 @@ class BusyMachineError(Exception):
 class Tuning:
     """The fields of cpp/kernels/tuning.h, none of which changes a result."""
 
-    # Zen 5 reads one long stream an eighth to a half faster than the four that suit others.
-    streams: int = field(default_factory=lambda: 1 if _is_zen_5() else 4)
-    stream_distance: int = field(default_factory=lambda: 8192 if _is_zen_5() else 2048)
+    streams: int = field(default_factory=lambda: _default_streaming()[0])
+    stream_distance: int = field(default_factory=lambda: _default_streaming()[1])
     fetch: int = 0
     slab_bytes: int = 20 << 10
     block_rows: int = 128
@@ -153,8 +152,13 @@ def _start_from_defaults() -> None:
     Tuning().apply()
 
 
-def _is_zen_5() -> bool:
-    return bool(re.match(r"x86_64 26 \d+ AMD", _cpu_model()))
+def _default_streaming() -> tuple[int, int]:
+    """Streams, and their distance."""
+    # Zen 5 reads one long stream an eighth to a half faster than the four that suit others.
+    if re.match(r"x86_64 26 \d+ AMD", _cpu_model()):
+        return 1, 8192
+    # Zen 3's servers gain most in short products, which the trial does not time.
+    return 4, 1024 if _cpu_model().startswith("x86_64 25 1 AMD") else 2048
 
 
 @cache
