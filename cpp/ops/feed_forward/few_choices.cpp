@@ -153,19 +153,14 @@ void FewChoices::add_products(const PanelRange& panels) const {
 
 // The queue is taken to divide evenly.
 Cost FewChoices::cost(int stage, int task) const {
-  const int rows = experts_->rows();
-  const int choices = experts_->choices();
-  if (stage == kDown)
-    return Cost::of_floats((rows + choices) * summed_panels(task).count * kPanelRows);
-  const GatedProjection& gated = experts_->gated();
-  const int panels = experts_->down().weight().panels();
-  Cost total{.shared_bytes = 1.0 * sizeof(float) * choices * panels * kPanelRows};
-  if (const LinearTerm* shared = experts_->shared())
-    total += shared->projection().cost(panels, rows);
-  for (const Group& group : experts_->groups()) {
-    total += gated.cost(gated.gate().weight().panels(), group.count);
-    total += experts_->down().cost(panels, group.count);
+  if (stage == kDown) {
+    const int rows = experts_->rows() + experts_->choices();
+    return Cost::of_floats(rows * summed_panels(task).count * kPanelRows);
   }
+  const GatedProjection& gated = experts_->gated();
+  Cost total = experts_->down_cost(experts_->down().weight().panels());
+  for (const Group& group : experts_->groups())
+    total += gated.cost(gated.gate().weight().panels(), group.count);
   return total * (1.0 / workers_);
 }
 

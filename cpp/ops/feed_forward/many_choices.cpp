@@ -189,12 +189,7 @@ Cost ManyChoices::cost(int stage, int task) const {
   }
   const int panels = down_panels(task).count;
   if (panels == 0) return {};
-  Cost total = Cost::of_floats(experts_->rows() * panels * kPanelRows);
-  if (const LinearTerm* shared = experts_->shared())
-    total += shared->projection().cost(panels, experts_->rows());
-  for (const Group& group : groups) total += experts_->down().cost(panels, group.count);
-  return total +
-         Cost{.shared_bytes = 1.0 * sizeof(float) * experts_->choices() * panels * kPanelRows};
+  return Cost::of_floats(experts_->rows() * panels * kPanelRows) + experts_->down_cost(panels);
 }
 
 }  // namespace runtime

@@ -120,4 +120,11 @@ void RoutedExperts::add_choice(int slot, const float* product, const PanelRange&
       output_->floats(tokens_[slot]) + ptrdiff_t{panels.first} * kPanelRows);
 }
 
+Cost RoutedExperts::down_cost(int panels) const {
+  Cost total{.shared_bytes = 1.0 * sizeof(float) * choices_ * panels * kPanelRows};
+  if (shared_) total += shared_->projection().cost(panels, rows_);
+  for (const Group& group : groups_) total += down_.cost(panels, group.count);
+  return total;
+}
+
 }  // namespace runtime

@@ -73,6 +73,8 @@ class RoutedExperts {
   // Each for the output's columns in these panels. `product` begins at the first of them.
   void clear_output(const PanelRange& panels) const;
   void add_choice(int slot, const float* product, const PanelRange& panels) const;
+  // Of so many panels of every down product, the shared expert's too.
+  Cost down_cost(int panels) const;
 
  private:
   int expert_of(int row, int choice) const;
