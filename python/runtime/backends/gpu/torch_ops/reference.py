@@ -328,7 +328,7 @@ def post(
 
 
 def post_guesses(routes: Tensor, indices: Tensor, on_device: int, words: Tensor) -> None:
-    """Sends those of a row's first choices that are absent, as cpp/program/guesses.h has them."""
+    """Sends the absent among a row's first choices, as cpp/program/expert_guesses.h has them."""
     (absent,) = (indices[0, : len(words)] >= on_device).nonzero(as_tuple=True)
     sent = routes.new_full(words.shape, -1)
     sent[: len(absent)] = routes[0, absent] + 1
